@@ -1,0 +1,1 @@
+"""Model families, written once as ops recorded into plans."""

@@ -1,0 +1,1 @@
+"""Device memory, kernel loading and plan replay."""

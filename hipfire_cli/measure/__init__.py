@@ -1,0 +1,1 @@
+"""Scoring, benchmarking and calibration."""

@@ -1,0 +1,1 @@
+"""The fused operations, as typed calls that append to a plan."""

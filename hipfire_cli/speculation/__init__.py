@@ -1,0 +1,1 @@
+"""The generation loop and the policy that steers it."""

@@ -1,0 +1,78 @@
+"""Open a GGUF model: one file, or all the shards of a split one."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from hipfire_cli.errors import ModelError
+from hipfire_cli.weights.gguf_header import read_file
+from hipfire_cli.weights.metadata import Metadata
+from hipfire_cli.weights.tensor import Tensor
+
+__all__ = ["GgufModel", "Metadata", "Tensor", "open_gguf", "shard_paths"]
+
+_SHARD_NAME = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})\.gguf")
+
+
+@dataclass(frozen=True, eq=False)
+class GgufModel:
+    """`path` is the first shard, with symlinks unresolved; `tensors` holds those of every shard."""
+
+    path: Path
+    architecture: str
+    metadata: Metadata
+    tensors: dict[str, Tensor]
+
+
+def open_gguf(path: Path | str) -> GgufModel:
+    """Index the model that `path`, any of its shards, belongs to. No weight is read."""
+    path = Path(path)
+    metadata, tensors = read_file(path)
+    if (count := metadata.integer("split.count", 1)) > 1:
+        paths = shard_paths(path)
+        if len(paths) != count:
+            raise ModelError(
+                f"{path} is one of {count} shards, so its name must end like -00001-of-{count:05}.gguf "
+                "for the others to be found"
+            )
+        shards = [(metadata, tensors) if other == path else _read_shard(other) for other in paths]
+        path, metadata, tensors = paths[0], shards[0][0], _join(shards)
+    architecture = metadata.string("general.architecture")
+    if not architecture.isprintable():
+        raise ModelError(f"{path} is damaged: its architecture is {architecture[:40]!r}")
+    return GgufModel(path, architecture, metadata, tensors)
+
+
+def shard_paths(path: Path) -> list[Path]:
+    """Every shard that the name of `path` implies, in order; itself alone for an ordinary name."""
+    match = _SHARD_NAME.fullmatch(path.name)
+    if not match or int(match["count"]) == 0:
+        return [path]
+    numbers = range(1, int(match["count"]) + 1)
+    return [path.with_name(f"{match['stem']}-{number:05}-of-{match['count']}.gguf") for number in numbers]
+
+
+def _read_shard(path: Path) -> tuple[Metadata, dict[str, Tensor]]:
+    if not path.exists():
+        raise ModelError(f"the shard {path} is missing; download it into the same folder as the others")
+    return read_file(path)
+
+
+def _join(shards: list[tuple[Metadata, dict[str, Tensor]]]) -> dict[str, Tensor]:
+    first = shards[0][0]
+    total = first.integer("split.tensors.count")
+    joined: dict[str, Tensor] = {}
+    for number, (metadata, tensors) in enumerate(shards):
+        found = tuple(metadata.integer(f"split.{key}", -1) for key in ("no", "count", "tensors.count"))
+        if found != (number, len(shards), total) or not joined.keys().isdisjoint(tensors):
+            raise ModelError(
+                f"{metadata.path} is not shard {number + 1} of this model: it comes from another model "
+                "or another upload. Download the shards again"
+            )
+        joined |= tensors
+    if len(joined) != total:
+        raise ModelError(
+            f"{first.path} declares {total} tensors, but its shards hold {len(joined)}: "
+            "one comes from another upload. Download the shards again"
+        )
+    return joined

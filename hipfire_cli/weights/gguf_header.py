@@ -1,0 +1,209 @@
+"""Parse one GGUF file. Nothing in it is trusted: every count and offset is checked before use.
+
+The `gguf` package's reader makes a NumPy array per string, which takes seconds on a large vocabulary.
+"""
+
+import math
+import mmap
+import stat
+import struct
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from hipfire_cli.errors import ModelError
+from hipfire_cli.weights.metadata import LazyStrings, Metadata, Value
+from hipfire_cli.weights.tensor import Tensor
+from hipfire_cli.weights.types import TYPES, TensorType
+
+MAGIC = b"GGUF"
+VERSIONS = (2, 3)
+DEFAULT_ALIGNMENT = 32
+
+MAX_KEYS = 1 << 16
+MAX_TENSORS = 1 << 16
+MAX_DIMENSIONS = 4
+MAX_NAME_BYTES = 1 << 10
+MAX_ARRAY_LENGTH = 1 << 22
+MAX_HEADER_BYTES = 1 << 27
+
+_STRING, _ARRAY = 8, 9
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class _TensorEntry:
+    name: str
+    shape: tuple[int, ...]
+    type: TensorType
+    relative_offset: int
+
+
+def read_file(path: Path) -> tuple[Metadata, dict[str, Tensor]]:
+    """Map `path` and index it, touching only its header."""
+    header = _Header(path, _map(path))
+    tensor_count, key_count = header.counts()
+    metadata = Metadata(path, header.values(key_count))
+    entries = [header.tensor_entry() for _ in range(tensor_count)]
+    alignment = metadata.integer("general.alignment", DEFAULT_ALIGNMENT)
+    if alignment < 8 or alignment.bit_count() != 1:
+        raise header.damaged(f"its alignment, {alignment}, is not a power of two from 8 up")
+    return metadata, header.tensors(entries, alignment)
+
+
+def _map(path: Path) -> mmap.mmap:
+    try:
+        # Opening a pipe would block, and a folder or device cannot be mapped.
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise ModelError(f"{path} is not a GGUF file: it is not a regular file")
+        with path.open("rb") as file:
+            start = file.read(64)
+            if not start.startswith(MAGIC):
+                raise ModelError(f"{path} is not a GGUF file: {_describe_other_file(start)}")
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except FileNotFoundError:
+        cause = "it links to a file that is gone" if path.is_symlink() else "no such file"
+        raise ModelError(f"{path}: {cause}") from None
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _describe_other_file(start: bytes) -> str:
+    if not start:
+        return "it is empty"
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; run `git lfs pull`"
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
+        return "it is a web page; download the file itself"
+    if start[8:10] == b'{"':
+        return "it looks like a safetensors checkpoint; convert it to GGUF first"
+    return f"it starts with {start[:4]!r}, not {MAGIC!r}"
+
+
+class _Header:
+    """A cursor over the file that never reads past its end."""
+
+    def __init__(self, path: Path, file: mmap.mmap) -> None:
+        self._path = path
+        self._file = file
+        self._at = len(MAGIC)
+
+    def damaged(self, cause: str) -> ModelError:
+        return ModelError(f"{self._path} is damaged: {cause}")
+
+    def counts(self) -> tuple[int, int]:
+        version = self._unsigned(4)
+        if version not in VERSIONS:
+            kind = "big-endian GGUF" if version >> 24 in VERSIONS else f"GGUF version {version}"
+            raise ModelError(f"{self._path} is {kind}; only little-endian versions 2 and 3 are supported")
+        return self._count(8, MAX_TENSORS, "tensors"), self._count(8, MAX_KEYS, "metadata keys")
+
+    def values(self, count: int) -> dict[str, Value]:
+        values: dict[str, Value] = {}
+        for _ in range(count):
+            key = self._name()
+            if key in values:
+                raise self.damaged(f"the metadata key {key} appears twice")
+            values[key] = self._value(key)
+        return values
+
+    def tensor_entry(self) -> _TensorEntry:
+        name = self._name()
+        dimensions = self._count(4, MAX_DIMENSIONS, f"dimensions in tensor {name}")
+        shape = tuple(self._unsigned(8) for _ in range(dimensions))[::-1] or (1,)
+        type_id = self._unsigned(4)
+        if type_id not in TYPES:
+            raise ModelError(
+                f"{self._path}: tensor {name} has the unknown type id {type_id}; choose another quantisation"
+            )
+        type_ = TYPES[type_id]
+        if 0 in shape or shape[-1] % type_.block_weights:
+            raise self.damaged(f"tensor {name} has the shape {list(shape)}, which {type_.name} cannot hold")
+        return _TensorEntry(name, shape, type_, self._unsigned(8))
+
+    def tensors(self, entries: list[_TensorEntry], alignment: int) -> dict[str, Tensor]:
+        data_start = -(-self._at // alignment) * alignment
+        whole_file = np.frombuffer(self._file, np.uint8)
+        tensors: dict[str, Tensor] = {}
+        end = data_start
+        for entry in sorted(entries, key=lambda entry: entry.relative_offset):
+            start = data_start + entry.relative_offset
+            if entry.name in tensors:
+                raise self.damaged(f"tensor {entry.name} appears twice")
+            if start % alignment or start < end:
+                raise self.damaged(f"tensor {entry.name} is misaligned or overlaps another")
+            byte_shape = (*entry.shape[:-1], entry.type.row_bytes(entry.shape[-1]))
+            end = start + math.prod(byte_shape)
+            if end > len(self._file):
+                raise self._truncated(f"tensor {entry.name} needs {end:,}")
+            data = whole_file[start:end].reshape(byte_shape)
+            tensors[entry.name] = Tensor(entry.name, entry.type, entry.shape, self._path, start, data)
+        return tensors
+
+    def _value(self, key: str) -> Value:
+        kind = self._unsigned(4)
+        if kind == _STRING:
+            return self._take(self._unsigned(8)).decode(errors="replace")
+        if kind != _ARRAY:
+            scalar: bool | int | float = self._numbers(key, kind, 1).item()
+            return scalar
+        kind = self._unsigned(4)
+        length = self._count(8, MAX_ARRAY_LENGTH, f"items in {key}")
+        return self._strings(length) if kind == _STRING else self._numbers(key, kind, length)
+
+    def _numbers(self, key: str, kind: int, count: int) -> np.ndarray:
+        if kind not in _SCALARS:
+            raise self.damaged(f"the metadata key {key} has the unsupported value type {kind}")
+        dtype = np.dtype("<" + _SCALARS[kind])
+        raw = self._take(count * dtype.itemsize)
+        return np.frombuffer(raw, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(raw, dtype)
+
+    def _strings(self, count: int) -> LazyStrings:
+        file, length_at, end = self._file, _LENGTH.unpack_from, self._at
+        try:
+            for _ in range(count):
+                end += 8 + length_at(file, end)[0]
+        except (struct.error, OverflowError):
+            raise self._truncated("its header goes on") from None
+        return partial(_decode_strings, self._take(end - self._at), count)
+
+    def _name(self) -> str:
+        name = self._take(self._count(8, MAX_NAME_BYTES, "bytes in a name")).decode(errors="replace")
+        # Names go into messages, and so to a terminal.
+        if not name.isprintable():
+            raise self.damaged(f"the name {name[:40]!r} holds control characters")
+        return name
+
+    def _count(self, size: int, limit: int, what: str) -> int:
+        count = self._unsigned(size)
+        if count > limit:
+            raise self.damaged(f"it declares {count:,} {what}; the limit is {limit:,}")
+        return count
+
+    def _unsigned(self, size: int) -> int:
+        return int.from_bytes(self._take(size), "little")
+
+    def _take(self, size: int) -> bytes:
+        start, self._at = self._at, self._at + size
+        if self._at > len(self._file):
+            raise self._truncated("its header goes on")
+        if self._at > MAX_HEADER_BYTES:
+            raise self.damaged(f"its header is longer than the limit of {MAX_HEADER_BYTES:,} bytes")
+        return self._file[start : self._at]
+
+    def _truncated(self, need: str) -> ModelError:
+        return ModelError(
+            f"{self._path} is truncated: it has {len(self._file):,} bytes, but {need}. Download it again"
+        )
+
+
+def _decode_strings(packed: bytes, count: int) -> list[str]:
+    strings, length_at, end = [], _LENGTH.unpack_from, 0
+    for _ in range(count):
+        start = end + 8
+        end = start + length_at(packed, end)[0]
+        strings.append(packed[start:end].decode("utf-8", "replace"))
+    return strings

@@ -1,0 +1,56 @@
+// Kernels that move or re-encode data. Each thread takes one item, counted along the grid's first axis.
+#include "tiles.h"
+
+INLINE int item_index() { return block_x() * PLAIN_THREADS + thread_index(); }
+
+KERNEL(PLAIN_THREADS) copy(Copy a) {
+  if (item_index() < a.cells) ((Words<4>*)a.target)[item_index()] = ((const Words<4>*)a.source)[item_index()];
+}
+
+// Saves the pass's last rows in the ring. Grid: columns by rows from the end.
+KERNEL(PLAIN_THREADS) remember(History h) {
+  int row = h.row_count - 1 - block_y(), column = item_index();
+  if (column < h.width) ring_slot(h, h.cursor->position + row)[column] = h.rows[(i64)row * h.stride + column];
+}
+
+// Grid: runs of eight weights, by rows.
+KERNEL(PLAIN_THREADS) expand(Expand a) {
+  int runs = divide_up(a.part_width, 8), part = item_index() / runs;
+  if (part < a.parts) expand_eight(a, block_y(), part, item_index() % runs * 8);
+}
+
+// Grid: the blocks of a tile, by tiles. Rows past the end repeat the last.
+KERNEL(PLAIN_THREADS) repack(Repack a) {
+  with_format(a.format, [&]<class Format>(Format) LAMBDA {
+    int output = item_index() % TILE, column = item_index() / TILE * Format::WEIGHTS,
+        first = block_y() * TILE;
+    if (column >= a.inputs) return;
+    FileBlock<Format> from(a.source + (i64)min(first + output, a.outputs - 1) * a.row_bytes, column);
+    TiledBlock<Format> to(a.target + (i64)first * a.row_bytes, output, column);
+    _Pragma("unroll 4") for (int byte = 0; byte < BODY_BYTES<Format>; byte += CELL_BYTES) {
+      *(Words<2>*)to.cell(byte) = from.template body<2>(byte);
+    }
+    UNROLL for (int byte = 0; byte < Format::EDGE_BYTES; byte += 2) {
+      *(unsigned short*)(to.edge_start() + byte) = from.template edge<unsigned short>(byte);
+    }
+  });
+}
+
+// Grid: the groups of a tile, by tiles.
+KERNEL(PLAIN_THREADS) requantize(Requantize a) {
+  int output = item_index() % TILE, column = item_index() / TILE * GROUP, first = block_y() * TILE;
+  if (column >= a.source.inputs) return;
+  float8 weights[GROUP / 8] = {};
+  with_format(a.source.format, [&]<class Format>(Format) LAMBDA {
+    TiledBlock<Format> from(tile_start(a.source, 0, first), output, column);
+    UNROLL for (int i = 0; i < GROUP / 8; i++)
+      weights[i] = dequantize<Format>(from, column + 8 * i);
+  });
+  Words<4> body;
+  half scale = Q4_0::encode(weights, body);
+  TiledBlock<Q4_0> to(a.target + (i64)first * (a.source.inputs / Q4_0::WEIGHTS * Q4_0::BYTES), output,
+                      column);
+  *(Words<2>*)to.cell(0) = body.xy;
+  *(Words<2>*)to.cell(CELL_BYTES) = body.zw;
+  *(half*)to.edge_start() = scale;
+}

@@ -1,0 +1,183 @@
+// Everything that differs between RDNA3, RDNA4 and NVIDIA. Only clang builtins: there is no SDK.
+#pragma once
+
+#include "../common.h"
+
+#define SHARED __attribute__((shared, aligned(16)))
+
+#ifdef __HIP__
+
+// A kernel never reads its block size, which would add hidden arguments.
+#define KERNEL(threads) extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads))) void
+
+INLINE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+INLINE int block_x() { return __builtin_amdgcn_workgroup_id_x(); }
+INLINE int block_y() { return __builtin_amdgcn_workgroup_id_y(); }
+INLINE int block_z() { return __builtin_amdgcn_workgroup_id_z(); }
+INLINE int wave_index() { return __builtin_amdgcn_readfirstlane(thread_index() / WAVE); }
+
+INLINE void sync_block() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+template <int MASK>
+INLINE u32 exchange_word(u32 word) {
+  constexpr int ROW_XMASK = 0x160;
+  if constexpr (MASK == 16) {
+    return __builtin_amdgcn_permlanex16(word, word, 0x76543210, 0xfedcba98, false, false);
+  } else {
+    return __builtin_amdgcn_update_dpp(0u, word, ROW_XMASK + MASK, 15, 15, true);
+  }
+}
+
+INLINE u32 ballot(bool vote) { return __builtin_amdgcn_ballot_w32(vote); }
+INLINE void count_in_shared(u32* counter) {
+  __hip_atomic_fetch_add(counter, 1u, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+}
+
+// Each nibble of SELECT picks a byte of the result: 0 to 3 from `low`, 4 to 7 from `high`.
+template <u32 SELECT>
+INLINE u32 pick_bytes(u32 low, u32 high) {
+  constexpr u32 SPREAD =
+      (SELECT & 0xf) | (SELECT & 0xf0) << 4 | (SELECT & 0xf00) << 8 | (SELECT & 0xf000) << 12;
+  return __builtin_amdgcn_perm(high, low, SPREAD);
+}
+
+INLINE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+INLINE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
+INLINE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+INLINE float inverse_root(float x) { return __builtin_amdgcn_rsqf(x); }
+
+#else
+
+#define KERNEL(threads) extern "C" __attribute__((global, launch_bounds(threads))) void
+
+constexpr u32 ALL_LANES = ~0u;
+
+INLINE int thread_index() { return __nvvm_read_ptx_sreg_tid_x(); }
+INLINE int block_x() { return __nvvm_read_ptx_sreg_ctaid_x(); }
+INLINE int block_y() { return __nvvm_read_ptx_sreg_ctaid_y(); }
+INLINE int block_z() { return __nvvm_read_ptx_sreg_ctaid_z(); }
+INLINE int wave_index() { return thread_index() / WAVE; }
+INLINE void sync_block() { __syncthreads(); }
+
+template <int MASK>
+INLINE u32 exchange_word(u32 word) {
+  return __nvvm_shfl_sync_bfly_i32(ALL_LANES, word, MASK, WAVE - 1);
+}
+
+INLINE u32 ballot(bool vote) { return __nvvm_vote_ballot_sync(ALL_LANES, vote); }
+INLINE void count_in_shared(u32* counter) { __nvvm_atom_add_gen_i((int*)counter, 1); }
+
+template <u32 SELECT>
+INLINE u32 pick_bytes(u32 low, u32 high) {
+  return __nvvm_prmt(low, high, SELECT);
+}
+
+INLINE float fast_exp2(float x) { return __nvvm_ex2_approx_ftz_f(x); }
+INLINE float fast_log2(float x) { return __nvvm_lg2_approx_ftz_f(x); }
+INLINE float reciprocal(float x) { return __nvvm_rcp_approx_ftz_f(x); }
+INLINE float inverse_root(float x) { return __nvvm_rsqrt_approx_ftz_f(x); }
+
+#endif
+
+INLINE int lane_index() { return thread_index() % WAVE; }
+
+// The value held by lane (this lane xor MASK).
+template <int MASK, class T>
+INLINE T exchange(T value) {
+  return bits<T>(exchange_word<MASK>(bits<u32>(value)));
+}
+
+// The largest of the wave's words, in every lane.
+INLINE u32 wave_largest(u32 word) {
+#ifdef __HIP__
+  word = max(word, exchange<1>(word));
+  word = max(word, exchange<2>(word));
+  word = max(word, exchange<4>(word));
+  word = max(word, exchange<8>(word));
+  return max(word, exchange<16>(word));
+#else
+  return __nvvm_redux_sync_umax(word, ALL_LANES);
+#endif
+}
+
+// The matrix step: a wave multiplies TILE outputs by 8 or 16 rows over one GROUP of inputs, in half precision
+// with float sums. The group is four pieces of eight inputs. A lane holds LANE_PIECES pieces of each of
+// LANE_OUTPUTS weight rows and of LANE_ROWS<ROWS> input rows, and ROWS / 2 of the sums.
+
+constexpr int PIECE = 8;
+
+#ifdef __HIP__
+
+constexpr int LANE_OUTPUTS = 1;
+template <int ROWS>
+constexpr int LANE_ROWS = 1;
+
+INLINE int lane_output(int) { return lane_index() % TILE; }
+INLINE int sum_output(int) { return lane_index() % TILE; }
+INLINE int sum_row(int i) { return 2 * i + lane_index() / TILE; }
+
+#ifdef __GFX12__
+constexpr int LANE_PIECES = 2;
+INLINE int lane_piece(int i) { return 2 * i + lane_index() / TILE; }
+// Rows enter shuffled so that they leave as on RDNA3, with rows 0 to 7 in the first four sums.
+INLINE int lane_row(int) { return lane_index() % 8 * 2 + lane_index() % TILE / 8; }
+#else
+constexpr int LANE_PIECES = 4;
+INLINE int lane_piece(int i) { return i; }
+INLINE int lane_row(int) { return lane_index() % TILE; }
+#endif
+
+#else
+
+constexpr int LANE_OUTPUTS = 2, LANE_PIECES = 1;
+template <int ROWS>
+constexpr int LANE_ROWS = ROWS / 8;
+
+INLINE int lane_output(int i) { return lane_index() / 4 * 2 + i; }
+INLINE int lane_piece(int) { return lane_index() % 4; }
+INLINE int lane_row(int i) { return 8 * i + lane_index() / 4; }
+INLINE int sum_output(int i) { return lane_output(i / 2 % 2); }
+INLINE int sum_row(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
+
+#endif
+
+struct WeightFragment {
+  half8 at[LANE_OUTPUTS][LANE_PIECES];
+};
+
+template <int ROWS>
+struct InputFragment {
+  half8 at[LANE_ROWS<ROWS>][LANE_PIECES];
+};
+
+template <int ROWS>
+INLINE void matrix_step(float8& sums, const WeightFragment& w, const InputFragment<ROWS>& x) {
+  UNROLL for (int k = 0; k < 2; k++) {
+#if defined(__GFX12__)
+    sums = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(x.at[0][k], w.at[0][k], sums);
+#elif defined(__HIP__)
+    auto joined = [&](const half8* pieces) LAMBDA {
+      return __builtin_shufflevector(pieces[2 * k], pieces[2 * k + 1], 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11,
+                                     12, 13, 14, 15);
+    };
+    sums = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(joined(x.at[0]), joined(w.at[0]), sums);
+#else
+    Words<4> even = bits<Words<4> >(w.at[0][0]), odd = bits<Words<4> >(w.at[1][0]);
+    UNROLL for (int i = 0; i < ROWS / 8; i++) {
+      Words<4> input = bits<Words<4> >(x.at[i][0]);
+      float s[4] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+      asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+          "{%0,%1,%2,%3};"
+          : "+f"(s[0]), "+f"(s[1]), "+f"(s[2]), "+f"(s[3])
+          : "r"(even[2 * k]), "r"(odd[2 * k]), "r"(even[2 * k + 1]), "r"(odd[2 * k + 1]), "r"(input[2 * k]),
+            "r"(input[2 * k + 1]));
+      UNROLL for (int j = 0; j < 4; j++)
+        sums[4 * i + j] = s[j];
+    }
+#endif
+  }
+}

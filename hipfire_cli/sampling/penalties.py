@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from hipfire_cli.sampling.candidates import Candidates
+
 
 @dataclass(frozen=True)
 class Penalties:
@@ -31,11 +33,24 @@ def penalize(
     counts = Counter(history[-penalties.window :])
     seen = list(counts)
     penalized = logits_row.copy()
-    penalized[seen] = charge(logits_row[seen], list(counts.values()), penalties)
+    penalized[seen] = _charge(logits_row[seen], list(counts.values()), penalties)
     return penalized
 
 
-def charge(logits: NDArray[np.float32], counts: Sequence[int], penalties: Penalties) -> NDArray[np.float32]:
+def penalize_candidates(candidates: Candidates, history: Sequence[int], penalties: Penalties) -> Candidates:
+    """The same penalties on a draft head's few candidates, which are then ranked again."""
+    if not penalties.active:
+        return candidates
+    recent = history[-penalties.window :]
+    counts = [recent.count(token) for token in candidates.ids.tolist()]
+    if not any(counts):
+        return candidates
+    logits = np.where(counts, _charge(candidates.logits, counts, penalties), candidates.logits)
+    order = np.lexsort((candidates.ids, -logits, ~np.isnan(logits)))
+    return Candidates(candidates.ids[order], logits[order])
+
+
+def _charge(logits: NDArray[np.float32], counts: Sequence[int], penalties: Penalties) -> NDArray[np.float32]:
     """The logits of tokens seen `counts` times, each at least once. Every operation rounds to float32."""
     repeat = np.float32(penalties.repeat)
     fee = np.array(counts, np.float32) * np.float32(penalties.frequency) + np.float32(penalties.presence)

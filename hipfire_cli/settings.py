@@ -1,0 +1,128 @@
+"""The HIPFIRE_* environment, read once into a frozen object."""
+
+import difflib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from hipfire_cli.errors import UsageError
+
+Spec = Literal["auto", "off", "mtp", "ngram", "model"]
+
+MAX_DEPTH = 7
+DEFAULT_DEPTH = 3
+_LONGEST_MATCH = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """One field for each variable. `Settings()` holds the defaults and ignores the environment."""
+
+    model: str | None = None
+    device: str = "auto"
+    spec: Spec = "auto"
+    mtp_k: int | None = None
+    mtp_sampled: bool = True
+    mtp_ngram: bool = True
+    ar_floor: bool = True
+    penalty_prepass: bool = True
+    ngram_match: int = 5
+    ngram_min: int = 3
+    ngram_max: int = 3
+    state_quant: Literal["f32", "q8"] = "f32"
+    graphs: bool = True
+    home: Path | None = None
+    debug: bool = False
+
+    def __post_init__(self) -> None:
+        if self.ngram_min > self.ngram_max:
+            raise UsageError(
+                f"HIPFIRE_NGRAM_MOD_N_MIN ({self.ngram_min}) is above HIPFIRE_NGRAM_MOD_N_MAX "
+                f"({self.ngram_max}). Set both."
+            )
+
+    @classmethod
+    def from_environment(
+        cls, environment: Mapping[str, str] = os.environ, *, note: Callable[[str], None] | None = None
+    ) -> "Settings":
+        """An empty variable counts as unset. `note` is told of unknown HIPFIRE_* names."""
+        values = {}
+        for name, text in environment.items():
+            if name in _VARIABLES and text.strip():
+                field, parse = _VARIABLES[name]
+                try:
+                    values[field] = parse(text.strip())
+                except ValueError as expected:
+                    raise UsageError(f"{name}={text!r} is not valid. Use {expected}.") from None
+            elif name.startswith(_PREFIX) and name not in _VARIABLES and note:
+                note(f"{name} is not a setting and has no effect. The nearest is {_nearest(name)}.")
+        return cls(**values)
+
+    @property
+    def data_directory(self) -> Path:
+        """Where converted models and cost tables are kept."""
+        if self.home:
+            return self.home
+        import platformdirs
+
+        return platformdirs.user_data_path("hipfire")
+
+
+def _nearest(name: str) -> str:
+    known = [variable.removeprefix(_PREFIX) for variable in _VARIABLES]
+    return _PREFIX + difflib.get_close_matches(name.removeprefix(_PREFIX).upper(), known, n=1, cutoff=0)[0]
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() in ("1", "on", "true", "yes"):
+        return True
+    if text.lower() in ("0", "off", "false", "no"):
+        return False
+    raise ValueError("0/1, on/off, true/false or yes/no")
+
+
+def _integer(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and low <= int(text) <= high):
+            raise ValueError(f"a whole number from {low} to {high}")
+        return int(text)
+
+    return parse
+
+
+def _choice(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def _device(text: str) -> str:
+    kind, colon, index = text.lower().partition(":")
+    if (kind in ("hip", "cuda") and (index.isdecimal() or not colon)) or text.lower() in ("auto", "cpu"):
+        return text.lower()
+    raise ValueError("auto, hip, cuda or cpu; hip:1 picks a card")
+
+
+_PREFIX = "HIPFIRE_"
+_VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "HIPFIRE_MODEL": ("model", str),
+    "HIPFIRE_DEVICE": ("device", _device),
+    "HIPFIRE_SPECULATION": ("spec", _choice(*get_args(Spec))),
+    "HIPFIRE_MTP_K": ("mtp_k", _integer(1, MAX_DEPTH)),
+    "HIPFIRE_MTP_SAMPLED": ("mtp_sampled", _boolean),
+    "HIPFIRE_MTP_NGRAM": ("mtp_ngram", lambda text: text.lower() == "auto" or _boolean(text)),
+    "HIPFIRE_MTP_AR_FLOOR": ("ar_floor", _boolean),
+    "HIPFIRE_QWEN4_PENALTY_PREPASS": ("penalty_prepass", _boolean),
+    "HIPFIRE_NGRAM_MOD_N_MATCH": ("ngram_match", _integer(1, _LONGEST_MATCH)),
+    "HIPFIRE_NGRAM_MOD_N_MIN": ("ngram_min", _integer(1, MAX_DEPTH)),
+    "HIPFIRE_NGRAM_MOD_N_MAX": ("ngram_max", _integer(1, MAX_DEPTH)),
+    "HIPFIRE_STATE_QUANT": ("state_quant", _choice("f32", "q8")),
+    "HIPFIRE_GRAPHS": ("graphs", _boolean),
+    "HIPFIRE_HOME": ("home", lambda text: Path(text).expanduser()),
+    "HIPFIRE_DEBUG": ("debug", _boolean),
+}

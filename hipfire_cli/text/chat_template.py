@@ -1,0 +1,69 @@
+"""Turn messages into the prompt that a model was trained to continue."""
+
+from collections.abc import Mapping, Sequence
+
+from hipfire_cli.errors import ModelError, UsageError
+from hipfire_cli.text.terminal import neutralise
+from hipfire_cli.text.tokenizer import Tokenizer
+from hipfire_cli.text.vocabulary import MetadataSource
+
+Message = Mapping[str, object]
+
+FALLBACK_NOTE = "This model has no chat template, so ChatML is used. --raw sends the prompt as it is."
+
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+class ChatTemplate:
+    """With no source it is ChatML and `is_fallback` is true: show the user `FALLBACK_NOTE`.
+
+    It is compiled on first use, so a model with a broken template still runs raw prompts.
+    """
+
+    def __init__(self, source: str | None, bos_token: str = "", eos_token: str = "") -> None:
+        self.is_fallback = not source
+        self.source = source or _CHATML
+        self._special_tokens = {"bos_token": bos_token, "eos_token": eos_token}
+
+    @classmethod
+    def from_metadata(cls, metadata: MetadataSource, tokenizer: Tokenizer) -> "ChatTemplate":
+        vocabulary = tokenizer.vocabulary
+        bos = tokenizer.decode([] if vocabulary.bos_id is None else [vocabulary.bos_id])
+        eos = tokenizer.decode(vocabulary.eos_ids[:1])
+        return cls(metadata.string("tokenizer.chat_template", ""), bos, eos)
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        enable_thinking: bool | None = None,
+        reasoning_effort: str | None = None,
+        tools: Sequence[Mapping[str, object]] | None = None,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """An option left at None stays undefined, so the template's own default applies."""
+        from hipfire_cli.text import sandbox
+
+        options = {"enable_thinking": enable_thinking, "reasoning_effort": reasoning_effort}
+        variables = {
+            "messages": messages,
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
+            **self._special_tokens,
+            **{name: value for name, value in options.items() if value is not None},
+        }
+        try:
+            return sandbox.render(sandbox.compile_template(self.source), variables)
+        except sandbox.Refusal as refusal:
+            raise UsageError(f"the model's chat template refuses this request: {_brief(refusal)}") from None
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise ModelError(
+                f"the model's chat template failed: {_brief(error)}. --raw runs without it"
+            ) from error
+
+
+def _brief(error: Exception) -> str:
+    return neutralise(" ".join(str(error).split())[:300]).rstrip(".") or type(error).__name__

@@ -1,0 +1,36 @@
+"""Decode a prompt from a file or a pipe, whichever editor saved it."""
+
+import codecs
+
+from hipfire_cli.errors import UsageError
+
+# UTF-32 first: its little-endian mark starts with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+
+
+def decode_prompt(data: bytes, source: str) -> str:
+    """The text with no byte-order mark and with LF line ends. `source` names it in an error."""
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None) or _guess(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise UsageError(
+            f"{source} is not {encoding.upper()} text: {error.reason} at byte {error.start}. Save it as UTF-8"
+        ) from None
+    if "\0" in text:
+        raise UsageError(f"{source} is binary data, not text: it holds NUL bytes")
+    return text.removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}").replace("\r\n", "\n")
+
+
+def _guess(data: bytes) -> str:
+    """Unmarked UTF-16 shows by the zero high bytes of its Latin characters."""
+    units = len(data) // 2
+    if data[1::2].count(0) > units / 2:
+        return "utf-16-le"
+    return "utf-16-be" if data[::2].count(0) > units / 2 else "utf-8"

@@ -1,0 +1,139 @@
+"""Turn generated token ids into reasoning and answer text, as soon as each piece is certain."""
+
+import codecs
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from hipfire_cli.errors import UsageError
+from hipfire_cli.text.tokenizer import Tokenizer
+
+Kind = Literal["reasoning", "answer"]
+
+_OPEN, _CLOSE = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class Piece:
+    kind: Kind
+    text: str
+
+
+def opens_reasoning(prompt: str) -> bool:
+    """Whether the prompt ends inside a `<think>` that the model is to continue."""
+    return prompt.rstrip().endswith(_OPEN)
+
+
+class ReplyStream:
+    """`push` each token until `stopped`, then `finish`. The text never depends on where tokens cut it.
+
+    Reasoning runs from the start to `</think>` if `prompt` or the reply itself opens it; the tags and the
+    line breaks around them are dropped. `split_reasoning=False` makes everything the answer. Stop strings
+    apply to the answer, which ends before the first one to be completed.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: str = "",
+        stop: Sequence[str] = (),
+        *,
+        split_reasoning: bool = True,
+    ) -> None:
+        if "" in stop:
+            raise UsageError("a stop string cannot be empty")
+        self.stopped = False
+        self._tokenizer = tokenizer
+        self._stop = tuple(stop)
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""
+        self._pieces: list[Piece] = []
+        self._section: Kind | None = None if split_reasoning else "answer"
+        self._after_tag = False
+        if split_reasoning and opens_reasoning(prompt):
+            self._enter("reasoning", "")
+
+    @property
+    def answer(self) -> str:
+        return "".join(piece.text for piece in self._pieces if piece.kind == "answer")
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(piece.text for piece in self._pieces if piece.kind == "reasoning")
+
+    @property
+    def is_reasoning(self) -> bool:
+        """Still true after `finish` when the reply was cut before its answer began."""
+        return self._section == "reasoning"
+
+    def push(self, token: int) -> list[Piece]:
+        return self._advance(self._tokenizer.token_bytes(token), final=False)
+
+    def finish(self) -> list[Piece]:
+        """Release what was held back in case it became a tag, a stop string or a character."""
+        return self._advance(b"", final=True)
+
+    def _advance(self, data: bytes, final: bool) -> list[Piece]:
+        if self.stopped:
+            return []
+        known = len(self._pieces)
+        self._held += self._decoder.decode(data, final)
+        if self._section is None:
+            self._read_opening(final)
+        if self._section == "reasoning":
+            self._read_reasoning(final)
+        if self._section == "answer":
+            self._read_answer(final)
+        return self._pieces[known:]
+
+    def _read_opening(self, final: bool) -> None:
+        start = self._held.lstrip("\n")
+        if start.startswith(_OPEN):
+            self._enter("reasoning", start.removeprefix(_OPEN))
+        elif final or not _OPEN.startswith(start) or _first_stop(self._held, self._stop) is not None:
+            self._section = "answer"
+
+    def _read_reasoning(self, final: bool) -> None:
+        self._skip_breaks_after_tag()
+        text, closed, rest = self._held.partition(_CLOSE)
+        if not (closed or final):
+            text = text[: _unfinished_at(text, [_CLOSE])]
+        self._release("reasoning", len(text.rstrip("\n")))
+        if closed:
+            self._enter("answer", rest)
+
+    def _read_answer(self, final: bool) -> None:
+        self._skip_breaks_after_tag()
+        end = _first_stop(self._held, self._stop)
+        self.stopped = end is not None
+        if end is None:
+            end = len(self._held) if final else _unfinished_at(self._held, self._stop)
+        self._release("answer", end)
+
+    def _enter(self, section: Kind, text: str) -> None:
+        self._section, self._held, self._after_tag = section, text, True
+
+    def _skip_breaks_after_tag(self) -> None:
+        if self._after_tag:
+            self._held = self._held.lstrip("\n")
+            self._after_tag = not self._held
+
+    def _release(self, kind: Kind, length: int) -> None:
+        if length:
+            self._pieces.append(Piece(kind, self._held[:length]))
+            self._held = self._held[length:]
+
+
+def _first_stop(text: str, stops: Sequence[str]) -> int | None:
+    """Where the stop string that ends earliest starts."""
+    found = [(start + len(stop), start) for stop in stops if (start := text.find(stop)) >= 0]
+    return min(found)[1] if found else None
+
+
+def _unfinished_at(text: str, markers: Sequence[str]) -> int:
+    """Where the longest tail starts that more text could turn into a marker."""
+    longest = max(map(len, markers), default=0)
+    for start in range(max(0, len(text) - longest + 1), len(text)):
+        if any(marker.startswith(text[start:]) for marker in markers):
+            return start
+    return len(text)

@@ -30,6 +30,10 @@ def open_gguf(path: Path | str) -> GgufModel:
     metadata, tensors = read_file(path)
     if (count := metadata.integer("split.count", 1)) > 1:
         paths = shard_paths(path)
+        if path.is_symlink() and not (len(paths) == count and all(map(Path.exists, paths))):
+            target = path.parent / path.readlink()
+            if len(shard_paths(target)) == count:  # a lone link to a shard that lies among its own
+                return open_gguf(target)
         if len(paths) != count:
             raise ModelError(
                 f"{path} is one of {count} shards, so its name must end like -00001-of-{count:05}.gguf "

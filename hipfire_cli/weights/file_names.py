@@ -1,0 +1,39 @@
+"""Pick a model's files out of a listing by their names alone. Uploads get renamed, so match by pattern."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from hipfire_cli.weights.gguf_file import shard_paths
+
+DEFAULT_QUANT = "Q8_0"
+
+_SIDECAR = re.compile(r"(^|/)mtp[-_/]", re.IGNORECASE)
+_COMPANION = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)
+
+
+def model_names(names: Iterable[str], quant: str | None = None) -> list[str]:
+    """The first shard of each model that is of `quant`, best first."""
+    models = [name for name in _first_shards(names) if not (_SIDECAR.search(name) or _COMPANION.search(name))]
+    return _best_first(name for name in models if quant is None or has_quant(name, quant))
+
+
+def sidecar_names(names: Iterable[str]) -> list[str]:
+    return _best_first(name for name in _first_shards(names) if _SIDECAR.search(name))
+
+
+def shard_names(name: str) -> list[str]:
+    return [path.as_posix() for path in shard_paths(Path(name))]
+
+
+def has_quant(name: str, quant: str) -> bool:
+    """`Q4_K` does not match `Q4_K_M`, nor `F16` match `BF16`."""
+    return re.search(rf"(^|[-_./]){re.escape(quant)}($|[-./])", name, re.IGNORECASE) is not None
+
+
+def _first_shards(names: Iterable[str]) -> set[str]:
+    return {shard_names(name)[0] for name in names if name.lower().endswith(".gguf")}
+
+
+def _best_first(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: (not has_quant(name, DEFAULT_QUANT), len(name), name))

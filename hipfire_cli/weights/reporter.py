@@ -1,0 +1,19 @@
+"""How slow work in this layer reports to whoever draws the screen."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Reporter:
+    """`note` takes a line for the user; `progress` takes a task's label, its bytes done and its total."""
+
+    note: Callable[[str], None] = lambda message: None
+    progress: Callable[[str, int, int], None] = lambda label, done, total: None
+
+
+SILENT = Reporter()
+
+
+def format_size(size: int) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{max(size / 1e6, 1):.0f} MB"

@@ -1,0 +1,131 @@
+"""Turn what `-m` and `--draft` accept into opened models."""
+
+import difflib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from hipfire_cli.errors import ModelError
+from hipfire_cli.weights import checkpoint, repository
+from hipfire_cli.weights.cards import MODELS_FOLDER, Card, card_for, cards
+from hipfire_cli.weights.file_names import model_names, sidecar_names
+from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
+from hipfire_cli.weights.reporter import SILENT, Reporter
+from hipfire_cli.weights.sidecar import check_sidecar, find_sidecar, is_sidecar
+
+__all__ = ["Reporter", "Resolved", "find_sidecar", "names_a_model", "resolve_draft", "resolve_model"]
+
+PREFERRED_MODEL = "flash-next"
+FALLBACK_MODEL = "smollm2:360m"
+
+_REPOSITORY = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>[\w.-]+))?")
+_NOT_MODELS = {
+    "mmproj": "a vision projector (mmproj)",
+    "adapter": "a LoRA adapter",
+    "imatrix": "an importance matrix",
+}
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """`name` is what to call the model in output: its card's name, its repository or its path."""
+
+    name: str
+    model: GgufModel
+    card: Card | None
+
+    @property
+    def is_sidecar(self) -> bool:
+        return is_sidecar(self.model)
+
+
+def resolve_model(reference: str | Path | None, home: Path, reporter: Reporter = SILENT) -> Resolved:
+    """Open a path, a card's name or `owner/repo[:quant]`; None is the default model.
+
+    Conversions are kept under `home`. `find_sidecar` looks for the model's MTP head.
+    """
+    if reference is None:
+        return _open_card(_default_card(), home, reporter)
+    resolved = _resolve(str(reference), home, reporter)
+    if resolved.is_sidecar:
+        raise ModelError(
+            f"{resolved.model.path} is an MTP sidecar, which only drafts for a model. "
+            "Pass the model with -m; a sidecar beside it is found, or can be named with --draft"
+        )
+    return resolved
+
+
+def resolve_draft(
+    reference: str | Path, target: GgufModel, home: Path, reporter: Reporter = SILENT
+) -> Resolved:
+    """Open a draft model, or a sidecar, which is checked against `target`."""
+    resolved = _resolve(str(reference), home, reporter)
+    if resolved.is_sidecar:
+        check_sidecar(resolved.model, target)
+    return resolved
+
+
+def names_a_model(text: str) -> bool:
+    """Whether a prompt is more likely a model that lost its `-m`."""
+    is_gguf_name = text.lower().endswith(".gguf")
+    return text.lower() in cards() or (is_gguf_name and (len(text.split()) == 1 or os.path.lexists(text)))
+
+
+def _default_card() -> Card:
+    source = cards()[PREFERRED_MODEL].source
+    downloaded = source.repository and repository.cached_gguf(source.repository, source.quant)
+    return cards()[PREFERRED_MODEL if downloaded else FALLBACK_MODEL]
+
+
+def _resolve(reference: str, home: Path, reporter: Reporter) -> Resolved:
+    path = Path(os.path.expanduser(reference))  # noqa: PTH111 - Path.expanduser raises on an unknown user
+    if reference.lower() in cards():
+        return _open_card(cards()[reference.lower()], home, reporter)
+    if reference and os.path.lexists(path):
+        return _open(reference, _only_model_in(path) if path.is_dir() else path)
+    match = _REPOSITORY.fullmatch(reference)
+    if match and not match["repository"].lower().endswith(".gguf") and not path.parent.is_dir():
+        return _open(reference, repository.obtain(match["repository"], match["quant"], home, reporter))
+    if "/" in reference or reference.lower().endswith(".gguf"):
+        raise ModelError(f"{reference}: no such file or folder")
+    nearest = difflib.get_close_matches(reference.lower(), cards(), n=1)
+    hint = f"Did you mean {nearest[0]}? " if nearest else ""
+    raise ModelError(
+        f"{reference!r} is neither a file nor a known model. {hint}"
+        f"Use a GGUF path, owner/repo[:quant], or one of {', '.join(cards())}"
+    )
+
+
+def _open_card(card: Card, home: Path, reporter: Reporter) -> Resolved:
+    source = card.source
+    if source.repository:
+        path = repository.obtain(source.repository, source.quant, home, reporter)
+    else:
+        path = MODELS_FOLDER / str(source.file)
+    return Resolved(card.name, open_gguf(path), card)
+
+
+def _open(name: str, path: Path) -> Resolved:
+    model = open_gguf(path)
+    kind = "mmproj" if model.architecture == "clip" else model.metadata.string("general.type", "model")
+    if kind in _NOT_MODELS:
+        raise ModelError(f"{path} is {_NOT_MODELS[kind]}, not a language model. Pass the model's own GGUF")
+    return Resolved(name, model, card_for(model))
+
+
+def _only_model_in(folder: Path) -> Path:
+    """Repositories keep a folder per quantisation, so look one level down too."""
+    for pattern in ("*.gguf", "*/*.gguf"):
+        names = [path.relative_to(folder).as_posix() for path in folder.glob(pattern)]
+        if found := model_names(names):
+            break
+    else:
+        found = sidecar_names(path.name for path in folder.glob("*.gguf"))
+    if len(found) == 1:
+        return folder / found[0]
+    if found:
+        raise ModelError(f"{folder} holds {len(found)} models; name one of {', '.join(sorted(found)[:8])}")
+    if (folder / checkpoint.WEIGHTS_FILE).exists():
+        raise ModelError(f"{folder} holds safetensors, not GGUF. Name it as owner/repo to have it converted")
+    raise ModelError(f"{folder} holds no GGUF model")

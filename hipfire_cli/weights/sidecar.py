@@ -1,0 +1,94 @@
+"""Recognise an MTP sidecar, find the one that belongs to a model, and check that it fits."""
+
+import difflib
+import os
+from pathlib import Path
+
+from hipfire_cli.errors import ModelError
+from hipfire_cli.weights.gguf_file import GgufModel, open_gguf, shard_paths
+from hipfire_cli.weights.reporter import SILENT, Reporter
+
+_SHARED_SIZES = (
+    "embedding_length",
+    "hyper_connection.count",
+    "hyper_connection.low_rank",
+    "attention.head_count",
+    "attention.head_count_kv",
+    "attention.key_length",
+    "attention.indexer.head_count",
+    "attention.indexer.key_length",
+    "expert_count",
+    "expert_used_count",
+    "expert_feed_forward_length",
+    "expert_shared_feed_forward_length",
+)
+
+
+def holds_head(model: GgufModel) -> bool:
+    """Judged by tensors, since some files declare a head that they lack."""
+    return any(".nextn." in name for name in model.tensors)
+
+
+def is_sidecar(model: GgufModel) -> bool:
+    """Whether the file holds a head and no other block."""
+    in_blocks = [name for name in model.tensors if name.startswith("blk.")]
+    heads = {name.split(".")[1] for name in in_blocks if ".nextn." in name}
+    return bool(heads) and all(name.split(".")[1] in heads for name in in_blocks)
+
+
+def check_sidecar(sidecar: GgufModel, trunk: GgufModel) -> None:
+    ours, theirs = _traits(sidecar), _traits(trunk)
+    for trait, value in ours.items():
+        if theirs.get(trait, value) != value:
+            raise ModelError(
+                f"{sidecar.path} is the MTP head of another model: its {trait} is {value}, "
+                f"but {trunk.path.name} has {theirs[trait]}"
+            )
+
+
+def find_sidecar(trunk: GgufModel, reporter: Reporter = SILENT) -> GgufModel | None:
+    """The best-fitting sidecar near `trunk`. If none fits, a note says what was wrong with each."""
+    if holds_head(trunk):
+        return None
+    fitting, faults = [], []
+    for path in _candidates(trunk.path):
+        try:
+            sidecar = open_gguf(path)
+            if sidecar.architecture == trunk.architecture and is_sidecar(sidecar):
+                check_sidecar(sidecar, trunk)
+                fitting.append((_likeness(sidecar, trunk), sidecar))
+        except ModelError as fault:
+            faults.append(fault)
+    if fitting:
+        return max(fitting, key=lambda entry: entry[0])[1]
+    for passed_over in faults:
+        reporter.note(f"Passed over a sidecar: {passed_over}.")
+    return None
+
+
+def _traits(model: GgufModel) -> dict[str, object]:
+    sizes = model.metadata.scoped(model.architecture)
+    traits: dict[str, object] = {"architecture": model.architecture}
+    traits |= {key: sizes.integer(key) for key in _SHARED_SIZES if key in sizes}
+    if "token_embd.weight" in model.tensors:
+        traits["vocabulary size"] = model.tensors["token_embd.weight"].shape[0]
+    return traits
+
+
+def _candidates(trunk: Path) -> list[Path]:
+    """Nearest first. In the Hugging Face cache, only the links have names and neighbours."""
+    paths = []
+    for folder in (Path(os.path.normpath(trunk.absolute())).parent, trunk.resolve().parent):
+        for place in (folder, folder / "MTP", folder.parent, folder.parent / "MTP"):
+            paths += [
+                path
+                for path in sorted(place.glob("*.gguf"))
+                if (place.name == "MTP" or "mtp" in path.name.lower()) and path == shard_paths(path)[0]
+            ]
+    return list(dict.fromkeys(paths))
+
+
+def _likeness(sidecar: GgufModel, trunk: GgufModel) -> tuple[bool, float]:
+    """Sizes cannot tell fine-tunes apart, but names can."""
+    same_name = sidecar.metadata.string("general.name", "") == trunk.metadata.string("general.name", "")
+    return same_name, difflib.SequenceMatcher(None, sidecar.path.name, trunk.path.name).ratio()

@@ -38,7 +38,7 @@ _BLOCK_TENSORS = {
 @dataclass(frozen=True)
 class _Job:
     name: str
-    source: Any  # a safetensors slice, which reads only the rows asked for
+    source_name: str
     shape: tuple[int, ...]
 
     @property
@@ -91,8 +91,6 @@ def convert(folder: Path, target: Path, name: str, reporter: Reporter = SILENT) 
 
 def _write(folder: Path, path: Path, name: str, reporter: Reporter) -> None:
     import gguf
-    import ml_dtypes  # noqa: F401 - teaches NumPy the bfloat16 that safetensors asks it for
-    from safetensors import safe_open
 
     config = checkpoint.read_config(folder / "config.json", name)
     metadata = checkpoint.model_metadata(config) | checkpoint.tokenizer_metadata(folder, config["vocab_size"])
@@ -102,11 +100,12 @@ def _write(folder: Path, path: Path, name: str, reporter: Reporter) -> None:
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         FORMAT_VERSION_KEY: FORMAT_VERSION,
     }
-    weights: Any = safe_open(folder / checkpoint.WEIGHTS_FILE, "numpy")
-    jobs = []
-    for ours, theirs in _tensor_names(config):
-        source = weights.get_slice(f"{theirs}.weight")
-        jobs.append(_Job(f"{ours}.weight", source, tuple(source.get_shape())))
+    weights = folder / checkpoint.WEIGHTS_FILE
+    jobs = [
+        _Job(f"{ours}.weight", f"{theirs}.weight", tuple(_source(weights, f"{theirs}.weight").get_shape()))
+        for ours, theirs in _tensor_names(config)
+    ]
+    head_size = int(metadata["llama.attention.key_length"])
     total, done = sum(job.nbytes for job in jobs), 0
     require_space(path.parent, total)
 
@@ -121,7 +120,7 @@ def _write(folder: Path, path: Path, name: str, reporter: Reporter) -> None:
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for job in jobs:
-            writer.write_tensor_data(_quantise(job, int(metadata["llama.attention.key_length"])))
+            writer.write_tensor_data(_quantise(job, _source(weights, job.source_name), head_size))
             done += job.nbytes
             reporter.progress(f"Converting {name}", done, total)
     with path.open("r+b") as file:
@@ -138,16 +137,25 @@ def _tensor_names(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "output", "lm_head"
 
 
-def _quantise(job: _Job, head_size: int) -> np.ndarray:
+def _source(path: Path, name: str) -> Any:
+    """A slice that reads only the rows asked for. Mapping anew for each keeps one tensor resident."""
+    import ml_dtypes  # noqa: F401 - teaches NumPy the bfloat16 that safetensors asks it for
+    from safetensors import safe_open
+
+    file: Any = safe_open(path, "numpy")
+    return file.get_slice(name)
+
+
+def _quantise(job: _Job, source: Any, head_size: int) -> np.ndarray:
     import gguf
 
     if job.type == F32:
-        return np.asarray(job.source[:], np.float32)
+        return np.asarray(source[:], np.float32)
     rows, width = job.shape
     packed = np.empty((rows, job.type.row_bytes(width)), np.uint8)
     step = max(1, _WEIGHTS_AT_ONCE // width)
     for start in range(0, rows, step):
-        floats = job.source[start : min(start + step, rows)].astype(np.float32)
+        floats = source[start : min(start + step, rows)].astype(np.float32)
         blocks = gguf.quantize(floats, gguf.GGMLQuantizationType(job.type.id))
         packed[start : start + step] = blocks.view(np.uint8)
     if job.name.endswith(("attn_q.weight", "attn_k.weight")):

@@ -35,6 +35,11 @@ class Metadata:
         """The keys under `prefix.`, without it."""
         return Metadata(self.path, self._values, f"{self._prefix}{prefix}.")
 
+    def value(self, key: str) -> object:
+        """Whatever the key holds, for display: a scalar, a NumPy array or a list of strings."""
+        value: Value = self._get(key, None, "anything", lambda value: True)
+        return value() if callable(value) else value
+
     def integer(self, key: str, default: int | None = None) -> int:
         return int(self._get(key, default, "an integer", lambda value: type(value) is int))
 

@@ -51,6 +51,22 @@ INLINE u32 order_key(float x) {
   return x != x ? ~0u : word >> 31 ? ~word : word | 1u << 31;
 }
 
+// Which matrix a block works on, when each block takes OUTPUTS outputs.
+template <int OUTPUTS>
+struct Segment {
+  int index = 0, first_output, column = 0;
+
+  INLINE Segment(const Segments& weights, int block) {
+    for (; index + 1 < weights.count; index++) {
+      int outputs = weights.part[index].outputs, blocks = divide_up(outputs, OUTPUTS);
+      if (block < blocks) break;
+      block -= blocks;
+      column += outputs;
+    }
+    first_output = block * OUTPUTS;
+  }
+};
+
 INLINE float* ring_slot(const History& h, int position) {
   return h.ring + (i64)(position & (h.slots - 1)) * h.width;
 }
@@ -64,42 +80,6 @@ INLINE float history_value(const History& h, int first, int position, int column
   float value = history_row(h, first, position)[column];
   return position < 0 ? 0.0f : value;
 }
-
-// The tokens that one row attends to, in position order: its selected blocks, then the tail.
-struct Visible {
-  const int* selected;
-  int block, from_blocks, tail_start, count;
-
-  INLINE Visible(const Attention& a, int row) {
-    int seen = a.cursor->position + row + 1;
-    bool sparse = a.index_heads && seen / a.block > a.budget;
-    selected = a.selected + row * a.budget;
-    block = a.block;
-    from_blocks = sparse ? a.budget * block : 0;
-    tail_start = sparse ? seen / block * block : 0;
-    count = from_blocks + seen - tail_start;
-  }
-
-  INLINE int token(int i) const {
-    return i < from_blocks ? selected[i / block] * block + i % block : tail_start + i - from_blocks;
-  }
-};
-
-// The rotation of one dimension: y = x[dimension] * cosine + x[partner] * sine.
-struct Rotation {
-  int partner;
-  float cosine, sine;
-
-  INLINE Rotation(const Attention& a, const float* angles, int dimension) {
-    int pairs = a.rope_dims / 2;
-    bool second = a.rope_adjacent ? dimension & 1 : dimension >= pairs;
-    int pair = a.rope_adjacent ? dimension / 2 : dimension - second * pairs;
-    int distance = a.rope_adjacent ? 1 : pairs;
-    partner = second ? dimension - distance : dimension + distance;
-    cosine = angles[2 * pair];
-    sine = second ? angles[2 * pair + 1] : -angles[2 * pair + 1];
-  }
-};
 
 // The same roundings as sampling/penalties.py.
 INLINE float penalized(const Penalty& p, float logit, int count) {

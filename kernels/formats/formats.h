@@ -29,7 +29,7 @@ template <class Format>
 struct FileBlock {
   const u8* start;
 
-  INLINE FileBlock(const u8* row, u32 column) : start(row + column / Format::WEIGHTS * Format::BYTES) {}
+  INLINE FileBlock(const u8* row, u64 column) : start(row + column / Format::WEIGHTS * Format::BYTES) {}
 
   template <class T>
   INLINE T read(int byte) const {

@@ -3,15 +3,12 @@
 // A row's list of tokens is cut into chunks of ATTENTION_CHUNK. Split s takes chunks s, s + splits, ... with
 // a running softmax, and `attention_merge` adds the splits in order, so nothing depends on the other rows.
 // The query heads of one KV head are the rows of a matrix step, for both products.
+#include "../attention_layout.h"
 #include "tiles.h"
 
 constexpr int ATTENTION_WAVES = ATTENTION_THREADS / WAVE;
 constexpr int HEADS = TILE;  // per block
 static_assert(ATTENTION_CHUNK == ATTENTION_WAVES * TILE && ATTENTION_CHUNK == 2 * WAVE);
-
-INLINE float* partial_of(const Attention& a, int row, int head, int split) {
-  return a.partials + (((i64)row * a.heads + head) * a.splits + split) * (a.size + 2);
-}
 
 struct Chunk {
   static constexpr int WEIGHT_STRIDE = ATTENTION_CHUNK + GROUP;  // padded against bank conflicts
@@ -134,7 +131,7 @@ KERNEL(ATTENTION_THREADS) attend_256(Attention a) { attend<256>(a); }
 // Grid: heads by rows, and a thread per dimension.
 KERNEL(PLAIN_THREADS) attention_merge(Attention a) {
   int head = block_x(), row = block_y(), dimension = thread_index();
-  int splits = min(a.splits, divide_up(Visible(a, row).count, ATTENTION_CHUNK));
+  int splits = splits_used(a, row);
   float gate = a.gated ? sigmoid(a.projected[(i64)row * a.stride + (2 * head + 1) * a.size + dimension]) : 1;
   float largest = -INFINITE, total = 0, sum = 0;
   for (int split = lane_index(); split < splits; split += WAVE)

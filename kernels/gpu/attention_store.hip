@@ -1,5 +1,6 @@
 // Norms and rotates each row's queries and keys, and writes the caches at its position.
 // Grid: a wave per head (queries, keys, values, indexer queries, the indexer key), by rows.
+#include "../attention_layout.h"
 #include "math.h"
 
 // target = rope(rms(source) * norm). A null `norm` skips the norm.

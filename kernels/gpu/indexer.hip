@@ -1,9 +1,7 @@
 // Sparse attention's choice of blocks: score = sum over heads of relu(query . block key), best `budget` kept.
 // Rows that still fit the budget attend to everything, and both kernels return at once.
+#include "../attention_layout.h"
 #include "select.h"
-
-INLINE int complete_blocks(const Attention& a, int row) { return (a.cursor->position + row + 1) / a.block; }
-INLINE float* row_scores(const Attention& a, int row) { return a.scores + (i64)row * (a.context / a.block); }
 
 // Grid: INDEX_BLOCKS that stride over the keys, by rows. A thread scores a key, four heads at a time.
 KERNEL(PLAIN_THREADS) index_score(Attention a) {

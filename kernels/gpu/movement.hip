@@ -1,4 +1,4 @@
-// Kernels that move or re-encode data. Each thread takes one item, counted along the grid's first axis.
+// Kernels that move or re-encode data. Each thread takes one item.
 #include "tiles.h"
 
 INLINE int item_index() { return block_x() * PLAIN_THREADS + thread_index(); }
@@ -19,11 +19,14 @@ KERNEL(PLAIN_THREADS) expand(Expand a) {
   if (part < a.parts) expand_eight(a, block_y(), part, item_index() % runs * 8);
 }
 
-// Grid: the blocks of a tile, by tiles. Rows past the end repeat the last.
+// Tiles take the first axis, the only one that is long enough for them.
+INLINE int tile_item() { return block_y() * PLAIN_THREADS + thread_index(); }
+
+// Grid: tiles, by the blocks of a tile. Rows past the end repeat the last.
 KERNEL(PLAIN_THREADS) repack(Repack a) {
   with_format(a.format, [&]<class Format>(Format) LAMBDA {
-    int output = item_index() % TILE, column = item_index() / TILE * Format::WEIGHTS,
-        first = block_y() * TILE;
+    int output = tile_item() % TILE, column = tile_item() / TILE * Format::WEIGHTS,
+        first = block_x() * TILE;
     if (column >= a.inputs) return;
     FileBlock<Format> from(a.source + (i64)min(first + output, a.outputs - 1) * a.row_bytes, column);
     TiledBlock<Format> to(a.target + (i64)first * a.row_bytes, output, column);
@@ -36,9 +39,9 @@ KERNEL(PLAIN_THREADS) repack(Repack a) {
   });
 }
 
-// Grid: the groups of a tile, by tiles.
+// Grid: tiles, by the groups of a tile.
 KERNEL(PLAIN_THREADS) requantize(Requantize a) {
-  int output = item_index() % TILE, column = item_index() / TILE * GROUP, first = block_y() * TILE;
+  int output = tile_item() % TILE, column = tile_item() / TILE * GROUP, first = block_x() * TILE;
   if (column >= a.source.inputs) return;
   float8 weights[GROUP / 8] = {};
   with_format(a.source.format, [&]<class Format>(Format) LAMBDA {

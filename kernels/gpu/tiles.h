@@ -184,22 +184,6 @@ constexpr int WAVE_OUTPUTS = PREFILL_OUTPUTS / (PREFILL_THREADS / WAVE);
 template <int ROWS>
 using PrefillProduct = Product<WAVE_OUTPUTS / TILE, ROWS, ROWS <= 16 ? 4 : 2>;
 
-// Which matrix a block works on, when each block takes OUTPUTS outputs.
-template <int OUTPUTS>
-struct Segment {
-  int index = 0, first_output, column = 0;
-
-  INLINE Segment(const Segments& weights, int block) {
-    for (; index + 1 < weights.count; index++) {
-      int outputs = weights.part[index].outputs, blocks = divide_up(outputs, OUTPUTS);
-      if (block < blocks) break;
-      block -= blocks;
-      column += outputs;
-    }
-    first_output = block * OUTPUTS;
-  }
-};
-
 // One block's share of weights * input over `groups`, by either shape. `emit(row, column, value)` gets rows
 // counted from the block's first, and columns across all segments.
 template <class Input, class Emit>

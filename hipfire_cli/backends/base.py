@@ -1,0 +1,70 @@
+"""What every back end offers: memory, and the replay of recorded ops."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from hipfire_cli.backends.abi import Arguments
+from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape
+
+
+class Launch(NamedTuple):
+    """One GPU kernel from `family`.hip. It takes its step's arguments unless it has its own."""
+
+    family: str
+    kernel: str
+    grid: tuple[int, ...]
+    threads: int
+    arguments: Arguments | None = None
+
+
+class Step(NamedTuple):
+    """One op: a single function on the CPU, and these launches on a GPU."""
+
+    op: str
+    arguments: Arguments
+    launches: Sequence[Launch]
+
+
+# Runs its steps and waits for them.
+Program = Callable[[], None]
+
+
+class Backend(ABC):
+    kind: str  # "cpu", "hip" or "cuda"
+    name: str
+    target: str  # which build of the kernels runs
+    chunk_rows: int  # tokens in one prefill pass
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def allocate(self, shape: Shape, dtype: DTypeLike, *, zeroed: bool = False) -> Buffer:
+        """Host memory is not touched until it is used."""
+
+    @abstractmethod
+    def allocate_shared(self, shape: Shape, dtype: DTypeLike) -> tuple[Buffer, NDArray[Any]]:
+        """Zeroed host memory that kernels can reach too. The array is valid while the buffer lives."""
+
+    @abstractmethod
+    def upload(self, array: NDArray[Any]) -> Buffer: ...
+
+    @abstractmethod
+    def upload_matrix(self, matrix: HostMatrix) -> Matrix: ...
+
+    @abstractmethod
+    def download(self, buffer: Buffer) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def compile(self, steps: Sequence[Step], *, reused: bool) -> Program:
+        """`reused` says that the program will run often enough to be worth a graph."""
+
+    def check_replay(self, probe: Callable[[], NDArray[np.float32]]) -> None:  # noqa: B027
+        """Make sure that reused programs compute what `probe` computes without them."""
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,124 @@
+"""NVIDIA's driver API, through cuda-bindings."""
+
+import ctypes
+from pathlib import Path
+from typing import Any
+
+from hipfire_cli.backends.driver import BoundLaunch, Handle, NoRuntimeError
+from hipfire_cli.errors import DeviceError
+
+OLDEST_CAPABILITY = 8  # the matrix instruction that the kernels use
+
+
+class CudaDriver:
+    kind = "cuda"
+    target = "ptx"
+    module_suffix = ".ptx"
+
+    def __init__(self, index: int | None) -> None:
+        self._cuda = cuda = _start_runtime()
+        count = self._call("cuDeviceGetCount")
+        if (index or 0) >= count:
+            raise DeviceError(f"there is no device cuda:{index or 0}: the driver sees {count}")
+        self._device = self._call("cuDeviceGet", index or 0)
+        self.name: str = self._call("cuDeviceGetName", 256, self._device).split(b"\0")[0].decode()
+        self.integrated = bool(self._attribute("INTEGRATED"))
+        if self._attribute("COMPUTE_CAPABILITY_MAJOR") < OLDEST_CAPABILITY:
+            raise DeviceError(
+                f"{self.name} is too old: the kernels need compute capability {OLDEST_CAPABILITY}.0"
+            )
+        self._context = self._call("cuDevicePrimaryCtxRetain", self._device)
+        self.activate()
+        self._stream = self._call("cuStreamCreate", cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self._modules: list[Handle] = []
+
+    def _call(self, name: str, *arguments: object) -> Any:
+        status, *results = getattr(self._cuda, name)(*arguments)
+        if status:
+            raise DeviceError(f"the NVIDIA driver reported {status.name} in {name}")
+        return results[0] if len(results) == 1 else results
+
+    def _attribute(self, name: str) -> int:
+        attribute = self._cuda.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        return int(self._call("cuDeviceGetAttribute", attribute, self._device))
+
+    def activate(self) -> None:
+        self._call("cuCtxSetCurrent", self._context)
+
+    def free_bytes(self) -> int:
+        return int(self._call("cuMemGetInfo")[0])
+
+    def allocate(self, nbytes: int) -> int:
+        return int(self._call("cuMemAlloc", nbytes))
+
+    def free(self, address: int) -> None:
+        self._call("cuMemFree", address)
+
+    def allocate_pinned(self, nbytes: int) -> int:
+        return int(self._call("cuMemHostAlloc", nbytes, self._cuda.CU_MEMHOSTALLOC_DEVICEMAP))
+
+    def free_pinned(self, address: int) -> None:
+        self._call("cuMemFreeHost", address)
+
+    def zero(self, address: int, nbytes: int) -> None:
+        self._call("cuMemsetD8Async", address, 0, nbytes, self._stream)
+
+    def copy_to_device(self, target: int, pinned: int, nbytes: int) -> None:
+        self._call("cuMemcpyHtoDAsync", target, pinned, nbytes, self._stream)
+
+    def copy_to_host(self, pinned: int, source: int, nbytes: int) -> None:
+        self._call("cuMemcpyDtoHAsync", pinned, source, nbytes, self._stream)
+
+    def load_module(self, image: bytes) -> Handle:
+        self._modules.append(self._call("cuModuleLoadData", image + b"\0"))
+        return self._modules[-1]
+
+    def find_kernel(self, module: Handle, name: str) -> Handle:
+        return self._call("cuModuleGetFunction", module, name.encode())
+
+    def launch(self, launch: BoundLaunch) -> None:
+        shape = (*launch.grid, launch.threads, 1, 1)
+        self._call(
+            "cuLaunchKernel", launch.kernel, *shape, 0, self._stream, ctypes.addressof(launch.parameters), 0
+        )
+
+    def begin_capture(self) -> None:
+        mode = self._cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        self._call("cuStreamBeginCapture", self._stream, mode)
+
+    def end_capture(self) -> Handle:
+        captured = self._call("cuStreamEndCapture", self._stream)
+        try:
+            return self._call("cuGraphInstantiate", captured, 0)
+        finally:
+            self._call("cuGraphDestroy", captured)
+
+    def launch_graph(self, graph: Handle) -> None:
+        self._call("cuGraphLaunch", graph, self._stream)
+
+    def free_graph(self, graph: Handle) -> None:
+        self._call("cuGraphExecDestroy", graph)
+
+    def synchronize(self) -> None:
+        self._call("cuStreamSynchronize", self._stream)
+
+    def close(self) -> None:
+        for module in self._modules:
+            self._call("cuModuleUnload", module)
+        self._call("cuStreamDestroy", self._stream)
+        self._call("cuDevicePrimaryCtxRelease", self._device)
+
+
+def _start_runtime() -> Any:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise NoRuntimeError("no CUDA device: the NVIDIA driver (libcuda.so.1) is not installed") from error
+    unusable = DeviceError if Path("/dev/nvidiactl").exists() else NoRuntimeError
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise unusable("an NVIDIA card needs one more package: pip install cuda-bindings") from error
+    if status := driver.cuInit(0)[0]:
+        raise unusable(f"no CUDA device: the NVIDIA driver reported {status.name}")
+    return driver

@@ -1,0 +1,60 @@
+"""The few calls that the GPU back end needs from a vendor's runtime."""
+
+import ctypes
+from typing import Any, NamedTuple, Protocol
+
+from hipfire_cli.errors import DeviceError
+
+# A runtime's own object for a module, a kernel or a graph.
+Handle = Any
+
+
+class NoRuntimeError(DeviceError):
+    """Nothing suggests that the machine has a GPU of this kind, so `auto` moves on in silence."""
+
+
+class BoundLaunch(NamedTuple):
+    kernel: Handle
+    grid: tuple[int, int, int]
+    threads: int
+    # A kernel has one argument, so this pointer to it is the runtime's whole array of parameters.
+    parameters: "ctypes._Pointer[Any]"
+
+
+class Driver(Protocol):
+    """One device and one stream. Every failure is a DeviceError. Copies and launches are asynchronous."""
+
+    kind: str
+    name: str
+    target: str  # the folder of compiled kernels
+    module_suffix: str
+    integrated: bool  # shares its memory with the host
+
+    def activate(self) -> None:
+        """Make the device current on the calling thread."""
+
+    def free_bytes(self) -> int: ...
+    def allocate(self, nbytes: int) -> int: ...
+    def free(self, address: int) -> None: ...
+
+    def allocate_pinned(self, nbytes: int) -> int:
+        """Host memory that kernels reach at the same address."""
+
+    def free_pinned(self, address: int) -> None: ...
+    def zero(self, address: int, nbytes: int) -> None: ...
+    def copy_to_device(self, target: int, pinned: int, nbytes: int) -> None: ...
+    def copy_to_host(self, pinned: int, source: int, nbytes: int) -> None: ...
+    def load_module(self, image: bytes) -> Handle: ...
+    def find_kernel(self, module: Handle, name: str) -> Handle: ...
+    def launch(self, launch: BoundLaunch) -> None: ...
+    def begin_capture(self) -> None: ...
+
+    def end_capture(self) -> Handle:
+        """The captured launches as a graph that is ready to run."""
+
+    def launch_graph(self, graph: Handle) -> None: ...
+    def free_graph(self, graph: Handle) -> None: ...
+    def synchronize(self) -> None: ...
+
+    def close(self) -> None:
+        """Unload the modules and release the stream."""

@@ -1,0 +1,172 @@
+"""The GPU back end, over either vendor's driver. A reused plan replays as one graph."""
+
+import ctypes
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from hipfire_cli.backends.abi import GROUP, PLAIN_THREADS, TILE, Arguments, divide_up, pack, round_up
+from hipfire_cli.backends.artifacts import artifact
+from hipfire_cli.backends.base import Backend, Launch, Program, Step
+from hipfire_cli.backends.driver import BoundLaunch, Driver, Handle
+from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape
+from hipfire_cli.backends.staging import STAGE_BYTES, Staging, from_array
+from hipfire_cli.errors import DeviceError
+
+
+class _Lease:
+    """Stands for one resource of the driver's for as long as something refers to it."""
+
+
+class GpuBackend(Backend):
+    chunk_rows = 512
+
+    def __init__(self, driver: Driver, *, graphs: bool, note: Callable[[str], None]) -> None:
+        self.kind, self.name, self.target = driver.kind, driver.name, driver.target
+        self.graphs = graphs
+        self._driver = driver
+        self._note = note
+        self._replay_checked = False
+        self._closed = False
+        self._leases: dict[weakref.ref[_Lease], Callable[[], None]] = {}
+        self._expired: list[weakref.ref[_Lease]] = []
+        self._modules: dict[str, Handle] = {}
+        self._kernels: dict[str, Handle] = {}
+        self._staging = Staging(driver, [self.allocate_shared((STAGE_BYTES,), np.uint8) for _ in range(2)])
+        self._unpacked = self.allocate((STAGE_BYTES,), np.uint8)
+
+    def _activate(self) -> None:
+        if self._closed:
+            raise DeviceError(f"{self.name} is closed")
+        self._driver.activate()
+
+    def _lease(self, release: Callable[[], None]) -> _Lease:
+        """The collector may run during a capture, when freeing is illegal, so it only takes note."""
+        lease = _Lease()
+        self._leases[weakref.ref(lease, self._expired.append)] = release
+        return lease
+
+    def _release_expired(self) -> None:
+        self._activate()
+        if self._expired:
+            self._driver.synchronize()
+        while self._expired:
+            self._leases.pop(self._expired.pop())()
+
+    def free_bytes(self) -> int:
+        self._release_expired()
+        return self._driver.free_bytes()
+
+    def allocate(self, shape: Shape, dtype: DTypeLike, *, zeroed: bool = False) -> Buffer:
+        self._release_expired()
+        nbytes = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
+        address = self._driver.allocate(nbytes)
+        if zeroed:
+            self._driver.zero(address, nbytes)
+        return Buffer(address, shape, np.dtype(dtype), self._lease(partial(self._driver.free, address)))
+
+    def allocate_shared(self, shape: Shape, dtype: DTypeLike) -> tuple[Buffer, NDArray[Any]]:
+        self._release_expired()
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        address = self._driver.allocate_pinned(nbytes)
+        ctypes.memset(address, 0, nbytes)
+        array = np.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype).reshape(shape)
+        lease = self._lease(partial(self._driver.free_pinned, address))
+        return Buffer(address, shape, np.dtype(dtype), lease), array
+
+    def upload(self, array: NDArray[Any]) -> Buffer:
+        buffer = self.allocate(array.shape, array.dtype)
+        for offset, piece in self._staging.stream(from_array(array.ravel().view(np.uint8)), array.nbytes):
+            self._driver.copy_to_device(buffer.address + offset, piece.address, piece.nbytes)
+        return buffer
+
+    def upload_matrix(self, matrix: HostMatrix) -> Matrix:
+        row_bytes = matrix.rows.shape[-1]
+        tile_bytes = TILE * row_bytes
+        tiled = self.allocate((round_up(matrix.rows.size, tile_bytes),), np.uint8)
+        fill = self._staging.from_file(*matrix.source) if matrix.source else from_array(matrix.rows.ravel())
+        layout = {"format": matrix.type.id, "inputs": matrix.inputs, "row_bytes": row_bytes}
+        blocks = divide_up(TILE * matrix.inputs // max(matrix.type.block_weights, GROUP), PLAIN_THREADS)
+        for offset, piece in self._staging.stream(fill, matrix.rows.size, tile_bytes):
+            self._driver.copy_to_device(self._unpacked.address, piece.address, piece.nbytes)
+            outputs = piece.nbytes // row_bytes
+            arguments = pack(
+                "Repack", source=self._unpacked, target=tiled[offset:], outputs=outputs, **layout
+            )
+            repack = Launch("movement", "repack", (divide_up(outputs, TILE), blocks), PLAIN_THREADS)
+            self._driver.launch(self._bind(repack, arguments))
+        return matrix.placed(tiled)
+
+    def download(self, buffer: Buffer) -> NDArray[Any]:
+        self._activate()
+        array = np.empty(buffer.shape, buffer.dtype)
+        self._staging.download(buffer, array.reshape(-1).view(np.uint8))
+        return array
+
+    def _bind(self, launch: Launch, arguments: Arguments) -> BoundLaunch:
+        if launch.kernel not in self._kernels:
+            if launch.family not in self._modules:
+                image = artifact(self.target, launch.family + self._driver.module_suffix).read_bytes()
+                self._modules[launch.family] = self._driver.load_module(image)
+            self._kernels[launch.kernel] = self._driver.find_kernel(
+                self._modules[launch.family], launch.kernel
+            )
+        x, y, z, *_ = *launch.grid, 1, 1
+        parameters = ctypes.pointer(launch.arguments or arguments)
+        return BoundLaunch(self._kernels[launch.kernel], (x, y, z), launch.threads, parameters)
+
+    def _capture(self, launches: Sequence[BoundLaunch]) -> tuple[Handle, _Lease]:
+        self._driver.begin_capture()
+        try:
+            for launch in launches:
+                self._driver.launch(launch)
+        finally:
+            graph = self._driver.end_capture()
+            lease = self._lease(partial(self._driver.free_graph, graph))
+        return graph, lease
+
+    def compile(self, steps: Sequence[Step], *, reused: bool) -> Program:
+        self._activate()
+        launches = [self._bind(launch, step.arguments) for step in steps for launch in step.launches]
+        capture = cache(partial(self._capture, launches))
+
+        def run() -> None:
+            self._activate()
+            if reused and self.graphs:
+                self._driver.launch_graph(capture()[0])
+            else:
+                for launch in launches:
+                    self._driver.launch(launch)
+            self._driver.synchronize()
+
+        return run
+
+    def check_replay(self, probe: Callable[[], NDArray[np.float32]]) -> None:
+        """Some runtimes replay long graphs wrongly, without an error."""
+        if self._replay_checked or not self.graphs:
+            return
+        self._replay_checked, self.graphs = True, False
+        expected, replayed = probe().tobytes(), None
+        self.graphs = True
+        with suppress(DeviceError):
+            replayed = probe().tobytes()
+        if replayed != expected:
+            self.graphs = False
+            self._note(f"{self.name} does not replay graphs correctly, so kernels are launched one by one.")
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._staging.close()
+        # After a fault every call fails, and that fault has been reported already.
+        with suppress(DeviceError):
+            self._expired[:] = self._leases
+            self._release_expired()
+            self._driver.close()
+        self._closed = True

@@ -1,0 +1,37 @@
+"""Open the back end that `--device` names."""
+
+import re
+from collections.abc import Callable
+
+from hipfire_cli.backends.base import Backend
+from hipfire_cli.backends.cpu import CpuBackend
+from hipfire_cli.backends.cuda import CudaDriver
+from hipfire_cli.backends.driver import Driver, NoRuntimeError
+from hipfire_cli.backends.gpu import GpuBackend
+from hipfire_cli.backends.hip import HipDriver
+from hipfire_cli.errors import DeviceError, UsageError
+
+DRIVERS: dict[str, Callable[[int | None], Driver]] = {"hip": HipDriver, "cuda": CudaDriver}
+
+
+def open_backend(
+    device: str,
+    *,
+    threads: int | None = None,
+    graphs: bool = True,
+    note: Callable[[str], None] = lambda _: None,
+) -> Backend:
+    """`auto` takes the first GPU that works, or the CPU. A device that is named must be there."""
+    if named := re.fullmatch(r"(hip|cuda)(?::(\d{1,4}))?", device):
+        return GpuBackend(DRIVERS[named[1]](int(named[2]) if named[2] else None), graphs=graphs, note=note)
+    if device == "auto":
+        for kind, driver in DRIVERS.items():
+            try:
+                return GpuBackend(driver(None), graphs=graphs, note=note)
+            except NoRuntimeError:
+                continue
+            except DeviceError as error:
+                note(f"Not using {kind}: {error}.")
+    elif device != "cpu":
+        raise UsageError(f"unknown device {device!r}: use auto, cpu, hip, cuda, or a card such as hip:1")
+    return CpuBackend(threads)

@@ -1,0 +1,121 @@
+"""Matrix products, and the norm that feeds them."""
+
+from collections.abc import Sequence
+
+from hipfire_cli.backends.abi import (
+    CONSTANTS,
+    DECODE_ROWS,
+    PLAIN_THREADS,
+    TILE,
+    WAVE,
+    Arguments,
+    divide_up,
+    pack,
+)
+from hipfire_cli.backends.base import Launch
+from hipfire_cli.backends.memory import Buffer, Matrix
+from hipfire_cli.ops.plan import Plan
+
+MAX_SLICES = CONSTANTS["MAX_SLICES"]
+PREFILL_THREADS = CONSTANTS["PREFILL_THREADS"]
+PREFILL_OUTPUTS = CONSTANTS["PREFILL_OUTPUTS"]
+SWIGLU_THREADS = CONSTANTS["EXPERT_SLICES"] * WAVE
+EXPERT_PREFILL_ROWS = CONSTANTS["EXPERT_PREFILL_ROWS"]
+FEW_TILES = 400  # below this, blocks need more waves to keep a large GPU busy
+
+
+def segments(weights: Sequence[Matrix]) -> Arguments:
+    return pack("Segments", part=list(weights), count=len(weights), outputs=sum(w.outputs for w in weights))
+
+
+def output_blocks(weights: Sequence[Matrix], outputs_per_block: int) -> int:
+    return sum(divide_up(w.outputs, outputs_per_block) for w in weights)
+
+
+def _slices(weights: Sequence[Matrix]) -> int:
+    """How many waves share a dot product. It fixes the rounding, so the row count has no say in it."""
+    return MAX_SLICES if output_blocks(weights, TILE) < FEW_TILES else MAX_SLICES // 2
+
+
+def linear(plan: Plan, weights: Sequence[Matrix], x: Buffer, y: Buffer | None = None) -> Buffer:
+    """The products of matrices that share the input `x`, side by side, as floats."""
+    if y is None:
+        y = plan.scratch("projected", len(x), (sum(w.outputs for w in weights),))
+    _linear(plan, weights, x, y, None, 0)
+    return y
+
+
+def linear_into(
+    plan: Plan, weight: Matrix, x: Buffer, residual: Buffer, inject: Buffer | None = None
+) -> None:
+    """residual[row, stream] += inject[row, stream] * (weight · x[row])."""
+    _linear(plan, [weight], x, residual, inject, residual.shape[1])
+
+
+def _linear(
+    plan: Plan, weights: Sequence[Matrix], x: Buffer, y: Buffer, inject: Buffer | None, streams: int
+) -> None:
+    rows, slices = len(x), _slices(weights)
+    if plan.prefill:
+        grid = divide_up(rows, CONSTANTS["PREFILL_ROWS"]), output_blocks(weights, PREFILL_OUTPUTS)
+        launch = Launch("linear", "linear_prefill", grid, PREFILL_THREADS)
+    else:
+        grid = output_blocks(weights, TILE), divide_up(rows, DECODE_ROWS)
+        launch = Launch("linear", "linear_decode", grid, slices * WAVE)
+    arguments = pack(
+        "Linear",
+        weights=segments(weights),
+        x=x,
+        y=y,
+        inject=inject,
+        streams=streams,
+        rows=rows,
+        slices=slices,
+    )
+    plan.add("linear", arguments, launch)
+
+
+def rescore(plan: Plan, weight: Matrix, x: Buffer, ids: Buffer, logits: Buffer) -> None:
+    """Only the outputs `ids` of weight · x, for one row."""
+    count, slices = ids.shape[-1], _slices([weight])
+    arguments = pack("Rescore", weights=weight, x=x, ids=ids, logits=logits, count=count, slices=slices)
+    plan.add("rescore", arguments, Launch("linear", "rescore", (count,), slices * WAVE))
+
+
+def swiglu(plan: Plan, gate: Matrix, up: Matrix, x: Buffer) -> Buffer:
+    """silu(gate · x) * (up · x)."""
+    rows = len(x)
+    y = plan.activations("swiglu", rows, gate.outputs)
+    if plan.prefill:
+        grid = divide_up(rows, EXPERT_PREFILL_ROWS), divide_up(gate.outputs, PREFILL_OUTPUTS)
+        launch = Launch("swiglu", "swiglu_prefill", grid, PREFILL_THREADS)
+    else:
+        launch = Launch("swiglu", "swiglu_decode", (divide_up(gate.outputs, TILE),), SWIGLU_THREADS)
+    plan.add("swiglu", pack("Swiglu", gate=gate, up=up, x=x, y=y, stride=y.shape[1], rows=rows), launch)
+    return y
+
+
+def norm(plan: Plan, x: Buffer, weight: Buffer, eps: float) -> Buffer:
+    """rms(x) * weight."""
+    rows, width = len(x), len(weight)
+    y = plan.activations("normed", rows, width)
+    arguments = pack("Norm", x=x, weight=weight, y=y, width=width, rows=rows, eps=eps)
+    plan.add("norm", arguments, Launch("norm", "norm", (rows,), PLAIN_THREADS))
+    return y
+
+
+def head_input(
+    plan: Plan, cursor: Buffer, embedding: Buffer, hidden: Buffer, norms: tuple[Buffer, Buffer], eps: float
+) -> Buffer:
+    """For each row and stream: the normed embedding, then that stream of the normed hidden state.
+
+    Row 0 takes `hidden[cursor.source_row]`, normed over all its streams at once.
+    """
+    rows, (_, streams, width) = len(embedding), hidden.shape
+    y = plan.activations("head input", rows, streams * 2 * width)
+    arguments = pack(
+        "HeadInput", cursor=cursor, embedding=embedding, hidden=hidden, embedding_norm=norms[0],
+        hidden_norm=norms[1], y=y, width=width, streams=streams, rows=rows, eps=eps,
+    )  # fmt: skip
+    plan.add("head_input", arguments, Launch("norm", "head_input", (rows, streams), PLAIN_THREADS))
+    return y.reshape(rows * streams, 2 * width)

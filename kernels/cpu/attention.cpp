@@ -1,0 +1,105 @@
+// The indexer's choice of blocks, then attention in the chunks and splits that gpu/attention.hip describes.
+#include "../attention_layout.h"
+#include "matmul.h"
+#include "select.h"
+
+namespace {
+
+void choose_blocks(Pool& pool, const Attention& a) {
+  constexpr int TASK_BLOCKS = 1024;
+  int most = (a.cursor->position + a.rows) / a.block, tasks = divide_up(most, TASK_BLOCKS);
+  if (most <= a.budget) return;
+  pool.each(a.rows * tasks, [&](int task) {
+    int row = task / tasks, first = task % tasks * TASK_BLOCKS;
+    const half* queries = a.index_queries + row * a.index_heads * a.index_size;
+    for (int block = first; block < min(first + TASK_BLOCKS, complete_blocks(a, row)); block++) {
+      float score = 0;
+      for (int head = 0; head < a.index_heads; head++) {
+        score += max(
+            dot(queries + head * a.index_size, a.block_keys + (i64)block * a.index_size, a.index_size), 0.0f);
+      }
+      row_scores(a, row)[block] = score;
+    }
+  });
+  u32* heaps = pool.scratch<u32>((i64)a.rows * a.budget);
+  pool.each(a.rows, [&](int row) {
+    if (complete_blocks(a, row) <= a.budget) return;
+    select_largest(row_scores(a, row), complete_blocks(a, row), a.budget, heaps + row * a.budget,
+                   a.selected + row * a.budget);
+  });
+}
+
+// Advances one head's partial result (sums, largest score, total weight) over a chunk of tokens.
+template <int SIZE>
+void attend_chunk(const half* query, const half* keys, const half* values, const int* tokens, int count,
+                  float* partial) {
+  constexpr int STRIP = 64;
+  using Strip = Vector<float, STRIP>;
+  float q[SIZE], weights[ATTENTION_CHUNK], largest = partial[SIZE];
+  for (int i = 0; i < SIZE; i++) q[i] = (float)query[i] / __builtin_sqrtf(SIZE);
+  for (int t = 0; t < count; t++) weights[t] = dot(q, keys + (i64)tokens[t] * SIZE, SIZE);
+  for (int t = 0; t < count; t++) largest = max(largest, weights[t]);
+  for (int t = 0; t < count; t++) weights[t] = exponential(weights[t] - largest);
+  float rescale = exponential(partial[SIZE] - largest), total = partial[SIZE + 1] * rescale;
+  for (int t = 0; t < count; t++) total += weights[t];
+  for (int first = 0; first < SIZE; first += STRIP) {
+    Strip sums = load<Strip>(partial + first) * rescale;
+    for (int t = 0; t < count; t++) {
+      auto value = load<Vector<half, STRIP>>(values + (i64)tokens[t] * SIZE + first);
+      sums = multiply_add<Strip>(weights[t], __builtin_convertvector(value, Strip), sums);
+    }
+    store(partial + first, sums);
+  }
+  partial[SIZE] = largest;
+  partial[SIZE + 1] = total;
+}
+
+void attend_split(const Attention& a, int row, int kv_head, int split) {
+  auto attend = a.size == 64 ? attend_chunk<64> : a.size == 128 ? attend_chunk<128> : attend_chunk<256>;
+  Visible visible(a, row);
+  int group = a.heads / a.kv_heads, tokens[ATTENTION_CHUNK];
+  i64 cache_start = (i64)kv_head * a.context * a.size;
+  for (int first = split * ATTENTION_CHUNK; first < visible.count; first += a.splits * ATTENTION_CHUNK) {
+    int count = min(ATTENTION_CHUNK, visible.count - first);
+    for (int t = 0; t < count; t++) tokens[t] = visible.token(first + t);
+    for (int head = kv_head * group; head < (kv_head + 1) * group; head++) {
+      float* partial = partial_of(a, row, head, split);
+      if (first == split * ATTENTION_CHUNK) {
+        __builtin_memset(partial, 0, (a.size + 2) * sizeof(float));
+        partial[a.size] = -INFINITE;
+      }
+      attend(a.queries + ((i64)row * a.heads + head) * a.size, a.keys + cache_start, a.values + cache_start,
+             tokens, count, partial);
+    }
+  }
+}
+
+void merge(const Attention& a, int row, int head) {
+  int splits = splits_used(a, row);
+  float sums[MAX_HEAD_SIZE] = {}, largest = -INFINITE, total = 0;
+  for (int split = 0; split < splits; split++)
+    largest = max(largest, partial_of(a, row, head, split)[a.size]);
+  for (int split = 0; split < splits; split++) {
+    const float* partial = partial_of(a, row, head, split);
+    float factor = exponential(partial[a.size] - largest);
+    total = multiply_add(partial[a.size + 1], factor, total);
+    for (int i = 0; i < a.size; i++) sums[i] = multiply_add(partial[i], factor, sums[i]);
+  }
+  const float* gate = a.projected + (i64)row * a.stride + (2 * head + 1) * a.size;
+  half* y = a.y + ((i64)row * a.heads + head) * a.size;
+  for (int i = 0; i < a.size; i++) y[i] = to_half(sums[i] / total * (a.gated ? sigmoid(gate[i]) : 1));
+}
+
+}  // namespace
+
+OP(attend, Attention) {
+  if (a.index_heads) choose_blocks(pool, a);
+  int splits = 0;
+  for (int row = 0; row < a.rows; row++) splits = max(splits, splits_used(a, row));
+  pool.each(a.kv_heads * splits * a.rows, [&](int task) {
+    attend_split(a, task % a.rows, task / a.rows / splits, task / a.rows % splits);
+  });
+  each_row(pool, a.rows, [&](int row) {
+    for (int head = 0; head < a.heads; head++) merge(a, row, head);
+  });
+}

@@ -1,0 +1,31 @@
+// Plain matrix ops.
+#include "matmul.h"
+
+OP(linear, Linear) {
+  int inputs = a.weights.part[0].inputs, width = a.weights.outputs;
+  const Input* x = quantized(pool, a.x, inputs, inputs, a.rows);
+  project(pool, a.weights, x, a.rows, [&](int row, int first, const float* values, int count) {
+    if (a.streams) {
+      add_to_streams(a.y, a.inject, a.streams, width, row, first, values, count);
+    } else {
+      __builtin_memcpy(a.y + (i64)row * width + first, values, count * sizeof(float));
+    }
+  });
+}
+
+OP(rescore, Rescore) {
+  const Input* x = quantized(pool, a.x, 0, a.weights.inputs, 1);
+  Block y;
+  for (int i = 0; i < a.count; i++) {
+    multiply(a.weights, 0, a.ids[i], 1, x, 1, y);
+    a.logits[i] = y[0][0];
+  }
+}
+
+OP(swiglu, Swiglu) {
+  const Input* x = quantized(pool, a.x, a.gate.inputs, a.gate.inputs, a.rows);
+  pool.each(Outputs::tasks(a.gate.outputs), [&](int task) {
+    swiglu_rows(a.gate, a.up, 0, Outputs(task, a.gate.outputs), x, a.rows,
+                [&](i64 row) { return a.y + row * a.stride; });
+  });
+}

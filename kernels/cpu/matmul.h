@@ -1,0 +1,95 @@
+// Weights times activations, for every format and op. Weights are read in place, in file order.
+//
+// Activations are quantised to int8, a scale per group of each row. Every output keeps eight float lanes and
+// takes its groups in order, so a row's result has the same bits however rows and outputs are tiled.
+#pragma once
+
+#include "pool.h"
+#include "simd.h"
+
+// One row of activations, in the forms that the quantised and the float formats read.
+struct Input {
+  half* halves;
+  signed char* codes;
+  float* scales;
+};
+
+// Room to quantise `rows` rows of `width`, which stay where they are.
+Input* inputs_over(Pool& pool, const half* x, int stride, int width, int rows);
+void quantize(const Input& row, int width);
+const Input* quantized(Pool& pool, const half* x, int stride, int width, int rows);
+
+// A task's share of a product: at most BLOCK_ROWS rows by BLOCK_OUTPUTS outputs.
+constexpr int BLOCK_OUTPUTS = 64, BLOCK_ROWS = 64;
+using Block = float[BLOCK_ROWS][BLOCK_OUTPUTS];
+
+void multiply(const Matrix& w, int expert, int first_output, int outputs, const Input* rows, int row_count,
+              Block& y);
+
+// Outputs `first` up to `first + count` of one matrix.
+struct Outputs {
+  int first, count;
+
+  Outputs(int task, int total) : first(task * BLOCK_OUTPUTS), count(min(BLOCK_OUTPUTS, total - first)) {}
+  static int tasks(int total) { return divide_up(total, BLOCK_OUTPUTS); }
+};
+
+// Calls emit(row, values) with each row's `outputs.count` values.
+template <class Emit>
+INLINE void multiply_rows(const Matrix& w, int expert, Outputs outputs, const Input* rows, int row_count,
+                          Emit emit) {
+  Block y;
+  for (int first = 0; first < row_count; first += BLOCK_ROWS) {
+    int count = min(BLOCK_ROWS, row_count - first);
+    multiply(w, expert, outputs.first, outputs.count, rows + first, count, y);
+    for (int row = 0; row < count; row++) emit(first + row, y[row]);
+  }
+}
+
+// target(row)[output] = silu(gate x) * (up x).
+template <class Target>
+INLINE void swiglu_rows(const Matrix& gate, const Matrix& up, int expert, Outputs outputs, const Input* rows,
+                        int row_count, Target target) {
+  Block gates;
+  for (int first = 0; first < row_count; first += BLOCK_ROWS) {
+    int count = min(BLOCK_ROWS, row_count - first);
+    multiply(gate, expert, outputs.first, outputs.count, rows + first, count, gates);
+    multiply_rows(up, expert, outputs, rows + first, count, [&](int row, const float* raised) {
+      half* y = target(first + row) + outputs.first;
+      for (int i = 0; i < outputs.count; i++) y[i] = to_half(silu(gates[row][i]) * raised[i]);
+    });
+  }
+}
+
+// Calls emit(row, first column, values, count) across all segments, in parallel.
+template <class Emit>
+void project(Pool& pool, const Segments& weights, const Input* rows, int row_count, Emit emit) {
+  int tasks = 0;
+  for (int i = 0; i < weights.count; i++) tasks += Outputs::tasks(weights.part[i].outputs);
+  pool.each(tasks, [&](int task) {
+    Segment<BLOCK_OUTPUTS> segment(weights, task);
+    const Matrix& w = weights.part[segment.index];
+    Outputs outputs(segment.first_output / BLOCK_OUTPUTS, w.outputs);
+    multiply_rows(w, 0, outputs, rows, row_count, [&](int row, const float* values) {
+      emit(row, segment.column + outputs.first, values, outputs.count);
+    });
+  });
+}
+
+// residual[row, s, first...] += inject[row, s] * values, for every stream s.
+INLINE void add_to_streams(float* residual, const float* inject, int streams, int width, int row, int first,
+                           const float* values, int count) {
+  for (int at = row * streams; at < (row + 1) * streams; at++) {
+    float* target = residual + (i64)at * width + first;
+    float weight = inject ? inject[at] : 1;
+    for (int i = 0; i < count; i++) target[i] = multiply_add(weight, values[i], target[i]);
+  }
+}
+
+// Calls body(row) for every row. A few rows are not worth waking the pool for.
+template <class Body>
+void each_row(Pool& pool, int rows, Body body) {
+  pool.each(divide_up(rows, DECODE_ROWS), [&](int task) {
+    for (int row = task * DECODE_ROWS; row < min(rows, (task + 1) * DECODE_ROWS); row++) body(row);
+  });
+}

@@ -1,0 +1,46 @@
+// The hyper-connection mixer; gpu/mixer.hip has the formula.
+#include "matmul.h"
+
+OP(mixer, Mixer) {
+  int wide = a.streams * a.width;
+  Input* normed = inputs_over(pool, pool.scratch<half>((i64)a.rows * wide), wide, wide, a.rows);
+  pool.each(a.rows, [&](int row) {
+    for (int first = 0; first < wide; first += a.width) {
+      const float *stream = a.residual + (i64)row * wide + first, *norm = a.norm + first;
+      half* target = normed[row].halves + first;
+      float scale = inverse_rms(stream, a.width, a.eps);
+      for (int i = 0; i < a.width; i++) target[i] = to_half(stream[i] * scale * norm[i]);
+    }
+    quantize(normed[row], wide);
+  });
+  project(pool, a.down, normed, a.rows, [&](int row, int first, const float* values, int count) {
+    for (int column = first; column < first + count; column++) {
+      float lowered = values[column - first] / a.streams;
+      if (column < a.rank) {
+        a.low_rank[row * a.up.inputs + column] = to_half(silu(lowered));
+      } else {
+        a.inject[row * a.streams + column - a.rank] = 2 * sigmoid(lowered);
+      }
+    }
+  });
+  const Input* low_rank = quantized(pool, a.low_rank, a.up.inputs, a.up.inputs, a.rows);
+  int output_tasks = Outputs::tasks(a.width);
+  pool.each(output_tasks * divide_up(a.rows, BLOCK_ROWS), [&](int task) {
+    Outputs outputs(task % output_tasks, a.width);
+    int first_row = task / output_tasks * BLOCK_ROWS, rows = min(BLOCK_ROWS, a.rows - first_row);
+    Block gates, x;
+    __builtin_memset(x, 0, rows * sizeof x[0]);
+    for (int first = outputs.first; first < wide; first += a.width) {
+      multiply(a.up, 0, first, outputs.count, low_rank + first_row, rows, gates);
+      for (int row = 0; row < rows; row++) {
+        const half* n = normed[first_row + row].halves + first;
+        for (int i = 0; i < outputs.count; i++)
+          x[row][i] = multiply_add(sigmoid(gates[row][i]), (float)n[i], x[row][i]);
+      }
+    }
+    for (int row = 0; row < rows; row++) {
+      half* target = a.x + (i64)(first_row + row) * a.width + outputs.first;
+      for (int i = 0; i < outputs.count; i++) target[i] = to_half(x[row][i] / a.streams);
+    }
+  });
+}

@@ -1,0 +1,30 @@
+// Ops that move or re-encode data.
+#include "../formats/formats.h"
+#include "matmul.h"
+
+OP(copy, Copy) { __builtin_memcpy(a.target, a.source, a.cells * sizeof(Words<4>)); }
+
+OP(expand, Expand) {
+  each_row(pool, a.rows, [&](int row) {
+    for (int part = 0; part < a.parts; part++) {
+      for (int column = 0; column < a.part_width; column += 8) expand_eight(a, row, part, column);
+    }
+  });
+}
+
+OP(requantize, Requantize) {
+  const Matrix& w = a.source;
+  each_row(pool, w.outputs, [&](i64 row) {
+    u8* target = a.target + row * (w.inputs / GROUP) * Q4_0::BYTES;
+    for (int column = 0; column < w.inputs; column += GROUP, target += Q4_0::BYTES) {
+      float8 weights[GROUP / 8] = {};
+      with_format(w.format, [&]<class Format>(Format) {
+        FileBlock<Format> block(w.data + row * w.row_bytes, column);
+        for (int i = 0; i < GROUP / 8; i++) weights[i] = dequantize<Format>(block, column + 8 * i);
+      });
+      Words<4> body;
+      store(target, Q4_0::encode(weights, body));
+      store(target + Q4_0::EDGE_BYTES, body);
+    }
+  });
+}

@@ -1,0 +1,28 @@
+// RMS norms that feed a matrix.
+#include "matmul.h"
+
+static void scale_into(const float* x, float scale, const float* weight, int count, half* y) {
+  for (int i = 0; i < count; i++) y[i] = to_half(x[i] * scale * weight[i]);
+}
+
+OP(norm, Norm) {
+  each_row(pool, a.rows, [&](i64 row) {
+    const float* x = a.x + row * a.width;
+    scale_into(x, inverse_rms(x, a.width, a.eps), a.weight, a.width, a.y + row * a.width);
+  });
+}
+
+OP(head_input, HeadInput) {
+  int wide = a.streams * a.width;
+  each_row(pool, a.rows, [&](i64 row) {
+    const float *embedding = a.embedding + row * a.width,
+                *hidden = a.hidden + (a.cursor->source_row + row) * wide;
+    float embedding_scale = inverse_rms(embedding, a.width, a.eps),
+          hidden_scale = inverse_rms(hidden, wide, a.eps);
+    for (int first = 0; first < wide; first += a.width) {
+      half* y = a.y + 2 * (row * wide + first);
+      scale_into(embedding, embedding_scale, a.embedding_norm, a.width, y);
+      scale_into(hidden + first, hidden_scale, a.hidden_norm + first, a.width, y + a.width);
+    }
+  });
+}

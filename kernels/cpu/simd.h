@@ -1,0 +1,108 @@
+// Eight-lane arithmetic, and the one primitive that differs by processor: the int8 dot product.
+#pragma once
+
+#include "../common.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
+#endif
+
+using int8x32 = Vector<signed char, 32>;
+using int32x8 = Vector<int, 8>;
+
+template <class V, class T>
+INLINE V load(const T* at) {
+  V value;
+  __builtin_memcpy(&value, at, sizeof value);
+  return value;
+}
+
+template <class V, class T>
+INLINE void store(T* at, V value) {
+  __builtin_memcpy(at, &value, sizeof value);
+}
+
+INLINE float8 load8(const float* at) { return load<float8>(at); }
+INLINE float8 load8(const half* at) { return __builtin_convertvector(load<half8>(at), float8); }
+
+// Widening after the broadcast saves a trip through a scalar register.
+INLINE float8 broadcast(half value) {
+#if defined(__AVX2__)
+  __m128i copies = _mm_set1_epi16(bits<short>(value));
+  asm("" : "+x"(copies));
+  return _mm256_cvtph_ps(copies);
+#else
+  return (float)value;
+#endif
+}
+
+// Fused wherever the processor can: the library call that replaces it elsewhere is far too slow.
+template <class T>
+INLINE T multiply_add(T a, T b, T c) {
+#if defined(__FMA__) || defined(__aarch64__)
+  return __builtin_elementwise_fma(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+INLINE float lanes_sum(float8 x) {
+  float4 four = x.lo + x.hi;
+  return (four.x + four.z) + (four.y + four.w);
+}
+
+// Lane i sums products 4i to 4i + 3. `x` never holds -128.
+INLINE int32x8 dot_quads(int8x32 w, int8x32 x) {
+#if defined(__AVX2__)
+  // These instructions want one unsigned side, so the weights' signs move to the inputs.
+  __m256i magnitudes = _mm256_abs_epi8((__m256i)w), inputs = _mm256_sign_epi8((__m256i)x, (__m256i)w);
+#if defined(__AVX512VNNI__)
+  return (int32x8)_mm256_dpbusd_epi32(_mm256_setzero_si256(), magnitudes, inputs);
+#else
+  return (int32x8)_mm256_madd_epi16(_mm256_maddubs_epi16(magnitudes, inputs), _mm256_set1_epi16(1));
+#endif
+#elif defined(__ARM_FEATURE_DOTPROD)
+  int32x8 sums;
+  sums.lo = vdotq_s32(vdupq_n_s32(0), w.lo, x.lo);
+  sums.hi = vdotq_s32(vdupq_n_s32(0), w.hi, x.hi);
+  return sums;
+#else
+  using int16x32 = Vector<short, 32>;
+  int16x32 products = __builtin_convertvector(w, int16x32) * __builtin_convertvector(x, int16x32);
+  int32x8 pairs = bits<int32x8>(products.even + products.odd);
+  return (pairs << 16 >> 16) + (pairs >> 16);
+#endif
+}
+
+// To the nearest integer, for |x| below 2^22: the sum has no fraction bits left.
+constexpr float ROUNDER = 12582912.0f;
+
+// Branch-free, so that loops over it vectorise; within 2 ulp. A NaN stays a NaN.
+INLINE float exponential(float x) {
+  constexpr float LOG2_E = 1.44269504f, LN_2_HIGH = 0.693359375f, LN_2_LOW = -2.12194440e-4f, LIMIT = 87;
+  float bounded = x < -LIMIT ? -LIMIT : x > LIMIT ? LIMIT : x;
+  float shifted = multiply_add(bounded, LOG2_E, ROUNDER), power = shifted - ROUNDER;
+  float rest = multiply_add(power, -LN_2_LOW, multiply_add(power, -LN_2_HIGH, bounded));
+  float series = 1.0f / 720;
+  constexpr float TERMS[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+  UNROLL for (float term : TERMS)
+    series = multiply_add(series, rest, term);
+  return x < -LIMIT ? 0 : series * bits<float>((bits<u32>(shifted) + 127) << 23);
+}
+
+INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
+INLINE float silu(float x) { return x * sigmoid(x); }
+
+// `count` is a multiple of 8.
+template <class A, class B>
+INLINE float dot(const A* a, const B* b, int count) {
+  float8 sums = 0;
+  for (int i = 0; i < count; i += 8) sums = multiply_add(load8(a + i), load8(b + i), sums);
+  return lanes_sum(sums);
+}
+
+INLINE float inverse_rms(const float* x, int count, float eps) {
+  return 1 / __builtin_sqrtf(dot(x, x, count) / count + eps);
+}

@@ -1,0 +1,81 @@
+"""The table of arithmetic instructions, and the decoder that binds a row of it to operands."""
+
+from collections import namedtuple
+
+import numpy as np
+
+from .errors import Unsupported
+from .lanes import with_dpp
+from .operands import TYPES, reader, writer
+
+Operation = namedtuple("Operation", "outputs inputs function saturates")
+OPERATIONS = {}
+
+
+def define(names, signature, function, saturates=False):
+    """`signature` is "outputs = inputs", each a type, in the order of the listing's operands.
+
+    An operand that the listing leaves out is type@register, or type@N for operand N again.
+    With `saturates`, the clamp modifier is allowed on integers and `function` must work on wider ones.
+    """
+    outputs, inputs = (side.split() for side in signature.split("="))
+    for name in names.split():
+        OPERATIONS[name] = Operation(outputs, inputs, function, saturates)
+
+
+def bind(instruction, operation):
+    """The text and type of each output, and of each input."""
+    slots = [slot.partition("@")[::2] for slot in operation.outputs + operation.inputs]
+    listed = iter(instruction.expect(sum(not implied for _, implied in slots)))
+    texts = {str(place): text for place, text in enumerate(instruction.operands)}
+    bound = [(texts.get(implied, implied) or next(listed), kind) for kind, implied in slots]
+    return bound[: len(operation.outputs)], bound[len(operation.outputs) :]
+
+
+def clamped(operation):
+    function, dtype = operation.function, TYPES.get(operation.outputs[0])
+    if dtype is not None and dtype.kind == "f":
+        return lambda *values: np.fmin(np.fmax(function(*values), 0), 1)
+    if not operation.saturates:
+        raise Unsupported("unknown modifier clamp")
+    limits = np.iinfo(dtype)
+    return lambda *values: function(*(v.astype(np.int64) for v in values)).clip(limits.min, limits.max)
+
+
+def prepare(instruction):
+    """A function that computes the results, and one that stores them."""
+    operation = OPERATIONS[instruction.name]
+    outputs, inputs = bind(instruction, operation)
+    *input_halves, output_half = instruction.numbers("op_sel", len(inputs) + 1)
+    readers = [reader(*operand, high) for operand, high in zip(inputs, input_halves, strict=True)]
+    writers = [writer(*outputs[0], output_half), *(writer(*operand) for operand in outputs[1:])]
+    function = clamped(operation) if instruction.flag("clamp") else operation.function
+
+    def compute(waves):
+        return function(*[read(waves) for read in readers])
+
+    def store_each(waves, results):
+        for write, values in zip(writers, results, strict=True):
+            write(waves, values)
+
+    store = writers[0] if len(writers) == 1 else store_each
+    if instruction.modifiers:
+        readers[0], store = with_dpp(instruction, readers[0], store, outputs)
+    return compute, store
+
+
+def decode(instruction):
+    compute, store = prepare(instruction)
+    return lambda waves: store(waves, compute(waves))
+
+
+def decode_dual(first, second):
+    """VOPD: both halves read their inputs before either writes."""
+    (compute_first, store_first), (compute_second, store_second) = prepare(first), prepare(second)
+
+    def step(waves):
+        held = compute_first(waves).copy()
+        store_second(waves, compute_second(waves))
+        store_first(waves, held)
+
+    return step

@@ -1,0 +1,129 @@
+"""Operations that the scalar, vector and packed units share."""
+
+import numpy as np
+
+COMPARISONS = {
+    "eq": np.equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+INTEGER_COMPARISONS = {**COMPARISONS, "ne": np.not_equal, "lg": np.not_equal}
+ORDERED_COMPARISONS = {**COMPARISONS, "lg": lambda a, b: (a < b) | (a > b)}
+FLOAT_COMPARISONS = {
+    **ORDERED_COMPARISONS,
+    **{f"n{name}": lambda a, b, holds=holds: ~holds(a, b) for name, holds in ORDERED_COMPARISONS.items()},
+    "o": lambda a, b: (a == a) & (b == b),
+    "u": lambda a, b: (a != a) | (b != b),
+}
+ROUNDINGS = {"floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "rndne": np.rint}
+
+
+def same(a):
+    return a
+
+
+def width(a):
+    return 8 * a.dtype.itemsize
+
+
+def shift_left(a, count):
+    return a << (count & width(a) - 1).astype(a.dtype, copy=False)
+
+
+def shift_right(a, count):
+    """Arithmetic if `a` is signed."""
+    return a >> (count & width(a) - 1).astype(a.dtype, copy=False)
+
+
+def bit_field(a, offset, size):
+    """Sign-extended if `a` is signed."""
+    size = np.minimum(size, 32).astype(np.int64)
+    field = shift_right(a, offset).astype(np.int64) & (1 << size) - 1
+    sign = 1 << size >> 1 if a.dtype.kind == "i" else 0
+    return (field ^ sign) - sign
+
+
+def bit_mask(size, offset):
+    return ((1 << (size & 31)) - 1) << (offset & 31)
+
+
+def reverse_bits(a):
+    return sum((a >> bit & 1) << 31 - bit for bit in range(32))
+
+
+def leading_zeros(a):
+    return np.where(a == 0, -1, 32 - np.frexp(a.astype(np.float64))[1])
+
+
+def leading_signs(a):
+    return leading_zeros(a ^ a >> 31)
+
+
+def trailing_zeros(a):
+    return np.where(a == 0, -1, np.bitwise_count(~a & a - 1).astype(np.int32))
+
+
+def wide_product(a, b):
+    return a.astype(f"{a.dtype.kind}8") * b
+
+
+def high_product(a, b):
+    return wide_product(a, b) >> 32
+
+
+def add_with_carry(a, b, carry=None):
+    total = a + b
+    if carry is None:
+        return total, total < a
+    return total + carry, (total < a) | (total + carry < total)
+
+
+def subtract_with_borrow(a, b, borrow=0):
+    difference = a.astype(np.int64) - b - borrow
+    return difference, difference < 0
+
+
+def fused(a, b, c):
+    """The product is exact in double precision. The sum rounds twice, which shows once in about 2^29."""
+    return a.astype(np.float64) * b + c
+
+
+def minimum(a, b):
+    """A NaN loses to a number, and -0 is below +0."""
+    return np.where((a < b) | (b != b) | (a == b) & np.signbit(a), a, b)
+
+
+def maximum(a, b):
+    return np.where((a > b) | (b != b) | (a == b) & np.signbit(b), a, b)
+
+
+def to_integer(dtype):
+    """Truncates and saturates; a NaN gives 0."""
+    limits = np.iinfo(dtype)
+    return lambda a: np.where(a != a, 0, a.astype(np.float64).clip(limits.min, limits.max)).astype(dtype)
+
+
+def flushed(a):
+    return np.where(np.abs(a) < np.finfo(np.float32).tiny, a * 0, a)
+
+
+def transcendental(function):
+    """In single precision these flush denormals whatever the mode. A card may differ by one ulp."""
+
+    def compute(a):
+        if a.dtype == np.float16:
+            return function(a.astype(np.float64))
+        return flushed(function(flushed(a).astype(np.float64)))
+
+    return compute
+
+
+def half_toward_zero(a):
+    nearest = a.astype(np.float16)
+    return nearest.view(np.uint16) - (np.abs(nearest) > np.abs(a))
+
+
+def join_halves(low, high):
+    return low.view(np.uint16) | high.view(np.uint16).astype(np.uint32) << 16

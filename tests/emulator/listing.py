@@ -1,0 +1,49 @@
+"""Parses clang's assembly listing into labels and instructions."""
+
+import re
+from dataclasses import dataclass
+
+from .errors import Unsupported
+
+ENCODING_SUFFIX = re.compile(r"(_e32|_e64)?(_dpp)?$")
+
+
+@dataclass
+class Instruction:
+    """A decoder takes the modifiers that it understands. Any that are left over are an error."""
+
+    name: str
+    operands: list[str]
+    modifiers: dict[str, str]
+
+    def flag(self, modifier):
+        return self.modifiers.pop(modifier, None) is not None
+
+    def number(self, modifier, default=0):
+        return int(self.modifiers.pop(modifier, str(default)), 0)
+
+    def numbers(self, modifier, count, default=0):
+        """A list such as op_sel:[1,0], filled out to `count`."""
+        given = [int(digits) for digits in re.findall(r"\d+", self.modifiers.pop(modifier, ""))]
+        return given + [default] * (count - len(given))
+
+    def expect(self, count):
+        if len(self.operands) != count:
+            raise Unsupported(f"expected {count} operands")
+        return self.operands
+
+
+def parse(text):
+    name, _, rest = text.partition(" ")
+    operands = rest.split(", ")
+    operands[-1], *modifiers = operands[-1].split(" ")
+    pairs = (modifier.partition(":")[::2] for modifier in modifiers)
+    return Instruction(ENCODING_SUFFIX.sub("", name, count=1), operands if rest else [], dict(pairs))
+
+
+def kernel_lines(listing, name):
+    """A kernel's instructions and labels, without comments or directives. Labels end in a colon."""
+    start = listing.index(f"\n{name}:")
+    lines = listing[start : listing.index(f".amdhsa_kernel {name}\n", start)].splitlines()
+    bare = (line.partition(";")[0].strip() for line in lines)
+    return [line for line in bare if line and (line.endswith(":") or not line.startswith("."))]

@@ -1,0 +1,50 @@
+"""Streams, events and graphs. Work runs as late as HIP allows, so that a missing wait reads stale data."""
+
+import time
+from collections import deque
+
+
+class HipError(Exception):
+    """Holds the name of the error code to return."""
+
+
+class Stream:
+    def __init__(self):
+        self.pending = deque()
+        self.captured = None
+
+    def submit(self, work):
+        (self.pending if self.captured is None else self.captured).append(work)
+
+    def drain(self, until=lambda: False):
+        if self.captured is not None:
+            raise HipError("hipErrorStreamCaptureUnsupported")
+        while self.pending and not until():
+            self.pending.popleft()()
+
+
+class Event:
+    def __init__(self):
+        self.stream = self.time = None
+        self.outstanding = 0
+
+    def record(self, stream):
+        self.stream = stream
+        self.outstanding += 1
+        stream.submit(self._reach)
+
+    def _reach(self):
+        self.outstanding -= 1
+        self.time = time.perf_counter()
+
+    def wait(self):
+        if self.stream:
+            self.stream.drain(until=lambda: not self.outstanding)
+
+
+class Graph(list):
+    pass
+
+
+class ExecutableGraph(list):
+    pass

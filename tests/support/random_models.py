@@ -14,7 +14,6 @@ from hipfire_cli.weights.types import F16, F32, Q8_0, TYPES, TensorType
 from tests.support import gguf_edit
 from tests.support.random_metadata import flash_next_keys, model_metadata, table_sizes
 
-
 _BRANCH_GAIN = 0.5  # louder branches make a random network amplify rounding more than a trained one does
 _LOGIT_SPREAD = 2.0
 _MERGES = {

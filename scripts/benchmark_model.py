@@ -1,0 +1,246 @@
+"""Write a GGUF with Flash-Next's real dimensions and random weights. It is good for timing only.
+
+A token reads as many bytes, in as many launches, as on the released model. Only the number of experts and
+the n-gram table are smaller, so that the file fits a benchmark machine.
+"""
+
+import argparse
+import math
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+TINY_MODEL = Path(__file__).parents[1] / "models" / "flash-next-tiny-Q8_0.gguf"
+
+VOCABULARY, HIDDEN, STREAMS, MIXER_RANK = 248320, 2560, 4, 320
+RESIDUAL = STREAMS * HIDDEN
+ATTENTION_INTERVAL, QUERY_HEADS, KV_HEADS, HEAD_SIZE = 4, 24, 2, 256
+INDEXER_HEADS, INDEXER_HEAD_SIZE, INDEXER_BUDGET, COMPRESS_RATIO = 4, 128, 2048, 4
+DELTA_KEY_HEADS, DELTA_VALUE_HEADS, DELTA_HEAD_SIZE, CONV_TAPS = 16, 48, 128, 4
+EXPERTS_USED, EXPERT_WIDTH = 10, 640
+PLE_LAYER, PLE_HEADS, PLE_ROW_WIDTH = 1, 16, 160
+PLE_MULTIPLIERS = [23703573157769, 20109073645365, 8052911324071]
+PLE_HEAD_ROWS = [n for n in range(100_000, 100_300) if all(n % d for d in range(2, 320))][:PLE_HEADS]
+
+# The types of the experts' gate and up, and of their down, whose rows are too short for a K-quant.
+MIXES = {"q8": (Type.Q8_0, Type.Q8_0), "q4": (Type.Q4_K, Type.Q5_1)}
+PATTERN_BLOCKS = 65537  # a prime, so that no two nearby rows are alike
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    shape: tuple[int, ...]
+    type: Type
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(gguf.quant_shape_to_byte_shape(self.shape, self.type))
+
+
+def matrix(name: str, *shape: int, type_: Type = Type.Q8_0) -> Spec:
+    return Spec(f"{name}.weight", shape, type_)
+
+
+def floats(name: str, *shape: int) -> Spec:
+    return matrix(name, *shape, type_=Type.F32)
+
+
+def mixer(prefix: str, inject: bool) -> Iterator[Spec]:
+    yield floats(f"{prefix}_norm", RESIDUAL)
+    if inject:
+        yield matrix(f"{prefix}_down_inject", MIXER_RANK + STREAMS, RESIDUAL)
+    else:
+        yield matrix(f"{prefix}_down", MIXER_RANK, RESIDUAL)
+    yield matrix(f"{prefix}_up", RESIDUAL, MIXER_RANK)
+
+
+def experts(block: str, count: int, mix: str) -> Iterator[Spec]:
+    gate_up_type, down_type = MIXES[mix]
+    yield floats(f"{block}.ffn_gate_inp", count, HIDDEN)
+    yield floats(f"{block}.ffn_gate_inp_shexp", 1, HIDDEN)
+    for part, shape, type_ in (
+        ("gate", (EXPERT_WIDTH, HIDDEN), gate_up_type),
+        ("up", (EXPERT_WIDTH, HIDDEN), gate_up_type),
+        ("down", (HIDDEN, EXPERT_WIDTH), down_type),
+    ):
+        yield matrix(f"{block}.ffn_{part}_exps", count, *shape, type_=type_)
+        yield matrix(f"{block}.ffn_{part}_shexp", *shape)
+
+
+def attention(block: str) -> Iterator[Spec]:
+    yield matrix(f"{block}.attn_q", 2 * QUERY_HEADS * HEAD_SIZE, HIDDEN)
+    yield matrix(f"{block}.attn_k", KV_HEADS * HEAD_SIZE, HIDDEN)
+    yield matrix(f"{block}.attn_v", KV_HEADS * HEAD_SIZE, HIDDEN)
+    yield matrix(f"{block}.attn_output", HIDDEN, QUERY_HEADS * HEAD_SIZE)
+    yield matrix(f"{block}.indexer.q_proj", INDEXER_HEADS * INDEXER_HEAD_SIZE, HIDDEN)
+    yield matrix(f"{block}.indexer.k_proj", INDEXER_HEAD_SIZE, HIDDEN)
+    for side in "qk":
+        yield floats(f"{block}.attn_{side}_norm", HEAD_SIZE)
+        yield floats(f"{block}.indexer.{side}_norm", INDEXER_HEAD_SIZE)
+
+
+def delta_net(block: str) -> Iterator[Spec]:
+    values = DELTA_VALUE_HEADS * DELTA_HEAD_SIZE
+    channels = 2 * DELTA_KEY_HEADS * DELTA_HEAD_SIZE + values
+    yield matrix(f"{block}.attn_qkv_gate", channels + values, HIDDEN)
+    yield matrix(f"{block}.ssm_beta_alpha", 2 * DELTA_VALUE_HEADS, HIDDEN)
+    yield floats(f"{block}.ssm_conv1d", channels, CONV_TAPS)
+    yield Spec(f"{block}.ssm_a", (DELTA_VALUE_HEADS,), Type.F32)
+    yield Spec(f"{block}.ssm_dt.bias", (DELTA_VALUE_HEADS,), Type.F32)
+    yield floats(f"{block}.ssm_norm", DELTA_HEAD_SIZE)
+    yield matrix(f"{block}.ssm_out", HIDDEN, values)
+
+
+def ple(block: str) -> Iterator[Spec]:
+    yield matrix("per_layer_token_embd", sum(PLE_HEAD_ROWS), PLE_ROW_WIDTH)
+    yield matrix(f"{block}.ple_key", RESIDUAL, PLE_HEADS * PLE_ROW_WIDTH)
+    yield matrix(f"{block}.ple_value", HIDDEN, PLE_HEADS * PLE_ROW_WIDTH)
+    yield matrix(f"{block}.ple_conv1d", RESIDUAL, CONV_TAPS, type_=Type.F16)
+    for part in ("key", "query", "conv"):
+        yield floats(f"{block}.ple_norm_{part}", RESIDUAL)
+
+
+def head_inputs(block: str) -> Iterator[Spec]:
+    yield matrix(f"{block}.nextn.eh_proj", HIDDEN, 2 * HIDDEN)
+    yield floats(f"{block}.nextn.enorm", HIDDEN)
+    yield floats(f"{block}.nextn.hnorm", RESIDUAL)
+
+
+def attention_blocks(layers: int) -> list[bool]:
+    """The MTP head is one more block, and is attention."""
+    return [(layer + 1) % ATTENTION_INTERVAL == 0 for layer in range(layers)] + [True]
+
+
+def tensor_specs(layers: int, expert_count: int, mix: str) -> Iterator[Spec]:
+    yield matrix("token_embd", VOCABULARY, HIDDEN)
+    yield matrix("output", VOCABULARY, HIDDEN)
+    yield from mixer("output_hc", inject=False)
+    yield from ple(f"blk.{PLE_LAYER}")
+    for layer, is_attention in enumerate(attention_blocks(layers)):
+        block = f"blk.{layer}"
+        yield from mixer(f"{block}.hc_attn", inject=True)
+        yield from attention(block) if is_attention else delta_net(block)
+        yield from mixer(f"{block}.hc_ffn", inject=True)
+        yield from experts(block, expert_count, mix)
+    yield from head_inputs(f"blk.{layers}")
+    yield from mixer(f"blk.{layers}.nextn.hc_head", inject=False)
+
+
+def add_metadata(writer: gguf.GGUFWriter, layers: int, expert_count: int) -> None:
+    """Start from the tiny model, whose head sizes are the real ones, and pad its vocabulary."""
+    sizes = {
+        "block_count": layers + 1,
+        "embedding_length": HIDDEN,
+        "embedding_length_per_layer_input": PLE_ROW_WIDTH,
+        "hyper_connection.low_rank": MIXER_RANK,
+        "attention.head_count": QUERY_HEADS,
+        "attention.indexer.top_k": INDEXER_BUDGET,
+        "attention.recurrent_layers": [not is_attention for is_attention in attention_blocks(layers)],
+        "attention.compress_ratios": [COMPRESS_RATIO * kind for kind in attention_blocks(layers)],
+        "ssm.group_count": DELTA_KEY_HEADS,
+        "ssm.time_step_rank": DELTA_VALUE_HEADS,
+        "ssm.inner_size": DELTA_VALUE_HEADS * DELTA_HEAD_SIZE,
+        "expert_count": expert_count,
+        "expert_used_count": EXPERTS_USED,
+        "expert_feed_forward_length": EXPERT_WIDTH,
+        "expert_shared_feed_forward_length": EXPERT_WIDTH,
+        "ple.heads_per_ngram": PLE_HEADS // 2,
+        "ple.layer_multipliers": PLE_MULTIPLIERS,
+        "ple.head_vocab_sizes": PLE_HEAD_ROWS,
+        "ple.head_offsets": [0, *accumulate(PLE_HEAD_ROWS[:-1])],
+    }
+    fields = gguf.GGUFReader(TINY_MODEL).fields
+    values = {key: field.contents() for key, field in fields.items()}
+    values |= {f"qwen4exp.{key}": size for key, size in sizes.items()}
+    values["general.name"] = "Flash-Next benchmark model, random weights"
+    padding = range(len(values["tokenizer.ggml.tokens"]), VOCABULARY)
+    values["tokenizer.ggml.tokens"] += [f"Ġw{token}" for token in padding]
+    values["tokenizer.ggml.token_type"] += [int(gguf.TokenType.NORMAL)] * len(padding)
+    for key, value in values.items():
+        if not key.startswith(("GGUF.", "general.architecture", "general.size_label")):
+            writer.add_key_value(key, value, *fields[key].types)
+    writer.add_uint32("qwen4exp.nextn_predict_layers", 1)
+
+
+def random_pattern(spec: Spec) -> np.ndarray:
+    """Bytes to repeat through a tensor: weights of mean 0 and deviation 1 / sqrt(width), norms near 1."""
+    random, deviation = np.random.default_rng(zlib.crc32(spec.name.encode())), spec.shape[-1] ** -0.5
+    if spec.type in (Type.F32, Type.F16):
+        values = random.normal(1 if "norm" in spec.name else 0, deviation, PATTERN_BLOCKS)
+        values = -np.abs(values) if spec.name.endswith("ssm_a") else values
+        return values.astype(np.float32 if spec.type == Type.F32 else np.float16).view(np.uint8)
+
+    # Quants are uniform; each step below divides by their deviation, and each offset removes their mean.
+    blocks = random.integers(0, 256, (PATTERN_BLOCKS, gguf.GGML_QUANT_SIZES[spec.type][1]), np.uint8)
+    if spec.type == Type.Q8_0:
+        blocks[blocks == 0x80] = 0  # quantisers never write -128
+        factors = [deviation / 73]
+    elif spec.type == Type.Q5_1:
+        factors = [deviation / 9.2, -15.5 * deviation / 9.2]
+    else:
+        blocks[:, 4:12], blocks[:, 12:16] = 0x51, 0x11  # Q4_K's packing of sixteen 6-bit values of 17
+        factors = [deviation / 4.6 / 17, 7.5 * deviation / 4.6 / 17]
+    blocks[:, : 2 * len(factors)] = np.array(factors, np.float16).view(np.uint8)
+    return blocks.reshape(-1)
+
+
+def fill(path: Path, start: int, spec: Spec) -> None:
+    pattern = random_pattern(spec)
+    with path.open("r+b") as file:
+        file.seek(start)
+        for written in range(0, spec.nbytes, len(pattern)):
+            file.write(pattern[: spec.nbytes - written].data)
+
+
+def write_model(path: Path, specs: list[Spec], layers: int, expert_count: int) -> None:
+    with closing(gguf.GGUFWriter(path, "qwen4exp")) as writer:
+        add_metadata(writer, layers, expert_count)
+        for spec in specs:
+            writer.add_tensor_info(spec.name, spec.shape, np.dtype(np.float32), spec.nbytes, spec.type)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    lengths = [path.stat().st_size, *(spec.nbytes for spec in specs)]
+    *starts, end = accumulate(writer.ggml_pad(length, writer.data_alignment) for length in lengths)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(fill, [path] * len(specs), starts, specs))
+    with path.open("r+b") as file:
+        file.truncate(end)
+
+
+def bytes_per_token(specs: list[Spec], layers: int, expert_count: int) -> float:
+    unread = ("token_embd", "per_layer_token_embd", f"blk.{layers}.")
+    read = [spec for spec in specs if not spec.name.startswith(unread)]
+    return sum(spec.nbytes * (EXPERTS_USED / expert_count if "_exps" in spec.name else 1) for spec in read)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--layers", type=int, default=48, help="a multiple of 4; the real model has 48")
+    parser.add_argument("--experts", type=int, default=128, help="the real model has 512")
+    parser.add_argument("--mix", choices=MIXES, default="q8", help="q4 stores experts as Q4_K and Q5_1")
+    args = parser.parse_args()
+    if args.layers <= 0 or args.layers % ATTENTION_INTERVAL or args.experts < EXPERTS_USED:
+        parser.error(f"--layers must be a positive multiple of 4, and --experts at least {EXPERTS_USED}")
+
+    specs = list(tensor_specs(args.layers, args.experts, args.mix))
+    try:
+        write_model(args.output, specs, args.layers, args.experts)
+    except OSError as error:
+        raise SystemExit(f"cannot write {args.output}: {error.strerror}") from None
+    size, read = args.output.stat().st_size, bytes_per_token(specs, args.layers, args.experts)
+    print(f"{args.output}: {size / 1e9:.1f} GB, of which a token reads {read / 1e9:.2f} GB")
+
+
+if __name__ == "__main__":
+    main()

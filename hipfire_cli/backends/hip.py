@@ -1,12 +1,9 @@
-"""AMD's HIP runtime, through hip-python."""
+"""One AMD card and one stream, through hip-python."""
 
 import ctypes
-from pathlib import Path
-from typing import Any
 
-from hipfire_cli.backends.artifacts import built_targets
-from hipfire_cli.backends.driver import BoundLaunch, Handle, NoRuntimeError
-from hipfire_cli.errors import DeviceError
+from hipfire_cli.backends.driver import BoundLaunch, Handle
+from hipfire_cli.backends.hip_runtime import Runtime, choose_card
 
 
 class HipDriver:
@@ -14,25 +11,16 @@ class HipDriver:
     module_suffix = ".hsaco"
 
     def __init__(self, index: int | None) -> None:
-        self._hip, count = _start_runtime()
-        self._index = index or 0
-        if self._index >= count:
-            raise DeviceError(f"there is no device hip:{self._index}: the runtime sees {count}")
-        properties = self._call("hipGetDeviceProperties", self._index)
-        self.name = str(properties.name)
-        self.target = str(properties.gcnArchName).split(":")[0]
-        self.integrated = bool(properties.integrated)
-        if self.target not in built_targets():
-            raise DeviceError(f"there are no kernels for {self.name} ({self.target})")
+        runtime = Runtime()
+        self._hip, self._call = runtime.api, runtime.call
+        card = choose_card(runtime.cards(), index)
+        self._index = card.index
+        self.name, self.target, self.integrated = card.name, card.target, card.integrated
         self.activate()
-        self._stream = self._call("hipStreamCreate")
+        # Other users of the default stream in this process must not join a capture.
+        self._stream = self._call("hipStreamCreateWithFlags", self._hip.hipStreamNonBlocking)
+        # The runtime may read an image again after it has loaded it.
         self._modules: list[tuple[Handle, bytes]] = []
-
-    def _call(self, name: str, *arguments: object) -> Any:
-        status, *results = getattr(self._hip, name)(*arguments)
-        if status:
-            raise DeviceError(f"the HIP runtime reported {status.name} in {name}")
-        return results[0] if len(results) == 1 else results
 
     def activate(self) -> None:
         self._call("hipSetDevice", self._index)
@@ -101,18 +89,3 @@ class HipDriver:
         for module, _ in self._modules:
             self._call("hipModuleUnload", module)
         self._call("hipStreamDestroy", self._stream)
-
-
-def _start_runtime() -> tuple[Any, int]:
-    unusable = DeviceError if Path("/dev/kfd").exists() else NoRuntimeError
-    try:
-        from rocm.bindings import hip
-
-        status, count = hip.hipGetDeviceCount()
-    except ImportError as error:
-        raise unusable("no HIP device: hip-python is not installed") from error
-    except RuntimeError as error:
-        raise unusable("no HIP device: the ROCm runtime (libamdhip64.so) is not installed") from error
-    if status or not count:
-        raise unusable(f"no HIP device: the ROCm runtime reported {status.name}")
-    return hip, count

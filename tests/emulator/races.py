@@ -41,6 +41,4 @@ class WatchedMemory(WindowedMemory):
                 others = self.touched_by[earlier][cells]
                 if (clashes := (others != NOBODY) & (others != wave)).any():
                     address = cells[clashes][0] * CELL_BYTES % self.size
-                    raise Fault(
-                        f"race at {self.name} {address}: no barrier parts this {verb} from another wave's {earlier}"
-                    )
+                    raise Fault(f"race at {self.name} {address}: this {verb} and another wave's {earlier}")

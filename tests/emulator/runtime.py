@@ -13,19 +13,17 @@ from pathlib import Path
 from rocm.bindings.hip import hipError_t
 
 from .code_object import MAGIC, CodeObject
-from .errors import EmulationError, Fault
+from .errors import EmulationError
 from .memory import GlobalMemory
 from .program import Program
 from .scheduler import launch
 from .stand_in import KERNELS, Machine
 from .streams import Event, ExecutableGraph, Graph, HipError, Stream
 
-# The offsets of hipDeviceProp_t's name, totalGlobalMem, warpSize, multiProcessorCount, integrated, gcnArchName.
+# hipDeviceProp_t: name, totalGlobalMem, warpSize, multiProcessorCount, integrated, gcnArchName.
 PROPERTIES = struct.Struct("<256s32xQ12xi76xi4xi760x256s56x")
-PROCESSORS = 20
 # Whether the target, and whether the source, is device memory, for each hipMemcpyKind but the default.
 COPY_KINDS = {0: (False, False), 1: (True, False), 2: (False, True), 3: (True, True)}
-LAUNCH_EXTRA = struct.Struct("<5Q")
 MAX_LDS_BYTES = 64 << 10
 MAX_GRID_YZ = 1 << 16
 
@@ -50,18 +48,6 @@ def listing_of(code):
         if path.stat().st_size == len(code.data) and path.read_bytes() == code.data:
             return path.with_suffix(".s").read_text()
     raise EmulationError(f"no listing in {KERNELS / code.target} belongs to this code object")
-
-
-def launch_arguments(kernel, parameters, extra):
-    if not extra:
-        require(parameters)
-        (argument,) = kernel.metadata[".args"]
-        return ctypes.string_at(ctypes.c_void_p.from_address(parameters).value, argument[".size"])
-    buffer_tag, buffer, size_tag, size, end = LAUNCH_EXTRA.unpack(ctypes.string_at(extra, LAUNCH_EXTRA.size))
-    require(not parameters and (buffer_tag, size_tag, end) == (1, 2, 3))
-    if (given := ctypes.c_size_t.from_address(size).value) != kernel.argument_bytes:
-        raise Fault(f"{kernel.name} takes {kernel.argument_bytes} bytes of arguments, not {given}")
-    return ctypes.string_at(buffer, given)
 
 
 class Runtime:
@@ -126,7 +112,7 @@ class Runtime:
     def hipGetDevicePropertiesR0600(self, output, index):
         require(index < len(self.machine.cards), "hipErrorInvalidDevice")
         card = self.machine.cards[index]
-        fields = card.name.encode(), card.memory, 32, PROCESSORS, card.integrated, card.target.encode()
+        fields = card.name.encode(), card.memory, 32, card.processors, card.integrated, card.target.encode()
         ctypes.memmove(output, PROPERTIES.pack(*fields), PROPERTIES.size)
 
     def hipSetDevice(self, index):
@@ -254,7 +240,10 @@ class Runtime:
         require(min(grid + block) > 0 and max(grid[1:]) < MAX_GRID_YZ, "hipErrorInvalidConfiguration")
         require(math.prod(block) <= kernel.metadata[".max_flat_workgroup_size"], "hipErrorLaunchFailure")
         require(kernel.lds_bytes + lds <= MAX_LDS_BYTES)
-        arguments = launch_arguments(kernel, parameters, extra)
+        require(parameters and not extra, "hipErrorNotSupported")
+        # As in the real runtime, the code object says how many bytes to take.
+        (argument,) = kernel.metadata[".args"]
+        arguments = ctypes.string_at(ctypes.c_void_p.from_address(parameters).value, argument[".size"])
 
         def work():
             options = self.machine.schedule, self.machine.finds_races, lds

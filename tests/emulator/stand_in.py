@@ -17,6 +17,7 @@ class Card:
     target: str
     name: str = "Emulated Radeon"
     memory: int = 8 << 30
+    processors: int = 32
     integrated: bool = False
 
 

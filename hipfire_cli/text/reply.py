@@ -88,9 +88,12 @@ class ReplyStream:
 
     def _read_opening(self, final: bool) -> None:
         start = self._held.lstrip("\n")
-        if start.startswith(_OPEN):
+        opening = self._held[: len(self._held) - len(start) + len(_OPEN)]
+        if _first_stop(opening, self._stop) is not None:
+            self._section = "answer"
+        elif start.startswith(_OPEN):
             self._enter("reasoning", start.removeprefix(_OPEN))
-        elif final or not _OPEN.startswith(start) or _first_stop(self._held, self._stop) is not None:
+        elif final or not _OPEN.startswith(start):
             self._section = "answer"
 
     def _read_reasoning(self, final: bool) -> None:

@@ -15,6 +15,7 @@ __all__ = ["Tokenizer", "Vocabulary"]
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
 _ADDED_KINDS = frozenset({TokenKind.CONTROL, TokenKind.USER_DEFINED})
 _CACHED_WORDS = 1 << 15
+_MAX_ADDED_CHARACTERS = 1 << 18  # they all go into one regular expression
 
 
 class Tokenizer:
@@ -37,6 +38,8 @@ class Tokenizer:
             for token, kind in enumerate(vocabulary.kinds)
             if kind in _ADDED_KINDS and tokens[token]
         }
+        if sum(map(len, self._added)) > _MAX_ADDED_CHARACTERS:
+            raise ModelError(f"the added tokens are over the limit of {_MAX_ADDED_CHARACTERS:,} characters")
         longest_first = sorted(self._added, key=len, reverse=True)
         self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._encode_word = lru_cache(_CACHED_WORDS)(self._merge_word)

@@ -2,8 +2,9 @@
 
 import shlex
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,20 @@ from hipfire_cli.errors import ModelError
 from hipfire_cli.weights.reporter import Reporter, format_size
 
 MAX_IMPLICIT_BYTES = 5_000_000_000
+_ANSWER_SECONDS = 15
+
+
+class HubError(ModelError):
+    """The hub could not be reached, or refused."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A repository's current revision, and the size of each file by its path."""
+
+    repository: str
+    revision: str | None
+    sizes: Mapping[str, int]
 
 
 def cached_snapshots(repository: str) -> list[Path]:
@@ -23,31 +38,35 @@ def files_in(folder: Path) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
 
-def list_files(repository: str) -> dict[str, int]:
-    """The size of each file, by its path in the repository."""
+def list_files(repository: str) -> Listing:
     from huggingface_hub import HfApi
     from huggingface_hub.hf_api import RepoFile
 
     with _explained(repository):
+        # The listing has no time limit and retries for long, so ask something that fails fast first.
+        revision = HfApi().model_info(repository, timeout=_ANSWER_SECONDS).sha
         entries = HfApi().list_repo_tree(repository, recursive=True)
-        return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+        sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+    return Listing(repository, revision, sizes)
 
 
-def download(repository: str, sizes: Mapping[str, int], reporter: Reporter) -> Path:
+def download(listing: Listing, names: Sequence[str], reporter: Reporter) -> Path:
     """Fetch those of the files that the cache lacks, their size stated first. Returns their folder."""
-    cached = next(map(files_in, cached_snapshots(repository)), [])
-    missing = {name: size for name, size in sizes.items() if name not in cached}
+    repository = listing.repository
+    current = [folder for folder in cached_snapshots(repository) if folder.name == listing.revision]
+    cached = files_in(current[0]) if current else []
+    missing = {name: listing.sizes[name] for name in names if name not in cached}
     total = sum(missing.values())
     if total > MAX_IMPLICIT_BYTES:
         raise ModelError(
             f"{repository} is a download of {format_size(total)}, and one over "
             f"{format_size(MAX_IMPLICIT_BYTES)} is never started unasked. Fetch it, then run this again:\n"
-            f"  {shlex.join(['hf', 'download', repository, *missing])}"
+            f"  {shlex.join(['hf', 'download', repository, *names])}"
         )
     require_space(_cache_folder(), total)
     reporter.note(f"Downloading {repository} ({format_size(total)}) from huggingface.co.")
     label, done, revision = f"Downloading {repository}", 0, None
-    for name in sizes:
+    for name in names:
         path = fetch(repository, name, revision, _progress_bar(reporter, label, done, total))
         folder = path.parents[name.count("/")]
         revision = folder.name  # an upload meanwhile must not mix two versions
@@ -99,16 +118,16 @@ def _explained(repository: str) -> Iterator[None]:
     try:
         yield
     except errors.OfflineModeIsEnabled as error:
-        raise ModelError(f"{repository} is not downloaded, and HF_HUB_OFFLINE is set") from error
+        raise HubError(f"{repository} is not downloaded, and HF_HUB_OFFLINE is set") from error
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
         remedy = (
             "Check the name; a gated or private one needs HF_TOKEN" if status < 429 else "Try again later"
         )
-        raise ModelError(f"cannot get {repository}: the hub answered {status}. {remedy}") from error
+        raise HubError(f"cannot get {repository}: the hub answered {status}. {remedy}") from error
     except Exception as error:  # the client's transport and its exceptions change between releases
         cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
-        raise ModelError(
+        raise HubError(
             f"cannot download {repository}: {cause}. Check the network, or pass a GGUF file with -m; "
             "flash-next:tiny needs no download"
         ) from error

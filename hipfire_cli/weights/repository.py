@@ -34,24 +34,25 @@ def obtain(repository: str, quant: str | None, home: Path, reporter: Reporter) -
             if checkpoint.is_checkpoint(hub.files_in(snapshot)):
                 convert(snapshot, target, name, reporter)
                 return target
-    sizes = hub.list_files(repository)
-    if model_names(sizes) or not checkpoint.is_checkpoint(sizes):
-        return _download_gguf(repository, quant, sizes, reporter)
+    listing = hub.list_files(repository)
+    if model_names(listing.sizes) or not checkpoint.is_checkpoint(listing.sizes):
+        return _download_gguf(listing, quant, reporter)
     if not may_convert:
         raise ModelError(f"{repository} holds safetensors, which convert to Q8_0 only. Leave out ':{quant}'")
     checkpoint.read_config(hub.fetch(repository, "config.json"), repository)  # refuse before the big file
-    wanted = {file: sizes[file] for file in (*checkpoint.DESCRIPTION_FILES, checkpoint.WEIGHTS_FILE)}
-    convert(hub.download(repository, wanted, reporter), target, name, reporter)
+    wanted = [*checkpoint.DESCRIPTION_FILES, checkpoint.WEIGHTS_FILE]
+    convert(hub.download(listing, wanted, reporter), target, name, reporter)
     return target
 
 
-def _download_gguf(repository: str, quant: str | None, sizes: Mapping[str, int], reporter: Reporter) -> Path:
+def _download_gguf(listing: hub.Listing, quant: str | None, reporter: Reporter) -> Path:
+    repository, sizes = listing.repository, listing.sizes
     model = _choose(repository, quant, sizes)
     # The sidecar goes first: once the model's shards are there, the download counts as done.
     wanted = [shard for name in (*sidecar_names(sizes)[:1], model) for shard in shard_names(name)]
     if absent := [name for name in wanted if name not in sizes]:
         raise ModelError(f"{repository} is incomplete: it lacks the shard {absent[0]}")
-    return hub.download(repository, {name: sizes[name] for name in wanted}, reporter) / model
+    return hub.download(listing, wanted, reporter) / model
 
 
 def _choose(repository: str, quant: str | None, sizes: Mapping[str, int]) -> str:

@@ -1,0 +1,36 @@
+"""A lookup table that stays on disk: the token embedding, or the n-gram table."""
+
+import os
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hipfire_cli.errors import ModelError
+from hipfire_cli.weights.tensor import Tensor
+
+
+class Table:
+    """Rows are read, not mapped, so that a table of 50 GB never counts as the process's memory."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.type = tensor.type
+        self.rows, self.width = tensor.shape
+        self.row_bytes = tensor.type.row_bytes(self.width)
+        self._tensor = tensor
+        self._file = os.open(tensor.path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file)
+
+    def read(self, rows: Sequence[int], target: NDArray[np.uint8]) -> None:
+        """Fill `target`, which is contiguous, with these rows in their stored type."""
+        file, size = self._file, self.row_bytes
+        offsets = [self._tensor.offset + row * size for row in rows]
+        if len(offsets) > 1 and hasattr(os, "posix_fadvise"):
+            # Announcing every row first lets the disk fetch them in parallel.
+            for offset in offsets:
+                os.posix_fadvise(file, offset, size, os.POSIX_FADV_WILLNEED)
+        data = b"".join([os.pread(file, size, offset) for offset in offsets])
+        if len(data) != target.size:
+            raise ModelError(f"{self._tensor.path} was cut short while it was in use")
+        target.data.cast("B")[:] = data

@@ -1,0 +1,78 @@
+import time
+
+import pytest
+
+from hipfire_cli.errors import ModelError, UsageError
+from hipfire_cli.text import sandbox
+from hipfire_cli.text.chat_template import ChatTemplate
+from hipfire_cli.text.reply import opens_reasoning
+
+HELLO = [{"role": "user", "content": "Hi"}]
+CHATML = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_thinking_is_on_unless_turned_off(metadata, tokenizer):
+    template = ChatTemplate.from_metadata(metadata, tokenizer)
+    thinking, direct = template.render(HELLO), template.render(HELLO, enable_thinking=False)
+    assert (thinking, direct) == (CHATML + "<think>\n", CHATML + "<think>\n\n</think>\n\n")
+    assert opens_reasoning(thinking) and not opens_reasoning(direct) and not template.is_fallback
+
+
+def test_fallback():
+    template = ChatTemplate(None)
+    assert template.is_fallback and template.render(HELLO) == CHATML
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("{% generation %}{{ bos_token ~ reasoning_effort }}{% endgeneration %}", "<s>low"),
+        ("{{ tools | tojson }}", '[{"z": "<é>", "a": 1}]'),
+        ("{{ strftime_now('%Y') }}", time.strftime("%Y")),
+        ("{% for n in [1, 2, 3] %}\n  {% if loop.last %}{% break %}{% endif %}{{ n * 2 }}{% endfor %}", "24"),
+        (
+            "{% set s = namespace() %}{% for m in [0] %}{% set s.n = loop.length %}{% endfor %}{{ s.n }}",
+            "1",
+        ),
+        ("{% for x in absent %}{% else %}{{ enable_thinking is defined }}{% endfor %}", "False"),
+    ],
+)
+def test_dialect(source, expected):
+    template = ChatTemplate(source, bos_token="<s>")
+    assert template.render(HELLO, reasoning_effort="low", tools=[{"z": "<é>", "a": 1}]) == expected
+
+
+def test_a_refusal_is_the_users_mistake():
+    with pytest.raises(UsageError, match="refuses this request: Unexpected effort max"):
+        ChatTemplate("{{ raise_exception('Unexpected effort ' + reasoning_effort) }}").render(
+            HELLO, reasoning_effort="max"
+        )
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
+        ("{% include 'other.jinja' %}", "no loader"),
+        ("{% if %}", "Expected an expression"),
+        (
+            "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
+            "ran for more",
+        ),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion|ran for more"),
+        ("{{ 'a' * 10 ** 6 }}", "builds more"),
+        ("{{ 9 ** 99999 }}", "too large a number"),
+        (
+            "{% set s = namespace(t='a') %}{% for _ in range(20) %}{% set s.t = s.t ~ s.t %}{% endfor %}",
+            "builds more",
+        ),
+        ("{% for _ in range(2000) %}a{% endfor %}", "builds more"),
+    ],
+)
+def test_the_sandbox(monkeypatch, source, cause):
+    monkeypatch.setattr(sandbox, "MAX_LENGTH", 1000)
+    if "ran for" in cause:
+        monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05)
+    with pytest.raises(ModelError, match=f"chat template failed: .*({cause})"):
+        ChatTemplate(source).render(HELLO)

@@ -1,0 +1,122 @@
+import json
+from dataclasses import replace
+
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hipfire_cli.errors import ModelError, UsageError
+from hipfire_cli.text import bpe
+from hipfire_cli.text.pre_tokenizers import PRE_TOKENIZERS
+from hipfire_cli.text.tokenizer import Tokenizer, Vocabulary
+from hipfire_cli.weights.gguf_file import open_gguf
+from tests.support import gguf_edit
+from tests.support.accuracy import TINY
+
+QUICK = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+FRAGMENTS = st.sampled_from(
+    [" ", "    ", "\n", "\r\n", "self", "return", "'S", "12", "e\u0301", "<think>", "_"]
+)
+TEXTS = st.lists(FRAGMENTS | st.text(st.characters(exclude_categories=["Cs", "Cn"]), max_size=3)).map("".join)
+
+
+def library_tokenizer(vocabulary):
+    split = {"Regex": PRE_TOKENIZERS[vocabulary.pre_tokenizer].patterns[0]}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    steps = [{"type": "Split", "pattern": split, "behavior": "Isolated", "invert": False}, byte_level]
+    ids = {token: index for index, token in enumerate(vocabulary.tokens)}
+    description = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": ids, "merges": vocabulary.merges},
+    }
+    built = tokenizers.Tokenizer.from_str(json.dumps(description))
+    built.add_tokens(vocabulary.tokens[-5:])
+    return built.compile() if hasattr(built, "compile") else built
+
+
+def test_ids_equal_the_tokenizers_packages_and_decode_back(tokenizer):
+    theirs = library_tokenizer(tokenizer.vocabulary)
+
+    @QUICK
+    @given(TEXTS)
+    def check(text):
+        assert tokenizer.encode(text) == theirs.encode(text).ids
+        assert tokenizer.decode(tokenizer.encode(text)) == text
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("gpt-2", "I|'|M| e|\u0301| | 1234|!|\n"),
+        ("smollm", "I|'|M| e|\u0301|  |1|2|3|4|!|\n"),
+        ("llama-bpe", "I|'M| e|\u0301| | |123|4|!\n"),
+        ("qwen2", "I|'M| e|\u0301| | |1|2|3|4|!\n"),
+        ("qwen35", "I|'M| e\u0301| | |1|2|3|4|!\n"),
+    ],
+)
+def test_words(name, words):
+    assert PRE_TOKENIZERS[name].words(words.replace("|", "")) == words.split("|")
+
+
+def test_merging_goes_by_rank_then_from_the_left():
+    assert bpe.merge(list("abc"), {"b c": 0, "a b": 1}) == ["a", "bc"]
+    assert bpe.merge(list("aaaaa"), {"a a": 0, "aa a": 1}) == ["aa", "aaa"]
+
+
+def test_one_long_word_is_not_quadratic(tokenizer):
+    assert tokenizer.decode(tokenizer.encode(" " * 30_000)) == " " * 30_000
+
+
+def test_both_end_tokens_stop(tokenizer):
+    assert {tokenizer.token_bytes(token) for token in tokenizer.stop_ids} == {b"<|im_end|>", b"<|endoftext|>"}
+
+
+def test_llama_adds_one_bos_and_prefers_whole_words():
+    llama = Tokenizer(Vocabulary(["<s>", "a", "b", "ab"], [3, 1, 1, 1], [], "llama-bpe", bos_id=0))
+    assert (llama.encode("ab"), llama.encode("<s>ab"), llama.encode("ba", add_bos=False)) == (
+        [0, 3],
+        [0, 3],
+        [2, 1],
+    )
+    assert Tokenizer(replace(llama.vocabulary, pre_tokenizer="qwen2")).encode("ab") == [1, 2]
+    assert Tokenizer(replace(llama.vocabulary, add_bos=False)).encode("ab") == [3]
+
+
+def test_comparing_vocabularies(tokenizer, metadata):
+    assert tokenizer.same_vocabulary(Tokenizer.from_metadata(metadata))
+    reordered = replace(tokenizer.vocabulary, tokens=tokenizer.vocabulary.tokens[::-1])
+    assert not tokenizer.same_vocabulary(Tokenizer(reordered))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("pre", "tekken", "pre-tokenizer 'tekken' is not supported"),
+        ("model", "llama", "tokenizer 'llama' is not supported"),
+        ("eos_token_id", 2048, "2048 is outside the vocabulary"),
+        ("token_type", [1], "2048 tokens and 1 token types"),
+        ("tokens", ["a"] * 2047 + ["b" * 2**19], "added tokens are over the limit"),
+        ("tokens", None, "tokenizer.ggml.tokens is missing"),
+    ],
+)
+def test_faulty_vocabularies(tmp_path, key, value, message):
+    keys = gguf_edit.read(TINY)[0] | {f"tokenizer.ggml.{key}": value}
+    path = gguf_edit.write(tmp_path / "x.gguf", {k: v for k, v in keys.items() if v is not None}, {})
+    with pytest.raises(ModelError, match=rf"^\S*x\.gguf: [^/]*{message}"):
+        Tokenizer.from_metadata(open_gguf(path).metadata)
+
+
+def test_a_merge_that_makes_no_token():
+    with pytest.raises(ModelError, match="its merges make 'ab'"):
+        Tokenizer(Vocabulary(["a", "b"], [1, 1], ["a b"], "qwen2")).encode("ab")
+
+
+def test_undecodable_arguments_are_refused(tokenizer):
+    with pytest.raises(UsageError, match="not valid Unicode"):
+        tokenizer.encode("caf\udce9")

@@ -1,0 +1,61 @@
+"""The real checkpoint, from the download to its tokens and logits."""
+
+import os
+import pydoc_data.topics
+
+import pytest
+import tokenizers
+from huggingface_hub import errors
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hipfire_cli.text.chat_template import ChatTemplate
+from hipfire_cli.text.tokenizer import Tokenizer
+from hipfire_cli.weights import hub
+from hipfire_cli.weights.resolve import resolve_model
+from tests.support.reference import trunk_logits
+
+pytestmark = pytest.mark.hub
+
+
+@pytest.fixture(scope="module")
+def resolved(tmp_path_factory):
+    try:
+        resolved = resolve_model("smollm2:135m", tmp_path_factory.mktemp("home"))
+    except hub.HubError as error:
+        if os.environ.get("CI") == "true" and isinstance(error.__cause__, errors.HfHubHTTPError):
+            raise
+        pytest.skip(f"needs huggingface.co: {error}")
+    yield resolved
+    resolved.model.path.unlink()
+
+
+@pytest.fixture(scope="module")
+def tokenizer(resolved):
+    return Tokenizer.from_metadata(resolved.model.metadata)
+
+
+def test_tokens_equal_hugging_faces(resolved, tokenizer):
+    snapshot = hub.cached_snapshots(resolved.card.source.repository)[0]
+    theirs = tokenizers.Tokenizer.from_file(str(snapshot / "tokenizer.json"))
+    theirs = theirs.compile() if hasattr(theirs, "compile") else theirs
+    manual = "".join(pydoc_data.topics.topics.values())[:100_000]
+    assert tokenizer.encode(manual) == theirs.encode(manual).ids
+
+    awkward = st.sampled_from([" ", "  ", "\n", "\r\n", "\t", "'s", "12", "½", "\x1c", "\x85", "<|im_end|>"])
+    assigned = st.text(st.characters(exclude_categories=["Cs", "Cn"]), max_size=4)
+
+    @settings(max_examples=200, derandomize=True, deadline=None, database=None)
+    @given(st.lists(awkward | assigned).map("".join))
+    def check(text):
+        assert tokenizer.encode(text) == theirs.encode(text).ids
+
+    check()
+
+
+def test_the_converted_model_knows_a_fact(resolved, tokenizer):
+    template = ChatTemplate.from_metadata(resolved.model.metadata, tokenizer)
+    prompt = template.render([{"role": "user", "content": "What is the capital of France?"}])
+    ids, answer = tokenizer.encode(prompt), tokenizer.encode("The capital of France is Paris.")
+    logits = trunk_logits(resolved.model.path, ids + answer[:-1])
+    assert logits[len(ids) - 1 :].argmax(1).tolist() == answer

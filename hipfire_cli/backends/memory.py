@@ -62,6 +62,7 @@ class Matrix:
     outputs: int
     inputs: int
     expert_bytes: int
+    experts: int = 1
 
     @property
     def row_bytes(self) -> int:
@@ -107,4 +108,4 @@ class HostMatrix:
         return cls(tensor.type, outputs, inputs, rows, (tensor.path, tensor.offset))
 
     def placed(self, data: Buffer) -> Matrix:
-        return Matrix(data, self.type, self.outputs, self.inputs, self.rows[0].size)
+        return Matrix(data, self.type, self.outputs, self.inputs, self.rows[0].size, len(self.rows))

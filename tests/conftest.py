@@ -1,0 +1,33 @@
+"""Tests that take `device` or `backend` run on the CPU, and on each kind of GPU that is present."""
+
+from functools import cache
+
+import pytest
+
+from hipfire_cli.backends.select import open_backend
+from hipfire_cli.errors import DeviceError
+
+
+@cache
+def _open(device):
+    try:
+        return open_backend(device)
+    except DeviceError as error:
+        return error
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda", "hip"])
+def device(request):
+    if isinstance(absent := _open(request.param), DeviceError):
+        pytest.skip(str(absent))
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def backend(device):
+    return _open(device)
+
+
+@pytest.fixture(scope="session")
+def cpu():
+    return _open("cpu")

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.ops.rig import Rig
+
+
+@pytest.fixture
+def rig(backend):
+    return Rig(backend)

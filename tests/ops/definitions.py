@@ -1,0 +1,128 @@
+"""What each op computes, in plain NumPy over a whole sequence."""
+
+import numpy as np
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def silu(x):
+    return x * sigmoid(x)
+
+
+def softmax(x):
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def rms(x, eps):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps)
+
+
+def best(values, count):
+    """The indices of the largest, with ties to the lower index."""
+    return np.argsort(-values, kind="stable")[:count]
+
+
+def causal_conv(x, taps, dilation=1):
+    reach = (taps.shape[1] - 1) * dilation
+    padded = np.pad(x, ((reach, 0), (0, 0)))
+    return sum(padded[tap * dilation :][: len(x)] * taps[:, tap] for tap in range(taps.shape[1]))
+
+
+def swiglu(x, gate, up):
+    return silu(x @ gate.T) * (x @ up.T)
+
+
+def head_input(embedding, hidden, embedding_norm, hidden_norm, eps):
+    normed = (rms(hidden.reshape(len(hidden), -1), eps) * hidden_norm).reshape(hidden.shape)
+    repeated = np.broadcast_to((rms(embedding, eps) * embedding_norm)[:, None], hidden.shape)
+    return np.concatenate([repeated, normed], -1)
+
+
+def mixer(residual, norm, down, inject, up, eps):
+    rows, streams, _ = residual.shape
+    n = rms(residual, eps).reshape(rows, -1) * norm
+    gates = sigmoid(silu(n @ down.T / streams) @ up.T)
+    return (gates * n).reshape(residual.shape).mean(1), 2 * sigmoid(n @ inject.T / streams)
+
+
+def experts(x, logits, used, routed, shared):
+    """`routed` and `shared` are gate, up and down; the last logit gates the shared expert."""
+    y = sigmoid(logits[:, -1:]) * (swiglu(x, *shared[:2]) @ shared[2].T)
+    for row in range(len(x)):
+        chosen = best(logits[row, :-1], used)
+        for expert, share in zip(chosen, softmax(logits[row, chosen]), strict=True):
+            gate, up, down = (matrices[expert] for matrices in routed)
+            y[row] += share * (down @ swiglu(x[row], gate, up))
+    return y
+
+
+def deltanet(projected, conv, decay_rate, decay_bias, norm, key_heads, eps, eight_bit):
+    heads, size = len(decay_rate), len(norm)
+    beta, alpha, qkv, gate = np.split(projected, [heads, 2 * heads, 2 * heads + len(conv)], 1)
+    q, k, v = np.split(
+        silu(causal_conv(qkv, conv)).reshape(len(qkv), -1, size), [key_heads, 2 * key_heads], 1
+    )
+    q, k = (
+        np.tile(x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6), (1, heads // key_heads, 1))
+        for x in (q, k)
+    )
+    decay = np.exp(decay_rate * np.logaddexp(0, alpha + decay_bias))
+    state, attended = np.zeros((heads, size, size)), []
+    for t in range(len(projected)):
+        state *= decay[t, :, None, None]
+        delta = sigmoid(beta[t, :, None]) * (v[t] - np.einsum("hkv,hk->hv", state, k[t]))
+        state += k[t, :, :, None] * delta[:, None]
+        attended.append(np.einsum("hkv,hk->hv", state, q[t] / np.sqrt(size)))
+        if eight_bit:
+            step = np.abs(state).max(1, keepdims=True) / 127
+            state = np.rint(state / step) * step
+    return (rms(np.array(attended), eps) * norm).reshape(len(gate), -1) * sigmoid(gate)
+
+
+def rope(x, angles, adjacent):
+    """`x` is [positions, heads, size] and `angles` [positions, pairs]."""
+    pairs = angles.shape[1]
+    first, second = (
+        (np.s_[0 : 2 * pairs : 2], np.s_[1 : 2 * pairs : 2])
+        if adjacent
+        else (np.s_[:pairs], np.s_[pairs : 2 * pairs])
+    )
+    turned = (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles[:, None])
+    y = x.copy()
+    y[..., first], y[..., second] = turned.real, turned.imag
+    return y
+
+
+def indexer(queries, raw_keys, angles, norms, block, budget, eps):
+    """Which tokens each position sees."""
+    count = len(queries)
+    means = raw_keys[: count // block * block].reshape(-1, block, 1, raw_keys.shape[-1]).mean(1)
+    keys = rope(rms(means, eps) * norms[1], angles[::block][: len(means)], adjacent=False)[:, 0]
+    scores = np.maximum(rope(rms(queries, eps) * norms[0], angles, adjacent=False) @ keys.T, 0).sum(1)
+    visible = np.tri(count, dtype=bool)
+    for position in range(count):
+        blocks = (position + 1) // block
+        kept = np.isin(np.arange(blocks), best(scores[position, :blocks], budget))
+        visible[position, : blocks * block] = kept.repeat(block)
+    return visible
+
+
+def attention(q, k, v, visible):
+    k, v = (x.repeat(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = np.einsum("phd,thd->hpt", q, k) / np.sqrt(q.shape[-1])
+    return np.einsum("hpt,thd->phd", softmax(np.where(visible, scores, -np.inf)), v)
+
+
+def ple(residual, projected, key_norm, query_norm, conv_norm, conv, dilation, eps):
+    rows, streams, width = residual.shape
+    keys, value = np.split(projected.reshape(rows, streams + 1, width), [streams], 1)
+    by_stream = (streams, width)
+    match = (
+        rms(keys, eps) * key_norm.reshape(by_stream) * rms(residual, eps) * query_norm.reshape(by_stream)
+    ).sum(-1, keepdims=True) / np.sqrt(width)
+    y = sigmoid(np.sign(match) * np.sqrt(np.maximum(np.abs(match), 1e-6))) * value
+    convolved = causal_conv(rms(y, eps).reshape(rows, -1) * conv_norm, conv, dilation)
+    return residual + y + silu(convolved).reshape(residual.shape)

@@ -1,0 +1,104 @@
+"""Ops without weights or memory, against their definitions, on every back end."""
+
+import numpy as np
+import pytest
+
+from hipfire_cli.ops.linear import head_input, norm
+from hipfire_cli.ops.movement import copy, expand
+from hipfire_cli.ops.select import PENALTY, select_best, write_penalty
+from hipfire_cli.sampling.penalties import Penalties, penalize
+from tests.ops import definitions
+from tests.ops.rig import EPS, TYPES_BY_NAME, assert_close
+
+
+def test_copy_from_host_memory(rig):
+    source, array = rig.backend.allocate_shared((1200,), np.float32)
+    array[:] = rig.normal(1200)
+    target = rig.backend.allocate((1200,), np.float32)
+    assert rig.run(lambda plan: copy(plan, source, target) or target).tolist() == array.tolist()
+
+
+@pytest.mark.parametrize("type_name", TYPES_BY_NAME)
+def test_expand(rig, type_name):
+    type_ = TYPES_BY_NAME[type_name]
+    width = 64 if type_.block_weights > 1 else 20
+    data, values = rig.stored(type_name, 5, 3, width)
+    source = rig.upload(data, np.uint8)[:4]
+    floats = rig.backend.allocate((4, 2, 3 * width), np.float32)
+    halves = rig.backend.allocate((4, 3 * width + 4), np.float16, zeroed=True)
+
+    def record(plan):
+        expand(plan, source, type_, floats)
+        expand(plan, source, type_, halves)
+        return floats, halves
+
+    copies, padded = rig.run(record)
+    joined = values[:4].reshape(4, -1)
+    assert (copies == joined[:, None]).all()
+    assert (padded == np.pad(joined, ((0, 0), (0, 4))).astype(np.float16)).all()
+
+
+def test_norm(rig):
+    x, weight = rig.normal(9, 288, deviation=1e-3), rig.norm(288)
+    expected = definitions.rms(x, EPS) * weight
+    rig.check_rows(
+        lambda plan, rows: norm(plan, rig.upload(x[rows]), rig.upload(weight), EPS), expected, 0.001
+    )
+
+
+def test_activations_saturate_but_keep_a_nan(rig):
+    weight = np.resize([1e9, -1e9, np.nan, 1], 32)
+    y = rig.run(lambda plan: norm(plan, rig.upload(np.ones((1, 32))), rig.upload(weight), 0))
+    np.testing.assert_array_equal(y[0, :4], [65504, -65504, np.nan, 1])
+
+
+def test_head_input(rig):
+    embedding, hidden = rig.normal(2, 96), rig.normal(6, 3, 96) * np.array([[1], [5], [0.2]])
+    norms = rig.norm(96), rig.norm(288)
+    operands = (
+        rig.upload([0, 0, 3], np.int32),
+        rig.upload(embedding),
+        rig.upload(hidden),
+        tuple(map(rig.upload, norms)),
+    )
+    expected = definitions.head_input(embedding, hidden[3:5], *norms, EPS)
+    assert_close(rig.run(lambda plan: head_input(plan, *operands, EPS)), expected, 0.001)
+
+
+def select(rig, logits, count, penalty=None):
+    shape = len(logits), count
+    ids, values = rig.backend.allocate(shape, np.int32), rig.backend.allocate(shape, np.float32)
+    return rig.run(lambda plan: select_best(plan, rig.upload(logits), penalty, ids, values) or (ids, values))
+
+
+@pytest.mark.parametrize(("vocabulary", "count"), [(3333, 64), (64, 64), (700, 8)])
+def test_select_gives_ties_to_the_lower_id(rig, vocabulary, count):
+    logits = rig.normal(4, vocabulary)
+    logits[1] = logits[1].round()
+    logits[2] = np.where(logits[2] > 0, 0.0, -0.0)
+    logits[3] = np.where(logits[3] > 2.5, -logits[3], -np.inf)
+    ids, values = select(rig, logits, count)
+    assert ids.tolist() == [sorted(definitions.best(row, count)) for row in logits]
+    assert values.tobytes() == np.take_along_axis(logits, ids, 1).tobytes()
+
+
+def test_select_never_loses_a_nan(rig):
+    logits = rig.normal(1, 2500)
+    logits[0, 1300] = -np.nan
+    assert 1300 in select(rig, logits, 8)[0]
+
+
+@pytest.mark.parametrize("earlier", [0, 30, 200])
+def test_penalties_have_the_host_s_bits(rig, earlier):
+    penalties = Penalties(repeat=1.3, presence=0.7, frequency=0.11, window=32)
+    favourites = rig.random.choice(2100, 20, replace=False)
+    logits = rig.normal(3, 2100, mean=-10)
+    logits[:, favourites] = rig.normal(3, 20, mean=1, deviation=2)
+    tokens = rig.random.choice(favourites, earlier + 3).tolist()
+    block = np.zeros((), PENALTY)
+    write_penalty(block, penalties, tokens[:earlier], tokens[earlier:])
+    ids, values = select(rig, logits, 64, rig.backend.upload(block))
+    for row in range(3):
+        expected = penalize(logits[row], tokens[: earlier + row + 1], penalties)
+        assert ids[row].tolist() == sorted(definitions.best(expected, 64))
+        assert values[row].tobytes() == expected[ids[row]].tobytes()

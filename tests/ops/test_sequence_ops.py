@@ -1,0 +1,121 @@
+"""Ops with a memory of earlier rows, against their definitions, through prefill, decode and rollback."""
+
+import numpy as np
+import pytest
+
+from hipfire_cli.ops.attention import Attention, AttentionCache, Indexer, attend, attention_store
+from hipfire_cli.ops.deltanet import DeltaNet, DeltaNetState, deltanet
+from hipfire_cli.ops.ple import Ple, ple_into
+from tests.ops import definitions
+from tests.ops.rig import EPS
+
+DECODED = 13
+
+
+@pytest.mark.parametrize(
+    ("size", "key_heads", "heads", "taps", "eight_bit"),
+    [(128, 2, 4, 4, False), (64, 1, 3, 2, False), (256, 1, 1, 4, False), (128, 1, 1, 4, True)],
+)
+def test_deltanet(rig, size, key_heads, heads, taps, eight_bit):
+    channels, prefilled = (2 * key_heads + heads) * size, 37
+    weights = (
+        rig.normal(channels, taps),
+        -rig.norm(heads) / 8,
+        rig.normal(heads, mean=-1, deviation=2),
+        rig.norm(size),
+    )
+    layer = DeltaNet(*map(rig.upload, weights), key_heads, EPS)
+    projected = rig.normal(prefilled + DECODED, 2 * heads + channels + heads * size)
+
+    def start():
+        state = DeltaNetState(rig.backend, layer, eight_bit=eight_bit)
+        return lambda plan, cursor, _, rows: deltanet(plan, layer, state, cursor, rows)
+
+    expected = definitions.deltanet(projected.astype(np.float64), *weights, key_heads, EPS, eight_bit)
+    # A value on the edge between two 8-bit steps may round either way.
+    rig.check_sequence(start, [projected], expected, 0.01 if eight_bit else 0.001, prefilled)
+
+
+def check_attention(rig, layer, angles, projected, expected, prefilled):
+    look_back = layer.indexer.block - 1 if layer.indexer else 0
+    padded = np.pad(angles, ((look_back, 8), (0, 0)))
+    table = np.stack([np.cos(padded), np.sin(padded)], -1)
+
+    def start():
+        cache = AttentionCache(rig.backend, layer, len(projected) + 8)
+
+        def record(plan, cursor, position, rows):
+            window = rig.upload(table[position : position + look_back + len(rows)])
+            return attend(plan, attention_store(plan, layer, cache, cursor, window, rows))
+
+        return record
+
+    rig.check_sequence(start, [projected], expected, 0.003, prefilled)
+
+
+@pytest.mark.parametrize(("size", "heads", "kv_heads", "prefilled"), [(64, 6, 2, 125), (128, 18, 1, 9)])
+def test_dense_attention(rig, size, heads, kv_heads, prefilled):
+    count = prefilled + DECODED
+    angles, projected = rig.normal(count, size // 2), rig.normal(count, (heads + 2 * kv_heads) * size)
+    q, k, v = np.split(projected.reshape(count, -1, size), [heads, heads + kv_heads], 1)
+    q, k = (definitions.rope(x, angles, adjacent=True) for x in (q, k))
+    expected = definitions.attention(q, k, v, np.tri(count, dtype=bool))
+    check_attention(
+        rig, Attention(heads, kv_heads, size, EPS, rope_adjacent=True), angles, projected, expected, prefilled
+    )
+
+
+@pytest.mark.parametrize(
+    ("size", "index_heads", "index_size", "block", "budget", "prefilled"),
+    [(256, 5, 128, 4, 17, 75), (64, 1, 64, 3, 4, 11)],  # one head's scores often tie at zero
+)
+def test_sparse_attention(rig, size, index_heads, index_size, block, budget, prefilled):
+    count, heads = prefilled + DECODED, 2
+    widths = [2 * heads * size, size, size, index_heads * index_size, index_size]
+    angles, projected = rig.normal(count, 16), rig.normal(count, sum(widths))
+    norms = [rig.norm(width) for width in (size, size, index_size, index_size)]
+    q_gate, k, v, index_q, index_k = np.split(projected, np.cumsum(widths[:-1]), 1)
+    q, gate = np.split(q_gate.reshape(count, heads, -1), 2, -1)
+    q, k = (
+        definitions.rope(definitions.rms(x, EPS) * norm, angles, False)
+        for x, norm in ((q, norms[0]), (k[:, None], norms[1]))
+    )
+    visible = definitions.indexer(
+        index_q.reshape(count, index_heads, -1), index_k, angles, norms[2:], block, budget, EPS
+    )
+    assert not visible[-1].all()
+    expected = definitions.attention(q, k, v[:, None], visible) * definitions.sigmoid(gate)
+    query_norm, key_norm, *index_norms = map(rig.upload, norms)
+    layer = Attention(
+        heads,
+        1,
+        size,
+        EPS,
+        False,
+        True,
+        query_norm,
+        key_norm,
+        Indexer(index_heads, block, budget, *index_norms),
+    )
+    check_attention(rig, layer, angles, projected, expected, prefilled)
+
+
+def test_ple(rig):
+    streams, width, prefilled = 3, 288, 40
+    weights = *(rig.norm(streams * width) for _ in range(3)), rig.normal(streams * width, 4)
+    layer = Ple(*map(rig.upload, weights), 3, EPS)
+    inputs = (
+        rig.normal(prefilled + DECODED, streams, width),
+        rig.normal(prefilled + DECODED, (streams + 1) * width),
+    )
+
+    def start():
+        ring = layer.allocate_ring(rig.backend)
+
+        def record(plan, cursor, _, residual, projected):
+            ple_into(plan, layer, ring, cursor, projected, residual)
+            return residual
+
+        return record
+
+    rig.check_sequence(start, inputs, definitions.ple(*inputs, *weights, 3, EPS), 1e-5, prefilled)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import asdict, dataclass, field
@@ -9,6 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 KERNELS = ROOT / "hipfire_cli" / "_kernels"
+SOURCE = Path(__file__).with_suffix(".cpp")
 VARIABLE = "HIP_STAND_IN"
 
 
@@ -47,11 +49,15 @@ class Machine:
 def build(rocm, name="libamdhip64.so"):
     """Makes `rocm` a folder that ROCM_PATH can name."""
     (rocm / "lib").mkdir(parents=True)
-    source, compiled = Path(__file__).with_suffix(".cpp"), rocm / "stand_in.o"
+    compiled = rocm / "stand_in.o"
     flags = ["-std=c++20", "-O1", "-fPIC", "-fno-exceptions", "-fno-stack-protector", "-Wall", "-Werror"]
     for command in (
-        ["clang", *flags, "-c", source, "-o", compiled],
+        ["clang", *flags, "-c", SOURCE, "-o", compiled],
         ["ld.lld", "-shared", compiled, "-o", rocm / "lib" / name],
     ):
         subprocess.run([sys.executable, "-m", "ziglang", *command], check=True)
     return rocm
+
+
+def exported_functions():
+    return re.findall(r"^int (hip\w+)\(", SOURCE.read_text(), re.MULTILINE)

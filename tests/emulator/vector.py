@@ -40,8 +40,8 @@ def permute_bytes(high, low, selectors):
     both, result = high.astype(np.uint64) << 32 | low, 0
     for shift in range(0, 32, 8):
         pick = selectors >> shift & 255
-        sign = (both >> pick % 4 * 16 + 15 & 1) * 255
-        byte = np.select([pick < 8, pick < 12, pick == 12], [both >> pick % 8 * 8 & 255, sign, 0], 255)
+        sign = np.where(pick < 12, both >> pick % 4 * 16 + 15 & 1, pick > 12)
+        byte = np.where(pick < 8, both >> pick % 8 * 8 & 255, sign * 255)
         result = result | byte << shift
     return result
 

@@ -1,0 +1,153 @@
+"""The HIP back end and the real hip-python, against stand-in machines and a real runtime with no card."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from hipfire_cli.backends.hip_runtime import KERNEL_DRIVER, Card, choose_card
+from hipfire_cli.backends.staging import STAGE_BYTES
+from hipfire_cli.errors import DeviceError
+from tests.emulator import stand_in
+from tests.emulator.stand_in import Machine
+
+EXERCISE = Path(__file__).with_name("exercise.py")
+REAL_ROCM = "TEST_ROCM_PATH"
+GIB = 1 << 30
+
+SMALL_INTEGRATED = ("Radeon 780M", "gfx1151", 64 * GIB, 6, True)
+STRIX_HALO = ("Radeon 8060S", "gfx1151", 120 * GIB, 20, True)
+R9700 = ("Radeon AI PRO R9700", "gfx1201", 32 * GIB, 32, False)
+RDNA2 = ("Radeon RX 6900 XT", "gfx1030", 16 * GIB, 40, False)
+
+
+def cards(*rows):
+    return [Card(index, *row) for index, row in enumerate(rows)]
+
+
+def machine(*rows, **options):
+    return Machine([stand_in.Card(target, name, *rest) for name, target, *rest in rows], **options)
+
+
+@pytest.mark.parametrize(
+    ("rows", "chosen"),
+    [
+        ((SMALL_INTEGRATED, R9700), 1),
+        ((R9700, SMALL_INTEGRATED), 0),
+        (((*SMALL_INTEGRATED[:-1], False), R9700), 1),  # a runtime that does not flag it as integrated
+        ((RDNA2, STRIX_HALO), 1),
+        ((R9700, R9700), 0),
+    ],
+)
+def test_the_best_supported_card_is_chosen(rows, chosen):
+    assert choose_card(cards(*rows), None).index == chosen
+
+
+@pytest.mark.parametrize(
+    ("rows", "index", "message"),
+    [
+        ((RDNA2,), None, r"6900 XT \(gfx1030\) is not supported: the kernels need RDNA3 or RDNA4"),
+        ((R9700, RDNA2), 1, "is not supported"),
+        ((("Future", "gfx1209", GIB, 1, False),), None, "no kernels for Future .*build_kernels.py gfx1209"),
+        ((R9700,), 1, r"no device hip:1, only hip:0 \(Radeon AI PRO R9700\)"),
+    ],
+)
+def test_a_card_that_cannot_be_used_is_named(rows, index, message):
+    with pytest.raises(DeviceError, match=message):
+        choose_card(cards(*rows), index)
+
+
+@pytest.mark.parametrize(("device", "row"), [("auto", R9700), ("hip:0", SMALL_INTEGRATED)])
+def test_kernels_run_on_the_chosen_card(emulate, device, row):
+    outcome = emulate(machine(SMALL_INTEGRATED, R9700), EXERCISE, device)
+    assert outcome.json() == {"name": row[0], "notes": [], "right": True}
+    assert set(outcome.all("kernel")) == {"norm"}
+
+
+def test_auto_says_why_it_passes_over_an_unsupported_card(emulate):
+    found = emulate(machine(RDNA2), EXERCISE, "auto").json()
+    assert found["right"] and "gfx1030" in found["notes"][0]
+
+
+@pytest.mark.parametrize("name", ["libamdhip64.so.7", "libamdhip64.so.6"])
+def test_a_runtime_with_only_a_versioned_name_is_found(emulate, tmp_path, name):
+    rocm = stand_in.build(tmp_path, name)
+    assert emulate("gfx1100:xnack-", EXERCISE, "hip", ROCM_PATH=str(rocm)).json()["right"]
+    if not Path("/opt/rocm").exists():
+        by_loader = emulate("gfx1100", EXERCISE, "hip", ROCM_PATH="", LD_LIBRARY_PATH=str(rocm / "lib"))
+        assert by_loader.json()["right"]
+
+
+def test_a_damaged_runtime_is_named(emulate, tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "libamdhip64.so").write_text("not a library")
+    error = emulate("gfx1151", EXERCISE, "hip", ROCM_PATH=str(tmp_path)).json()["error"]
+    assert f"{tmp_path}/lib/libamdhip64.so does not load" in error
+
+
+def test_uploads_go_through_bounded_pinned_memory(emulate):
+    size = 3 * STAGE_BYTES + 4
+    outcome = emulate("gfx1151", EXERCISE, "hip", "--round-trip", size)
+    assert outcome.json()["right"]
+    assert sum(outcome.all("copied")) >= 2 * size
+    assert not any(outcome.all("pageable"))
+    assert sum(outcome.all("pinned")) <= 2 * STAGE_BYTES
+
+
+def test_a_full_card_gets_a_remedy(emulate):
+    small = Machine([stand_in.Card("gfx1201", memory=1 << 20)])
+    assert (
+        "hipErrorOutOfMemory in hipMalloc: use a smaller" in emulate(small, EXERCISE, "hip").json()["error"]
+    )
+
+
+def test_a_failure_of_any_call_is_reported_and_all_is_released(emulate):
+    outcome = emulate("gfx1201", EXERCISE, "hip", "--fail-each-call").json()
+    assert {"hipGetDeviceCount", "hipModuleLaunchKernel", "hipGraphLaunch"} <= outcome["errors"].keys()
+    for call, error in outcome["errors"].items():
+        assert f"hipErrorUnknown in {call.removesuffix('R0600')}" in error
+    assert outcome["left_behind"] == 0
+
+
+@pytest.fixture
+def real_runtime():
+    """Runs Python against a real ROCm. A conda build needs its own C++ library ahead of the system's."""
+    if not (rocm := os.environ.get(REAL_ROCM)):
+        pytest.skip(f"{REAL_ROCM} does not name a ROCm runtime, such as conda-forge's hip-runtime-amd")
+    if KERNEL_DRIVER.exists():
+        pytest.skip("this machine has an AMD GPU")
+    environment = os.environ | {
+        "ROCM_PATH": rocm,
+        "LD_LIBRARY_PATH": f"{rocm}/lib",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    return lambda *arguments: subprocess.run(
+        [sys.executable, *arguments],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_a_real_runtime_without_a_card_is_an_error_for_hip_and_not_for_auto(real_runtime):
+    command = ["-m", "hipfire_cli", "run", "Write close", "-m", "flash-next:tiny", "-n", "4", "--json"]
+    named = real_runtime(*command, "--device", "hip")
+    assert named.returncode == 1
+    assert "no HIP device: the HIP runtime reported hipErrorNoDevice" in named.stderr
+    assert "Traceback" not in named.stderr
+
+    automatic = real_runtime(*command, "--device", "auto")
+    assert automatic.returncode == 0, automatic.stderr
+    assert json.loads(automatic.stdout)["device"].startswith("cpu")
+
+
+def test_a_real_runtime_exports_every_function_of_the_stand_in(real_runtime):
+    names = stand_in.exported_functions()
+    script = (
+        f"import ctypes; hip = ctypes.CDLL('libamdhip64.so'); print(sum(hasattr(hip, n) for n in {names}))"
+    )
+    assert int(real_runtime("-c", script).stdout) == len(names) > 0

@@ -136,6 +136,7 @@ struct Linear {
   const half* x;
   float* y;
   const float* inject;  // [rows, streams], or null for ones
+  float* products;      // prefill scratch [rows, outputs]; y itself if there are no streams
   int streams;          // 0 stores into y; more adds into that many streams of it
   int rows;
   int slices;

@@ -99,15 +99,15 @@ def _fit(
     shortfall = f"but {backend.name} has {free / 1e9:.1f} GB available"
     if least > free:
         raise DeviceError(
-            f"the model needs {least / 1e9:.1f} GB ({needs.weight_bytes / 1e9:.1f} GB of weights), {shortfall}. "
-            "Use a smaller model or another device"
+            f"the model needs {least / 1e9:.1f} GB ({needs.weight_bytes / 1e9:.1f} GB of weights), "
+            f"{shortfall}. Use a smaller model or another device"
         )
     fitting = shortest + int((free - least) / (needs.total_bytes - least) * (context - shortest))
     fitting -= fitting % CONTEXT_STEP
     if not reducible:
         raise DeviceError(
-            f"with a context of {context} tokens the model needs {needs.total_bytes / 1e9:.1f} GB, {shortfall}. "
-            f"-c {fitting} would fit"
+            f"with a context of {context} tokens the model needs {needs.total_bytes / 1e9:.1f} GB, "
+            f"{shortfall}. -c {fitting} would fit"
         )
     note(f"The context is reduced from {context} to {fitting} tokens to fit in memory.")
     return fitting

@@ -50,7 +50,7 @@ class Staging:
         return fill
 
     def stream(self, fill: Fill, nbytes: int, unit: int = 1) -> Iterator[tuple[int, Buffer]]:
-        """Yield offsets and pinned pieces of whole units to queue; each is filled while the last one moves."""
+        """Offsets and pinned pieces of whole units to queue. Each is filled while the last one moves."""
         step = STAGE_BYTES // unit * unit
         for offset in range(0, nbytes, step):
             self._stages.reverse()

@@ -65,7 +65,7 @@ def attention_store(
     """Write the rows' keys and values to the cache, and return what `attend` needs.
 
     Each row of `projected` is queries (each followed by its gate), keys, values, indexer queries and the
-    indexer key. `angles` is [positions, pairs, 2]; it ends at the last row and starts a block or more earlier.
+    indexer key. `angles` is [positions, pairs, 2]; it ends at the last row and looks back a block.
     """
     rows, indexer = len(projected), layer.indexer
     block = indexer.block if indexer else 1

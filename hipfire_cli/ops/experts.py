@@ -68,7 +68,8 @@ def experts_into(
     arguments = pack(
         "Experts", gate=[part.gate for part in both], up=[part.up for part in both],
         down=[part.down for part in both], x=x, logits=logits, inject=inject, residual=residual,
-        choices=plan.scratch("choices", rows, (slots,), np.int32), shares=plan.scratch("shares", rows, (slots,)),
+        choices=plan.scratch("choices", rows, (slots,), np.int32),
+        shares=plan.scratch("shares", rows, (slots,)),
         hidden=plan.scratch("expert hidden", rows, (slots, hidden_width), np.float16),
         experts=count, used=experts.used, hidden_stride=hidden_width, streams=streams, rows=rows,
         **prefill_scratch,

@@ -55,24 +55,22 @@ def linear_into(
 def _linear(
     plan: Plan, weights: Sequence[Matrix], x: Buffer, y: Buffer, inject: Buffer | None, streams: int
 ) -> None:
-    rows, slices = len(x), _slices(weights)
+    rows, slices, parts, products = len(x), _slices(weights), segments(weights), y
     if plan.prefill:
         grid = divide_up(rows, CONSTANTS["PREFILL_ROWS"]), output_blocks(weights, PREFILL_OUTPUTS)
-        launch = Launch("linear", "linear_prefill", grid, PREFILL_THREADS)
+        launches = [Launch("linear", "linear_prefill", grid, PREFILL_THREADS)]
+        if streams:
+            products = plan.scratch("products", rows, (parts.outputs,))
+            grid = divide_up(parts.outputs, PLAIN_THREADS), rows
+            launches.append(Launch("linear", "linear_add_prefill", grid, PLAIN_THREADS))
     else:
         grid = output_blocks(weights, TILE), divide_up(rows, DECODE_ROWS)
-        launch = Launch("linear", "linear_decode", grid, slices * WAVE)
+        launches = [Launch("linear", "linear_decode", grid, slices * WAVE)]
     arguments = pack(
-        "Linear",
-        weights=segments(weights),
-        x=x,
-        y=y,
-        inject=inject,
-        streams=streams,
-        rows=rows,
+        "Linear", weights=parts, x=x, y=y, inject=inject, products=products, streams=streams, rows=rows,
         slices=slices,
-    )
-    plan.add("linear", arguments, launch)
+    )  # fmt: skip
+    plan.add("linear", arguments, *launches)
 
 
 def rescore(plan: Plan, weight: Matrix, x: Buffer, ids: Buffer, logits: Buffer) -> None:

@@ -19,6 +19,8 @@ struct HeadState {
     return (block_x() * QUADS + quad) * DELTANET_THREADS + thread_index();
   }
   static INLINE float4 quad_of(const float* vector, int quad) {
+    // The largest state leaves no registers for the compiler to keep a whole vector in.
+    if (SIZE > 128 && quad % 4 == 0) asm volatile("" ::: "memory");
     return ((const float4*)vector)[quad * PARTS + thread_index() % PARTS];
   }
 
@@ -89,7 +91,8 @@ INLINE void convolve(const DeltaNet& a, int first, int position, int part, float
   int head = part == VALUE ? block_x() : block_x() % a.key_heads;
   int channel = (part * a.key_heads + head) * SIZE + lane_index();
   float u[PER_LANE] = {}, squares = 0;
-  _Pragma("unroll 4") for (int tap = 0; tap < a.taps; tap++) {
+  constexpr int TAPS_IN_FLIGHT = SIZE > 128 ? 1 : 4;
+  _Pragma("unroll TAPS_IN_FLIGHT") for (int tap = 0; tap < a.taps; tap++) {
     UNROLL for (int i = 0; i < PER_LANE; i++) {
       int c = channel + i * WAVE;
       float input = history_value(a.inputs, first, position - (a.taps - 1 - tap), 2 * a.value_heads + c);

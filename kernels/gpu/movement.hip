@@ -25,8 +25,7 @@ INLINE int tile_item() { return block_y() * PLAIN_THREADS + thread_index(); }
 // Grid: tiles, by the blocks of a tile. Rows past the end repeat the last.
 KERNEL(PLAIN_THREADS) repack(Repack a) {
   with_format(a.format, [&]<class Format>(Format) LAMBDA {
-    int output = tile_item() % TILE, column = tile_item() / TILE * Format::WEIGHTS,
-        first = block_x() * TILE;
+    int output = tile_item() % TILE, column = tile_item() / TILE * Format::WEIGHTS, first = block_x() * TILE;
     if (column >= a.inputs) return;
     FileBlock<Format> from(a.source + (i64)min(first + output, a.outputs - 1) * a.row_bytes, column);
     TiledBlock<Format> to(a.target + (i64)first * a.row_bytes, output, column);

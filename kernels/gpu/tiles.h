@@ -182,7 +182,10 @@ struct SliceSums {
 // Prefill: a block owns PREFILL_OUTPUTS outputs of some rows, and each wave a share of the outputs.
 constexpr int WAVE_OUTPUTS = PREFILL_OUTPUTS / (PREFILL_THREADS / WAVE);
 template <int ROWS>
-using PrefillProduct = Product<WAVE_OUTPUTS / TILE, ROWS, ROWS <= 16 ? 4 : 2>;
+using PrefillProduct = Product<WAVE_OUTPUTS / TILE, ROWS,
+                               ROWS <= 16        ? 4
+                               : LANE_PIECES < 4 ? 2
+                                                 : 1>;
 
 // One block's share of weights * input over `groups`, by either shape. `emit(row, column, value)` gets rows
 // counted from the block's first, and columns across all segments.

@@ -39,7 +39,7 @@ class CudaDriver:
         return results[0] if len(results) == 1 else results
 
     def _attribute(self, name: str) -> int:
-        attribute = self._cuda.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        attribute = getattr(self._cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(self._call("cuDeviceGetAttribute", attribute, self._device))
 
     def activate(self) -> None:

@@ -1,0 +1,67 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+# NVIDIA cards need one more package.
+GPU_EXTRA := $(if $(shell command -v nvidia-smi),[cuda])
+
+# `make install` keeps its own environment, and links the command into a folder on the PATH.
+APP_DIR ?= $(or $(XDG_DATA_HOME),$(HOME)/.local/share)/hipfire/app
+ON_PATH = $(filter $(subst :, ,$(PATH)),$(HOME)/.local/bin $(HOME)/bin $(shell test -w /usr/local/bin && echo /usr/local/bin))
+BINDIR ?= $(firstword $(ON_PATH) $(HOME)/.local/bin)
+
+.PHONY: run test test-emulated lint format kernels install wheel clean
+
+run: kernels
+	@$(BIN)/hipfire run -m flash-next:tiny --no-think -t 0 --no-stdin "Write close: Close the file."
+	@echo
+	@echo "That was flash-next:tiny, a built-in 12M-parameter Flash-Next drafting with its own MTP head."
+	@echo "It writes Python-like code and knows no English. For a real model (a 724 MB download), run:"
+	@echo '    $(BIN)/hipfire run "Why is the sky blue?"'
+	@echo 'Give -m a GGUF path to run your own file. `make install` puts hipfire on your PATH.'
+
+test: $(VENV)/dev.stamp kernels
+	$(BIN)/pytest
+
+test-emulated: $(VENV)/dev.stamp kernels
+	$(BIN)/pytest -m emulated
+
+KERNEL_SOURCES = $(wildcard kernels/*.h kernels/*/*)
+
+lint: $(VENV)/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@$(BIN)/clang-format --dry-run --Werror $(KERNEL_SOURCES)
+
+format: $(VENV)/dev.stamp
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(KERNEL_SOURCES)
+
+kernels: $(VENV)/run.stamp
+	@$(BIN)/python scripts/build_kernels.py
+
+install:
+	$(PYTHON) -m venv "$(APP_DIR)"
+	"$(APP_DIR)/bin/python" $(PIP_INSTALL) ".$(GPU_EXTRA)"
+	mkdir -p "$(BINDIR)"
+	ln -sf "$(APP_DIR)/bin/hipfire" "$(BINDIR)/hipfire"
+	@case ":$$PATH:" in *":$(BINDIR):"*) ;; *) echo "Add $(BINDIR) to your PATH to run hipfire.";; esac
+
+wheel: $(VENV)/dev.stamp
+	$(BIN)/hatchling build -t wheel
+
+clean:
+	rm -rf $(VENV) dist hipfire_cli/_kernels
+
+$(VENV)/run.stamp: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("hipfire needs Python 3.11 or later: make PYTHON=python3.12")'
+	@echo "Setting up $(VENV) and compiling the kernels. This takes a few minutes, once." >&2
+	@$(PYTHON) -m venv $(VENV)
+	@$(BIN)/python $(PIP_INSTALL) --editable ".[kernels]" $(if $(GPU_EXTRA),cuda-bindings) </dev/null
+	@touch $@
+
+$(VENV)/dev.stamp: $(VENV)/run.stamp
+	@$(BIN)/python $(PIP_INSTALL) --editable ".[dev]" </dev/null
+	@touch $@

@@ -1,16 +1,14 @@
 """The drafters that cost time: the model's own MTP head, and a smaller model."""
 
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import Literal, Protocol
 
+from hipfire_cli.architectures.model import Head, Model
 from hipfire_cli.sampling.candidates import Candidates
 from hipfire_cli.sampling.penalties import penalize_candidates
 from hipfire_cli.settings import MAX_DEPTH
 from hipfire_cli.speculation.costs import GENERIC_HEAD_SHARE
 from hipfire_cli.speculation.rows import score_rows
 from hipfire_cli.speculation.verification import Draft, Referee
-
-if TYPE_CHECKING:
-    from hipfire_cli.architectures.model import Head, Model
 
 
 class Drafter(Protocol):
@@ -39,7 +37,7 @@ class HeadDrafter:
     source: Literal["mtp", "model"] = "mtp"
     step_share = GENERIC_HEAD_SHARE
 
-    def __init__(self, head: "Head") -> None:
+    def __init__(self, head: Head) -> None:
         self._head = head
 
     def warm_up(self) -> None:
@@ -72,7 +70,7 @@ class ModelDrafter:
 
     source: Literal["mtp", "model"] = "model"
 
-    def __init__(self, model: "Model", target: "Model", *, prepass: bool) -> None:
+    def __init__(self, model: Model, target: Model, *, prepass: bool) -> None:
         self.step_share = model.token_bytes / target.token_bytes
         self._model = model
         self._target_vocabulary = target.vocabulary

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from hipfire_cli.architectures.model import Model
 from hipfire_cli.speculation.drafters import Drafter
 from hipfire_cli.speculation.ngrams import NgramPool
 from hipfire_cli.speculation.policy import Policy
@@ -12,15 +12,12 @@ from hipfire_cli.speculation.rows import score_rows
 from hipfire_cli.speculation.verification import Draft, Referee
 from hipfire_cli.speculation.window import Source, Window
 
-if TYPE_CHECKING:
-    from hipfire_cli.architectures.model import Model
-
 
 @dataclass
 class Loop:
     """One request: `prefill`, then `decode`. It never looks at what a token means; the caller stops it."""
 
-    model: "Model"
+    model: Model
     referee: Referee
     policy: Policy
     drafter: Drafter | None = None

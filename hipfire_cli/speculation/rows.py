@@ -1,17 +1,14 @@
 """One pass of 1 to 8 rows, as far as each row's penalised candidates."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
+from hipfire_cli.architectures.model import Model
 from hipfire_cli.sampling.candidates import Candidates, top_candidates
 from hipfire_cli.sampling.penalties import Penalties, penalize
 
-if TYPE_CHECKING:
-    from hipfire_cli.architectures.model import Model
-
 
 def score_rows(
-    model: "Model", tokens: list[int], drafts: list[int], penalties: Penalties, *, prepass: bool
+    model: Model, tokens: list[int], drafts: list[int], penalties: Penalties, *, prepass: bool
 ) -> Iterable[Candidates]:
     """Feeds the tokens that the model has not committed, then the drafts. Both paths give the same bits."""
     position = model.position

@@ -4,8 +4,9 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
+from hipfire_cli.architectures.model import Model
 from hipfire_cli.errors import UsageError
 from hipfire_cli.sampling.sampler import Sampler
 from hipfire_cli.settings import DEFAULT_DEPTH, Settings, Spec
@@ -16,9 +17,6 @@ from hipfire_cli.speculation.ngrams import NgramPool
 from hipfire_cli.speculation.policy import FixedPolicy, Policy, PricedPolicy
 from hipfire_cli.speculation.prices import ArTimings, ClockPrices, TablePrices
 from hipfire_cli.speculation.verification import Referee
-
-if TYPE_CHECKING:
-    from hipfire_cli.architectures.model import Model
 
 Mode = Literal["off", "mtp", "ngram", "model"]
 
@@ -41,7 +39,7 @@ class Speculator:
 
     def __init__(
         self,
-        model: "Model",
+        model: Model,
         drafter: Drafter | None,
         table: CostTable,
         settings: Settings,

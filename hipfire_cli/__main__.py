@@ -1,0 +1,3 @@
+from hipfire_cli.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,177 @@
+"""`hipfire bench`: AR beside speculation."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from typer import Option
+
+from hipfire_cli.cli import flags
+from hipfire_cli.cli.flags import MODEL, SPECULATION
+from hipfire_cli.cli.prompt_input import read_text
+from hipfire_cli.cli.terminal import Terminal, print_json
+from hipfire_cli.errors import UsageError
+from hipfire_cli.settings import MAX_DEPTH, Settings
+
+T = TypeVar("T")
+
+_SAMPLINGS = ("greedy", "sampled")
+
+
+def bench(
+    runs: Annotated[int, Option(min=1, help="Fresh processes for each model.")] = 3,
+    max_tokens: Annotated[
+        int, Option("-n", "--max-tokens", "--n-predict", min=1, help="Tokens to decode in each case.")
+    ] = 128,
+    prompts: Annotated[
+        str | None, Option(help="Which of the built-in prompts: code,prose,repetitive. All by default.")
+    ] = None,
+    files: Annotated[
+        list[Path] | None, Option("-f", "--file", help="Use this prompt file instead. Repeatable.")
+    ] = None,
+    sampling: Annotated[str, Option(help="Which samplers to run.")] = ",".join(_SAMPLINGS),
+    depth: Annotated[str, Option(help="Tokens to put in the context first, such as 0,32768.")] = "0",
+    models: Annotated[
+        list[str] | None,
+        Option("-m", "--model", help=f"{flags.MODEL_HELP} Repeatable.", rich_help_panel=MODEL),
+    ] = None,
+    device: flags.Device = None,
+    context: flags.Context = None,
+    threads: flags.Threads = None,
+    draft: flags.Draft = None,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    min_p: flags.MinP = None,
+    seed: flags.Seed = None,
+    repeat_penalty: flags.RepeatPenalty = None,
+    presence_penalty: flags.PresencePenalty = None,
+    frequency_penalty: flags.FrequencyPenalty = None,
+    penalty_window: flags.PenaltyWindow = None,
+    spec: flags.Drafter = None,
+    mtp_k: flags.MtpK = None,
+    fixed_depth: Annotated[
+        bool | None,
+        Option(
+            help=f"{flags.FIXED_DEPTH_HELP} The default with synthetic rates.", rich_help_panel=SPECULATION
+        ),
+    ] = None,
+    synthetic_acceptance: Annotated[
+        str | None,
+        Option(
+            help="For random weights: keep draft 1, 2, 3 in these shares of windows, such as 0.85,0.65,0.5.",
+            rich_help_panel=SPECULATION,
+        ),
+    ] = None,
+    plot: flags.Plot = None,
+    quiet: flags.Quiet = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Compare plain and speculative decoding, greedy and sampled."""
+    from hipfire_cli.cli import bench_report
+    from hipfire_cli.cli.charts import check_plot
+    from hipfire_cli.engine import Options
+    from hipfire_cli.engine.api import overridden
+    from hipfire_cli.measure.benchmark import benchmark
+    from hipfire_cli.measure.cases import Job
+    from hipfire_cli.weights.reporter import Reporter
+
+    check_plot(plot)
+    rates = _rates(synthetic_acceptance, mtp_k)
+    options = Options(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        seed=seed,
+        repeat_penalty=repeat_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        penalty_window=penalty_window,
+        mtp_k=mtp_k if mtp_k is not None else len(rates) or None,
+        fixed_depth=bool(rates) if fixed_depth is None else fixed_depth,
+    )
+    samplings = ("greedy",) if temperature == 0 else _names("--sampling", sampling, _SAMPLINGS)
+    depths = tuple(dict.fromkeys(_numbers("--depth", depth, int)))
+    if rates and (prompts or files):
+        raise UsageError("--synthetic-acceptance runs on random tokens, so it takes no --prompts or -f.")
+
+    with Terminal(quiet=quiet) as terminal:
+        settings = Settings.from_environment(note=terminal.warn)
+        if rates:
+            settings = replace(settings, mtp_ngram=False)
+        texts = {"synthetic": "Synthetic."} if rates else _prompts(prompts, files or [], terminal)
+        references: Sequence[str | None] = models if models else (None,)
+        jobs = [
+            Job(
+                overridden(settings, model, device, spec),
+                context,
+                threads,
+                draft,
+                options,
+                texts,
+                depths,
+                samplings,
+                rates,
+            )
+            for model in references
+        ]
+        results = benchmark(jobs, runs, Reporter(terminal.warn, terminal.progress))
+        for title in dict.fromkeys(map(bench_report.title, results)):
+            terminal.inform(f"Measured {title}")
+        if any(result.same_ids is False for result in results):
+            terminal.warn("Greedy speculation did not give AR's tokens. This is a bug in hipfire.")
+
+    if as_json:
+        heading = {"runs": runs, "max_tokens": max_tokens, "synthetic_acceptance": rates or None}
+        print_json({**heading, "results": [asdict(result) for result in results]})
+    else:
+        bench_report.print_report(results, runs, max_tokens)
+    if plot:
+        bench_report.plot(results, plot)
+
+
+def _prompts(names: str | None, files: list[Path], terminal: Terminal) -> dict[str, str]:
+    from hipfire_cli.measure.prompts import PROMPTS
+
+    chosen = _names("--prompts", names, PROMPTS) if names is not None else () if files else PROMPTS
+    texts = {name: PROMPTS[name] for name in chosen}
+    for file in files:
+        text = read_text(file, stdin=False, remedy="", warn=terminal.warn).rstrip("\n")
+        if not text.strip():
+            raise UsageError(f"The prompt file {file} is empty.")
+        texts[str(file) if file.name in texts else file.name] = text
+    return texts
+
+
+def _names(flag: str, text: str, known: Collection[str]) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(name.strip() for name in text.split(",")))
+    if not all(name in known for name in names):
+        raise UsageError(f"{flag} takes some of {','.join(known)}, not {text!r}.")
+    return names
+
+
+def _numbers(flag: str, text: str, kind: Callable[[str], T]) -> tuple[T, ...]:
+    try:
+        if all(float(part) >= 0 for part in text.split(",")):
+            return tuple(map(kind, text.split(",")))
+    except ValueError:
+        pass
+    noun = "whole numbers" if kind is int else "numbers"
+    raise UsageError(f"{flag} takes {noun} of 0 or more, separated by commas, not {text!r}.")
+
+
+def _rates(text: str | None, mtp_k: int | None) -> tuple[float, ...]:
+    if text is None:
+        return ()
+    rates = _numbers("--synthetic-acceptance", text, float)
+    if len(rates) > MAX_DEPTH or rates[0] > 1 or list(rates) != sorted(rates, reverse=True):
+        raise UsageError(
+            f"--synthetic-acceptance takes up to {MAX_DEPTH} shares from 1 down to 0. They cannot rise, "
+            "since a draft is kept only if those before it were."
+        )
+    if mtp_k and mtp_k > len(rates):
+        raise UsageError(f"--mtp-k {mtp_k} needs {mtp_k} synthetic rates, and {len(rates)} were given.")
+    return rates

@@ -1,0 +1,110 @@
+"""A benchmark's results as tables and charts."""
+
+import itertools
+import sys
+from collections.abc import Sequence
+from dataclasses import astuple
+from pathlib import Path
+
+from rich import box
+from rich.table import Column, Table
+
+from hipfire_cli.cli.charts import bar_chart, save_plot
+from hipfire_cli.cli.terminal import console
+from hipfire_cli.measure.benchmark import Comparison, Side, Spread
+from hipfire_cli.text.terminal import neutralise
+
+_STYLES = {"AR": "blue", "mtp": "green", "model": "green", "ngram": "green"}
+
+
+def title(result: Comparison) -> str:
+    label = ", with SYNTHETIC acceptance" if result.synthetic else ""
+    return neutralise(f"{result.model} on {result.device}{label}")
+
+
+def print_report(results: Sequence[Comparison], runs: int, max_tokens: int) -> None:
+    screen = console(sys.stdout)
+    for heading, group in itertools.groupby(results, title):
+        cases = list(group)
+        screen.print(heading, style="bold")
+        screen.print(f"{max_tokens} tokens; median (range) over {runs} {'run' if runs == 1 else 'runs'}")
+        screen.print(_speeds(cases))
+        if (windows := _window_times(cases)).rows:
+            screen.print(windows)
+        bars = [
+            ("" if index else _label(case), _name(side), side.decode_tok_s.median)
+            for case in cases
+            for index, side in enumerate(_sides(case))
+        ]
+        screen.print("Decode tok/s", bar_chart(bars, _STYLES), "", sep="\n")
+
+
+def plot(results: Sequence[Comparison], path: Path) -> None:
+    titles = list(dict.fromkeys(map(title, results)))
+    groups = [
+        _label(result) if len(titles) == 1 else f"{result.model}\n{_label(result)}" for result in results
+    ]
+    series = {"AR": [astuple(result.ar.decode_tok_s) for result in results]}
+    if drafted := [astuple(result.speculative.decode_tok_s) for result in results if result.speculative]:
+        series["speculative"] = drafted
+    save_plot(path, "\n".join(titles), "decode tok/s, median and range", groups, series)
+
+
+def _speeds(cases: Sequence[Comparison]) -> Table:
+    numbers = ("prefill\ntok/s", "decode\ntok/s", "speed-up", "GB/s", "tokens a\nwindow")
+    table = _table(["case", ""], numbers, ["kept, by\ndepth"])
+    for case in cases:
+        for side in _sides(case):
+            drafted = side is case.speculative
+            retired = f" retired in {side.retired_runs}" if side.retired_runs else ""
+            table.add_row(
+                "" if drafted else _label(case),
+                _name(side),
+                _spread(side.prefill_tok_s, 0),
+                _spread(side.decode_tok_s, 1 if side.decode_tok_s.max < 100 else 0),
+                _spread(case.speedup, 2) if drafted and case.speedup else "",
+                f"{side.gb_s:.1f}",
+                f"{side.tokens_per_window:.2f}",
+                " ".join(f"{share:.0%}" for share in side.acceptance_by_depth) + retired,
+            )
+    return table
+
+
+def _window_times(cases: Sequence[Comparison]) -> Table:
+    table = _table(["case"], ("drafts", "window ms", f"{cases[0].cost_source} ms", "error"), [])
+    for case in cases:
+        label = _label(case)
+        for window in itertools.chain.from_iterable(side.windows for side in _sides(case)):
+            if window.predicted_ms:
+                times = f"{window.measured_ms:.2f}", f"{window.predicted_ms:.2f}"
+                table.add_row(
+                    label, str(window.drafts), *times, f"{window.predicted_ms / window.measured_ms - 1:+.0%}"
+                )
+                label = ""
+    return table
+
+
+def _table(before: Sequence[str], numbers: Sequence[str], after: Sequence[str]) -> Table:
+    """On a narrow screen a cell folds, and never loses digits."""
+    columns = [
+        Column(header, justify="right" if header in numbers else "left", overflow="fold")
+        for header in (*before, *numbers, *after)
+    ]
+    return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+
+
+def _sides(case: Comparison) -> list[Side]:
+    return [case.ar, case.speculative] if case.speculative else [case.ar]
+
+
+def _name(side: Side) -> str:
+    return "AR" if side.mode == "off" else side.mode
+
+
+def _label(case: Comparison) -> str:
+    return neutralise(f"{case.prompt}, {case.sampling}") + (f", depth {case.depth}" if case.depth else "")
+
+
+def _spread(spread: Spread, digits: int) -> str:
+    median, low, high = (f"{value:.{digits}f}" for value in astuple(spread))
+    return median if low == high else f"{median} ({low}-{high})"

@@ -1,0 +1,89 @@
+"""`hipfire calibrate`: measure what windows cost here, for the chooser to use."""
+
+import sys
+from functools import partial
+from typing import TYPE_CHECKING
+
+from hipfire_cli.cli import flags
+from hipfire_cli.cli.terminal import Terminal, console, print_json
+from hipfire_cli.settings import Settings
+
+if TYPE_CHECKING:
+    from hipfire_cli.speculation.costs import CostTable
+
+
+def calibrate(
+    model: flags.Model = None,
+    device: flags.Device = None,
+    context: flags.Context = None,
+    threads: flags.Threads = None,
+    draft: flags.Draft = None,
+    plot: flags.Plot = None,
+    quiet: flags.Quiet = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Time passes of 1 to 8 rows and a draft step, and save them for later runs."""
+    from hipfire_cli.cli.charts import check_plot, save_plot
+    from hipfire_cli.engine import Engine
+    from hipfire_cli.measure import calibration
+
+    check_plot(plot)
+    with (
+        Terminal(quiet=quiet) as terminal,
+        Engine(
+            model,
+            device=device,
+            context=context,
+            threads=threads,
+            draft=draft,
+            spec="auto",
+            settings=Settings.from_environment(note=terminal.warn),
+            note=terminal.warn,
+            progress=terminal.progress,
+        ) as engine,
+    ):
+        title = f"{engine.model} on {engine.device}"
+        terminal.inform(title)
+        table = calibration.calibrate(engine, partial(terminal.progress, "Timing windows"))
+        path = engine._runtime.cost_file.path
+
+    depths = range(len(table.rows_ms))
+    if plot:
+        times = {"pass": table.rows_ms, "window, with its drafts": [*map(table.window_ms, depths)]}
+        series = {name: [(ms, ms, ms) for ms in values] for name, values in times.items()}
+        save_plot(plot, title, "ms", [f"{depth + 1} rows" if depth else "1 row" for depth in depths], series)
+    if not as_json:
+        _print_table(table)
+        print(f"Saved to {path}")
+        return
+    base_ms, per_row_ms = table.fit()
+    print_json(
+        {
+            "model": engine.model,
+            "device": engine.device,
+            "rows_ms": table.rows_ms,
+            "draft_ms": table.draft_ms,
+            "base_ms": base_ms,
+            "per_row_ms": per_row_ms,
+            "break_even_tokens": [table.break_even(depth) for depth in depths[1:]],
+            "path": str(path),
+        }
+    )
+
+
+def _print_table(table: "CostTable") -> None:
+    from rich import box
+    from rich.table import Column, Table
+
+    from hipfire_cli.cli.charts import bar
+
+    headers = ("rows", "pass ms", "window ms", "break-even\ntokens")
+    shown = Table(*(Column(header, justify="right") for header in headers), "", box=box.SIMPLE_HEAD)
+    windows = [table.window_ms(depth) for depth in range(len(table.rows_ms))]
+    for depth, ms in enumerate(windows):
+        numbers = (table.rows_ms[depth], ms, table.break_even(depth))
+        shown.add_row(str(depth + 1), *(f"{number:.2f}" for number in numbers), bar(ms, max(windows)))
+    console(sys.stdout).print(shown)
+    base_ms, per_row_ms = table.fit()
+    step = f"a draft step takes {table.draft_ms:.2f} ms" if table.draft_ms else "n-gram drafts are free"
+    print(f"A pass takes about {base_ms:.2f} ms + {per_row_ms:.2f} ms for each further row; {step}.")

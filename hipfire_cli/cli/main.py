@@ -1,0 +1,120 @@
+"""The `hipfire` command: its subcommands, and the one place where a failure becomes a message."""
+
+import contextlib
+import io
+import itertools
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from hipfire_cli import __version__
+from hipfire_cli.cli import bench, calibrate, doctor, run, score
+from hipfire_cli.cli.terminal import print_json, report_error
+from hipfire_cli.errors import HipfireError, UsageError
+from hipfire_cli.settings import Settings
+
+INTERRUPTED = 130
+
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+for command in (run.run, score.score, bench.bench, calibrate.calibrate, doctor.doctor):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from hipfire_cli.backends.artifacts import built_targets
+
+        print(f"hipfire {__version__} (kernels: {', '.join(built_targets()) or 'none'})")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Show the version and kernel targets."
+        ),
+    ] = False,
+) -> None:
+    """Run language models locally, with speculation that never changes the answer."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    _prepare_streams()
+    try:
+        return _run(arguments)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        _discard_unwritable_output()
+        return 0
+
+
+def _run(arguments: list[str]) -> int:
+    command = typer.main.get_command(app)
+    try:
+        # Not `app()`, which would give a closed pipe status 1 and print usage errors past `--json`.
+        with command.make_context("hipfire", list(arguments)) as context:
+            command.invoke(context)
+        sys.stdout.flush()
+    except typer.Exit as done:
+        return done.exit_code
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        if _debugging():
+            traceback.print_exc()
+        code, message, status = _explain(error)
+        report_error(message)
+        if "--json" in itertools.takewhile(lambda word: word != "--", arguments):
+            with contextlib.suppress(OSError):  # Stdout may be what failed.
+                print_json({"error": {"code": code, "message": message}})
+        _discard_unwritable_output()
+        return status
+    return 0
+
+
+def _explain(error: Exception) -> tuple[str, str, int]:
+    if isinstance(error, typer.TyperException):
+        error = UsageError(f"{error.format_message().rstrip('.')}. `--help` lists the commands and flags.")
+    if isinstance(error, HipfireError):
+        return error.code, str(error), error.exit_code
+    if isinstance(error, OSError):
+        cause = error.strerror or str(error)
+        return "io_error", f"{error.filename}: {cause}" if error.filename else cause, 1
+    if isinstance(error, MemoryError):
+        return "device_error", "Out of memory. Try a smaller model, or a shorter context with -c.", 1
+    return "internal_error", f"{error!r}. This is a bug in hipfire; HIPFIRE_DEBUG=1 shows where.", 1
+
+
+def _debugging() -> bool:
+    """Reads the one variable alone, since a bad value in another may be the very error at hand."""
+    try:
+        return Settings.from_environment({"HIPFIRE_DEBUG": os.environ.get("HIPFIRE_DEBUG", "")}).debug
+    except UsageError:
+        return False
+
+
+def _prepare_streams() -> None:
+    """Output is UTF-8 whatever the locale, and a stream that the caller closed swallows what it is sent."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:
+            setattr(sys, name, io.StringIO())
+        elif isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="replace")
+
+
+def _discard_unwritable_output() -> None:
+    """Otherwise Python would try again on the way out, and complain."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

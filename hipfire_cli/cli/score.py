@@ -1,0 +1,76 @@
+"""`hipfire score`: perplexity and logits of a text."""
+
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from hipfire_cli.cli import flags
+from hipfire_cli.cli.prompt_input import read_text
+from hipfire_cli.cli.terminal import Terminal, print_json
+from hipfire_cli.errors import UsageError
+from hipfire_cli.settings import Settings
+
+
+def score(
+    file: Annotated[Path | None, Option("-f", "--file", help="The text. By default, standard input.")] = None,
+    ids: Annotated[Path | None, Option(help="A .npy file of token ids, in place of a text.")] = None,
+    logits: Annotated[Path | None, Option(help="Save the float32 logits to this .npy file.")] = None,
+    rows: Annotated[
+        int | None,
+        Option(min=1, help="Tokens in a pass; 1 to 8 use the decode kernels. By default, prefill."),
+    ] = None,
+    head: Annotated[bool, Option("--head", help="Score the MTP head, with its full logits.")] = False,
+    model: flags.Model = None,
+    device: flags.Device = None,
+    context: flags.Context = None,
+    threads: flags.Threads = None,
+    draft: flags.Draft = None,
+    quiet: flags.Quiet = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Measure the perplexity of a text, and save its logits."""
+    from hipfire_cli.engine import Engine
+    from hipfire_cli.measure import scoring
+
+    if file and ids:
+        raise UsageError("Give either -f or --ids, not both.")
+    with Terminal(quiet=quiet) as terminal:
+        settings = Settings.from_environment(note=terminal.warn)
+        remedy = "-f FILE reads a file instead."
+        text = _read_ids(ids) if ids else read_text(file, stdin=True, remedy=remedy, warn=terminal.warn)
+        if not text:
+            raise UsageError("There is nothing to score. Give -f FILE or --ids FILE.npy, or pipe a text in.")
+        with Engine(
+            model,
+            device=device,
+            context=context,
+            threads=threads,
+            draft=draft,
+            spec="mtp" if head else "off",
+            settings=settings,
+            note=terminal.warn,
+            progress=terminal.progress,
+        ) as engine:
+            terminal.inform(f"{engine.model} on {engine.device}")
+            progress = partial(terminal.progress, "Scoring")
+            result = scoring.score(engine, text, rows=rows, head=head, logits=logits, progress=progress)
+    if as_json:
+        print_json({**asdict(result), "model": engine.model, "device": engine.device})
+    else:
+        print(f"perplexity {result.perplexity:.4f} over {result.scored} tokens")
+
+
+def _read_ids(path: Path) -> list[int]:
+    import numpy as np
+
+    try:
+        # Mapped, so that a header which claims a huge shape allocates nothing.
+        array = np.lib.format.open_memmap(path, mode="r")
+    except ValueError as error:
+        raise UsageError(f"{path} is not a sound .npy file ({error}).") from None
+    if array.dtype.kind not in "iu" or array.squeeze().ndim > 1:
+        raise UsageError(f"{path} holds {array.dtype} of shape {array.shape}, not one list of integer ids.")
+    return [int(token) for token in array.ravel()]

@@ -1,0 +1,121 @@
+"""Everything that a command shows. Stdout holds the result alone; the rest goes to stderr."""
+
+import json
+import os
+import sys
+from typing import TYPE_CHECKING, NoReturn, Self, TextIO
+
+from rich.console import Console
+
+from hipfire_cli.text.terminal import neutralise
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> NoReturn:
+        """Rich would exit with status 1; `main` ends quietly instead."""
+        raise BrokenPipeError
+
+
+def console(stream: TextIO) -> Console:
+    """Colour and animation only on a terminal. Text is never taken for markup, nor wrapped for a file."""
+    terminal = stream.isatty()
+    return _Console(
+        file=stream,
+        force_terminal=terminal,
+        color_system="auto" if terminal and not os.environ.get("NO_COLOR") else None,
+        width=None if terminal else 160,
+        markup=False,
+        highlight=False,
+        emoji=False,
+    )
+
+
+def print_json(content: object) -> None:
+    """A terminal gets ASCII, so that model text cannot reach it as control codes."""
+    print(json.dumps(content, ensure_ascii=sys.stdout.isatty()), flush=True)
+
+
+def report_error(message: str) -> None:
+    console(sys.stderr).print(neutralise(f"error: {message}"), style="red", soft_wrap=True)
+
+
+class Terminal:
+    """A command's stderr. `quiet` hides everything but warnings."""
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        self.quiet = quiet
+        self._console = console(sys.stderr)
+        self._bar: Progress | None = None
+        self._open_line: TextIO | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.end_progress()
+        self.end_line()
+
+    def warn(self, message: str) -> None:
+        self.line(f"note: {message}", "yellow")
+
+    def inform(self, message: str) -> None:
+        if not self.quiet:
+            self.line(message, "dim")
+
+    def line(self, message: str, style: str | None = None) -> None:
+        if self._open_line is sys.stderr or (self._open_line and sys.stdout.isatty() and sys.stderr.isatty()):
+            self.end_line()
+        self._console.print(neutralise(message), style=style, soft_wrap=True)
+
+    def reasoning(self, text: str) -> None:
+        if not self.quiet:
+            self._console.print(neutralise(text), style="dim", end="", soft_wrap=True)
+            self._open_line = None if text.endswith("\n") else sys.stderr
+
+    def answer(self, text: str) -> None:
+        if self._open_line is sys.stderr:
+            self.end_line()
+        sys.stdout.write(neutralise(text) if sys.stdout.isatty() else text)
+        sys.stdout.flush()
+        self._open_line = None if text.endswith("\n") else sys.stdout
+
+    def end_line(self) -> None:
+        stream, self._open_line = self._open_line, None
+        if stream:
+            print(file=stream, flush=True)
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        """One bar at a time, which vanishes when its task is done."""
+        if self.quiet or not self._console.is_terminal:
+            return
+        if self._bar and (done >= total or self._bar.tasks[0].description != neutralise(label)):
+            self.end_progress()
+        if done < total:
+            self._bar = self._bar or self._start_bar(neutralise(label))
+            self._bar.update(self._bar.task_ids[0], completed=done, total=total)
+
+    def end_progress(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+    def _start_bar(self, label: str) -> "Progress":
+        from rich import progress
+
+        bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            refresh_per_second=4,  # Drawing competes with the work being timed.
+        )
+        bar.add_task(label)
+        bar.start()
+        return bar

@@ -1,0 +1,81 @@
+"""A loaded model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from hipfire_cli.engine.generation import Generation
+from hipfire_cli.engine.loading import find_files, load
+from hipfire_cli.engine.options import Options, check_range, check_spec
+from hipfire_cli.settings import Settings, Spec
+from hipfire_cli.text.chat_template import Message
+from hipfire_cli.weights.reporter import SILENT, Reporter
+
+_MOST_THREADS = 1024
+
+
+class Engine:
+    """A model on a device, serving one request at a time. The arguments are the flags of the same names.
+
+    `spec` decides which drafter is loaded, and is the default for requests. `settings` stands in for the
+    HIPFIRE_* environment. `note` is given each warning, and `progress` a task's label, part done and total.
+    """
+
+    def __init__(
+        self,
+        model: str | Path | None = None,
+        *,
+        device: str | None = None,
+        context: int | None = None,
+        threads: int | None = None,
+        draft: str | Path | None = None,
+        spec: Spec | None = None,
+        settings: Settings | None = None,
+        note: Callable[[str], None] = SILENT.note,
+        progress: Callable[[str, int, int], None] = SILENT.progress,
+    ) -> None:
+        check_range("context", context, int, 2)
+        check_range("threads", threads, int, 1, _MOST_THREADS)
+        settings = overridden(settings or Settings.from_environment(note=note), model, device, spec)
+        reporter = Reporter(note, progress)
+        files = find_files(draft, settings, reporter)
+        self._runtime = load(files, settings, context=context, threads=threads, reporter=reporter)
+
+    @property
+    def model(self) -> str:
+        return self._runtime.source.name
+
+    @property
+    def device(self) -> str:
+        return self._runtime.device
+
+    @property
+    def context(self) -> int:
+        return self._runtime.model.context
+
+    def generate(self, prompt: str | Sequence[Message], options: Options | None = None) -> Generation:
+        """Checks the request now; it runs as it is read. Messages have a `role` and a `content`."""
+        return Generation(self._runtime, self._runtime.request(prompt, options or Options()))
+
+    def close(self) -> None:
+        self._runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def overridden(
+    settings: Settings, model: str | Path | None, device: str | None, spec: Spec | None
+) -> Settings:
+    """Flags beat the environment."""
+    check_spec(spec)
+    return replace(
+        settings,
+        model=settings.model if model is None else str(model),
+        device=settings.device if device is None else device.lower(),
+        spec=spec or settings.spec,
+    )

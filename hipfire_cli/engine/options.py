@@ -1,0 +1,109 @@
+"""What a request may set, checked before anything is loaded, and how the rest is filled in."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+from hipfire_cli.errors import UsageError
+from hipfire_cli.sampling.penalties import Penalties
+from hipfire_cli.sampling.sampler import Sampler
+from hipfire_cli.settings import MAX_DEPTH, Spec
+
+_SAMPLING_DEFAULTS = {"temperature": 0.8, "top_k": 20, "top_p": 0.95, "min_p": 0.0}
+_NO_PENALTIES = {"repeat_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+_PENALTY_WINDOW = Penalties().window
+
+# Each number's type and range. The penalties' bounds keep their float32 arithmetic finite.
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "max_tokens": (int, 1, math.inf),
+    "temperature": (float, 0, 2),
+    "top_k": (int, 0, math.inf),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "seed": (int, 0, math.inf),
+    "repeat_penalty": (float, 0.01, 100),
+    "presence_penalty": (float, -100, 100),
+    "frequency_penalty": (float, -100, 100),
+    "penalty_window": (int, 0, math.inf),
+    "mtp_k": (int, 1, MAX_DEPTH),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The flags of `hipfire run`, in snake case. None leaves a value to the environment or the model."""
+
+    system: str | None = None
+    raw: bool = False
+    think: bool | None = None
+    reasoning_effort: str | None = None
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repeat_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    penalty_window: int | None = None
+    spec: Spec | None = None
+    mtp_k: int | None = None
+    fixed_depth: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        for name, (kind, low, high) in _RANGES.items():
+            check_range(name, getattr(self, name), kind, low, high)
+        check_spec(self.spec)
+        if "" in self.stop:
+            raise UsageError("--stop cannot be empty.")
+        if self.raw and (self.system, self.think, self.reasoning_effort) != (None, None, None):
+            raise UsageError(
+                "--raw skips the chat template, so --system, --think and --reasoning-effort cannot apply."
+            )
+
+
+def check_range(name: str, value: object, kind: type, low: float, high: float = math.inf) -> None:
+    """None passes. `kind` is int or float."""
+    is_number = isinstance(value, (int, kind)) and not isinstance(value, bool)
+    if value is None or (is_number and isinstance(value, int | float) and low <= value <= high):
+        return
+    noun = "a whole number" if kind is int else "a number"
+    bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+    hint = " To set the number of threads, use --threads." if name == "temperature" else ""
+    raise UsageError(f"--{name.replace('_', '-')} must be {noun} {bounds}, not {value!r}.{hint}")
+
+
+def check_spec(spec: str | None) -> None:
+    if spec is not None and spec not in get_args(Spec):
+        raise UsageError(f"--spec must be one of {', '.join(get_args(Spec))}, not {spec!r}.")
+
+
+def with_defaults(options: Options, recommended: Mapping[str, float]) -> Options:
+    """Every sampler setting filled in. A model's recommended penalty is for sampled requests only."""
+    defaults: dict[str, Any] = {
+        **_SAMPLING_DEFAULTS,
+        **_NO_PENALTIES,
+        "penalty_window": _PENALTY_WINDOW,
+        **{name: value for name, value in recommended.items() if _in_range(name, value)},
+    }
+    if (defaults["temperature"] if options.temperature is None else options.temperature) == 0:
+        defaults |= _NO_PENALTIES
+    return replace(options, **{name: defaults[name] for name in defaults if getattr(options, name) is None})
+
+
+def _in_range(name: str, value: float) -> bool:
+    _, low, high = _RANGES[name]
+    return low <= value <= high
+
+
+def sampler_of(filled: Any) -> Sampler:
+    """`filled` is the result of `with_defaults`."""
+    penalties = Penalties(
+        filled.repeat_penalty, filled.presence_penalty, filled.frequency_penalty, filled.penalty_window
+    )
+    return Sampler(filled.temperature, filled.top_k, filled.top_p, filled.min_p, penalties)

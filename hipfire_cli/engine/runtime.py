@@ -1,0 +1,131 @@
+"""The parts of a loaded model, and how a prompt and its options become a request to them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from hipfire_cli.architectures.model import Model
+from hipfire_cli.backends.base import Backend
+from hipfire_cli.engine.options import Options, sampler_of, with_defaults
+from hipfire_cli.errors import ContextError, UsageError
+from hipfire_cli.sampling.candidates import POOL
+from hipfire_cli.sampling.sampler import Sampler
+from hipfire_cli.settings import Settings
+from hipfire_cli.speculation.cost_files import CostFile
+from hipfire_cli.speculation.speculator import Speculator, Strategy
+from hipfire_cli.text.chat_template import FALLBACK_NOTE, ChatTemplate, Message
+from hipfire_cli.text.reply import opens_reasoning
+from hipfire_cli.text.tokenizer import Tokenizer
+from hipfire_cli.weights.cards import file_sampling
+from hipfire_cli.weights.resolve import Reporter, Resolved
+
+
+@dataclass(frozen=True)
+class Request:
+    """`options` has every default filled in; `text` is the prompt after the chat template."""
+
+    text: str
+    ids: list[int]
+    options: Options
+    sampler: Sampler
+    strategy: Strategy
+
+
+@dataclass
+class Runtime:
+    source: Resolved
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    backend: Backend
+    speculator: Speculator
+    cost_file: CostFile
+    settings: Settings
+    reporter: Reporter
+    load_s: float
+    closed: bool = False
+    _claims: int = 0
+    _noted: set[str] = field(default_factory=set)
+
+    @property
+    def model(self) -> Model:
+        return self.speculator.model
+
+    @property
+    def device(self) -> str:
+        return f"{self.backend.kind} ({self.backend.name})"
+
+    def claim(self) -> int:
+        """The model holds one sequence, so whoever claims it ends the previous holder's."""
+        self._claims += 1
+        self.check_claim(self._claims)
+        return self._claims
+
+    def check_claim(self, claim: int) -> None:
+        if self.closed:
+            raise UsageError("This engine is closed.")
+        if claim != self._claims:
+            raise UsageError("This generation was abandoned when the engine began another request.")
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.backend.close()
+
+    def request(self, prompt: str | Sequence[Message], options: Options) -> Request:
+        text = self._render(prompt, options)
+        ids = self.tokenizer.encode(text)
+        if not ids:
+            raise UsageError("The prompt is empty.")
+        self.check_fit(len(ids))
+        options = self._fill(options, thinking=bool(options.think) or opens_reasoning(text))
+        sampler = sampler_of(options)
+        strategy = self.speculator.strategy(
+            options.spec or "auto", options.mtp_k, fixed=options.fixed_depth, sampled=sampler.temperature > 0
+        )
+        return Request(text, ids, options, sampler, strategy)
+
+    def check_fit(self, prompt_tokens: int) -> None:
+        if prompt_tokens >= self.model.context:
+            raise ContextError(
+                f"The prompt has {prompt_tokens} tokens, but the context holds {self.model.context}, "
+                "reply included. Shorten the prompt, or raise -c."
+            )
+
+    def _render(self, prompt: str | Sequence[Message], options: Options) -> str:
+        if options.raw:
+            if not isinstance(prompt, str):
+                raise UsageError("A raw prompt must be text, not messages.")
+            return prompt
+        messages: list[Message] = (
+            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
+        )
+        if not messages:
+            raise UsageError("There are no messages.")
+        if options.system is not None:
+            messages.insert(0, {"role": "system", "content": options.system})
+        if self.template.is_fallback:
+            self._note_once(FALLBACK_NOTE)
+        return self.template.render(
+            messages, enable_thinking=options.think, reasoning_effort=options.reasoning_effort
+        )
+
+    def _fill(self, options: Options, *, thinking: bool) -> Options:
+        """Flags beat the environment, which beats the card, then the file, then our own defaults."""
+        card = self.source.card
+        recommended = file_sampling(self.source.model.metadata)
+        options = with_defaults(
+            options, {**recommended, **(card.sampling_defaults(thinking) if card else {})}
+        )
+        if options.top_k and options.top_k > POOL:
+            self._note_once(f"A top-k above {POOL} is treated as {POOL}, the size of the candidate pool.")
+            options = replace(options, top_k=POOL)
+        return replace(
+            options,
+            max_tokens=options.max_tokens or (card.max_tokens if card else None),
+            spec=options.spec or self.settings.spec,
+            mtp_k=options.mtp_k or self.settings.mtp_k,
+        )
+
+    def _note_once(self, message: str) -> None:
+        if message not in self._noted:
+            self._noted.add(message)
+            self.reporter.note(message)

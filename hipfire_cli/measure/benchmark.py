@@ -1,0 +1,151 @@
+"""AR beside speculation: each case's median and range over fresh processes."""
+
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hipfire_cli.engine.loading import find_files
+from hipfire_cli.measure.cases import Case, Job, Sample, run_in_fresh_process
+from hipfire_cli.weights.reporter import Reporter
+
+
+@dataclass(frozen=True)
+class Spread:
+    median: float
+    min: float
+    max: float
+
+    @classmethod
+    def of(cls, values: Iterable[float]) -> "Spread":
+        ordered = sorted(values)
+        return cls(statistics.median(ordered), ordered[0], ordered[-1])
+
+
+@dataclass(frozen=True)
+class WindowTime:
+    """`predicted_ms` is the cost table's figure; the generic table has none."""
+
+    drafts: int
+    measured_ms: float
+    predicted_ms: float | None
+
+
+@dataclass(frozen=True)
+class Side:
+    """A case decoded one way. `gb_s` counts the weights of one token for each pass."""
+
+    mode: str
+    prefill_tok_s: Spread
+    decode_tok_s: Spread
+    gb_s: float
+    tokens_per_window: float
+    acceptance_by_depth: list[float]
+    retired_runs: int
+    windows: list[WindowTime]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`speedup` is over the pairs that shared a process. `same_ids` is for greedy cases on real verdicts."""
+
+    model: str
+    device: str
+    prompt: str
+    prompt_tokens: int
+    depth: int
+    sampling: str
+    synthetic: bool
+    cost_source: str
+    settings: dict[str, Any]
+    ar: Side
+    speculative: Side | None
+    speedup: Spread | None
+    same_ids: bool | None
+
+
+def benchmark(jobs: Sequence[Job], runs: int, reporter: Reporter) -> list[Comparison]:
+    """One job for each model. Models take turns within each run."""
+    said: set[str] = set()
+
+    def note_once(message: str) -> None:
+        if message not in said:
+            said.add(message)
+            reporter.note(message)
+
+    for job in jobs:  # Any download or mistake comes first, and under a progress bar.
+        find_files(job.draft, job.settings, Reporter(note_once, reporter.progress))
+    samples = _collect(jobs, runs, note_once, reporter.progress)
+    return [
+        _compare(job, case, [sample for sample in taken if sample.case == case])
+        for job, taken in zip(jobs, samples, strict=True)
+        for case in job.cases
+    ]
+
+
+def _collect(
+    jobs: Sequence[Job], runs: int, note: Callable[[str], None], progress: Callable[[str, int, int], None]
+) -> list[list[Sample]]:
+    samples: list[list[Sample]] = [[] for _ in jobs]
+    total = runs * sum(len(job.cases) * len(job.sides) for job in jobs)
+    progress("Benchmarking", 0, total)
+    for number in range(runs):
+        for job, taken in zip(jobs, samples, strict=True):
+            for sample in run_in_fresh_process(job, number, note):
+                taken.append(sample)
+                progress("Benchmarking", sum(map(len, samples)), total)
+    return samples
+
+
+def _compare(job: Job, case: Case, samples: list[Sample]) -> Comparison:
+    plain = [sample for sample in samples if not sample.speculative]
+    drafted = [sample for sample in samples if sample.speculative]
+    pairs = [(ours.result, ar.result) for ours, ar in zip(drafted, plain, strict=False)]
+    speedups = [ours.timings.decode_tok_s / ar.timings.decode_tok_s for ours, ar in pairs]
+    exact = pairs and case.sampling == "greedy" and not job.rates
+    result = (drafted or plain)[0].result
+    return Comparison(
+        model=result.model,
+        device=result.device,
+        prompt=case.prompt,
+        prompt_tokens=result.prompt_tokens,
+        depth=case.depth,
+        sampling=case.sampling,
+        synthetic=bool(job.rates),
+        cost_source=result.speculation.cost_source,
+        settings=result.settings,
+        ar=_side(plain),
+        speculative=_side(drafted) if drafted else None,
+        speedup=Spread.of(speedups) if speedups else None,
+        same_ids=all(ours.token_ids == ar.token_ids for ours, ar in pairs) if exact else None,
+    )
+
+
+def _side(samples: list[Sample]) -> Side:
+    results = [sample.result for sample in samples]
+    acceptances = _medians(dict(enumerate(result.speculation.acceptance_by_depth)) for result in results)
+    predicted = _medians(sample.predicted_ms for sample in samples)
+    return Side(
+        mode=results[0].speculation.mode,
+        prefill_tok_s=Spread.of(result.timings.prefill_tok_s for result in results),
+        decode_tok_s=Spread.of(result.timings.decode_tok_s for result in results),
+        gb_s=statistics.median(sample.gb_s for sample in samples),
+        tokens_per_window=statistics.median(
+            len(result.token_ids) / result.speculation.windows for result in results
+        ),
+        acceptance_by_depth=list(acceptances.values()),
+        retired_runs=sum(result.speculation.mtp_retired for result in results),
+        windows=[
+            WindowTime(depth, ms, predicted.get(depth))
+            for depth, ms in _medians(sample.window_ms for sample in samples).items()
+        ],
+    )
+
+
+def _medians(runs: Iterable[dict[int, float]]) -> dict[int, float]:
+    """For each depth, over the runs that reached it."""
+    by_depth: dict[int, list[float]] = {}
+    for run in runs:
+        for depth, value in run.items():
+            by_depth.setdefault(depth, []).append(value)
+    return {depth: statistics.median(by_depth[depth]) for depth in sorted(by_depth)}

@@ -1,0 +1,177 @@
+"""One run of a benchmark: a fresh process that loads a model and times each of its cases once."""
+
+import itertools
+import os
+import pickle
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from hipfire_cli.engine import Engine, Generation, Options, Result
+from hipfire_cli.engine.runtime import Request, Runtime
+from hipfire_cli.errors import ContextError, DeviceError, HipfireError, UsageError
+from hipfire_cli.measure.prompts import filler_text
+from hipfire_cli.measure.synthetic import SyntheticReferee, distinct_tokens
+from hipfire_cli.settings import Settings
+from hipfire_cli.speculation.window import Window
+
+# One more than 512, since the last token of a prompt is decoded, not prefilled.
+_SYNTHETIC_PROMPT_TOKENS = 513
+_WARM_UP_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Case:
+    prompt: str
+    depth: int
+    sampling: str
+
+
+@dataclass(frozen=True)
+class Job:
+    """`settings` holds the model, the device and the drafter. `rates` makes the verdicts synthetic."""
+
+    settings: Settings
+    context: int | None
+    threads: int | None
+    draft: str | None
+    options: Options
+    prompts: Mapping[str, str]
+    depths: tuple[int, ...]
+    samplings: tuple[str, ...]
+    rates: tuple[float, ...] = ()
+
+    @property
+    def cases(self) -> list[Case]:
+        return [
+            Case(prompt, depth, sampling)
+            for depth, prompt, sampling in itertools.product(self.depths, self.prompts, self.samplings)
+        ]
+
+    @property
+    def sides(self) -> tuple[bool, ...]:
+        """Whether each request of a case speculates."""
+        return (False,) if self.settings.spec == "off" else (False, True)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Window times go by depth, for the native drafter if there is one, else for n-grams."""
+
+    case: Case
+    speculative: bool
+    result: Result
+    gb_s: float
+    window_ms: dict[int, float]
+    predicted_ms: dict[int, float]
+
+
+def run_in_fresh_process(job: Job, number: int, note: Callable[[str], None]) -> Iterator[Sample]:
+    # Its own session keeps Ctrl-C from reaching it; it is stopped from here.
+    with subprocess.Popen(
+        [sys.executable, "-P", "-c", f"import {__name__} as cases; cases.serve()"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        start_new_session=True,
+    ) as process:
+        assert process.stdin and process.stdout
+        try:
+            pickle.dump((job, number), process.stdin)
+            process.stdin.close()
+            while (message := pickle.load(process.stdout)) is not None:
+                if isinstance(message, Exception):
+                    raise message
+                if isinstance(message, str):
+                    note(message)
+                else:
+                    yield message
+        except (EOFError, BrokenPipeError):
+            raise DeviceError(f"The benchmark's process died with status {process.wait()}.") from None
+        finally:
+            process.kill()
+
+
+def serve() -> None:
+    """The fresh process. It sends notes and samples, then None or the error that stopped it."""
+    channel = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # Whatever a driver prints must not get into the channel.
+
+    def send(message: object) -> None:
+        pickle.dump(message, channel)
+
+    job, number = pickle.load(sys.stdin.buffer)
+    try:
+        for sample in run_cases(job, number, send):
+            send(sample)
+        send(None)
+    except BrokenPipeError:
+        pass  # Nobody is waiting any more.
+    except (HipfireError, OSError, MemoryError) as error:
+        send(error)
+
+
+def run_cases(job: Job, number: int, note: Callable[[str], None]) -> Iterator[Sample]:
+    """AR and speculation take turns to go first, by the run's `number`, so that drift favours neither."""
+    with Engine(
+        context=job.context, threads=job.threads, draft=job.draft, settings=job.settings, note=note
+    ) as engine:
+        runtime = engine._runtime
+        sides = job.sides[::-1] if number % 2 else job.sides
+        requests = [(case, side, _request(runtime, job, case, side)) for case in job.cases for side in sides]
+        # A short request of each kind first, so that no case pays for a plan's first use.
+        for request in {(case.sampling, side): request for case, side, request in requests}.values():
+            options = replace(request.options, max_tokens=_WARM_UP_TOKENS)
+            ids = request.ids[-_SYNTHETIC_PROMPT_TOKENS:]
+            _time(runtime, job, replace(request, ids=ids, options=options))
+        for case, side, request in requests:
+            yield _sample(runtime, case, side, *_time(runtime, job, request))
+
+
+def _request(runtime: Runtime, job: Job, case: Case, speculative: bool) -> Request:
+    options = replace(job.options, ignore_eos=True, think=False, spec=None if speculative else "off")
+    if case.sampling == "greedy":
+        options = replace(options, temperature=0)
+    request = runtime.request(job.prompts[case.prompt], options)
+    if job.rates:
+        tokens = distinct_tokens(runtime.model.vocabulary, seed=1)
+        ids = list(itertools.islice(tokens, case.depth + _SYNTHETIC_PROMPT_TOKENS))
+    else:
+        filler = runtime.tokenizer.encode(filler_text()[: 8 * case.depth]) if case.depth else []
+        ids = [*itertools.islice(itertools.cycle(filler), case.depth), *request.ids]
+    if (needed := len(ids) + (options.max_tokens or 0)) > runtime.model.context:
+        raise ContextError(
+            f"The {case.prompt} case needs {needed} tokens, but the context holds {runtime.model.context}. "
+            "Lower --depth or -n, or raise -c."
+        )
+    if job.rates and speculative and not request.strategy.depth:
+        raise UsageError("--synthetic-acceptance needs an MTP head or a draft model to do the drafting.")
+    return replace(request, ids=ids)
+
+
+def _time(runtime: Runtime, job: Job, request: Request) -> tuple[Result, list[Window]]:
+    referee = None
+    if job.rates:
+        referee = SyntheticReferee(
+            request.sampler, job.rates, distinct_tokens(runtime.model.vocabulary, seed=2)
+        )
+    windows: list[Window] = []
+    return Generation(runtime, request, windows.append, referee).result(), windows
+
+
+def _sample(runtime: Runtime, case: Case, speculative: bool, result: Result, windows: list[Window]) -> Sample:
+    mode, table = result.speculation.mode, runtime.speculator.table
+    times = defaultdict(list)
+    for window in windows:
+        if window.source == ("ar" if mode == "off" else mode):
+            times[len(window.drafts)].append(window.ms)
+    window_ms = {depth: statistics.median(times[depth]) for depth in sorted(times)}
+    predicted_ms = {depth: table.window_ms(depth, free_drafts=mode == "ngram") for depth in window_ms}
+    passes_per_s = result.timings.decode_tok_s * len(windows) / len(result.token_ids)
+    gb_s = runtime.model.token_bytes * passes_per_s / 1e9
+    return Sample(
+        case, speculative, result, gb_s, window_ms, {} if table.source == "generic" else predicted_ms
+    )

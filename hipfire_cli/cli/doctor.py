@@ -1,0 +1,74 @@
+"""`hipfire doctor`: the machine's devices, and whether each one computes correctly."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from hipfire_cli.cli import flags
+from hipfire_cli.cli.terminal import print_json
+from hipfire_cli.measure.checkup import FEWEST_TOKENS, REFERENCE_TOKENS, Check, check_device
+from hipfire_cli.text.terminal import neutralise
+
+if TYPE_CHECKING:
+    from hipfire_cli.measure.system import System
+
+
+def doctor(
+    device: Annotated[str | None, Option(help="Test only cpu, hip, cuda, or a card such as hip:1.")] = None,
+    tokens: Annotated[
+        int, Option(min=FEWEST_TOKENS, max=REFERENCE_TOKENS, help="How much of the reference text to use.")
+    ] = REFERENCE_TOKENS,
+    timeout: Annotated[int, Option(min=1, max=86400, help="Seconds to wait for each device.")] = 600,
+    as_json: flags.Json = False,
+) -> None:
+    """List devices and runtimes, and test each device on the built-in model."""
+    from hipfire_cli.measure.system import describe
+
+    system = describe()
+    tested = system.usable(device)
+    if not as_json:
+        _print_system(system)
+    results = {}
+    for name in tested:
+        results[name] = check_device(name, tokens, timeout)
+        if not as_json:
+            _print_checks(name, results[name])
+    failed = [name for name, checks in results.items() if not all(check.passed for check in checks)]
+    failed += system.broken_runtimes if device is None else []
+    if as_json:
+        listed = {name: [asdict(check) for check in checks] for name, checks in results.items()}
+        print_json({**asdict(system), "checks": listed, "passed": not failed})
+    else:
+        print(f"\nFailed: {', '.join(failed)}." if failed else f"\nPassed: {', '.join(tested)}.", flush=True)
+    if failed:
+        raise Exit(1)
+
+
+def _print_section(title: str, rows: list[tuple[str, str]]) -> None:
+    """Plain text, so that it survives being pasted into a report."""
+    if rows:
+        width = max(len(label) for label, _ in rows)
+        print(
+            title, *(neutralise(f"  {label:{width}}  {text}") for label, text in rows), sep="\n", flush=True
+        )
+
+
+def _print_system(system: "System") -> None:
+    memory = f"{system.memory_bytes / 2**30:.1f} GiB"
+    _print_section(
+        "System", [*system.versions.items(), ("kernels", ", ".join(system.kernels)), ("memory", memory)]
+    )
+    _print_section("\nEnvironment", [*system.environment.items()])
+    _print_section("\nRuntimes", [*system.runtimes.items()])
+    devices = []
+    for found in system.devices:
+        size = f"{found.memory_bytes / 2**30:.1f} GiB{' shared with the host' * found.integrated}"
+        devices.append((found.id, found.problem or f"{found.name}, {found.target}, {size}"))
+    _print_section("\nDevices", devices)
+    _print_section("\nAdvice", [("-", advice) for advice in system.advice])
+
+
+def _print_checks(device: str, checks: list[Check]) -> None:
+    rows = [(f"{'ok' if check.passed else 'FAILED':6}  {check.name}", check.detail) for check in checks]
+    _print_section(f"\nThe built-in model on {device}", rows)

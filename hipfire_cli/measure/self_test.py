@@ -1,0 +1,109 @@
+"""Runs the built-in model on one device, against its reference and against itself.
+
+`python -m hipfire_cli.measure.self_test DEVICE TOKENS` prints a line of JSON for each check.
+"""
+
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from hipfire_cli.architectures.model import MAX_ROWS, Model
+from hipfire_cli.engine import Engine, Options
+from hipfire_cli.errors import HipfireError
+from hipfire_cli.measure.checkup import Check
+from hipfire_cli.measure.scoring import score
+from hipfire_cli.settings import Settings
+from hipfire_cli.weights.cards import MODELS_FOLDER
+
+MODEL = "flash-next:tiny"
+REFERENCE = MODELS_FOLDER / "flash-next-tiny.golden.npz"
+CONTEXT = 1024
+# The mean of sum(p * |difference in log p|): over all positions, and over the first EARLY.
+LIMITS = {"trunk": (0.040, 0.030), "mtp": (0.055, 0.025)}
+EARLY = 128
+PROMPT = "Write close: Close the file."
+REFERENCE_TOKENS_PER_REPLY_TOKEN = 16
+
+
+def checks(device: str, tokens: int) -> Iterator[Check]:
+    """Of the user's settings only HIPFIRE_GRAPHS applies, as the limits are for the defaults."""
+    notes: list[str] = []
+    settings = Settings(graphs=Settings.from_environment().graphs)
+    with np.load(REFERENCE) as stored:
+        reference = dict(stored)
+    ids = reference["ids"][:tokens].tolist()
+    with Engine(
+        MODEL, device=device, context=CONTEXT, spec="mtp", settings=settings, note=notes.append
+    ) as engine:
+        yield Check("load", True, " ".join(notes) or engine.device)
+        for name, part, rows in (
+            ("prefill", "trunk", None),
+            ("decode", "trunk", MAX_ROWS),
+            ("MTP head", "mtp", None),
+        ):
+            with tempfile.TemporaryDirectory() as folder:
+                score(engine, ids, rows=rows, head=part == "mtp", logits=Path(folder, "logits.npy"))
+                logits = np.load(Path(folder, "logits.npy"))
+            yield accuracy(
+                name, logits, reference[f"{part}_ids"], reference[f"{part}_logprobs"], LIMITS[part]
+            )
+        yield row_exactness(engine._runtime.model, ids)
+        yield _speculation(engine, max(len(ids) // REFERENCE_TOKENS_PER_REPLY_TOKEN, 3))
+
+
+def accuracy(
+    name: str, logits: np.ndarray, top_ids: np.ndarray, top_logprobs: np.ndarray, limits: tuple[float, float]
+) -> Check:
+    shifted = logits.astype(np.float64) - logits.max(1, keepdims=True)
+    logprobs = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+    found, expected = np.take_along_axis(logprobs, top_ids[: len(logits)], 1), top_logprobs[: len(logits)]
+    errors = (np.exp(expected) * np.abs(found - expected)).sum(1)
+    spans = {len(errors): limits[0], min(EARLY, len(errors)): limits[1]}
+    measured = [(errors[:count].mean(), count, limit) for count, limit in spans.items()]
+    detail = ", ".join(f"{error:.4f} over {count} tokens (limit {limit})" for error, count, limit in measured)
+    return Check(name, all(error <= limit for error, _, limit in measured), f"error {detail}")
+
+
+def row_exactness(model: Model, ids: list[int]) -> Check:
+    """A card's matrix unit must not let one row's sums depend on the rows beside it."""
+    prompt, rows = ids[:-MAX_ROWS], ids[-MAX_ROWS:]
+    model.reset()
+    for start in range(0, len(prompt), model.chunk_rows):
+        model.prefill(prompt[start : start + model.chunk_rows])
+    together = {count: model.logits(rows[:count]).tobytes() for count in range(2, MAX_ROWS + 1)}
+    alone = b""
+    for token in rows:
+        alone += model.logits([token]).tobytes()
+        model.commit(1)
+    if differing := [str(count) for count, logits in together.items() if not alone.startswith(logits)]:
+        return Check("rows", False, f"passes of {', '.join(differing)} rows differ from passes of one")
+    return Check("rows", True, f"passes of 2 to {MAX_ROWS} rows equal passes of one, byte for byte")
+
+
+def _speculation(engine: Engine, tokens: int) -> Check:
+    plain, drafted = (
+        engine.generate(PROMPT, options).result()
+        for options in (
+            Options(think=False, temperature=0, max_tokens=tokens, spec="off"),
+            Options(think=False, temperature=0, max_tokens=tokens, spec="mtp", fixed_depth=True),
+        )
+    )
+    same, counts = plain.token_ids == drafted.token_ids, drafted.speculation
+    verdict = "equal" if same else "differ from"
+    kept = f"{counts.accepted} of {counts.drafted} drafts kept"
+    return Check(
+        "speculation", same, f"{len(drafted.token_ids)} greedy ids {verdict} plain decoding's; {kept}"
+    )
+
+
+if __name__ == "__main__":
+    try:
+        for check in checks(sys.argv[1], int(sys.argv[2])):
+            print(json.dumps(asdict(check)), flush=True)
+    except HipfireError as error:
+        sys.exit(str(error))

@@ -14,6 +14,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -23,6 +24,10 @@ SOURCES = ROOT / "kernels"
 OUTPUT = ROOT / "hipfire_cli" / "_kernels"
 
 AMD_TARGETS = ["gfx1151", "gfx1201", "gfx1100"]
+# Built for a release, on request, or when this machine has the chip.
+OTHER_AMD_TARGETS = ["gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1152", "gfx1153", "gfx1200"]
+ALL_TARGETS = ["cpu", "ptx", *AMD_TARGETS, *OTHER_AMD_TARGETS]
+AMD_DEVICES = Path("/sys/class/kfd/kfd/topology/nodes")
 CPU_MODELS = {
     "x86_64": {
         "portable": "x86_64",
@@ -57,12 +62,19 @@ class Job:
             digest.update(path.read_bytes())
         return digest.hexdigest()
 
+    @property
+    def stamp(self) -> Path:
+        return self.folder / f"{self.name}.stamp"
+
+    def is_current(self) -> bool:
+        present = all((self.folder / product).exists() for product in self.products)
+        return present and self.stamp.exists() and self.stamp.read_text() == self.fingerprint()
+
     def run(self) -> bool:
         """Build if stale, and say whether it was."""
-        stamp, fingerprint = self.folder / f"{self.name}.stamp", self.fingerprint()
-        present = all((self.folder / product).exists() for product in self.products)
-        if present and stamp.exists() and stamp.read_text() == fingerprint:
+        if self.is_current():
             return False
+        fingerprint = self.fingerprint()
         self.folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.folder) as work:
             for command in self.commands:
@@ -71,7 +83,7 @@ class Job:
                     raise BuildError(f"{self.folder.name}/{self.name} did not compile:\n{done.stderr}")
             for product in self.products:
                 Path(work, product).replace(self.folder / product)
-        stamp.write_text(fingerprint)
+        self.stamp.write_text(fingerprint)
         return True
 
 
@@ -123,7 +135,21 @@ def host_machine() -> str:
     return machine
 
 
+def everyday_targets(devices: Path = AMD_DEVICES) -> list[str]:
+    """The usual targets and this machine's own AMD chips, which the driver numbers: 110501 is gfx1151."""
+    present = set()
+    for properties in devices.glob("*/properties"):
+        with suppress(OSError):  # a container may see a device that it may not read
+            for major, minor, step in re.findall(
+                r"gfx_target_version (\d+)(\d\d)(\d\d)", properties.read_text()
+            ):
+                present.add(f"gfx{major}{int(minor):x}{int(step):x}")
+    return [target for target in ALL_TARGETS if target in present or target not in OTHER_AMD_TARGETS]
+
+
 def jobs_for(target: str, output: Path) -> list[Job]:
+    if target not in ALL_TARGETS:
+        raise BuildError(f"unknown target {target}: use all, or any of {', '.join(ALL_TARGETS)}")
     gpu_sources = sorted((SOURCES / "gpu").glob("*.hip"))
     if target == "cpu":
         return [cpu_job(level, host_machine(), output) for level in CPU_MODELS[host_machine()]]
@@ -132,9 +158,9 @@ def jobs_for(target: str, output: Path) -> list[Job]:
     return [amd_job(source, target, output) for source in gpu_sources]
 
 
-def build(targets: Sequence[str] = ("cpu", "ptx", *AMD_TARGETS), output: Path = OUTPUT) -> int:
+def build(targets: Sequence[str] = (), output: Path = OUTPUT) -> int:
     """Returns how many products were compiled."""
-    jobs = [job for target in targets for job in jobs_for(target, output)]
+    jobs = [job for target in targets or everyday_targets() for job in jobs_for(target, output)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         compiled = sum(pool.map(Job.run, jobs))
     # A renamed source must not leave its old kernels behind to be loaded.
@@ -143,15 +169,20 @@ def build(targets: Sequence[str] = ("cpu", "ptx", *AMD_TARGETS), output: Path = 
         for path in folder.iterdir():
             if path.is_file() and (folder, path.stem) not in names:
                 path.unlink()
+    # Nor may a target that was once built on request stay behind with older arguments.
+    for target in OTHER_AMD_TARGETS:
+        if (output / target).exists() and not all(job.is_current() for job in jobs_for(target, output)):
+            shutil.rmtree(output / target)
     shutil.copyfile(SOURCES / "arguments.h", output / "arguments.h")
     return compiled
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("targets", nargs="*", default=["cpu", "ptx", *AMD_TARGETS])
+    parser.add_argument("targets", nargs="*", help=f"all, or any of {', '.join(ALL_TARGETS)}")
+    targets = parser.parse_args().targets
     try:
-        compiled = build(parser.parse_args().targets)
+        compiled = build(ALL_TARGETS if "all" in targets else targets)
     except BuildError as error:
         sys.exit(str(error))
     if compiled:

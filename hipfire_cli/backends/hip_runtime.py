@@ -16,7 +16,7 @@ from hipfire_cli.errors import DeviceError
 KERNEL_DRIVER = Path("/dev/kfd")
 # Newest first. Runtimes before 6 lack the device properties that hip-python asks for.
 VERSIONED_NAMES = ("libamdhip64.so.7", "libamdhip64.so.6")
-RDNA3_OR_4 = re.compile(r"gfx(110|115|120)\d")
+RDNA3_OR_4 = re.compile(r"gfx(110[0-3]|115[0-3]|120[01])")
 REMEDIES = {
     "hipErrorOutOfMemory": "use a smaller model or context, or close other programs that use the GPU",
     "hipErrorNoBinaryForGpu": "unset HSA_OVERRIDE_GFX_VERSION, or update ROCm",

@@ -51,11 +51,12 @@ def test_the_best_supported_card_is_chosen(rows, chosen):
     [
         ((RDNA2,), None, r"6900 XT \(gfx1030\) is not supported: the kernels need RDNA3 or RDNA4"),
         ((R9700, RDNA2), 1, "is not supported"),
-        ((("Future", "gfx1209", GIB, 1, False),), None, "no kernels for Future .*build_kernels.py gfx1209"),
+        ((("RX 7600", "gfx1102", GIB, 1, False),), None, "no kernels for RX 7600 .*build_kernels.py gfx1102"),
         ((R9700,), 1, r"no device hip:1, only hip:0 \(Radeon AI PRO R9700\)"),
     ],
 )
-def test_a_card_that_cannot_be_used_is_named(rows, index, message):
+def test_a_card_that_cannot_be_used_is_named(monkeypatch, rows, index, message):
+    monkeypatch.setattr("hipfire_cli.backends.hip_runtime.built_targets", lambda: ["gfx1201"])
     with pytest.raises(DeviceError, match=message):
         choose_card(cards(*rows), index)
 

@@ -2,15 +2,15 @@
 
 import re
 import shutil
-import subprocess
-import sys
 
 import pytest
 
+from scripts.build_kernels import OTHER_AMD_TARGETS, amd_job
 from tests.amd.test_code_objects import kernels
 from tests.emulator.stand_in import ROOT, Card, Machine
 
 PYTEST = ("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
+SMOKE = ("tests/ops", "-k", "hip and (test_norm or test_segments)")
 NORM = ("tests/ops", "-k", "hip and test_norm")
 LAYOUT = ("tests/amd/test_code_objects.py", "-k", "lays_out_every_field")
 
@@ -23,7 +23,7 @@ def assert_all_passed(outcome):
 
 @pytest.mark.parametrize("target", ["gfx1151", "gfx1201", "gfx1100"])
 def test_smoke(emulate, target):
-    outcome = emulate(target, *PYTEST, "tests/ops", "-k", "hip and (test_norm or test_segments)")
+    outcome = emulate(target, *PYTEST, *SMOKE)
     assert_all_passed(outcome)
     assert {"norm", "linear_decode", "linear_prefill"} <= set(outcome.all("kernel"))
 
@@ -39,24 +39,36 @@ def test_every_kernel_matches_its_definition(emulate, target, schedule):
 
 
 @pytest.fixture
-def planted(tmp_path):
-    """Makes a copy of the project with one edit, and its norm kernels built afresh."""
-
-    def plant(target, path, pattern, replacement):
-        others = {"gfx1100", "gfx1151", "gfx1201"} - {target}
-        for folder in ("hipfire_cli", "kernels", "scripts", "tests"):
-            shutil.copytree(
-                ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__", *others)
-            )
-        shutil.copy(ROOT / "pyproject.toml", tmp_path)
-        edited, count = re.subn(pattern, replacement, (tmp_path / path).read_text(), count=1)
-        assert count, f"{path} has changed: plant this fault another way"
-        (tmp_path / path).write_text(edited)
-        job = f"amd_job(SOURCES / 'gpu/norm.hip', '{target}', OUTPUT).run()"
-        subprocess.run(
-            [sys.executable, "-c", f"from scripts.build_kernels import *; {job}"], cwd=tmp_path, check=True
+def project(tmp_path):
+    """A copy of the project without its GPU kernels."""
+    for folder in ("hipfire_cli", "kernels", "scripts", "tests"):
+        shutil.copytree(
+            ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__", "gfx*", "ptx")
         )
-        return tmp_path
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    return tmp_path
+
+
+def compile_in(project, target, *families):
+    for family in families:
+        amd_job(project / f"kernels/gpu/{family}.hip", target, project / "hipfire_cli/_kernels").run()
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("target", OTHER_AMD_TARGETS)
+def test_smoke_on_the_other_chips(emulate, project, target):
+    compile_in(project, target, "norm", "linear", "movement")
+    assert_all_passed(emulate(target, *PYTEST, *SMOKE, root=project))
+
+
+@pytest.fixture
+def planted(project):
+    def plant(target, path, pattern, replacement):
+        edited, count = re.subn(pattern, replacement, (project / path).read_text(), count=1)
+        assert count, f"{path} has changed: plant this fault another way"
+        (project / path).write_text(edited)
+        compile_in(project, target, "norm")
+        return project
 
     return plant
 

@@ -41,6 +41,7 @@ def require(condition, error="hipErrorInvalidValue"):
 class Module:
     code: CodeObject
     listing: str
+    functions: list[int]
 
 
 def listing_of(code):
@@ -83,6 +84,7 @@ class Runtime:
     def create(self, output, made):
         self.objects[handle := next(self.handles)] = made
         put(output, ctypes.c_void_p, handle)
+        return handle
 
     def find(self, handle, kind):
         require(isinstance(self.objects.get(handle), kind), "hipErrorInvalidHandle")
@@ -223,14 +225,17 @@ class Runtime:
         require(ctypes.string_at(image, len(MAGIC)) == MAGIC, "hipErrorInvalidImage")
         code = CodeObject.at(image)
         require(code.target == self.card.target.partition(":")[0], "hipErrorNoBinaryForGpu")
-        self.create(output, Module(code, listing_of(code)))
+        self.create(output, Module(code, listing_of(code), []))
 
     def hipModuleGetFunction(self, output, module, name):
         module, name = self.find(module, Module), ctypes.string_at(name).decode()
         require(name in module.code.kernels, "hipErrorNotFound")
-        self.create(output, Program(module.code.kernels[name], module.code.target, module.listing))
+        program = Program(module.code.kernels[name], module.code.target, module.listing)
+        module.functions.append(self.create(output, program))
 
     def hipModuleUnload(self, module):
+        for function in self.find(module, Module).functions:
+            self.destroy(function, Program)
         self.destroy(module, Module)
 
     def hipModuleLaunchKernel(self, function, *rest):

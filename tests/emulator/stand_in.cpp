@@ -23,7 +23,8 @@ static int forward(const char* name, Arguments... arguments) {
   const char format[] = {'s', ((void)arguments, 'K')..., 0};
   int lock = PyGILState_Ensure();
   PyObject* runtime = PyImport_ImportModule("tests.emulator.runtime");
-  PyObject* result = runtime ? PyObject_CallMethod(runtime, "call", format, name, (u64)arguments...) : nullptr;
+  PyObject* result =
+      runtime ? PyObject_CallMethod(runtime, "call", format, name, (u64)arguments...) : nullptr;
   int error = result ? PyLong_AsLong(result) : UNKNOWN_ERROR;
   if (!result) PyErr_Print();
   Py_DecRef(result);
@@ -32,7 +33,10 @@ static int forward(const char* name, Arguments... arguments) {
   return error;
 }
 
-#define FORWARD(...) { return forward(__func__ __VA_OPT__(, ) __VA_ARGS__); }
+#define FORWARD(...)                                     \
+  {                                                      \
+    return forward(__func__ __VA_OPT__(, ) __VA_ARGS__); \
+  }
 
 // clang-format off
 extern "C" {

@@ -1,0 +1,131 @@
+"""The real command line on an emulated card, eagerly and by graph."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+from tests.emulator.stand_in import Card, Machine
+from tests.support import accuracy
+from tests.support.random_models import write_flash_next
+
+pytestmark = pytest.mark.emulated
+
+HIPFIRE = ("-m", "hipfire_cli")
+GREEDY = ("-t", "0", "-c", "64", "--ignore-eos", "--json")
+PROMPT = "def close(self): return"
+REPLY_TOKENS = 5
+SCORED_TOKENS = 24
+SPARSE_BUDGET = 16  # below the prompt's length and the scored text's, so that the indexer has to choose
+
+both_targets = pytest.mark.parametrize("target", ["gfx1151", "gfx1201"])
+both_ways = pytest.mark.parametrize("graphs", ["0", "1"], ids=["eager", "graph"])
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    layers = {"layers": 2, "attention_interval": 2, "indexer_budget": SPARSE_BUDGET}
+    sizes = {"hidden": 64, "streams": 2, "delta_key_heads": 1, "delta_value_heads": 2, "delta_head_size": 64}
+    return write_flash_next(tmp_path_factory.mktemp("model") / "small.gguf", **layers, **sizes)
+
+
+@pytest.fixture(scope="module")
+def generate(emulate, model):
+    def run(machine, *flags, **environment):
+        request = ("run", PROMPT, "--raw", "-m", model, "-n", REPLY_TOKENS, *GREEDY, "--device", "hip")
+        return emulate(machine, *HIPFIRE, *request, *flags, **environment)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def plain_ids(generate):
+    return cache(lambda target: generate(target, "--spec", "off", HIPFIRE_GRAPHS="0").json()["token_ids"])
+
+
+@pytest.fixture(scope="module")
+def logits(emulate, model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("logits")
+    np.save(folder / "ids.npy", np.random.default_rng(0).integers(0, 256, SCORED_TOKENS))
+
+    @cache
+    def score(device, *flags, target="gfx1151", graphs="1"):
+        request = (
+            "score",
+            "-m",
+            model,
+            "-c",
+            "64",
+            "--ids",
+            folder / "ids.npy",
+            "--logits",
+            folder / "out.npy",
+        )
+        outcome = emulate(
+            target, *HIPFIRE, *request, "--device", device, "--json", *flags, HIPFIRE_GRAPHS=graphs
+        )
+        assert outcome.json()["device"].startswith(device)
+        return np.load(folder / "out.npy")
+
+    return score
+
+
+@both_targets
+@both_ways
+def test_greedy_mtp_rolls_back_and_gives_the_ids_of_plain_decoding(generate, plain_ids, target, graphs):
+    outcome = generate(target, "--spec", "mtp", "--fixed-depth", HIPFIRE_GRAPHS=graphs)
+    result = outcome.json()
+    assert result["prompt_tokens"] > SPARSE_BUDGET
+    assert result["speculation"]["accepted"] < result["speculation"]["drafted"]
+    assert result["token_ids"] == plain_ids(target) and len(set(plain_ids(target))) > 1
+    assert {"linear_prefill", "head_input", "rescore", "index_select"} <= set(outcome.all("kernel"))
+    assert ("hipGraphLaunch" in outcome.all("call")) == (graphs == "1")
+    assert "replay" not in outcome.stderr
+    assert not any(outcome.all("pageable"))
+
+
+@both_targets
+@pytest.mark.parametrize(
+    ("part", "flags"),
+    [("trunk", ()), ("trunk", ("--rows", "4")), ("mtp", ("--head",)), ("mtp", ("--head", "--rows", "4"))],
+    ids=["prefill", "decode", "head prefill", "head decode"],
+)
+def test_logits_match_the_cpu_s(logits, target, part, flags):
+    error = accuracy.logit_error(logits("hip", *flags, target=target, graphs="0"), logits("cpu", *flags))
+    assert error <= min(accuracy.LIMITS[part])
+
+
+@both_targets
+def test_graphs_and_other_row_counts_give_the_same_bytes(logits, target):
+    eager = logits("hip", "--rows", "4", target=target, graphs="0")
+    assert logits("hip", "--rows", "7", target=target, graphs="1").tobytes() == eager.tobytes()
+
+
+@both_targets
+def test_the_built_in_model_keeps_part_of_a_window_as_the_cpu_does(emulate, target):
+    request = (
+        "run",
+        "Write close: Close the file.",
+        "-m",
+        "flash-next:tiny",
+        "--no-think",
+        "-n",
+        "8",
+        *GREEDY,
+    )
+    plain = emulate(target, *HIPFIRE, *request, "--device", "cpu", "--spec", "off").json()
+    drafted = emulate(target, *HIPFIRE, *request, "--device", "hip", "--fixed-depth").json()
+    assert drafted["token_ids"] == plain["token_ids"]
+    first, *_, last = drafted["speculation"]["acceptance_by_depth"]
+    assert first > last > 0
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [{"broken_graphs": True}, {"failures": {"hipGraphInstantiateWithFlags": "hipErrorNotSupported"}}],
+    ids=["wrong replay", "no graphs"],
+)
+def test_a_runtime_with_bad_graphs_gets_a_warning_and_eager_launches(generate, plain_ids, fault):
+    outcome = generate(Machine([Card("gfx1201")], **fault), "--spec", "off")
+    assert outcome.json()["token_ids"] == plain_ids("gfx1201")
+    assert outcome.stderr.count("does not replay graphs correctly") == 1

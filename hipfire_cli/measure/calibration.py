@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from hipfire_cli.engine import Engine, Options
 from hipfire_cli.engine.runtime import Runtime
@@ -18,10 +18,13 @@ from hipfire_cli.speculation.window import Window
 
 _DEPTHS = range(MAX_DEPTH + 1)
 _PROMPT_TOKENS = 96
-# A round times each depth once, so that a slow spell of the machine falls on all of them alike.
-_LEAST_ROUNDS, _MOST_ROUNDS = 5, 15
+# A round visits every depth, so that a slow spell of the machine falls on all of them alike. The first
+# window of a visit is not counted: it still pays for the depth before it.
+_VISIT = 3
+_ROUND_TOKENS = _VISIT * sum(depth + 1 for depth in _DEPTHS)
+_LEAST_ROUNDS, _MOST_ROUNDS = 3, 12
 _ENOUGH_S = 5.0
-_CONTEXT_NEEDED = _PROMPT_TOKENS + _MOST_ROUNDS * sum(depth + 1 for depth in _DEPTHS)
+_CONTEXT_NEEDED = _PROMPT_TOKENS + _LEAST_ROUNDS * _ROUND_TOKENS
 # What a pass and a draft cost depends a little on how much the window before it kept.
 _TYPICAL_ACCEPTANCE = [0.75**depth for depth in _DEPTHS[1:]]
 
@@ -32,9 +35,9 @@ class _EveryDepth:
     retirement = None
 
     def __init__(self, *, ngram: bool) -> None:
-        self._choices = itertools.cycle(Choice(depth, ngram) for depth in _DEPTHS)
+        self._choices = itertools.cycle(Choice(depth, ngram) for depth in _DEPTHS for _ in range(_VISIT))
 
-    def choose(self, room: int, guessed: int) -> Choice:
+    def choose(self, room: int, guess: Sequence[int]) -> Choice:
         return next(self._choices)
 
     def record(self, window: Window) -> None:
@@ -87,13 +90,15 @@ def _timed_windows(runtime: Runtime, progress: Callable[[int, int], None] | None
 
     prompt = list(itertools.islice(tokens, _PROMPT_TOKENS))
     loop.prefill(prompt)
-    stream = loop.decode(prompt, _CONTEXT_NEEDED - _PROMPT_TOKENS)
+    most = min(_MOST_ROUNDS, (runtime.model.context - _PROMPT_TOKENS) // _ROUND_TOKENS)
+    stream = loop.decode(prompt, most * _ROUND_TOKENS)
     windows: list[Window] = []
     started = time.perf_counter()
-    for rounds in range(1, _MOST_ROUNDS + 1):
-        windows += itertools.islice(stream, len(_DEPTHS))
+    for rounds in range(1, most + 1):
+        for _ in _DEPTHS:
+            windows += itertools.islice(stream, 1, _VISIT)
         affordable = int(_ENOUGH_S * rounds / (time.perf_counter() - started))
-        planned = max(min(affordable, _MOST_ROUNDS), _LEAST_ROUNDS, rounds)
+        planned = max(min(affordable, most), _LEAST_ROUNDS, rounds)
         if progress:
             progress(rounds, planned)
         if rounds == planned:

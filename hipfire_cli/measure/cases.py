@@ -21,6 +21,8 @@ from hipfire_cli.speculation.window import Window
 # One more than 512, since the last token of a prompt is decoded, not prefilled.
 _SYNTHETIC_PROMPT_TOKENS = 513
 _WARM_UP_TOKENS = 8
+_CHARACTERS_A_TOKEN = 8  # at most, in ordinary text
+_FEWEST_WINDOWS = 3  # of one depth, for their time to be worth reporting
 
 
 @dataclass(frozen=True)
@@ -136,19 +138,21 @@ def _request(runtime: Runtime, job: Job, case: Case, speculative: bool) -> Reque
     if case.sampling == "greedy":
         options = replace(options, temperature=0)
     request = runtime.request(job.prompts[case.prompt], options)
-    if job.rates:
-        tokens = distinct_tokens(runtime.model.vocabulary, seed=1)
-        ids = list(itertools.islice(tokens, case.depth + _SYNTHETIC_PROMPT_TOKENS))
-    else:
-        filler = runtime.tokenizer.encode(filler_text()[: 8 * case.depth]) if case.depth else []
-        ids = [*itertools.islice(itertools.cycle(filler), case.depth), *request.ids]
-    if (needed := len(ids) + (options.max_tokens or 0)) > runtime.model.context:
+    prompt_tokens = case.depth + (_SYNTHETIC_PROMPT_TOKENS if job.rates else len(request.ids))
+    if (needed := prompt_tokens + (options.max_tokens or 0)) > runtime.model.context:
         raise ContextError(
             f"The {case.prompt} case needs {needed} tokens, but the context holds {runtime.model.context}. "
             "Lower --depth or -n, or raise -c."
         )
-    if job.rates and speculative and not request.strategy.depth:
+    if job.rates and job.settings.spec != "off" and not runtime.speculator.drafter:
         raise UsageError("--synthetic-acceptance needs an MTP head or a draft model to do the drafting.")
+    if job.rates:
+        ids = list(itertools.islice(distinct_tokens(runtime.model.vocabulary, seed=1), prompt_tokens))
+    else:
+        filler = (
+            runtime.tokenizer.encode(filler_text()[: _CHARACTERS_A_TOKEN * case.depth]) if case.depth else []
+        )
+        ids = [*itertools.islice(itertools.cycle(filler), case.depth), *request.ids]
     return replace(request, ids=ids)
 
 
@@ -168,7 +172,9 @@ def _sample(runtime: Runtime, case: Case, speculative: bool, result: Result, win
     for window in windows:
         if window.source == ("ar" if mode == "off" else mode):
             times[len(window.drafts)].append(window.ms)
-    window_ms = {depth: statistics.median(times[depth]) for depth in sorted(times)}
+    window_ms = {
+        depth: statistics.median(ms) for depth, ms in sorted(times.items()) if len(ms) >= _FEWEST_WINDOWS
+    }
     predicted_ms = {depth: table.window_ms(depth, free_drafts=mode == "ngram") for depth in window_ms}
     passes_per_s = result.timings.decode_tok_s * len(windows) / len(result.token_ids)
     gb_s = runtime.model.token_bytes * passes_per_s / 1e9

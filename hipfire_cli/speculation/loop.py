@@ -66,7 +66,7 @@ class Loop:
 
     def _draft(self, tokens: list[int], fresh: int, room: int) -> tuple[Source, list[Draft]]:
         guess = self.pool.propose(tokens) if self.pool else []
-        choice = self.policy.choose(room, len(guess))
+        choice = self.policy.choose(room, guess)
         if self.drafter and not self.policy.retirement:
             if choice.depth and not choice.ngram:
                 return self.drafter.source, self.drafter.draft(tokens, fresh, choice.depth, self.referee)

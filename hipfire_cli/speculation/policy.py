@@ -1,6 +1,7 @@
 """Who drafts the next window, and how deep. Pure: times arrive inside the windows that are recorded."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from hipfire_cli.speculation.chooser import Acceptance, best_depth
@@ -21,8 +22,8 @@ class Policy(Protocol):
     def retirement(self) -> str | None:
         """Why the native drafter gets no more work in this request, if so."""
 
-    def choose(self, room: int, guessed: int) -> Choice:
-        """`room` is how many drafts the request can still use; `guessed`, how many the pool offers."""
+    def choose(self, room: int, guess: Sequence[int]) -> Choice:
+        """`room` is how many drafts the request can still use; `guess` is what the pool offers."""
 
     def record(self, window: Window) -> None: ...
 
@@ -35,8 +36,8 @@ class FixedPolicy:
     def __init__(self, depth: int) -> None:
         self._depth = depth
 
-    def choose(self, room: int, guessed: int) -> Choice:
-        return Choice(min(self._depth or guessed, room), ngram=not self._depth)
+    def choose(self, room: int, guess: Sequence[int]) -> Choice:
+        return Choice(min(self._depth or len(guess), room), ngram=not self._depth)
 
     def record(self, window: Window) -> None:
         """There is nothing to learn."""
@@ -53,16 +54,18 @@ class PricedPolicy:
         self._opens_with_ar = floor
         self._native = Acceptance()
         self._ngram = Acceptance()
+        self._guess: Sequence[int] = ()
 
     @property
     def retirement(self) -> str | None:
         return self._floor.retirement if self._floor else None
 
-    def choose(self, room: int, guessed: int) -> Choice:
+    def choose(self, room: int, guess: Sequence[int]) -> Choice:
+        self._guess = guess
         if self._opens_with_ar or self._prices.ar_timing_due:
             return Choice(0)
         depth, rate = self._native_window(room)
-        guessed = min(guessed, room)
+        guessed = min(len(guess), room)
         if guessed >= self._ngram_min and not (self._floor and self._floor.probing):
             expected = self._ngram.expected_tokens(guessed)
             ngram_depth, ngram_rate = best_depth(expected, self._prices.costs(ngram=True), self._ngram_min)
@@ -81,11 +84,13 @@ class PricedPolicy:
     def record(self, window: Window) -> None:
         self._opens_with_ar = False
         cost = self._prices.charge(window)
-        counts, native = (len(window.drafts), window.accepted), window.source not in ("ar", "ngram")
-        self._ngram.record(*(counts if window.source == "ngram" else (0, 0)))
+        # Whoever drafted, the emitted tokens show how the pool's guess would have fared.
+        right = [ours == true for ours, true in zip(self._guess, window.emitted, strict=False)]
+        self._ngram.record(len(right), [*right, False].index(False))
         if not self._deepest or self.retirement:
             return
-        self._native.record(*(counts if native else (0, 0)))
+        native = window.source not in ("ar", "ngram")
+        self._native.record(*((len(window.drafts), window.accepted) if native else (0, 0)))
         if self._floor and math.isnan(cost):
             self._floor.reject_timing()
         elif self._floor and native:

@@ -1,7 +1,6 @@
 """The cost of a window in AR steps: from the table alone, or from the table corrected by the clock."""
 
 import math
-import statistics
 from collections import deque
 
 from hipfire_cli.speculation.costs import CostTable
@@ -25,11 +24,15 @@ class ArTimings:
         return len(self._latest)
 
     def steady(self, position: int, ms: float) -> float:
-        """Remembers this timing, and returns the median of those at a similar depth."""
+        """Remembers this timing, and returns the lower quartile of those at a similar depth.
+
+        Noise only ever adds time, and too slow an AR step would excuse a drafter that does not pay.
+        """
         if 0 < ms < math.inf:
             self._latest.append((position, ms))
         reach = max(_NEARBY_TOKENS, position // 4)
-        return statistics.median_low([ms for at, ms in self._latest if abs(at - position) <= reach] or [ms])
+        nearby = sorted(ms for at, ms in self._latest if abs(at - position) <= reach)
+        return nearby[len(nearby) // 4] if nearby else ms
 
 
 class TablePrices:
@@ -74,6 +77,8 @@ class ClockPrices(TablePrices):
         if window.source == "ar":
             self._ar_ms = self._ar_timings.steady(window.position, window.verify_ms)
             self._ar_position = window.position
+        else:
+            self._ar_ms = min(self._ar_ms, window.verify_ms)  # One row cannot cost more than several.
         self.ar_timing_due = window.position - self._ar_position >= _RETIME_TOKENS
         cost = window.ms / self._ar_ms
         if window.drafts and not math.isnan(cost):

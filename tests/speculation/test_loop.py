@@ -118,6 +118,12 @@ def test_the_pool_takes_over_from_a_weaker_head_and_the_head_keeps_up():
     assert retirement is None
 
 
+def test_a_pool_that_was_never_tried_can_still_prove_cheaper_than_a_perfect_head():
+    table = CostTable.from_line(10, 2, 1, "calibrated")
+    windows, _ = run(with_head(table=table, model=FakeModel(memory=1), noise=0.0), seed=1, limit=200)
+    assert sources(windows)[4] == "mtp" and sources(windows)[-10:-1] == ["ngram"] * 9
+
+
 def test_a_takeover_is_declined_when_rows_are_dear():
     model = FakeModel(memory=1)
     dear = CostTable.from_line(10, 11, 0, "calibrated")

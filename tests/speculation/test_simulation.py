@@ -20,7 +20,7 @@ def request_ms(policy, device, acceptance, seed, jitter=0.0):
     stream = random.Random(seed)
     position, total = 0, 0.0
     while position < TOKENS:
-        depth = policy.choose(TOKENS - position - 1, 0).depth
+        depth = policy.choose(TOKENS - position - 1, ()).depth
         accepted = 0
         while accepted < depth and stream.random() < acceptance:
             accepted += 1

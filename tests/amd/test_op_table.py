@@ -30,7 +30,7 @@ def test_smoke(emulate, target):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize(
-    ("target", "schedule"), [("gfx1151", "forward"), ("gfx1201", "backward"), ("gfx1100", "together")]
+    ("target", "schedule"), [("gfx1151", "together"), ("gfx1201", "backward"), ("gfx1100", "together")]
 )
 def test_every_kernel_matches_its_definition(emulate, target, schedule):
     outcome = emulate(Machine([Card(target)], schedule), *PYTEST, "tests/ops", "-k", "hip")

@@ -27,7 +27,9 @@ def print_report(results: Sequence[Comparison], runs: int, max_tokens: int) -> N
     for heading, group in itertools.groupby(results, title):
         cases = list(group)
         screen.print(heading, style="bold")
-        screen.print(f"{max_tokens} tokens; median (range) over {runs} {'run' if runs == 1 else 'runs'}")
+        screen.print(
+            f"{max_tokens} tokens; median, and below it the range, over {runs} {'run' if runs == 1 else 'runs'}"
+        )
         screen.print(_speeds(cases))
         if (windows := _window_times(cases)).rows:
             screen.print(windows)
@@ -51,14 +53,14 @@ def plot(results: Sequence[Comparison], path: Path) -> None:
 
 
 def _speeds(cases: Sequence[Comparison]) -> Table:
-    numbers = ("prefill\ntok/s", "decode\ntok/s", "speed-up", "GB/s", "tokens a\nwindow")
+    numbers = ("prefill\ntok/s", "decode\ntok/s", "speed-up", "GB/s", "tokens/\nwindow")
     table = _table(["case", ""], numbers, ["kept, by\ndepth"])
     for case in cases:
         for side in _sides(case):
             drafted = side is case.speculative
-            retired = f" retired in {side.retired_runs}" if side.retired_runs else ""
+            retired = f"\nretired in {side.retired_runs}" if side.retired_runs else ""
             table.add_row(
-                "" if drafted else _label(case),
+                "" if drafted else _label(case).replace(", ", "\n"),
                 _name(side),
                 _spread(side.prefill_tok_s, 0),
                 _spread(side.decode_tok_s, 1 if side.decode_tok_s.max < 100 else 0),
@@ -107,4 +109,4 @@ def _label(case: Comparison) -> str:
 
 def _spread(spread: Spread, digits: int) -> str:
     median, low, high = (f"{value:.{digits}f}" for value in astuple(spread))
-    return median if low == high else f"{median} ({low}-{high})"
+    return median if low == high else f"{median}\n{low}-{high}"

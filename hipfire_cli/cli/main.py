@@ -82,7 +82,10 @@ def _run(arguments: list[str]) -> int:
 
 def _explain(error: Exception) -> tuple[str, str, int]:
     if isinstance(error, typer.TyperException):
-        error = UsageError(f"{error.format_message().rstrip('.')}. `--help` lists the commands and flags.")
+        complaint = error.format_message()
+        stop = "" if complaint.endswith((".", "?")) else "."
+        remedy = "Put quotes around a prompt." if "extra argument" in complaint else "See --help."
+        error = UsageError(f"{complaint}{stop} {remedy}")
     if isinstance(error, HipfireError):
         return error.code, str(error), error.exit_code
     if isinstance(error, OSError):

@@ -124,13 +124,18 @@ def run_cases(job: Job, number: int, note: Callable[[str], None]) -> Iterator[Sa
         runtime = engine._runtime
         sides = job.sides[::-1] if number % 2 else job.sides
         requests = [(case, side, _request(runtime, job, case, side)) for case in job.cases for side in sides]
-        # A short request of each kind first, so that no case pays for a plan's first use.
-        for request in {(case.sampling, side): request for case, side, request in requests}.values():
-            options = replace(request.options, max_tokens=_WARM_UP_TOKENS)
-            ids = request.ids[-_SYNTHETIC_PROMPT_TOKENS:]
-            _time(runtime, job, replace(request, ids=ids, options=options))
+        _warm_up(runtime, job, {(side, case.sampling): request for case, side, request in requests})
         for case, side, request in requests:
             yield _sample(runtime, case, side, *_time(runtime, job, request))
+
+
+def _warm_up(runtime: Runtime, job: Job, kinds: dict[tuple[bool, str], Request]) -> None:
+    """A short request of each kind, so that no case pays for a first use. One real prefill is enough."""
+    prompt_tokens = _SYNTHETIC_PROMPT_TOKENS
+    for kind in sorted(kinds, reverse=True):
+        options = replace(kinds[kind].options, max_tokens=_WARM_UP_TOKENS)
+        _time(runtime, job, replace(kinds[kind], ids=kinds[kind].ids[-prompt_tokens:], options=options))
+        prompt_tokens = _WARM_UP_TOKENS
 
 
 def _request(runtime: Runtime, job: Job, case: Case, speculative: bool) -> Request:

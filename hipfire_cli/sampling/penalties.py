@@ -1,5 +1,6 @@
 """Repeat, presence and frequency penalties, in the float32 steps that the device's prepass repeats."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,32 +28,32 @@ class Penalties:
 def penalize(
     logits_row: NDArray[np.float32], history: Sequence[int], penalties: Penalties
 ) -> NDArray[np.float32]:
-    """A whole row after penalties. The argument is left as it was."""
+    """A whole row after penalties, each operation rounded to float32. The argument is left as it was."""
     if not penalties.active or not len(history):
         return logits_row
     counts = Counter(history[-penalties.window :])
-    seen = list(counts)
+    seen, times = list(counts), np.array(list(counts.values()), np.float32)
+    logits, repeat = logits_row[seen], np.float32(penalties.repeat)
+    fees = times * np.float32(penalties.frequency) + np.float32(penalties.presence)
     penalized = logits_row.copy()
-    penalized[seen] = _charge(logits_row[seen], list(counts.values()), penalties)
+    penalized[seen] = np.where(logits > 0, logits / repeat, logits * repeat) - fees
     return penalized
 
 
 def penalize_candidates(candidates: Candidates, history: Sequence[int], penalties: Penalties) -> Candidates:
-    """The same penalties on a draft head's few candidates, which are then ranked again."""
-    if not penalties.active:
-        return candidates
-    recent = history[-penalties.window :]
-    counts = [recent.count(token) for token in candidates.ids.tolist()]
-    if not any(counts):
-        return candidates
-    logits = np.where(counts, _charge(candidates.logits, counts, penalties), candidates.logits)
-    order = np.lexsort((candidates.ids, -logits, ~np.isnan(logits)))
-    return Candidates(candidates.ids[order], logits[order])
+    """The same penalties on a draft head's few candidates, which are then ranked again.
 
-
-def _charge(logits: NDArray[np.float32], counts: Sequence[int], penalties: Penalties) -> NDArray[np.float32]:
-    """The logits of tokens seen `counts` times, each at least once. Every operation rounds to float32."""
-    repeat = np.float32(penalties.repeat)
-    fee = np.array(counts, np.float32) * np.float32(penalties.frequency) + np.float32(penalties.presence)
-    charged: NDArray[np.float32] = np.where(logits > 0, logits / repeat, logits * repeat) - fee
-    return charged
+    This runs between draft steps, where NumPy's calls would cost more than the arithmetic. Its last bit
+    may differ from a row's, which is harmless: verification is exact for any q.
+    """
+    if not penalties.active or math.isnan(candidates.logits.item(0)):
+        return candidates
+    counts, repeat = Counter(history[-penalties.window :]), penalties.repeat
+    ranked = []
+    for token, logit in zip(candidates.ids.tolist(), candidates.logits.tolist(), strict=True):
+        if token in counts:
+            logit = logit / repeat if logit > 0 else logit * repeat
+            logit -= counts[token] * penalties.frequency + penalties.presence
+        ranked.append((-logit, token))
+    negated, ids = zip(*sorted(ranked), strict=True)
+    return Candidates(np.array(ids, np.int32), -np.array(negated, np.float32))

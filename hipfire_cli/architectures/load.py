@@ -16,12 +16,20 @@ from hipfire_cli.errors import DeviceError, ModelError, UsageError
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.sidecar import check_sidecar, holds_head, is_sidecar
 
-__all__ = ["declares_head", "holds_head", "is_sidecar", "load_model"]
+__all__ = ["check_architecture", "declares_head", "holds_head", "is_sidecar", "load_model"]
 
 FAMILIES: dict[str, Callable[[Loader], Network]] = {"qwen4exp": FlashNext, "llama": Llama}
 MAX_CONTEXT = 1 << 24
 CONTEXT_STEP = 256  # a reduced context is a multiple of this
 HEADROOM_SHARE = 0.04  # of the free memory, for decode scratch, graphs and the runtime
+
+
+def check_architecture(file: GgufModel) -> None:
+    if file.architecture not in FAMILIES:
+        raise ModelError(
+            f"{file.path}: the architecture {file.architecture!r} is not supported; "
+            f"hipfire runs {' and '.join(FAMILIES)}"
+        )
 
 
 def declares_head(file: GgufModel) -> bool:
@@ -43,11 +51,7 @@ def load_model(
 
     Without `context`, the trained length is reduced until it fits. `progress` gets bytes done and in all.
     """
-    if file.architecture not in FAMILIES:
-        raise ModelError(
-            f"{file.path}: the architecture {file.architecture!r} is not supported; "
-            f"hipfire runs {' and '.join(FAMILIES)}"
-        )
+    check_architecture(file)
     if context is not None and not 1 <= context <= MAX_CONTEXT:
         raise UsageError(f"the context must be from 1 to {MAX_CONTEXT} tokens, not {context}")
     if head_file:

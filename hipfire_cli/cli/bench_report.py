@@ -27,9 +27,7 @@ def print_report(results: Sequence[Comparison], runs: int, max_tokens: int) -> N
     for heading, group in itertools.groupby(results, title):
         cases = list(group)
         screen.print(heading, style="bold")
-        screen.print(
-            f"{max_tokens} tokens; median, and below it the range, over {runs} {'run' if runs == 1 else 'runs'}"
-        )
+        screen.print(f"Tokens: {max_tokens}. Runs: {runs}. Under each median is its range.")
         screen.print(_speeds(cases))
         if (windows := _window_times(cases)).rows:
             screen.print(windows)

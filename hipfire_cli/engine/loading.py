@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from hipfire_cli.architectures.load import declares_head, holds_head, load_model
+from hipfire_cli.architectures.load import check_architecture, declares_head, holds_head, load_model
 from hipfire_cli.backends.select import open_backend
 from hipfire_cli.engine.runtime import Runtime
 from hipfire_cli.errors import ModelError, UsageError
@@ -42,6 +42,7 @@ def find_files(draft: str | Path | None, settings: Settings, reporter: Reporter)
     if spec == "model" and draft is None:
         raise UsageError("--spec model needs --draft with a smaller model.")
     target = resolve_model(settings.model, settings.data_directory, reporter)
+    check_architecture(target.model)
     if spec in ("off", "ngram"):
         if draft is not None:
             reporter.note("--draft is not used, since nothing here drafts with it.")
@@ -50,6 +51,7 @@ def find_files(draft: str | Path | None, settings: Settings, reporter: Reporter)
         return Files(target, head=_own_head(target, spec == "mtp", reporter))
 
     named = resolve_draft(draft, target.model, settings.data_directory, reporter)
+    check_architecture(named.model)
     if spec == ("model" if named.is_sidecar else "mtp"):
         kind = "an MTP sidecar" if named.is_sidecar else "a whole model"
         raise UsageError(f"--draft {named.name} is {kind}, which --spec {spec} cannot use. Leave --spec out.")
@@ -73,9 +75,9 @@ def load(
 ) -> Runtime:
     started = time.perf_counter()
     target, note = files.target, reporter.note
-    tokenizer = Tokenizer.from_metadata(target.model.metadata)
+    tokenizer = _tokenizer(target.model)
     template = ChatTemplate.from_metadata(target.model.metadata, tokenizer)
-    if files.draft and not tokenizer.same_vocabulary(Tokenizer.from_metadata(files.draft.model.metadata)):
+    if files.draft and not tokenizer.same_vocabulary(_tokenizer(files.draft.model)):
         raise ModelError(f"{files.draft.name} cannot draft for {target.name}: their vocabularies differ.")
 
     with ExitStack() as on_failure:
@@ -117,6 +119,16 @@ def load(
         on_failure.pop_all()
     load_s = time.perf_counter() - started
     return Runtime(target, tokenizer, template, backend, speculator, cost_file, settings, reporter, load_s)
+
+
+def _tokenizer(file: GgufModel) -> Tokenizer:
+    tokenizer, embedding = Tokenizer.from_metadata(file.metadata), file.tensors.get("token_embd.weight")
+    if embedding and embedding.shape[0] != tokenizer.size:
+        raise ModelError(
+            f"{file.path} is damaged: its vocabulary has {tokenizer.size} tokens, "
+            f"but its embedding has {embedding.shape[0]} rows."
+        )
+    return tokenizer
 
 
 def _draft_context(file: GgufModel, context: int | None) -> int:

@@ -220,3 +220,9 @@ def test_a_traceback_needs_debug(hipfire):
 def test_version_names_the_kernel_targets(hipfire):
     outcome = hipfire("--version")
     assert outcome.status == 0 and outcome.out.startswith("hipfire ") and "cpu" in outcome.out
+
+
+def test_an_unsupported_architecture_is_named_before_its_tokenizer(hipfire, tmp_path):
+    changes = {"general.architecture": "gemma3", "tokenizer.ggml.model": "llama"}
+    outcome = hipfire("run", "x", "-m", gguf_edit.rewrite(TINY, tmp_path / "other.gguf", changes))
+    assert outcome.status == 1 and "architecture 'gemma3' is not supported" in outcome.err

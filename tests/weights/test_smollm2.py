@@ -2,6 +2,7 @@
 
 import os
 import pydoc_data.topics
+from dataclasses import replace
 
 import pytest
 import tokenizers
@@ -9,6 +10,8 @@ from huggingface_hub import errors
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hipfire_cli.engine import Engine, Options
+from hipfire_cli.settings import Settings
 from hipfire_cli.text.chat_template import ChatTemplate
 from hipfire_cli.text.tokenizer import Tokenizer
 from hipfire_cli.weights import hub
@@ -59,3 +62,13 @@ def test_the_converted_model_knows_a_fact(resolved, tokenizer):
     ids, answer = tokenizer.encode(prompt), tokenizer.encode("The capital of France is Paris.")
     logits = trunk_logits(resolved.model.path, ids + answer[:-1])
     assert logits[len(ids) - 1 :].argmax(1).tolist() == answer
+
+
+def test_the_engine_answers_sensibly_and_drafts_change_nothing(resolved, tmp_path):
+    question, options = "What is the capital of France?", Options(temperature=0, max_tokens=16)
+    path = resolved.model.path
+    with Engine(path, draft=path, device="cpu", settings=Settings(home=tmp_path)) as engine:
+        plain = engine.generate(question, replace(options, spec="off")).result()
+        drafted = engine.generate(question, replace(options, fixed_depth=True)).result()
+    assert "Paris" in plain.text
+    assert drafted.token_ids == plain.token_ids and drafted.speculation.accepted > 0

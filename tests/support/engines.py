@@ -1,0 +1,33 @@
+"""Engines and requests for the tests that run the built-in model."""
+
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from hipfire_cli.engine import Engine, Options
+from hipfire_cli.settings import Settings
+
+CLOSE = "Write close: Close the file."
+GREEDY = Options(temperature=0, think=False)
+LONG = replace(GREEDY, ignore_eos=True, max_tokens=140)  # Past the sparse attention's budget.
+PENALIZED = replace(LONG, repeat_penalty=1.2, presence_penalty=0.5, frequency_penalty=0.1, penalty_window=24)
+
+
+@contextmanager
+def shared_engines(home):
+    """Gives a function that opens each engine once. Keywords beyond its own are settings."""
+    engines = {}
+    with ExitStack() as stack:
+
+        def open_(model="flash-next:tiny", device="cpu", draft=None, context=1024, **switches):
+            key = (model, device, draft, context, *switches.items())
+            if key not in engines:
+                settings = Settings(home=home, **switches)
+                engine = Engine(model, device=device, draft=draft, context=context, settings=settings)
+                engines[key] = stack.enter_context(engine)
+            return engines[key]
+
+        yield open_
+
+
+def answer(engine, options=GREEDY, prompt=CLOSE, **changes):
+    return engine.generate(prompt, replace(options, **changes)).result()

@@ -31,13 +31,17 @@ constexpr int PLAIN_THREADS = 256;
 constexpr int PREFILL_THREADS = 128;
 constexpr int PREFILL_OUTPUTS = 128;
 constexpr int PREFILL_ROWS = 64;
-constexpr int EXPERT_PREFILL_ROWS = 32;
 constexpr int EXPERT_ROW_BLOCKS = 4;
-constexpr int MIXER_PREFILL_ROWS = 16;
+constexpr int MIXER_PREFILL_ROWS = 32;
+constexpr int MIXER_PARTS = 8;   // blocks that share one of the mixer's dot products in prefill
+constexpr int ROUTER_PARTS = 5;  // and one of the router's
 constexpr int EXPERT_SLICES = 8;
 constexpr int ATTENTION_THREADS = 128;
-constexpr int ATTENTION_CHUNK = 64;  // tokens per softmax step, on the CPU too
-constexpr int DELTANET_THREADS = 512;
+constexpr int ATTENTION_CHUNK = 64;    // tokens per softmax step, on the CPU too
+constexpr int DELTANET_THREADS = 512;  // at most
+constexpr int COLUMN_LANES = 8;        // share a column of the DeltaNet state
+constexpr int SCAN_THREADS = 128;
+constexpr int SCAN_ROWS = 8;
 constexpr int SELECT_THREADS = 512;
 constexpr int INDEX_BLOCKS = 64;
 
@@ -73,6 +77,19 @@ struct History {
   int width;
   int slots;  // a power of two
   int row_count;
+};
+
+// values[row, s] += inject[row, s] * an op's output. With `next_norm`, a GPU decode pass also writes what the
+// mixer reads.
+struct Residual {
+  float* values;        // [rows, streams, width]
+  const float* inject;  // [rows, streams], or null for ones
+  const float* next_norm;
+  half* weighted;  // scratch, as `values`
+  float* squares;  // scratch [rows, streams, width / TILE]
+  int streams;
+  int width;
+  int rows;
 };
 
 struct Copy {
@@ -134,10 +151,8 @@ struct HeadInput {
 struct Linear {
   Segments weights;
   const half* x;
-  float* y;
-  const float* inject;  // [rows, streams], or null for ones
-  float* products;      // prefill scratch [rows, outputs]; y itself if there are no streams
-  int streams;          // 0 stores into y; more adds into that many streams of it
+  float* y;  // only scratch if there is a residual to add into
+  Residual into;
   int rows;
   int slices;
 };
@@ -163,28 +178,25 @@ struct Swiglu {
 struct Mixer {
   Segments down;  // `rank` outputs, then one per stream if the mixer injects
   Matrix up;
-  const float* residual;  // [rows, streams, width]
-  const float* norm;
+  Residual residual;  // with `next_norm`
   half* x;
   float* inject;       // [rows, streams], or null
-  float* partials;     // scratch [rows, streams, down.outputs]
-  float* inverse_rms;  // scratch [rows, streams]
+  float* partials;     // scratch [rows, down.outputs, MAX_STREAMS], or MIXER_PARTS rows for each
+  float* inverse_rms;  // decode scratch [rows, streams]
   half* low_rank;      // scratch [rows, up.inputs]
-  int width;
-  int streams;
   int rank;
-  int rows;
   float eps;
 };
 
 struct Experts {
-  Matrix gate[2];  // routed, shared
+  Segments router;  // a logit per expert, then the shared expert's gate
+  Matrix gate[2];   // routed, shared
   Matrix up[2];
   Matrix down[2];
   const half* x;
-  const float* logits;  // [rows, experts + 1]; the last gates the shared expert
-  const float* inject;  // [rows, streams]
-  float* residual;
+  Residual into;
+  float* logits;   // scratch [rows, ROUTER_PARTS, experts + 1], to be summed
+  u64* takers;     // decode scratch [rows, used + 1]
   int* choices;    // scratch [rows, used + 1]
   float* shares;   // scratch [rows, used + 1]
   half* hidden;    // scratch [rows, used + 1, hidden_stride]
@@ -194,7 +206,6 @@ struct Experts {
   int experts;
   int used;
   int hidden_stride;
-  int streams;
   int rows;
 };
 
@@ -206,6 +217,8 @@ struct DeltaNet {
   const float* norm;
   u8* state;            // the checkpoint, in the back end's own order
   float* state_scales;  // [value_heads, size] if the state is 8-bit, or null
+  float* prepared;      // prefill scratch [value_heads, rows + 2 * SCAN_ROWS, 3 * size + 4]
+  float* attended;      // prefill scratch [rows, value_heads, size]
   half* y;
   int size;
   int key_heads;

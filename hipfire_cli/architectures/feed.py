@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from hipfire_cli.architectures.network import Inputs, Network
 from hipfire_cli.backends.abi import STRUCTS, round_up
 from hipfire_cli.backends.base import Backend
-from hipfire_cli.backends.memory import Shape
+from hipfire_cli.backends.memory import Buffer, Shape
 from hipfire_cli.ops.movement import copy
 from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.select import PENALTY
@@ -28,8 +29,8 @@ def _lay_out(network: Network, rows: int) -> tuple[dict[str, Field], int]:
         "cursor": ((), CURSOR),
         "angles": ((rope.look_back + rows, rope.pairs, 2), FLOAT),
         "token_rows": ((rows, 1, network.embedding.row_bytes), BYTE),
+        "penalty": ((), PENALTY),
         "ngram_rows": ((rows, ngrams.heads, ngrams.table.row_bytes) if ngrams else (0,), BYTE),
-        "penalty": ((), PENALTY),  # last, since `expand` may read a little past the rows
     }
     fields, offset = {}, 0
     for name, (shape, dtype) in arrays.items():
@@ -40,31 +41,51 @@ def _lay_out(network: Network, rows: int) -> tuple[dict[str, Field], int]:
 
 class Feed:
     def __init__(self, backend: Backend, network: Network) -> None:
-        nbytes = _lay_out(network, backend.chunk_rows)[1]
+        nbytes = _lay_out(network, backend.chunk_rows)[1] + ALIGNMENT  # `expand` may read a little too far
         self.network = network
         self.pinned, self.host = backend.allocate_shared((nbytes,), BYTE)
         self.device = backend.allocate((nbytes,), BYTE)
 
 
 class FeedView:
-    """A feed, laid out for one plan. Its first op brings the block to the device."""
+    """A feed, laid out for one plan, whose first op brings all but the n-gram rows to the device."""
 
     def __init__(self, feed: Feed, plan: Plan, rows: int) -> None:
-        fields, nbytes = _lay_out(feed.network, rows)
-        copy(plan, feed.pinned[:nbytes], feed.device)
-        self.inputs = Inputs(**{name: feed.device.view(*field) for name, field in fields.items()})
-        self._network = feed.network
+        fields, end = _lay_out(feed.network, rows)
+        device = {name: feed.device.view(*field) for name, field in fields.items()}
         self._host: dict[str, NDArray[Any]] = {
             name: np.ndarray(shape, dtype, feed.host, offset)
             for name, (offset, shape, dtype) in fields.items()
         }
+        self._network = feed.network
+        self._earlier: Sequence[int] = ()
+        self._ids: Sequence[int] = ()
         self.penalty: NDArray[np.void] = self._host["penalty"]
+        ngram_start, ngram_rows = fields["ngram_rows"][0], device.pop("ngram_rows")
 
-    def write(self, ids: Sequence[int], position: int, *, replay: int = 0, source_row: int = 0) -> None:
+        @cache
+        def fetch_ngrams() -> Buffer:
+            plan.meanwhile(self._read_ngrams)
+            copy(plan, feed.pinned[ngram_start:end], ngram_rows)
+            return ngram_rows
+
+        copy(plan, feed.pinned[:ngram_start], feed.device)
+        self.inputs = Inputs(**device, ngram_rows=fetch_ngrams)
+
+    def write(
+        self,
+        ids: Sequence[int],
+        position: int,
+        *,
+        earlier: Sequence[int] = (),
+        replay: int = 0,
+        source_row: int = 0,
+    ) -> None:
+        self._earlier, self._ids = earlier, ids
         self._host["cursor"][()] = position, replay, source_row
-        self._network.rope.write(position, self._host["angles"])
+        self._host["angles"][:] = self._network.rope.angles(position, len(ids))
         self._network.embedding.read(ids, self._host["token_rows"])
 
-    def write_ngrams(self, earlier: Sequence[int], ids: Sequence[int]) -> None:
+    def _read_ngrams(self) -> None:
         if ngrams := self._network.ngrams:
-            ngrams.table.read(ngrams.rows(earlier, ids), self._host["ngram_rows"])
+            ngrams.table.read(ngrams.rows(self._earlier, self._ids), self._host["ngram_rows"])

@@ -103,7 +103,7 @@ class NgramEmbedding:
 
     def record(self, plan: Plan, inputs: Inputs, residual: Buffer) -> None:
         embedded = plan.activations("ngram embedding", len(residual), self.ngrams.width)
-        expand(plan, inputs.ngram_rows, self.ngrams.table.type, embedded)
+        expand(plan, inputs.ngram_rows(), self.ngrams.table.type, embedded)
         projected = linear(plan, [self.ple_key, self.ple_value], embedded)
         ple_into(plan, self.layer, self.ring, inputs.cursor, projected, residual)
 
@@ -114,12 +114,14 @@ class Block:
     ) -> None:
         self.ple, self.attn = ple, attn
         self.hc_attn, self.hc_ffn = load_mixer(load, s, "hc_attn"), load_mixer(load, s, "hc_ffn")
-        self.router = [
+        router = [
             load.matrix("ffn_gate_inp", s.experts, s.width),
             load.matrix("ffn_gate_inp_shexp", 1, s.width),
         ]
         routed = load_feed_forward(load, s, "exps", s.expert_width, s.experts)
-        self.experts = Experts(routed, load_feed_forward(load, s, "shexp", s.shared_width, 1), s.experts_used)
+        self.experts = Experts(
+            router, routed, load_feed_forward(load, s, "shexp", s.shared_width, 1), s.experts_used
+        )
 
     def record(self, plan: Plan, inputs: Inputs, residual: Buffer) -> None:
         if self.ple:
@@ -127,7 +129,7 @@ class Block:
         x, inject = mix(plan, self.hc_attn, residual)
         linear_into(plan, self.attn.output, self.attn.record(plan, inputs, x), residual, inject)
         x, inject = mix(plan, self.hc_ffn, residual)
-        experts_into(plan, self.experts, x, linear(plan, self.router, x), residual, inject)
+        experts_into(plan, self.experts, x, residual, inject)
 
 
 class FlashNext:

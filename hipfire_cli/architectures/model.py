@@ -114,8 +114,7 @@ class Model:
     def _prepare(self, ids: Sequence[int], result: Result, prefill: bool) -> Pass:
         self._stage.check(ids, self.position, prefill=prefill)
         recorded = self._passes.get(self._stage, self._record, len(ids), result, prefill)
-        recorded.feed.write(ids, self.position, replay=self._replay)
-        recorded.feed.write_ngrams(self._tokens, ids)
+        recorded.feed.write(ids, self.position, earlier=self._tokens, replay=self._replay)
         return recorded
 
     def _run(self, recorded: Pass, ids: Sequence[int]) -> None:

@@ -1,5 +1,6 @@
 """What a model family provides: its weights, and how to record a pass over them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -17,8 +18,9 @@ class Inputs:
     cursor: Buffer
     angles: Buffer  # [look-back + rows, pairs, 2]
     token_rows: Buffer  # [rows, 1, bytes] of the embedding
-    ngram_rows: Buffer  # [rows, heads, bytes] of the n-gram table
     penalty: Buffer
+    # Records the fetch of [rows, heads, bytes] of the n-gram table, left until a layer needs them.
+    ngram_rows: Callable[[], Buffer]
 
 
 class HeadNetwork(Protocol):

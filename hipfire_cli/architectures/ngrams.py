@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from hipfire_cli.architectures.loader import MAX_HEADS, MAX_WIDTH, Keys, Loader
 
 MAX_NGRAM = 8
@@ -17,23 +19,25 @@ class Ngrams:
         self.width = self.heads * self.table.width
         keys.require(self.width <= MAX_WIDTH, "embedding_length_per_layer_input", "smaller")
         self._boundary = keys.size("ple.eos_token_id", WORD, least=0)
-        self._multipliers = keys.values.integers("ple.layer_multipliers")
-        keys.require(len(self._multipliers) == self.size, "ple.layer_multipliers", f"{self.size} numbers")
+        multipliers = keys.values.integers("ple.layer_multipliers")
+        keys.require(len(multipliers) == self.size, "ple.layer_multipliers", f"{self.size} numbers")
         sizes, offsets = (keys.values.integers(f"ple.head_{name}") for name in ("vocab_sizes", "offsets"))
         spans = list(zip(sizes, offsets, strict=False))
         inside = all(size > 0 and 0 <= offset <= self.table.rows - size for size, offset in spans)
         rule = f"{self.heads} ranges, with ple.head_offsets, inside the table's {self.table.rows} rows"
         keys.require(len(sizes) == len(offsets) == self.heads and inside, "ple.head_vocab_sizes", rule)
-        self._spans = [spans[first : first + per_order] for first in range(0, self.heads, per_order)]
+        by_order = self.size - 1, 1, per_order
+        self._sizes, self._offsets = (np.array(x, np.uint64).reshape(by_order) for x in (sizes, offsets))
+        self._multipliers = np.array([number & WORD for number in multipliers], np.uint64)[:, None]
 
     def rows(self, earlier: Sequence[int], ids: Sequence[int]) -> list[int]:
         """`heads` rows for each of `ids`, which follow the tokens `earlier`."""
-        tokens = [*[self._boundary] * self.size, *earlier[-self.size :], *ids]
-        rows = []
-        for at in range(len(tokens) - len(ids), len(tokens)):
-            hashed, cut = tokens[at] * self._multipliers[0], False
-            for back, spans in enumerate(self._spans, 1):
-                cut = cut or tokens[at - back] == self._boundary  # no n-gram reaches across a boundary
-                hashed ^= (self._boundary if cut else tokens[at - back]) * self._multipliers[back]
-                rows += [(hashed & WORD) % size + offset for size, offset in spans]
+        boundary, count = self._boundary, len(ids)
+        tokens = [*[boundary] * self.size, *earlier[-self.size :], *ids]
+        grams = [ids, tokens[-count - 1 : -1]]
+        for back in range(2, self.size):  # no n-gram reaches across a boundary
+            pairs = zip(grams[-1], tokens[-count - back : -back], strict=True)
+            grams.append([boundary if later == boundary else token for later, token in pairs])
+        hashes = np.bitwise_xor.accumulate(np.array(grams, np.uint64) * self._multipliers)[1:, :, None]
+        rows: list[int] = (hashes % self._sizes + self._offsets).transpose(1, 0, 2).ravel().tolist()
         return rows

@@ -9,7 +9,7 @@ import numpy as np
 from hipfire_cli.architectures.feed import Feed, FeedView
 from hipfire_cli.architectures.network import Inputs, Network
 from hipfire_cli.backends.abi import DECODE_ROWS
-from hipfire_cli.backends.base import Backend, Program
+from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.ops.plan import Plan, Workspace
 from hipfire_cli.sampling.candidates import Candidates
@@ -27,7 +27,7 @@ class Result(Enum):
 class Pass:
     feed: FeedView
     plan: Plan
-    run: Program
+    run: Callable[[], None]
     logits: Buffer | None
 
 

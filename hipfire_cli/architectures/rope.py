@@ -5,6 +5,8 @@ from numpy.typing import NDArray
 
 from hipfire_cli.architectures.loader import Keys, Loader
 
+MARGIN = 32  # positions made on either side of a pass, for the passes that follow
+
 
 class Rope:
     def __init__(self, keys: Keys, load: Loader, head_size: int, look_back: int = 0) -> None:
@@ -20,9 +22,15 @@ class Rope:
         if "rope_freqs" in load:
             frequencies /= load.tensor("rope_freqs", (self.pairs,)).floats()
         self._turns = 1j * frequencies
+        self._first, self._table = 0, np.empty((0, self.pairs, 2), np.float32)
 
-    def write(self, position: int, angles: NDArray[np.float32]) -> None:
-        """Fill [positions, pairs, 2] with cosines and sines, for a pass whose first row is at `position`."""
-        first = position - self.look_back
-        positions = np.arange(first, first + len(angles), dtype=np.float64)
-        angles.view(np.complex64)[..., 0] = np.exp(positions[:, None] * self._turns)
+    def angles(self, position: int, rows: int) -> NDArray[np.float32]:
+        """Cosines and sines, [look_back + rows, pairs, 2], for a pass whose first row is at `position`."""
+        first, end = position - self.look_back, position + rows
+        if first < self._first or end > self._first + len(self._table):
+            self._first = first - MARGIN
+            positions = np.arange(self._first, end + MARGIN, dtype=np.float64)
+            self._table = (
+                np.exp(positions[:, None, None] * self._turns[:, None]).astype(np.complex64).view(np.float32)
+            )
+        return self._table[first - self._first : end - self._first]

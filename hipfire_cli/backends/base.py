@@ -29,7 +29,7 @@ class Step(NamedTuple):
     launches: Sequence[Launch]
 
 
-# Runs its steps and waits for them.
+# Starts its steps. They are done when the back end's `wait` returns.
 Program = Callable[[], None]
 
 
@@ -62,6 +62,9 @@ class Backend(ABC):
     @abstractmethod
     def compile(self, steps: Sequence[Step], *, reused: bool) -> Program:
         """`reused` says that the program will run often enough to be worth a graph."""
+
+    def wait(self) -> None:  # noqa: B027
+        """Until every program started so far has finished."""
 
     def check_replay(self, probe: Callable[[], NDArray[np.float32]]) -> None:  # noqa: B027
         """Make sure that reused programs compute what `probe` computes without them."""

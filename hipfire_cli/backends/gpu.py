@@ -25,7 +25,7 @@ class _Lease:
 
 
 class GpuBackend(Backend):
-    chunk_rows = 512
+    chunk_rows = 2048
 
     def __init__(self, driver: Driver, *, graphs: bool, note: Callable[[str], None]) -> None:
         self.kind, self.name, self.target = driver.kind, driver.name, driver.target
@@ -76,7 +76,9 @@ class GpuBackend(Backend):
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         address = self._driver.allocate_pinned(nbytes)
         ctypes.memset(address, 0, nbytes)
-        array = np.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype).reshape(shape)
+        array = np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(address)), dtype).reshape(
+            shape
+        )
         lease = self._lease(partial(self._driver.free_pinned, address))
         return Buffer(address, shape, np.dtype(dtype), lease), array
 
@@ -143,9 +145,11 @@ class GpuBackend(Backend):
             else:
                 for launch in launches:
                     self._driver.launch(launch)
-            self._driver.synchronize()
 
         return run
+
+    def wait(self) -> None:
+        self._driver.synchronize()
 
     def check_replay(self, probe: Callable[[], NDArray[np.float32]]) -> None:
         """Some runtimes replay long graphs wrongly, without an error."""

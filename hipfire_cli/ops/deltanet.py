@@ -4,11 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hipfire_cli.backends.abi import CONSTANTS, DECODE_ROWS, pack
+from hipfire_cli.backends.abi import CONSTANTS, DECODE_ROWS, PLAIN_THREADS, WAVE, divide_up, pack
 from hipfire_cli.backends.base import Backend, Launch
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.ops.history import allocate_ring, history, remember
 from hipfire_cli.ops.plan import Plan
+
+PARTS = 3  # query, key and value
+SCAN_THREADS = CONSTANTS["SCAN_THREADS"]
 
 
 @dataclass(frozen=True)
@@ -41,14 +44,33 @@ class DeltaNetState:
 
 def deltanet(plan: Plan, layer: DeltaNet, state: DeltaNetState, cursor: Buffer, projected: Buffer) -> Buffer:
     """Each row of `projected` is beta, alpha, q, k, v and the gate."""
-    y = plan.activations("attended", len(projected), layer.value_heads * layer.size)
+    rows, heads, size = len(projected), layer.value_heads, layer.size
+    y = plan.activations("attended", rows, heads * size)
     inputs = history(cursor, state.inputs, projected)
+    head_threads = min(size // 2 * CONSTANTS["COLUMN_LANES"], CONSTANTS["DELTANET_THREADS"])
+    scratch = {}
+    if plan.prefill:
+        prepared = heads, plan.capacity + 2 * CONSTANTS["SCAN_ROWS"], PARTS * size + 4
+        scratch = {
+            "prepared": plan.workspace.get("prepared", prepared, np.float32),
+            "attended": plan.scratch("recalled", rows, (heads, size)),
+        }
+        shapes = {
+            "prepare": ((heads, rows + DECODE_ROWS), PARTS * WAVE),
+            "scan": ((head_threads // SCAN_THREADS, heads), SCAN_THREADS),
+            "output": ((divide_up(rows * heads * WAVE, PLAIN_THREADS),), PLAIN_THREADS),
+        }
+        launches = [
+            Launch("deltanet_prefill", f"deltanet_{name}_{size}", *shape) for name, shape in shapes.items()
+        ]
+        launches.append(remember(inputs))
+    else:
+        launches = [Launch("deltanet", f"deltanet_{size}", (heads + rows,), head_threads)]
     arguments = pack(
         "DeltaNet", inputs=inputs, conv=layer.conv, decay_rate=layer.decay_rate, decay_bias=layer.decay_bias,
-        norm=layer.norm, state=state.checkpoint, state_scales=state.scales, y=y, size=layer.size,
-        key_heads=layer.key_heads, value_heads=layer.value_heads, taps=layer.conv.shape[1],
-        commits=plan.prefill, eps=layer.eps,
+        norm=layer.norm, state=state.checkpoint, state_scales=state.scales, y=y, size=size,
+        key_heads=layer.key_heads, value_heads=heads, taps=layer.conv.shape[1], commits=plan.prefill,
+        eps=layer.eps, **scratch,
     )  # fmt: skip
-    launch = Launch("deltanet", f"deltanet_{layer.size}", (layer.value_heads,), CONSTANTS["DELTANET_THREADS"])
-    plan.add("deltanet", arguments, launch, *([remember(inputs)] if plan.prefill else []))
+    plan.add("deltanet", arguments, *launches)
     return y

@@ -8,13 +8,18 @@ from hipfire_cli.backends.abi import CONSTANTS, PLAIN_THREADS, TILE, WAVE, divid
 from hipfire_cli.backends.base import Launch
 from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.ops.linear import (
-    EXPERT_PREFILL_ROWS,
-    MAX_SLICES,
+    DECODE_THREADS,
     PREFILL_OUTPUTS,
+    PREFILL_ROWS,
     PREFILL_THREADS,
     SWIGLU_THREADS,
+    output_blocks,
+    segments,
 )
 from hipfire_cli.ops.plan import Plan
+from hipfire_cli.ops.residual import streams_of
+
+ROUTER_PARTS = CONSTANTS["ROUTER_PARTS"]
 
 
 @dataclass(frozen=True)
@@ -23,59 +28,72 @@ class FeedForward:
     up: Matrix
     down: Matrix
 
-    @property
-    def nbytes(self) -> int:
-        return self.gate.nbytes + self.up.nbytes + self.down.nbytes
-
 
 @dataclass(frozen=True)
 class Experts:
+    router: list[Matrix]  # a logit for each expert, then the shared expert's gate
     routed: FeedForward
     shared: FeedForward
     used: int
 
+    @property
+    def hidden_width(self) -> int:
+        return max(self.routed.down.inputs, self.shared.down.inputs)
 
-def experts_into(
-    plan: Plan, experts: Experts, x: Buffer, logits: Buffer, residual: Buffer, inject: Buffer | None
-) -> None:
-    """`logits` has the router's output for each expert, then the shared expert's gate."""
-    (rows, streams, width), count, slots = residual.shape, logits.shape[1] - 1, experts.used + 1
+
+def experts_into(plan: Plan, experts: Experts, x: Buffer, residual: Buffer, inject: Buffer | None) -> None:
+    (rows, _, width), count, slots = residual.shape, experts.routed.down.experts, experts.used + 1
     both = experts.routed, experts.shared
-    hidden_width = max(part.down.inputs for part in both)
-    prefill_scratch = {}
     if plan.prefill:
-        prefill_scratch = {
+        launches = _prefill_launches(experts, rows)
+        scratch = {
             "members": plan.scratch("members", rows, (count + 1,), np.int32),
             "counts": plan.workspace.get("counts", (count + 1,), np.int32),
             "results": plan.scratch("expert results", rows, (slots, width)),
         }
-        row_blocks = min(divide_up(rows, EXPERT_PREFILL_ROWS), CONSTANTS["EXPERT_ROW_BLOCKS"])
-        shapes = {
-            "route_prefill": ((rows,), WAVE),
-            "group_prefill": ((count + 1,), WAVE),
-            "up_prefill": (
-                (row_blocks, divide_up(hidden_width, PREFILL_OUTPUTS), count + 1),
-                PREFILL_THREADS,
-            ),
-            "down_prefill": ((row_blocks, divide_up(width, PREFILL_OUTPUTS), count + 1), PREFILL_THREADS),
-            "sum_prefill": ((divide_up(width, PLAIN_THREADS), rows), PLAIN_THREADS),
-        }
     else:
-        shapes = {
-            "up_decode": ((hidden_width // TILE, rows * slots), SWIGLU_THREADS),
-            "down_decode": ((width // TILE,), MAX_SLICES * WAVE),
-        }
+        launches = _decode_launches(experts, rows)
+        scratch = {"takers": plan.scratch("takers", rows, (slots,), np.uint64)}
     arguments = pack(
-        "Experts", gate=[part.gate for part in both], up=[part.up for part in both],
-        down=[part.down for part in both], x=x, logits=logits, inject=inject, residual=residual,
+        "Experts", router=segments(experts.router), gate=[part.gate for part in both],
+        up=[part.up for part in both], down=[part.down for part in both], x=x,
+        into=streams_of(plan, residual, inject),
+        logits=plan.scratch("router logits", rows, (ROUTER_PARTS, count + 1)),
         choices=plan.scratch("choices", rows, (slots,), np.int32),
         shares=plan.scratch("shares", rows, (slots,)),
-        hidden=plan.scratch("expert hidden", rows, (slots, hidden_width), np.float16),
-        experts=count, used=experts.used, hidden_stride=hidden_width, streams=streams, rows=rows,
-        **prefill_scratch,
+        hidden=plan.activations("expert hidden", rows, slots * experts.hidden_width),
+        experts=count, used=experts.used, hidden_stride=experts.hidden_width, rows=rows,
+        **scratch,
     )  # fmt: skip
-    plan.add(
-        "experts",
-        arguments,
-        *(Launch("experts", f"experts_{name}", *shape) for name, shape in shapes.items()),
+    plan.add("experts", arguments, *launches)
+
+
+def _decode_launches(experts: Experts, rows: int) -> list[Launch]:
+    shapes = {
+        "router": ((output_blocks(experts.router, TILE), ROUTER_PARTS), DECODE_THREADS),
+        "route": ((1,), rows * WAVE),
+        "up": ((experts.hidden_width // TILE, rows * (experts.used + 1)), SWIGLU_THREADS),
+        "down": ((experts.routed.down.outputs // TILE,), DECODE_THREADS),
+    }
+    return [Launch("experts", f"experts_{name}_decode", *shape) for name, shape in shapes.items()]
+
+
+def _prefill_launches(experts: Experts, rows: int) -> list[Launch]:
+    width, lists, row_blocks = (
+        experts.routed.down.outputs,
+        experts.routed.down.experts + 1,
+        divide_up(rows, PREFILL_ROWS),
     )
+    by_expert = min(row_blocks, CONSTANTS["EXPERT_ROW_BLOCKS"]), lists
+    shapes = {
+        "router": (
+            (row_blocks, output_blocks(experts.router, PREFILL_OUTPUTS), ROUTER_PARTS),
+            PREFILL_THREADS,
+        ),
+        "route": ((rows,), WAVE),
+        "group": ((lists,), PLAIN_THREADS),
+        "up": ((divide_up(experts.hidden_width, PREFILL_OUTPUTS), *by_expert), PREFILL_THREADS),
+        "down": ((divide_up(width, PREFILL_OUTPUTS), *by_expert), PREFILL_THREADS),
+        "sum": ((divide_up(width, PLAIN_THREADS), rows), PLAIN_THREADS),
+    }
+    return [Launch("experts_prefill", f"experts_{name}_prefill", *shape) for name, shape in shapes.items()]

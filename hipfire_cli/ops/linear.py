@@ -15,12 +15,14 @@ from hipfire_cli.backends.abi import (
 from hipfire_cli.backends.base import Launch
 from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.ops.plan import Plan
+from hipfire_cli.ops.residual import streams_of
 
 MAX_SLICES = CONSTANTS["MAX_SLICES"]
 PREFILL_THREADS = CONSTANTS["PREFILL_THREADS"]
 PREFILL_OUTPUTS = CONSTANTS["PREFILL_OUTPUTS"]
 SWIGLU_THREADS = CONSTANTS["EXPERT_SLICES"] * WAVE
-EXPERT_PREFILL_ROWS = CONSTANTS["EXPERT_PREFILL_ROWS"]
+PREFILL_ROWS = CONSTANTS["PREFILL_ROWS"]
+DECODE_THREADS = MAX_SLICES * WAVE
 FEW_TILES = 400  # below this, blocks need more waves to keep a large GPU busy
 
 
@@ -39,9 +41,16 @@ def _slices(weights: Sequence[Matrix]) -> int:
 
 def linear(plan: Plan, weights: Sequence[Matrix], x: Buffer, y: Buffer | None = None) -> Buffer:
     """The products of matrices that share the input `x`, side by side, as floats."""
+    rows, parts, slices = len(x), segments(weights), _slices(weights)
     if y is None:
-        y = plan.scratch("projected", len(x), (sum(w.outputs for w in weights),))
-    _linear(plan, weights, x, y, None, 0)
+        y = plan.scratch("projected", rows, (parts.outputs,))
+    grid = output_blocks(weights, TILE), divide_up(rows, DECODE_ROWS)
+    launch = (
+        _prefill_launch(weights, rows)
+        if plan.prefill
+        else Launch("linear", "linear_decode", grid, slices * WAVE)
+    )
+    plan.add("linear", pack("Linear", weights=parts, x=x, y=y, rows=rows, slices=slices), launch)
     return y
 
 
@@ -49,28 +58,21 @@ def linear_into(
     plan: Plan, weight: Matrix, x: Buffer, residual: Buffer, inject: Buffer | None = None
 ) -> None:
     """residual[row, stream] += inject[row, stream] * (weight · x[row])."""
-    _linear(plan, [weight], x, residual, inject, residual.shape[1])
-
-
-def _linear(
-    plan: Plan, weights: Sequence[Matrix], x: Buffer, y: Buffer, inject: Buffer | None, streams: int
-) -> None:
-    rows, slices, parts, products = len(x), _slices(weights), segments(weights), y
+    rows, width = len(x), weight.outputs
     if plan.prefill:
-        grid = divide_up(rows, CONSTANTS["PREFILL_ROWS"]), output_blocks(weights, PREFILL_OUTPUTS)
-        launches = [Launch("linear", "linear_prefill", grid, PREFILL_THREADS)]
-        if streams:
-            products = plan.scratch("products", rows, (parts.outputs,))
-            grid = divide_up(parts.outputs, PLAIN_THREADS), rows
-            launches.append(Launch("linear", "linear_add_prefill", grid, PLAIN_THREADS))
+        add = Launch(
+            "linear_prefill", "linear_add_prefill", (divide_up(width, PLAIN_THREADS), rows), PLAIN_THREADS
+        )
+        launches = [_prefill_launch([weight], rows), add]
     else:
-        grid = output_blocks(weights, TILE), divide_up(rows, DECODE_ROWS)
-        launches = [Launch("linear", "linear_decode", grid, slices * WAVE)]
-    arguments = pack(
-        "Linear", weights=parts, x=x, y=y, inject=inject, products=products, streams=streams, rows=rows,
-        slices=slices,
-    )  # fmt: skip
-    plan.add("linear", arguments, *launches)
+        launches = [Launch("linear", "linear_add_decode", (width // TILE,), DECODE_THREADS)]
+    y, into = plan.scratch("products", rows, (width,)), streams_of(plan, residual, inject)
+    plan.add("linear", pack("Linear", weights=segments([weight]), x=x, y=y, into=into, rows=rows), *launches)
+
+
+def _prefill_launch(weights: Sequence[Matrix], rows: int) -> Launch:
+    grid = divide_up(rows, PREFILL_ROWS), output_blocks(weights, PREFILL_OUTPUTS)
+    return Launch("linear_prefill", "linear_prefill", grid, PREFILL_THREADS)
 
 
 def rescore(plan: Plan, weight: Matrix, x: Buffer, ids: Buffer, logits: Buffer) -> None:
@@ -85,10 +87,10 @@ def swiglu(plan: Plan, gate: Matrix, up: Matrix, x: Buffer) -> Buffer:
     rows = len(x)
     y = plan.activations("swiglu", rows, gate.outputs)
     if plan.prefill:
-        grid = divide_up(rows, EXPERT_PREFILL_ROWS), divide_up(gate.outputs, PREFILL_OUTPUTS)
-        launch = Launch("swiglu", "swiglu_prefill", grid, PREFILL_THREADS)
+        grid = divide_up(rows, PREFILL_ROWS), divide_up(gate.outputs, PREFILL_OUTPUTS)
+        launch = Launch("linear_prefill", "swiglu_prefill", grid, PREFILL_THREADS)
     else:
-        launch = Launch("swiglu", "swiglu_decode", (divide_up(gate.outputs, TILE),), SWIGLU_THREADS)
+        launch = Launch("linear", "swiglu_decode", (divide_up(gate.outputs, TILE),), SWIGLU_THREADS)
     plan.add("swiglu", pack("Swiglu", gate=gate, up=up, x=x, y=y, stride=y.shape[1], rows=rows), launch)
     return y
 

@@ -2,13 +2,21 @@
 
 from dataclasses import dataclass
 
-from hipfire_cli.backends.abi import CONSTANTS, PLAIN_THREADS, TILE, WAVE, divide_up, pack
+from hipfire_cli.backends.abi import CONSTANTS, PLAIN_THREADS, TILE, divide_up, pack
 from hipfire_cli.backends.base import Launch
 from hipfire_cli.backends.memory import Buffer, Matrix
-from hipfire_cli.ops.linear import MAX_SLICES, PREFILL_OUTPUTS, PREFILL_THREADS, output_blocks, segments
+from hipfire_cli.ops.linear import (
+    DECODE_THREADS,
+    PREFILL_OUTPUTS,
+    PREFILL_ROWS,
+    PREFILL_THREADS,
+    output_blocks,
+    segments,
+)
 from hipfire_cli.ops.plan import Plan
+from hipfire_cli.ops.residual import streams_of, weigh_in_last_op
 
-STREAM_THREADS = MAX_SLICES // CONSTANTS["MAX_STREAMS"] * WAVE
+PARTS = CONSTANTS["MIXER_PARTS"]
 
 
 @dataclass(frozen=True)
@@ -26,32 +34,37 @@ def mix(plan: Plan, mixer: Mixer, residual: Buffer) -> tuple[Buffer, Buffer | No
     down = segments(mixer.down)
     x = plan.activations("mixed", rows, width)
     inject = plan.scratch("inject", rows, (streams,)) if down.outputs > mixer.rank else None
+    partials = (PARTS, down.outputs) if plan.prefill else (down.outputs, CONSTANTS["MAX_STREAMS"])
+    source = streams_of(plan, residual)
+    source.next_norm = mixer.norm.address
     arguments = pack(
-        "Mixer", down=down, up=mixer.up, residual=residual, norm=mixer.norm, x=x, inject=inject,
-        partials=plan.scratch("mixer partials", rows, (streams, down.outputs)),
+        "Mixer", down=down, up=mixer.up, residual=source, x=x, inject=inject,
+        partials=plan.scratch(f"partials of {streams}", rows, partials, zeroed=True),
         inverse_rms=plan.scratch("inverse rms", rows, (streams,)),
-        low_rank=plan.activations("low rank", rows, mixer.rank),
-        width=width, streams=streams, rank=mixer.rank, rows=rows, eps=mixer.eps,
+        low_rank=plan.activations("low rank", rows, mixer.rank), rank=mixer.rank, eps=mixer.eps,
     )  # fmt: skip
     if plan.prefill:
-        row_blocks = divide_up(rows, CONSTANTS["MIXER_PREFILL_ROWS"])
-        down_grid = row_blocks, 1 + output_blocks(mixer.down, PREFILL_OUTPUTS), streams
+        down_grid = divide_up(rows, PREFILL_ROWS), output_blocks(mixer.down, PREFILL_OUTPUTS), PARTS
+        up_grid = divide_up(rows, CONSTANTS["MIXER_PREFILL_ROWS"]), divide_up(width, PREFILL_OUTPUTS)
+        shapes = {
+            "norm": ((rows, streams), PLAIN_THREADS),
+            "down": (down_grid, PREFILL_THREADS),
+            "activate": ((divide_up(down.outputs, PLAIN_THREADS), rows), PLAIN_THREADS),
+            "up": (up_grid, PREFILL_THREADS),
+        }
         launches = [
-            Launch("mixer", "mixer_down_prefill", down_grid, PREFILL_THREADS),
-            Launch("mixer", "mixer_activate_prefill", (rows,), PLAIN_THREADS),
-            Launch(
-                "mixer", "mixer_up_prefill", (row_blocks, divide_up(width, PREFILL_OUTPUTS)), PREFILL_THREADS
-            ),
+            Launch("mixer_prefill", f"mixer_{name}_prefill", *shape) for name, shape in shapes.items()
         ]
     else:
+        grids = {
+            "weigh": (width // TILE,),
+            "down": (output_blocks(mixer.down, TILE), streams),
+            "up": (width // TILE,),
+        }
+        if weigh_in_last_op(plan, residual, mixer.norm):
+            del grids["weigh"]
         launches = [
-            Launch(
-                "mixer",
-                "mixer_down_decode",
-                (1 + output_blocks(mixer.down, TILE), streams),
-                MAX_SLICES * WAVE,
-            ),
-            Launch("mixer", "mixer_up_decode", (1 + width // TILE,), streams * STREAM_THREADS),
+            Launch("mixer", f"mixer_{name}_decode", grid, DECODE_THREADS) for name, grid in grids.items()
         ]
     plan.add("mixer", arguments, *launches)
     return x, inject

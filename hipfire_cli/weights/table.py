@@ -1,6 +1,7 @@
 """A lookup table that stays on disk: the token embedding, or the n-gram table."""
 
 import os
+import time
 import weakref
 from collections.abc import Sequence
 
@@ -9,6 +10,8 @@ from numpy.typing import NDArray
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.weights.tensor import Tensor
+
+DISK_READ_SECONDS = 40e-6  # a read from the file cache is far quicker
 
 
 class Table:
@@ -26,11 +29,20 @@ class Table:
         """Fill `target`, which is contiguous, with these rows in their stored type."""
         file, size = self._file, self.row_bytes
         offsets = [self._tensor.offset + row * size for row in rows]
-        if len(offsets) > 1 and hasattr(os, "posix_fadvise"):
-            # Announcing every row first lets the disk fetch them in parallel.
-            for offset in offsets:
+        pieces: list[bytes] = []
+        started = time.perf_counter()
+        for offset in offsets:
+            pieces.append(os.pread(file, size, offset))
+            now = time.perf_counter()
+            if now - started > DISK_READ_SECONDS:
+                break
+            started = now
+        cold = offsets[len(pieces) :]
+        if hasattr(os, "posix_fadvise"):
+            # Announcing the rest lets the disk fetch them in parallel. Cached rows are spared the cost.
+            for offset in cold:
                 os.posix_fadvise(file, offset, size, os.POSIX_FADV_WILLNEED)
-        data = b"".join([os.pread(file, size, offset) for offset in offsets])
+        data = b"".join(pieces + [os.pread(file, size, offset) for offset in cold])
         if len(data) != target.size:
             raise ModelError(f"{self._tensor.path} was cut short while it was in use")
         target.data.cast("B")[:] = data

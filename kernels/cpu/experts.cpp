@@ -47,12 +47,15 @@ int group_by_expert(const Experts& a, int* pairs, Run* runs) {
 
 OP(experts, Experts) {
   int slots = a.used + 1, total = a.rows * slots, width = a.down[0].outputs;
+  const Input* x = quantized(pool, a.x, width, width, a.rows);
+  project(pool, a.router, x, a.rows, [&](int row, int first, const float* values, int count) {
+    __builtin_memcpy(a.logits + row * (a.experts + 1) + first, values, count * sizeof(float));
+  });
   each_row(pool, a.rows, [&](int row) { route(a, row); });
   int* pairs = pool.scratch<int>(total);
   Run runs[MAX_EXPERTS + 1];
   int run_count = group_by_expert(a, pairs, runs);
 
-  const Input* x = quantized(pool, a.x, width, width, a.rows);
   Input* hidden = inputs_over(pool, a.hidden, a.hidden_stride, a.hidden_stride, total);
   Input *sorted_x = pool.scratch<Input>(total), *sorted_hidden = pool.scratch<Input>(total);
   for (int i = 0; i < total; i++) {
@@ -88,6 +91,6 @@ OP(experts, Experts) {
       for (int i = 0; i < width; i++)
         sums[i] = multiply_add(share, sums[slot * width + i], slot ? sums[i] : 0);
     }
-    add_to_streams(a.residual, a.inject, a.streams, width, row, 0, sums, width);
+    add_to_streams(a.into, row, 0, sums, width);
   });
 }

@@ -5,8 +5,8 @@ OP(linear, Linear) {
   int inputs = a.weights.part[0].inputs, width = a.weights.outputs;
   const Input* x = quantized(pool, a.x, inputs, inputs, a.rows);
   project(pool, a.weights, x, a.rows, [&](int row, int first, const float* values, int count) {
-    if (a.streams) {
-      add_to_streams(a.y, a.inject, a.streams, width, row, first, values, count);
+    if (a.into.values) {
+      add_to_streams(a.into, row, first, values, count);
     } else {
       __builtin_memcpy(a.y + (i64)row * width + first, values, count * sizeof(float));
     }

@@ -76,12 +76,11 @@ void project(Pool& pool, const Segments& weights, const Input* rows, int row_cou
   });
 }
 
-// residual[row, s, first...] += inject[row, s] * values, for every stream s.
-INLINE void add_to_streams(float* residual, const float* inject, int streams, int width, int row, int first,
-                           const float* values, int count) {
-  for (int at = row * streams; at < (row + 1) * streams; at++) {
-    float* target = residual + (i64)at * width + first;
-    float weight = inject ? inject[at] : 1;
+// Adds `count` outputs of one row into every stream.
+INLINE void add_to_streams(const Residual& r, int row, int first, const float* values, int count) {
+  for (int at = row * r.streams; at < (row + 1) * r.streams; at++) {
+    float* target = r.values + (i64)at * r.width + first;
+    float weight = r.inject ? r.inject[at] : 1;
     for (int i = 0; i < count; i++) target[i] = multiply_add(weight, values[i], target[i]);
   }
 }

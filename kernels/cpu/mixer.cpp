@@ -2,35 +2,36 @@
 #include "matmul.h"
 
 OP(mixer, Mixer) {
-  int wide = a.streams * a.width;
-  Input* normed = inputs_over(pool, pool.scratch<half>((i64)a.rows * wide), wide, wide, a.rows);
-  pool.each(a.rows, [&](int row) {
-    for (int first = 0; first < wide; first += a.width) {
-      const float *stream = a.residual + (i64)row * wide + first, *norm = a.norm + first;
+  const Residual& r = a.residual;
+  int wide = r.streams * r.width;
+  Input* normed = inputs_over(pool, r.weighted, wide, wide, r.rows);
+  pool.each(r.rows, [&](int row) {
+    for (int first = 0; first < wide; first += r.width) {
+      const float *stream = r.values + (i64)row * wide + first, *norm = r.next_norm + first;
       half* target = normed[row].halves + first;
-      float scale = inverse_rms(stream, a.width, a.eps);
-      for (int i = 0; i < a.width; i++) target[i] = to_half(stream[i] * scale * norm[i]);
+      float scale = inverse_rms(stream, r.width, a.eps);
+      for (int i = 0; i < r.width; i++) target[i] = to_half(stream[i] * scale * norm[i]);
     }
     quantize(normed[row], wide);
   });
-  project(pool, a.down, normed, a.rows, [&](int row, int first, const float* values, int count) {
+  project(pool, a.down, normed, r.rows, [&](int row, int first, const float* values, int count) {
     for (int column = first; column < first + count; column++) {
-      float lowered = values[column - first] / a.streams;
+      float lowered = values[column - first] / r.streams;
       if (column < a.rank) {
         a.low_rank[row * a.up.inputs + column] = to_half(silu(lowered));
       } else {
-        a.inject[row * a.streams + column - a.rank] = 2 * sigmoid(lowered);
+        a.inject[row * r.streams + column - a.rank] = 2 * sigmoid(lowered);
       }
     }
   });
-  const Input* low_rank = quantized(pool, a.low_rank, a.up.inputs, a.up.inputs, a.rows);
-  int output_tasks = Outputs::tasks(a.width);
-  pool.each(output_tasks * divide_up(a.rows, BLOCK_ROWS), [&](int task) {
-    Outputs outputs(task % output_tasks, a.width);
-    int first_row = task / output_tasks * BLOCK_ROWS, rows = min(BLOCK_ROWS, a.rows - first_row);
+  const Input* low_rank = quantized(pool, a.low_rank, a.up.inputs, a.up.inputs, r.rows);
+  int output_tasks = Outputs::tasks(r.width);
+  pool.each(output_tasks * divide_up(r.rows, BLOCK_ROWS), [&](int task) {
+    Outputs outputs(task % output_tasks, r.width);
+    int first_row = task / output_tasks * BLOCK_ROWS, rows = min(BLOCK_ROWS, r.rows - first_row);
     Block gates, x;
     __builtin_memset(x, 0, rows * sizeof x[0]);
-    for (int first = outputs.first; first < wide; first += a.width) {
+    for (int first = outputs.first; first < wide; first += r.width) {
       multiply(a.up, 0, first, outputs.count, low_rank + first_row, rows, gates);
       for (int row = 0; row < rows; row++) {
         const half* n = normed[first_row + row].halves + first;
@@ -39,8 +40,8 @@ OP(mixer, Mixer) {
       }
     }
     for (int row = 0; row < rows; row++) {
-      half* target = a.x + (i64)(first_row + row) * a.width + outputs.first;
-      for (int i = 0; i < outputs.count; i++) target[i] = to_half(x[row][i] / a.streams);
+      half* target = a.x + (i64)(first_row + row) * r.width + outputs.first;
+      for (int i = 0; i < outputs.count; i++) target[i] = to_half(x[row][i] / r.streams);
     }
   });
 }

@@ -101,14 +101,14 @@ INLINE void attend(const Attention& a) {
     if (thread_index() < ATTENTION_CHUNK) {
       chunk.tokens[thread_index()] = visible.token(min(first + thread_index(), visible.count - 1));
     }
-    sync_block();
+    sync_shared();
     chunk.score<SIZE>(a.keys + cache_start, a.queries + ((i64)row * a.heads + first_head) * SIZE, heads,
                       visible.count - first);
-    sync_block();
+    sync_shared();
     chunk.soften(largest, total);
-    sync_block();
+    sync_shared();
     chunk.gather<SIZE>(a.values + cache_start, sums);
-    sync_block();
+    sync_shared();
   }
   UNROLL for (int i = 0; i < HEADS / 2; i++) {
     if (sum_row(i) >= heads) continue;

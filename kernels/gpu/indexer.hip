@@ -10,7 +10,7 @@ KERNEL(PLAIN_THREADS) index_score(Attention a) {
   int row = block_y(), blocks = complete_blocks(a, row), width = a.index_heads * a.index_size;
   if (blocks <= a.budget || block_x() * PLAIN_THREADS >= blocks) return;
   for (int i = thread_index(); i < width; i += PLAIN_THREADS) queries[i] = a.index_queries[row * width + i];
-  sync_block();
+  sync_shared();
   for (int block = block_x() * PLAIN_THREADS + thread_index(); block < blocks;
        block += INDEX_BLOCKS * PLAIN_THREADS) {
     const half8* key = (const half8*)(a.block_keys + (i64)block * a.index_size);

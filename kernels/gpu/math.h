@@ -49,28 +49,26 @@ INLINE float block_sum(int count, Term term) {
   _Pragma("unroll 4") for (int i = thread_index(); i < count; i += PLAIN_THREADS) sum += term(i);
   sum = lanes_sum(sum);
   if (lane_index() == 0) by_wave[wave_index()] = sum;
-  sync_block();
+  sync_shared();
   sum = 0;
   UNROLL for (int wave = 0; wave < WAVES; wave++)
     sum += by_wave[wave];
-  sync_block();
+  sync_shared();
   return sum;
 }
 
 INLINE float block_inverse_rms(const float* x, int count, float eps) {
-  return inverse_rms(block_sum(count, [&](int i) LAMBDA { return x[i] * x[i]; }), count, eps);
+  auto squares = [&](int i) LAMBDA {
+    float4 v = ((const float4*)x)[i];
+    return fma(v.x, v.x, v.y * v.y) + fma(v.z, v.z, v.w * v.w);
+  };
+  return inverse_rms(block_sum(count / 4, squares), count, eps);
 }
 
-// residual[row, s, output] += inject[row, s] * value, for every stream s.
-INLINE void add_to_streams(float* residual, const float* inject, int streams, int width, int row, int output,
-                           float value) {
-  float* target = residual + (i64)row * streams * width + output;
-  // All loads come before the first store, which might alias them.
-  float updated[MAX_STREAMS];
-  UNROLL for (int s = 0; s < MAX_STREAMS; s++) {
-    if (s < streams) updated[s] = fma(inject ? inject[row * streams + s] : 1.0f, value, target[s * width]);
-  }
-  UNROLL for (int s = 0; s < MAX_STREAMS; s++) {
-    if (s < streams) target[s * width] = updated[s];
+// y = x * scale * weight, by a block of PLAIN_THREADS. `count` is a multiple of 4.
+INLINE void write_normed(const float* x, float scale, const float* weight, int count, half* y) {
+  for (int i = thread_index(); i < count / 4; i += PLAIN_THREADS) {
+    float4 v = ((const float4*)x)[i] * scale * ((const float4*)weight)[i];
+    ((Vector<half, 4>*)y)[i] = {to_half(v.x), to_half(v.y), to_half(v.z), to_half(v.w)};
   }
 }

@@ -1,152 +1,130 @@
-// The hyper-connection mixer:
+// The hyper-connection mixer, for decode:
 //   n = rms(each stream) * norm;  x = mean over streams of sigmoid(up silu(down n / S)) * n;
 //   inject = 2 sigmoid(inject rows of down n / S).
-// `down` multiplies each stream apart and before its rms is known, so that nothing waits on a reduction.
-// `up` scales those partial sums and adds them in stream order.
-#include "tiles.h"
+// `down` multiplies each stream apart and scales by its rms afterwards, so that nothing waits on a reduction.
+// `up` adds those partial sums.
+#include "decode.h"
 
-// Keeps an unnormalised residual of up to a million inside half precision.
-constexpr float HEADROOM = 16;
+INLINE float* partials_of(const Mixer& a, int row, int column) {
+  return a.partials + (row * a.down.outputs + column) * MAX_STREAMS;
+}
 
-INLINE auto weighted_residual(const Mixer& a, int first_row) {
-  return [=, residual = a.residual, norm = a.norm, wide = a.streams * a.width, rows = a.rows](
-             int row, int column) LAMBDA {
-    const float4* r = (const float4*)(residual + (i64)min(first_row + row, rows - 1) * wide + column);
-    const float4* n = (const float4*)(norm + column);
-    float8 weighted = __builtin_shufflevector(r[0] * n[0], r[1] * n[1], 0, 1, 2, 3, 4, 5, 6, 7);
-    return __builtin_convertvector(weighted * (1 / HEADROOM), half8);
+// For a residual that no op has just added to. A block per tile.
+KERNEL(DECODE_THREADS) mixer_weigh_decode(Mixer a) {
+  StreamUpdate(a.residual).add(a.residual, 0);
+}
+
+// Grid: tiles by streams.
+LEAN_KERNEL(DECODE_THREADS, 1) mixer_down_decode(Mixer a) {
+  const Residual& r = a.residual;
+  constexpr int IN_FLIGHT = 10;
+  static SHARED SliceSums sums;
+  int stream = block_y(), groups = r.width / GROUP, slice = uniform(wave_index()), tiles = r.width / TILE;
+  int row = thread_index() / TILE, at = min(row, r.rows - 1) * r.streams + stream;
+  // The TILE threads of a row add up its squares between them.
+  float squares[IN_FLIGHT], total = 0;
+  auto fetch_squares = [&](int first) LAMBDA {
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++)
+      squares[i] = r.squares[at * tiles + min(first + i * TILE, tiles - 1)];
   };
-}
+  if (slice < DECODE_SUMS / WAVE) fetch_squares(thread_index() % TILE);
+  Segment<TILE> segment(a.down, block_x());
+  Matrix w = a.down.part[segment.index];
+  Groups mine = Groups{stream * groups, (stream + 1) * groups}.part(slice, MAX_SLICES);
+  sums.put(slice, DecodeProduct(w, 0, segment.first_output, mine,
+                                rows_of(r.weighted, r.streams * r.width, 0, r.rows)));
+  sync_shared();
 
-INLINE auto partial_output(const Mixer& a, int first_row, int stream) {
-  return [=, partials = a.partials, streams = a.streams, outputs = a.down.outputs](int row, int column,
-                                                                                   float value) LAMBDA {
-    partials[((first_row + row) * streams + stream) * outputs + column] = value * HEADROOM;
-  };
-}
-
-INLINE Groups stream_groups(const Mixer& a, int stream) {
-  return {stream * a.width / GROUP, (stream + 1) * a.width / GROUP};
-}
-
-// By one wave.
-INLINE void measure_stream(const Mixer& a, int row, int stream) {
-  const float4* r = (const float4*)(a.residual + (i64)(row * a.streams + stream) * a.width);
-  float4 squares = 0;
-  _Pragma("unroll 10") for (int i = lane_index(); i < a.width / 4; i += WAVE) squares =
-      fma(r[i], r[i], squares);
-  float sum = lanes_sum((squares.x + squares.y) + (squares.z + squares.w));
-  if (lane_index() == 0) a.inverse_rms[row * a.streams + stream] = inverse_rms(sum, a.width, a.eps);
-}
-
-// Output `column` of down n / S.
-INLINE float lowered(const Mixer& a, int row, int column) {
-  float sum = 0;
-  _Pragma("unroll 4") for (int at = row * a.streams; at < (row + 1) * a.streams; at++) {
-    sum = fma(a.partials[at * a.down.outputs + column], a.inverse_rms[at], sum);
+  if (slice >= DECODE_SUMS / WAVE) return;
+  for (int first = thread_index() % TILE; first < tiles; first += IN_FLIGHT * TILE) {
+    if (first >= TILE) fetch_squares(first);
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++)
+      total += first + i * TILE < tiles ? squares[i] : 0;
   }
-  return sum * reciprocal(a.streams);
+  float scale = inverse_rms(lanes_sum<TILE>(total), r.width, a.eps);
+  int output = segment.first_output + thread_index() % TILE;
+  if (row >= r.rows || output >= w.outputs) return;
+  if (block_x() == 0 && output == 0) a.inverse_rms[at] = scale;
+  partials_of(a, row, segment.column + output)[stream] =
+      sums.total(0, MAX_SLICES) * scale * (HEADROOM * reciprocal(r.streams));
 }
 
-INLINE half activated(const Mixer& a, int row, int column) {
-  return column < a.rank ? to_half(silu(lowered(a, row, column))) : (half)0;
-}
+// Half of the block multiplies, and the other half makes its input while the weights are on their way.
+constexpr int PRODUCT_WAVES = MAX_SLICES / 2, ACTIVATION_THREADS = DECODE_THREADS / 2;
+constexpr int LOW_RANK_STRIDE = MAX_RANK + GROUP;
+static_assert(PRODUCT_WAVES == MAX_STREAMS);
 
-INLINE void write_inject(const Mixer& a, int row, int stream) {
-  a.inject[row * a.streams + stream] = 2 * sigmoid(lowered(a, row, a.rank + stream));
-}
-
-INLINE float normed(const Mixer& a, int row, int stream, int output) {
-  int at = row * a.streams + stream;
-  return a.residual[(i64)at * a.width + output] * a.inverse_rms[at] * a.norm[stream * a.width + output];
-}
-
-// Grid: a block that measures the stream and then one per tile, by streams.
-KERNEL(DECODE_THREADS) mixer_down_decode(Mixer a) {
-  int stream = block_y();
-  if (block_x() > 0) {
-    project_decode(a.down, block_x() - 1, stream_groups(a, stream), MAX_SLICES, a.rows,
-                   weighted_residual(a, 0), partial_output(a, 0, stream));
-  } else if (wave_index() < a.rows) {
-    measure_stream(a, wave_index(), stream);
+// Every block repeats the activation. The first also writes `inject`. Missing streams' partial sums are zero.
+INLINE void activate(const Mixer& a, half* low_rank) {
+  const Residual& r = a.residual;
+  constexpr int IN_FLIGHT = 3;
+  int columns = max(a.up.inputs, a.down.outputs), count = r.rows * columns;
+  _Pragma("nounroll") for (int first = thread_index() % ACTIVATION_THREADS; first < count;
+                           first += IN_FLIGHT * ACTIVATION_THREADS) {
+    float lowered[IN_FLIGHT];
+    int rows[IN_FLIGHT];
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+      int item = min(first + i * ACTIVATION_THREADS, count - 1);
+      rows[i] = (item + 0.5f) * reciprocal(columns);
+      auto* partials =
+          (const float4*)partials_of(a, rows[i], min(item - rows[i] * columns, a.down.outputs - 1));
+      float4 four = partials[0] + partials[1];
+      lowered[i] = (four.x + four.y) + (four.z + four.w);
+    }
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+      int row = rows[i], column = first + i * ACTIVATION_THREADS - row * columns;
+      float gate = sigmoid(lowered[i]);
+      if (column < a.up.inputs)
+        low_rank[row * LOW_RANK_STRIDE + column] = to_half(column < a.rank ? lowered[i] * gate : 0);
+      if (block_x() == 0 && column >= a.rank && column < a.down.outputs)
+        a.inject[row * r.streams + column - a.rank] = 2 * gate;
+    }
   }
 }
 
-// Grid: a block that writes `inject` and then one per tile of x. Each stream has two waves.
-KERNEL(DECODE_THREADS) mixer_up_decode(Mixer a) {
-  constexpr int SLICES = MAX_SLICES / MAX_STREAMS, STRIDE = MAX_RANK + GROUP;
-  static SHARED half low_rank[DECODE_ROWS * STRIDE];
+// A block per tile of x.
+LEAN_KERNEL(DECODE_THREADS, 2) mixer_up_decode(Mixer a) {
+  const Residual& r = a.residual;
+  static SHARED half low_rank[DECODE_ROWS * LOW_RANK_STRIDE];
   static SHARED SliceSums sums;
   static SHARED float terms[MAX_STREAMS][DECODE_SUMS];
-  int threads = a.streams * SLICES * WAVE;
-  if (block_x() == 0) {
-    int row = thread_index() / a.streams;
-    if (a.inject && row < a.rows) write_inject(a, row, thread_index() % a.streams);
-    return;
-  }
-  int first_output = (block_x() - 1) * TILE;
-  for (int i = thread_index(); i < a.streams * DECODE_SUMS; i += threads) {
-    int stream = i / DECODE_SUMS, at = i % DECODE_SUMS;
-    if (at < a.rows * TILE) terms[stream][at] = normed(a, at / TILE, stream, first_output + at % TILE);
-  }
-  _Pragma("unroll 2") for (int i = thread_index(); i < a.rows * a.up.inputs; i += threads) {
-    int row = (u32)i / a.up.inputs, column = (u32)i % a.up.inputs;
-    low_rank[row * STRIDE + column] = activated(a, row, column);
-  }
-  sync_block();
-  Groups groups = all_groups(a.up).part(wave_index() % SLICES, SLICES);
-  sums.put(wave_index(), DecodeProduct(a.up, 0, wave_index() / SLICES * a.width + first_output, groups,
-                                       rows_of(low_rank, STRIDE, 0, a.rows)));
-  sync_block();
-  for (int at = thread_index(); at < a.rows * TILE; at += threads) {
-    float x = 0;
-    for (int s = 0; s < a.streams; s++) {
-      x = fma(sigmoid(sums.at[s * SLICES][at] + sums.at[s * SLICES + 1][at]), terms[s][at], x);
-    }
-    a.x[at / TILE * a.width + first_output + at % TILE] = to_half(x * reciprocal(a.streams));
-  }
-}
-
-// Grid: row blocks, by a measuring block and then the output blocks, by streams.
-KERNEL(PREFILL_THREADS) mixer_down_prefill(Mixer a) {
-  int first_row = block_x() * MIXER_PREFILL_ROWS, stream = block_z();
-  if (block_y() > 0) {
-    project_prefill<MIXER_PREFILL_ROWS>(a.down, block_y() - 1, stream_groups(a, stream), a.rows - first_row,
-                                        weighted_residual(a, first_row),
-                                        partial_output(a, first_row, stream));
-    return;
-  }
-  int end = min(first_row + MIXER_PREFILL_ROWS, a.rows);
-  for (int row = first_row + wave_index(); row < end; row += PREFILL_THREADS / WAVE)
-    measure_stream(a, row, stream);
-}
-
-// A block per row.
-KERNEL(PLAIN_THREADS) mixer_activate_prefill(Mixer a) {
-  int row = block_x();
-  for (int i = thread_index(); i < a.up.inputs; i += PLAIN_THREADS)
-    a.low_rank[row * a.up.inputs + i] = activated(a, row, i);
-  if (a.inject && thread_index() < a.streams) write_inject(a, row, thread_index());
-}
-
-// Grid: row blocks by output blocks.
-KERNEL(PREFILL_THREADS) mixer_up_prefill(Mixer a) {
-  using Gates = PrefillProduct<MIXER_PREFILL_ROWS>;
-  int first_row = block_x() * MIXER_PREFILL_ROWS;
-  int first_output = block_y() * PREFILL_OUTPUTS + wave_index() * WAVE_OUTPUTS;
-  if (first_output >= a.width) return;
-  float x[Gates::COUNT] = {};
-  for (int stream = 0; stream < a.streams; stream++) {
-    Gates gates(a.up, 0, stream * a.width + first_output, all_groups(a.up),
-                rows_of(a.low_rank, a.up.inputs, first_row, a.rows));
-    UNROLL for (int i = 0; i < Gates::COUNT; i++) {
-      int row = min(first_row + gates.row(i), a.rows - 1);
-      x[i] = fma(sigmoid(gates[i]), normed(a, row, stream, first_output + gates.output(i)), x[i]);
+  int first_output = block_x() * TILE, wave = uniform(wave_index());
+  int slices = r.streams > PRODUCT_WAVES / 2 ? 1 : 2, at = thread_index() % DECODE_SUMS, row = at / TILE;
+  auto normed = [&](int stream) LAMBDA {
+    int column = stream * r.width + first_output + at % TILE;
+    return r.values[row * r.streams * r.width + column] * a.inverse_rms[row * r.streams + stream] *
+           r.next_norm[column];
+  };
+  if (wave < r.streams * slices) {
+    bool waiting = true;
+    auto wait_for_activation = [&]() LAMBDA {
+      if (waiting) sync_shared();
+      waiting = false;
+    };
+    sums.put(wave, DecodeProduct(a.up, 0, (wave >> (slices - 1)) * r.width + first_output,
+                                 all_groups(a.up).part(wave & (slices - 1), slices),
+                                 rows_of(low_rank, LOW_RANK_STRIDE, 0, r.rows), wait_for_activation));
+    wait_for_activation();
+  } else if (wave < PRODUCT_WAVES) {
+    sync_shared();
+  } else {
+    activate(a, low_rank);
+    sync_shared();
+    if (row < r.rows) {
+      constexpr int STEP = ACTIVATION_THREADS / DECODE_SUMS;
+      for (int s = thread_index() % ACTIVATION_THREADS / DECODE_SUMS; s < r.streams; s += 2 * STEP) {
+        float one = normed(s), other = normed(min(s + STEP, r.streams - 1));
+        terms[s][at] = one;
+        terms[s + STEP][at] = other;
+      }
     }
   }
-  UNROLL for (int i = 0; i < Gates::COUNT; i++) {
-    int row = first_row + Gates::row(i);
-    if (row < a.rows)
-      a.x[(i64)row * a.width + first_output + Gates::output(i)] = to_half(x[i] * reciprocal(a.streams));
+  sync_shared();
+  if (thread_index() >= r.rows * TILE) return;
+  float x = 0;
+  _Pragma("unroll 4") for (int s = 0; s < r.streams; s++) {
+    float gate = sums.at[s * slices][at] + (slices > 1 ? sums.at[s * slices + 1][at] : 0);
+    x = fma(sigmoid(gate), terms[s][at], x);
   }
+  a.x[row * r.width + first_output + at % TILE] = to_half(x * reciprocal(r.streams));
 }

@@ -3,9 +3,7 @@
 
 KERNEL(PLAIN_THREADS) norm(Norm a) {
   i64 at = (i64)block_x() * a.width;
-  float scale = block_inverse_rms(a.x + at, a.width, a.eps);
-  for (int i = thread_index(); i < a.width; i += PLAIN_THREADS)
-    a.y[at + i] = to_half(a.x[at + i] * scale * a.weight[i]);
+  write_normed(a.x + at, block_inverse_rms(a.x + at, a.width, a.eps), a.weight, a.width, a.y + at);
 }
 
 // The MTP head's input, per stream: the normed embedding, then that stream of the hidden state, normed whole.
@@ -17,10 +15,6 @@ KERNEL(PLAIN_THREADS) head_input(HeadInput a) {
   float embedding_scale = block_inverse_rms(embedding, a.width, a.eps);
   float hidden_scale = block_inverse_rms(hidden, wide, a.eps);
   half* y = a.y + 2 * ((i64)row * wide + first);
-  _Pragma("unroll 2") for (int i = thread_index(); i < a.width; i += PLAIN_THREADS) {
-    half from_embedding = to_half(embedding[i] * embedding_scale * a.embedding_norm[i]);
-    half from_hidden = to_half(hidden[first + i] * hidden_scale * a.hidden_norm[first + i]);
-    y[i] = from_embedding;
-    y[a.width + i] = from_hidden;
-  }
+  write_normed(embedding, embedding_scale, a.embedding_norm, a.width, y);
+  write_normed(hidden + first, hidden_scale, a.hidden_norm + first, a.width, y + a.width);
 }

@@ -10,16 +10,38 @@
 // A kernel never reads its block size, which would add hidden arguments.
 #define KERNEL(threads) extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads))) void
 
+#define LEAN_KERNEL(threads, blocks) KERNEL(threads)
+
+// Keeps loads above their uses, so that all are in flight before the first is waited for.
+INLINE void issue_loads() { __builtin_amdgcn_sched_barrier(0); }
+
+// For data that a pass reads once: it leaves the caches first, and so spares code and activations.
+template <class T>
+INLINE T load_once(const T* at) {
+  return __builtin_nontemporal_load(at);
+}
+
 INLINE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 INLINE int block_x() { return __builtin_amdgcn_workgroup_id_x(); }
 INLINE int block_y() { return __builtin_amdgcn_workgroup_id_y(); }
 INLINE int block_z() { return __builtin_amdgcn_workgroup_id_z(); }
-INLINE int wave_index() { return __builtin_amdgcn_readfirstlane(thread_index() / WAVE); }
+
+// Tells the compiler that all lanes hold the same value, which then needs no vector register. All must call
+// it.
+INLINE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+INLINE int wave_index() { return uniform(thread_index() / WAVE); }
 
 INLINE void sync_block() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+// Orders shared memory alone, so that loads from global memory stay in flight.
+INLINE void sync_shared() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
 }
 
 template <int MASK>
@@ -33,8 +55,8 @@ INLINE u32 exchange_word(u32 word) {
 }
 
 INLINE u32 ballot(bool vote) { return __builtin_amdgcn_ballot_w32(vote); }
-INLINE void count_in_shared(u32* counter) {
-  __hip_atomic_fetch_add(counter, 1u, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+INLINE u32 count_in_shared(u32* counter) {
+  return __hip_atomic_fetch_add(counter, 1u, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
 }
 
 // Each nibble of SELECT picks a byte of the result: 0 to 3 from `low`, 4 to 7 from `high`.
@@ -54,14 +76,37 @@ INLINE float inverse_root(float x) { return __builtin_amdgcn_rsqf(x); }
 
 #define KERNEL(threads) extern "C" __attribute__((global, launch_bounds(threads))) void
 
+// Uses few enough registers for a processor to hold this many blocks.
+#define LEAN_KERNEL(threads, blocks) extern "C" __attribute__((global, launch_bounds(threads, blocks))) void
+
 constexpr u32 ALL_LANES = ~0u;
+
+INLINE void issue_loads() { __nvvm_bar_warp_sync(ALL_LANES); }
+
+// Without `noconvergent`, two loads of one address would not be merged.
+template <class T>
+INLINE T load_once(const T* at) {
+  if constexpr (sizeof(T) == 16) {
+    u32 x, y, z, w;
+    [[clang::noconvergent]] {
+      asm("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(at));
+    }
+    return bits<T>(Words<4>{x, y, z, w});
+  } else {
+    u32 word;
+    [[clang::noconvergent]] { asm("ld.global.cs.u32 %0, [%1];" : "=r"(word) : "l"(at)); }
+    return bits<T>(word);
+  }
+}
 
 INLINE int thread_index() { return __nvvm_read_ptx_sreg_tid_x(); }
 INLINE int block_x() { return __nvvm_read_ptx_sreg_ctaid_x(); }
 INLINE int block_y() { return __nvvm_read_ptx_sreg_ctaid_y(); }
 INLINE int block_z() { return __nvvm_read_ptx_sreg_ctaid_z(); }
 INLINE int wave_index() { return thread_index() / WAVE; }
+INLINE int uniform(int value) { return __nvvm_shfl_sync_idx_i32(ALL_LANES, value, 0, WAVE - 1); }
 INLINE void sync_block() { __syncthreads(); }
+INLINE void sync_shared() { __syncthreads(); }
 
 template <int MASK>
 INLINE u32 exchange_word(u32 word) {
@@ -69,7 +114,7 @@ INLINE u32 exchange_word(u32 word) {
 }
 
 INLINE u32 ballot(bool vote) { return __nvvm_vote_ballot_sync(ALL_LANES, vote); }
-INLINE void count_in_shared(u32* counter) { __nvvm_atom_add_gen_i((int*)counter, 1); }
+INLINE u32 count_in_shared(u32* counter) { return __nvvm_atom_add_gen_i((int*)counter, 1); }
 
 template <u32 SELECT>
 INLINE u32 pick_bytes(u32 low, u32 high) {
@@ -83,7 +128,7 @@ INLINE float inverse_root(float x) { return __nvvm_rsqrt_approx_ftz_f(x); }
 
 #endif
 
-INLINE int lane_index() { return thread_index() % WAVE; }
+INLINE int lane_index() { return thread_index() & (WAVE - 1); }
 
 // The value held by lane (this lane xor MASK).
 template <int MASK, class T>

@@ -3,17 +3,23 @@
 
 #include "math.h"
 
+INLINE float router_logit(const Experts& a, int row, int expert) {
+  float logit = 0;
+  UNROLL for (int part = 0; part < ROUTER_PARTS; part++)
+    logit += a.logits[(row * ROUTER_PARTS + part) * (a.experts + 1) + expert];
+  return logit;
+}
+
 // Lane r gets the expert of rank r.
 template <int PER_LANE>
-INLINE int rank_experts(const float* logits, int experts, int used) {
+INLINE int rank_experts(const Experts& a, int row) {
   u32 keys[PER_LANE];
   UNROLL for (int i = 0; i < PER_LANE; i++) {
     int expert = i * WAVE + lane_index();
-    u32 key = order_key(logits[min(expert, experts - 1)]);
-    keys[i] = expert < experts ? key : 0;
+    keys[i] = order_key(router_logit(a, row, min(expert, a.experts - 1))) * (expert < a.experts);
   }
   int mine = 0;
-  _Pragma("nounroll") for (int rank = 0; rank < used; rank++) {
+  _Pragma("nounroll") for (int rank = 0; rank < a.used; rank++) {
     u32 best = keys[0];
     int at = 0;
     UNROLL for (int i = 1; i < PER_LANE; i++) {
@@ -29,23 +35,21 @@ INLINE int rank_experts(const float* logits, int experts, int used) {
   return mine;
 }
 
-// Lane r gets the expert in slot r: the ranked ones, then the shared expert, numbered `experts`.
-INLINE int choose_expert(const Experts& a, int row) {
-  const float* logits = a.logits + row * (a.experts + 1);
-  int ranked = a.experts <= 4 * WAVE    ? rank_experts<4>(logits, a.experts, a.used)
-               : a.experts <= 16 * WAVE ? rank_experts<16>(logits, a.experts, a.used)
-                                        : rank_experts<MAX_EXPERTS / WAVE>(logits, a.experts, a.used);
-  return lane_index() < a.used ? ranked : a.experts;
-}
-
-// A softmax over the chosen experts alone equals the full one, renormalised.
-INLINE void record_choice(const Experts& a, int row, int expert) {
-  float logit = a.logits[row * (a.experts + 1) + expert];
+// Writes the row's choices and shares. Lane r returns the expert in slot r: the ranked ones, then the shared
+// expert, numbered `experts`.
+INLINE int route(const Experts& a, int row) {
+  float shared_gate = router_logit(a, row, a.experts);
+  int ranked = a.experts <= 4 * WAVE    ? rank_experts<4>(a, row)
+               : a.experts <= 16 * WAVE ? rank_experts<16>(a, row)
+                                        : rank_experts<MAX_EXPERTS / WAVE>(a, row);
   bool routed = lane_index() < a.used;
-  float largest = lanes_max(routed ? logit : -INFINITE);
-  float weight = routed ? exp(logit - largest) : 0;
-  float share = weight * reciprocal(lanes_sum(weight));
-  if (lane_index() > a.used) return;
-  a.choices[row * (a.used + 1) + lane_index()] = expert;
-  a.shares[row * (a.used + 1) + lane_index()] = routed ? share : sigmoid(logit);
+  // A softmax over the chosen experts alone equals the full one, renormalised.
+  float logit = routed ? router_logit(a, row, ranked) : -INFINITE;
+  float weight = exp(logit - lanes_max(logit)), share = weight * reciprocal(lanes_sum(weight));
+  int expert = routed ? ranked : a.experts;
+  if (lane_index() <= a.used) {
+    a.choices[row * (a.used + 1) + lane_index()] = expert;
+    a.shares[row * (a.used + 1) + lane_index()] = routed ? share : sigmoid(shared_gate);
+  }
+  return expert;
 }

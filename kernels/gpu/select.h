@@ -17,15 +17,15 @@ INLINE Threshold find_threshold(const float* values, int count, int wanted) {
   u32 known_bits = 0;
   _Pragma("nounroll") for (int shift = 24; shift >= 0; shift -= 8) {
     if (thread_index() < BINS) histogram[thread_index()] = 0;
-    sync_block();
+    sync_shared();
     _Pragma("unroll 4") for (int i = thread_index(); i < count; i += SELECT_THREADS) {
       u32 key = order_key(values[i]);
       if ((key & known_bits) == threshold.key) count_in_shared(&histogram[key >> shift & (BINS - 1)]);
     }
-    sync_block();
+    sync_shared();
     int bin = thread_index() % BINS, here = histogram[bin], run_total = lanes_sum<LANE_BINS>(here);
     if (thread_index() < BINS && bin % LANE_BINS == 0) lane_totals[bin / LANE_BINS] = run_total;
-    sync_block();
+    sync_shared();
     if (thread_index() < BINS) {
       int above = 0;
       UNROLL for (int run = 0; run < WAVE; run++)
@@ -36,7 +36,7 @@ INLINE Threshold find_threshold(const float* values, int count, int wanted) {
         narrowed = {threshold.key | (u32)bin << shift, threshold.ties - above};
       }
     }
-    sync_block();
+    sync_shared();
     threshold = narrowed;
     known_bits |= (BINS - 1u) << shift;
   }
@@ -61,7 +61,7 @@ INLINE void select_largest(const float* values, int count, int wanted, Take take
     wave_above[wave_index()] = above;
     wave_tied[wave_index()] = tied;
   }
-  sync_block();
+  sync_shared();
   above = lanes_sum(lane_index() < wave_index() ? wave_above[lane_index() % WAVES] : 0);
   tied = lanes_sum(lane_index() < wave_index() ? wave_tied[lane_index() % WAVES] : 0);
   for (int first = begin; first < end; first += WAVE) {

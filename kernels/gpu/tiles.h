@@ -11,35 +11,41 @@
 
 constexpr int CELL_BYTES = 8;
 
-// The block that holds input `column` of row `output` of a tile.
-template <class Format>
+// The block that holds input `column` of one row of a tile. ONCE says that no other wave will read it.
+template <class Format, bool ONCE = false>
 struct TiledBlock {
   const u8* start;
-  int output;
+  int output, slot;  // the row is output + slot, and `output` is a multiple of LANE_OUTPUTS
 
-  INLINE TiledBlock(const u8* tile, int output, u32 column)
-      : start((const u8*)__builtin_assume_aligned(tile + column / Format::WEIGHTS * (TILE * Format::BYTES),
-                                                  32)),
-        output(output) {}
+  INLINE TiledBlock(const u8* tile, int output, int slot, u32 column)
+      : start(tile + column / Format::WEIGHTS * (TILE * Format::BYTES)), output(output), slot(slot) {}
 
-  INLINE const u8* cell(u32 byte) const { return start + byte * TILE + output * CELL_BYTES; }
-  INLINE const u8* edge_start() const {
-    return start + TILE * BODY_BYTES<Format> + output * Format::EDGE_BYTES;
+  INLINE TiledBlock(const u8* tile, int row, u32 column)
+      : TiledBlock(tile, row - row % LANE_OUTPUTS, row % LANE_OUTPUTS, column) {}
+
+  INLINE const u8* cells(u32 byte) const { return start + byte * TILE + output * CELL_BYTES; }
+  INLINE const u8* edges() const { return start + TILE * BODY_BYTES<Format> + output * Format::EDGE_BYTES; }
+  INLINE const u8* cell(u32 byte) const { return cells(byte) + slot * CELL_BYTES; }
+  INLINE const u8* edge_start() const { return edges() + slot * Format::EDGE_BYTES; }
+
+  // One load brings the neighbouring items of all of a lane's outputs.
+  template <class T>
+  INLINE T with_neighbours(const u8* at) const {
+    auto* all = (const Vector<T, LANE_OUTPUTS>*)at;
+    return (ONCE ? load_once(all) : *all)[slot];
   }
 
   template <int WORDS>
   INLINE Words<WORDS> body(u32 byte) const {
-    Words<WORDS> words;
-    UNROLL for (int i = 0; i < WORDS; i += 2) {
-      Words<2> pair = ((const Words<2>*)cell(byte))[i / 2 * TILE];
-      words[i] = pair.x;
-      words[i + 1] = pair.y;
-    }
-    return words;
+    Vector<u64, WORDS / 2> words;
+    UNROLL for (int i = 0; i < WORDS / 2; i++)
+      words[i] = with_neighbours<u64>(cells(byte + i * CELL_BYTES));
+    return bits<Words<WORDS>>(words);
   }
 
   template <class T>
   INLINE T edge(int byte) const {
+    if constexpr (sizeof(T) == Format::EDGE_BYTES) return with_neighbours<T>(edges());
     return *(const T*)(edge_start() + byte);
   }
 };
@@ -48,20 +54,63 @@ INLINE const u8* tile_start(const Matrix& w, int expert, int output) {
   return w.data + expert * w.expert_bytes + (i64)(output / TILE * TILE) * w.row_bytes;
 }
 
+// One piece of weights between its load and its use.
+template <class Format, bool = Format::QUANTIZED>
+struct Piece {
+  half8 values;
+
+  template <class Block>
+  INLINE void load(Block block, int first) {
+    values = __builtin_convertvector(Format::values(block, first), half8);
+  }
+  INLINE half8 widened() const { return values; }
+};
+
 template <class Format>
-INLINE half8 widen(TiledBlock<Format> block, int first) {
-  if constexpr (Format::QUANTIZED) {
-    // A byte placed under the exponent of 1024 reads as the half 1024 + byte.
+struct Piece<Format, true> {
+  Words<2> codes;
+  half scale;
+
+  template <class Block>
+  INLINE void load(Block block, int first) {
+    codes = Format::template codes<2>(block, first);
+    scale = Format::scale(block, first);
+  }
+
+  // A byte placed under the exponent of 1024 reads as the half 1024 + byte.
+  INLINE half8 widened() const {
     constexpr u32 EXPONENTS = 0x64646464, SIGNS = Format::SIGNED ? 0x80808080 : 0;
     constexpr half BIAS = 1024 + Format::ZERO + (Format::SIGNED ? 128 : 0);
-    Words<2> codes = Format::template codes<2>(block, first) ^ SIGNS;
-    Words<4> biased = {pick_bytes<0x4140>(codes.x, EXPONENTS), pick_bytes<0x4342>(codes.x, EXPONENTS),
-                       pick_bytes<0x4140>(codes.y, EXPONENTS), pick_bytes<0x4342>(codes.y, EXPONENTS)};
-    return (bits<half8>(biased) - BIAS) * Format::scale(block, first);
-  } else {
-    return __builtin_convertvector(Format::values(block, first), half8);
+    Words<2> bytes = codes ^ SIGNS;
+    Words<4> biased = {pick_bytes<0x4140>(bytes.x, EXPONENTS), pick_bytes<0x4342>(bytes.x, EXPONENTS),
+                       pick_bytes<0x4140>(bytes.y, EXPONENTS), pick_bytes<0x4342>(bytes.y, EXPONENTS)};
+    return (bits<half8>(biased) - BIAS) * scale;
   }
-}
+};
+
+// A lane's share of one group of one tile.
+template <class Format, bool ONCE>
+struct PackedFragment {
+  Piece<Format> at[LANE_OUTPUTS][LANE_PIECES];
+
+  INLINE void load(const u8* tile, int group) {
+    __builtin_assume(group >= 0 && group < 1 << 20);
+    UNROLL for (int o = 0; o < LANE_OUTPUTS; o++) {
+      TiledBlock<Format, ONCE> block(tile, lane_output(0), o, group * GROUP);
+      UNROLL for (int p = 0; p < LANE_PIECES; p++)
+        at[o][p].load(block, group * GROUP % Format::WEIGHTS + lane_piece(p) * PIECE);
+    }
+  }
+
+  INLINE WeightFragment widened() const {
+    WeightFragment w;
+    UNROLL for (int o = 0; o < LANE_OUTPUTS; o++) {
+      UNROLL for (int p = 0; p < LANE_PIECES; p++)
+        w.at[o][p] = at[o][p].widened();
+    }
+    return w;
+  }
+};
 
 // `input(row, column)` gives eight halves.
 template <int ROWS, class Input>
@@ -94,124 +143,3 @@ struct Groups {
 };
 
 INLINE Groups all_groups(const Matrix& w) { return {0, w.inputs / GROUP}; }
-
-// One wave's sums over TILES tiles and ROWS rows, taken in group order. AHEAD groups are loaded at a time.
-template <int TILES, int ROWS, int AHEAD>
-struct Product {
-  static constexpr int STEP_ROWS = ROWS < TILE ? ROWS : TILE, STEPS = ROWS / STEP_ROWS;
-  static constexpr int STEP_SUMS = STEP_ROWS / 2, COUNT = TILES * STEPS * STEP_SUMS;
-
-  float8 sums[TILES][STEPS] = {};
-
-  // This lane's sum `i`, and where in the wave's rectangle it lies.
-  INLINE float operator[](int i) const {
-    return sums[i / STEP_SUMS / STEPS][i / STEP_SUMS % STEPS][i % STEP_SUMS];
-  }
-  static INLINE int row(int i) { return i / STEP_SUMS % STEPS * STEP_ROWS + sum_row(i % STEP_SUMS); }
-  static INLINE int output(int i) { return i / STEP_SUMS / STEPS * TILE + sum_output(i % STEP_SUMS); }
-
-  template <class Input>
-  INLINE Product(const Matrix& w, int expert, int first_output, Groups groups, Input input) {
-    const u8* tiles[TILES];
-    UNROLL for (int t = 0; t < TILES; t++)
-      tiles[t] = tile_start(w, expert, min(first_output + t * TILE, w.outputs - 1));
-    with_format(w.format, [&]<class Format>(Format) LAMBDA {
-      // Wide fragments leave registers for fewer groups in flight.
-      constexpr int LONG_RUN = Format::QUANTIZED && LANE_PIECES < 4 ? AHEAD : 2;
-      int group = groups.begin;
-      if constexpr (AHEAD > 2 && LONG_RUN > 2) run<Format, LONG_RUN>(tiles, group, groups.end, input);
-      if constexpr (AHEAD > 1) run<Format, 2>(tiles, group, groups.end, input);
-      run<Format, 1>(tiles, group, groups.end, input);
-    });
-  }
-
-  template <class Format, int COUNT, class Input>
-  INLINE void run(const u8* const (&tiles)[TILES], int& group, int end, Input input) {
-    _Pragma("nounroll") for (; group + COUNT <= end; group += COUNT) {
-      __builtin_assume(group >= 0 && group < 1 << 20);
-      WeightFragment w[COUNT][TILES];
-      UNROLL for (int g = 0; g < COUNT; g++) {
-        UNROLL for (int t = 0; t < TILES; t++)
-          w[g][t] = load_weights<Format>(tiles[t], (group + g) * GROUP);
-      }
-      UNROLL for (int g = 0; g < COUNT; g++) {
-        UNROLL for (int step = 0; step < STEPS; step++) {
-          auto x = load_inputs<STEP_ROWS>(step * STEP_ROWS, (group + g) * GROUP, input);
-          UNROLL for (int t = 0; t < TILES; t++)
-            matrix_step(sums[t][step], w[g][t], x);
-        }
-      }
-    }
-  }
-
-  template <class Format>
-  static INLINE WeightFragment load_weights(const u8* tile, u32 column) {
-    WeightFragment w;
-    UNROLL for (int o = 0; o < LANE_OUTPUTS; o++) {
-      TiledBlock<Format> block(tile, lane_output(o), column);
-      UNROLL for (int p = 0; p < LANE_PIECES; p++) {
-        w.at[o][p] = widen(block, column % Format::WEIGHTS + lane_piece(p) * PIECE);
-      }
-    }
-    return w;
-  }
-};
-
-// Decode: a block owns one tile, its waves split the inputs, and their sums meet here in wave order.
-using DecodeProduct = Product<1, DECODE_ROWS, 5>;
-constexpr int DECODE_SUMS = DECODE_ROWS * TILE;
-constexpr int DECODE_THREADS = MAX_SLICES * WAVE;
-
-struct SliceSums {
-  float at[MAX_SLICES][DECODE_SUMS];
-
-  INLINE void put(int slice, const DecodeProduct& product) {
-    UNROLL for (int i = 0; i < product.COUNT; i++)
-      at[slice][product.row(i) * TILE + product.output(i)] = product[i];
-  }
-
-  // Thread t gets row t / TILE, output t % TILE.
-  INLINE float total(int first, int count) const {
-    float sum = 0;
-    _Pragma("unroll 4") for (int slice = first; slice < first + count; slice++) sum +=
-        at[slice][thread_index()];
-    return sum;
-  }
-};
-
-// Prefill: a block owns PREFILL_OUTPUTS outputs of some rows, and each wave a share of the outputs.
-constexpr int WAVE_OUTPUTS = PREFILL_OUTPUTS / (PREFILL_THREADS / WAVE);
-template <int ROWS>
-using PrefillProduct = Product<WAVE_OUTPUTS / TILE, ROWS,
-                               ROWS <= 16        ? 4
-                               : LANE_PIECES < 4 ? 2
-                                                 : 1>;
-
-// One block's share of weights * input over `groups`, by either shape. `emit(row, column, value)` gets rows
-// counted from the block's first, and columns across all segments.
-template <class Input, class Emit>
-INLINE void project_decode(const Segments& weights, int block, Groups groups, int slices, int rows,
-                           Input input, Emit emit) {
-  static SHARED SliceSums sums;
-  Segment<TILE> segment(weights, block);
-  Matrix w = weights.part[segment.index];
-  sums.put(wave_index(), DecodeProduct(w, 0, segment.first_output, groups.part(wave_index(), slices), input));
-  sync_block();
-  int row = thread_index() / TILE, output = segment.first_output + thread_index() % TILE;
-  if (row < min(rows, DECODE_ROWS) && output < w.outputs)
-    emit(row, segment.column + output, sums.total(0, slices));
-}
-
-template <int ROWS, class Input, class Emit>
-INLINE void project_prefill(const Segments& weights, int block, Groups groups, int rows, Input input,
-                            Emit emit) {
-  Segment<PREFILL_OUTPUTS> segment(weights, block);
-  Matrix w = weights.part[segment.index];
-  int first_output = segment.first_output + wave_index() * WAVE_OUTPUTS;
-  if (first_output >= w.outputs) return;
-  PrefillProduct<ROWS> product(w, 0, first_output, groups, input);
-  UNROLL for (int i = 0; i < product.COUNT; i++) {
-    int row = product.row(i), output = first_output + product.output(i);
-    if (row < rows && output < w.outputs) emit(row, segment.column + output, product[i]);
-  }
-}

@@ -54,8 +54,15 @@ class Rig:
 
     def matrix(self, type_name, *shape):
         data, values = self.stored(type_name, *shape)
+        return self._place(type_name, shape, data), values
+
+    def matrix_of(self, type_name, values):
+        data = gguf.quantize(values.astype(np.float32), gguf.GGMLQuantizationType[type_name])
+        return self._place(type_name, values.shape, data.view(np.uint8))
+
+    def _place(self, type_name, shape, data):
         tensor = Tensor("weights", TYPES_BY_NAME[type_name], shape, Path(), 0, data)
-        return self.backend.upload_matrix(replace(HostMatrix.of(tensor), source=None)), values
+        return self.backend.upload_matrix(replace(HostMatrix.of(tensor), source=None))
 
     def run(self, record, prefill=False):
         """`record(plan)` returns a buffer or several, which come back as arrays."""

@@ -79,10 +79,20 @@ def test_mixer(rig, type_name, streams, rank):
         )
 
 
+def test_a_mixer_has_the_same_bits_straight_after_an_addition(rig):
+    weight, down, up = (
+        rig.matrix("Q8_0", *shape)[0] for shape in [(2624, 32), (32, 2624 * 5), (2624 * 5, 32)]
+    )
+    mixer = Mixer(rig.upload(rig.norm(2624 * 5)), [down], up, 32, EPS)
+    residual, x = rig.upload(rig.normal(3, 5, 2624)), rig.activations(rig.halves(3, 32))
+    fused = rig.run(lambda plan: linear_into(plan, weight, x, residual) or mix(plan, mixer, residual)[0])
+    assert rig.run(lambda plan: mix(plan, mixer, residual)[0]).tobytes() == fused.tobytes()
+
+
 @pytest.mark.parametrize(
     ("type_name", "count", "used", "inner", "row_count"),
     [
-        ("Q8_0", 6, 3, 64, 131),
+        ("Q8_0", 6, 3, 64, 259),
         ("Q4_0", 130, 2, 32, 9),
         ("F16", 5, 5, 20, 9),
         ("BF16", 520, 1, 32, 9),
@@ -101,15 +111,18 @@ def test_experts(rig, type_name, count, used, inner, row_count):
     )
     x, inject = rig.halves(row_count, 64), rig.norm(row_count * 2).reshape(-1, 2)
     residual = rig.normal(row_count, 2, 64, deviation=0.1)
-    logits = rig.normal(row_count, count + 1).round()  # with many ties
+    # Each logit is one of a few coarse inputs, so that experts tie.
+    x = (x * 2).round() / 2
+    picks = np.eye(64)[rig.random.integers(0, min(count, 64), count + 1)]
+    router = [rig.matrix_of("F32", part) for part in np.split(picks, [count])]
 
     def record(plan, rows):
         target = rig.upload(residual[rows])
-        operands = rig.activations(x[rows]), rig.upload(logits[rows]), target, rig.upload(inject[rows])
-        experts_into(plan, Experts(routed, shared, used), *operands)
+        operands = rig.activations(x[rows]), target, rig.upload(inject[rows])
+        experts_into(plan, Experts(router, routed, shared, used), *operands)
         return target
 
-    y = definitions.experts(x, logits, used, routed_values, shared_values)
+    y = definitions.experts(x, x @ picks.T, used, routed_values, shared_values)
     rig.check_rows(record, residual + inject[..., None] * y[:, None], 3 * rig.tolerance)
 
 

@@ -1,0 +1,138 @@
+// Matrix products for up to DECODE_ROWS rows. A block owns one tile, its waves split the inputs, each takes
+// its groups in order, and their sums are added in wave order. Nothing here depends on the row count.
+#pragma once
+
+#include "tiles.h"
+
+constexpr int DECODE_SUMS = DECODE_ROWS * TILE;
+constexpr int DECODE_THREADS = MAX_SLICES * WAVE;
+
+struct Nothing {
+  INLINE void operator()() const {}
+};
+
+// One wave's sums. The speed of memory is reached by having several groups in flight at a time.
+struct DecodeProduct {
+  static constexpr int COUNT = DECODE_SUMS / WAVE, LONG_RUN = 5;
+  float8 sums = 0;
+
+  // `ready` is called between asking for each run's weights and for its inputs.
+  template <class Input, class Ready = Nothing>
+  INLINE DecodeProduct(const Matrix& w, int expert, int first_output, Groups groups, Input input,
+                       Ready ready = {}) {
+    const u8* tile = tile_start(w, expert, first_output);
+    with_format(w.format, [&]<class Format>(Format) LAMBDA {
+      // Wide fragments leave no registers for a long run.
+      if constexpr (Format::QUANTIZED && LANE_PIECES < 4) run<Format, LONG_RUN>(tile, groups, input, ready);
+      run<Format, 2>(tile, groups, input, ready);
+      run<Format, 1>(tile, groups, input, ready);
+    });
+  }
+
+  template <class Format, int RUN, class Input, class Ready>
+  INLINE void run(const u8* tile, Groups& groups, Input input, Ready ready) {
+    _Pragma("nounroll") for (; groups.begin + RUN <= groups.end; groups.begin += RUN) {
+      __builtin_assume(groups.begin >= 0 && groups.begin < 1 << 19);
+      PackedFragment<Format, true> w[RUN];
+      InputFragment<DECODE_ROWS> x[RUN];
+      UNROLL for (int g = 0; g < RUN; g++)
+        w[g].load(tile, groups.begin + g);
+      ready();
+      UNROLL for (int g = 0; g < RUN; g++)
+        x[g] = load_inputs<DECODE_ROWS>(0, (groups.begin + g) * GROUP, input);
+      issue_loads();
+      UNROLL for (int g = 0; g < RUN; g++)
+        matrix_step(sums, w[g].widened(), x[g]);
+    }
+  }
+};
+
+struct SliceSums {
+  float at[MAX_SLICES][DECODE_SUMS];
+
+  INLINE void put(int slice, const DecodeProduct& product) {
+    UNROLL for (int i = 0; i < product.COUNT; i++)
+      at[slice][sum_row(i) * TILE + sum_output(i)] = product.sums[i];
+  }
+
+  // Thread t gets row t % DECODE_SUMS / TILE, output t % TILE.
+  INLINE float total(int first, int count) const {
+    float sum = 0;
+    _Pragma("unroll 4") for (int slice = first; slice < first + count; slice++) sum +=
+        at[slice][thread_index() % DECODE_SUMS];
+    return sum;
+  }
+};
+
+// One block's share of weights * input over `groups`. `emit(row, column, value)` counts columns across all
+// segments.
+template <class Input, class Emit>
+INLINE void project_decode(const Segments& weights, int block, Groups groups, int slices, int rows,
+                           Input input, Emit emit) {
+  static SHARED SliceSums sums;
+  Segment<TILE> segment(weights, block);
+  Matrix w = weights.part[segment.index];
+  sums.put(wave_index(),
+           DecodeProduct(w, 0, segment.first_output, groups.part(uniform(wave_index()), slices), input));
+  sync_shared();
+  int row = thread_index() / TILE, output = segment.first_output + thread_index() % TILE;
+  if (row < min(rows, DECODE_ROWS) && output < w.outputs)
+    emit(row, segment.column + output, sums.total(0, slices));
+}
+
+// emit(row, output, silu(gate x) * (up x)) for one tile. Half of the block's waves take each matrix.
+constexpr int SWIGLU_THREADS = EXPERT_SLICES * WAVE;
+
+template <class Input, class Emit>
+INLINE void swiglu_tile(const Matrix& gate, const Matrix& up, int expert, int first_output, int rows,
+                        Input input, Emit emit) {
+  constexpr int SLICES = EXPERT_SLICES / 2;
+  static SHARED SliceSums sums;
+  int wave = uniform(wave_index());
+  Matrix w = gate;
+  if (wave >= SLICES) w = up;
+  sums.put(wave, DecodeProduct(w, expert, first_output, all_groups(w).part(wave % SLICES, SLICES), input));
+  sync_shared();
+  int row = thread_index() / TILE, output = first_output + thread_index() % TILE;
+  if (row < rows && output < w.outputs)
+    emit(row, output, to_half(silu(sums.total(0, SLICES)) * sums.total(SLICES, SLICES)));
+}
+
+// Keeps an unnormalised residual of up to a million inside half precision.
+constexpr float HEADROOM = 16;
+
+// Adds into tile block_x() of the residual, by a block of DECODE_THREADS. A thread takes one row and output
+// of a stream or two. It fetches the first when it is made, so that the product hides the wait.
+struct StreamUpdate {
+  int row = thread_index() % DECODE_SUMS / TILE, stream = thread_index() / DECODE_SUMS;
+  float before = 0, weight = 1, norm = 0;
+
+  INLINE StreamUpdate(const Residual& r) { fetch(r); }
+
+  static INLINE int output() { return block_x() * TILE + thread_index() % TILE; }
+
+  INLINE void fetch(const Residual& r) {
+    if (row >= r.rows || stream >= r.streams) return;
+    before = r.values[(row * r.streams + stream) * r.width + output()];
+    if (r.inject) weight = r.inject[row * r.streams + stream];
+    if (r.next_norm) norm = r.next_norm[stream * r.width + output()];
+  }
+
+  // Whole waves must call it.
+  INLINE void add(const Residual& r, float value) {
+    for (; stream < r.streams; stream += DECODE_THREADS / DECODE_SUMS, fetch(r)) {
+      float after = fma(weight, value, before), squares = lanes_sum<TILE>(after * after);
+      int at = row * r.streams + stream;
+      if (row >= r.rows) continue;
+      r.values[at * r.width + output()] = after;
+      if (!r.next_norm) continue;
+      r.weighted[at * r.width + output()] = to_half(after * norm * (1 / HEADROOM));
+      if (thread_index() % TILE == 0) r.squares[at * (r.width / TILE) + block_x()] = squares;
+    }
+  }
+
+  // Whether this wave has any row to update.
+  INLINE bool needed(const Residual& r) const {
+    return row - row % (WAVE / TILE) < r.rows && stream < r.streams;
+  }
+};

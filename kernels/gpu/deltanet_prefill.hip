@@ -1,0 +1,79 @@
+// Gated DeltaNet for prefill. The convolution and the output run over all positions at once. The recurrence
+// runs over all value columns at once, since no column reads another.
+#include "deltanet.h"
+
+static_assert(SCAN_ROWS >= DECODE_ROWS);
+
+// Row 0 is the first replayed position.
+template <int SIZE>
+INLINE Prepared<SIZE>* prepared_rows(const DeltaNet& a, int head) {
+  return (Prepared<SIZE>*)a.prepared + (i64)head * (a.inputs.row_count + 2 * SCAN_ROWS);
+}
+
+// Grid: heads by positions, and a wave per part.
+template <int SIZE>
+INLINE void prepare_rows(const DeltaNet& a) {
+  int first = a.inputs.cursor->position, position = first - a.inputs.cursor->replay + block_y();
+  if (position >= first + a.inputs.row_count) return;
+  prepare(a, first, position, block_x(), wave_index(), prepared_rows<SIZE>(a, block_x())[block_y()]);
+}
+
+// Grid: shares of a head's columns, by heads. The next SCAN_ROWS are fetched while these are used.
+template <int SIZE>
+INLINE void scan(const DeltaNet& a) {
+  constexpr int QUADS = SCAN_ROWS * sizeof(Prepared<SIZE>) / sizeof(float4);
+  constexpr int THREAD_QUADS = (QUADS + SCAN_THREADS - 1) / SCAN_THREADS;
+  static SHARED Prepared<SIZE> batch[SCAN_ROWS];
+  int head = block_y(), replay = a.inputs.cursor->replay, count = replay + a.inputs.row_count;
+  StateShare<SIZE> state(a, head, block_x() * SCAN_THREADS + thread_index());
+  if (a.inputs.cursor->position == replay) state.clear();
+  float4 fetched[THREAD_QUADS];
+  auto fetch = [&](int row) LAMBDA {
+    const float4* source = (const float4*)(prepared_rows<SIZE>(a, head) + row);
+    UNROLL for (int i = 0; i < THREAD_QUADS; i++)
+      fetched[i] = source[min(i * SCAN_THREADS + thread_index(), QUADS - 1)];
+  };
+  fetch(0);
+  _Pragma("nounroll") for (int first = 0; first < count; first += SCAN_ROWS) {
+    UNROLL for (int i = 0; i < THREAD_QUADS; i++) {
+      if (i * SCAN_THREADS + thread_index() < QUADS)
+        ((float4*)batch)[i * SCAN_THREADS + thread_index()] = fetched[i];
+    }
+    fetch(min(first + SCAN_ROWS, count));
+    sync_shared();
+    auto step = [&](int i) LAMBDA {
+      int row = first + i - replay;
+      state.update(batch[i]);
+      state.recall(batch[i], row >= 0, a.attended + ((i64)row * a.value_heads + head) * SIZE);
+    };
+    // Unrolled, one row's recall overlaps the next row's update.
+    if (SIZE <= 128 && first + SCAN_ROWS <= count && !a.state_scales) {
+      UNROLL for (int i = 0; i < SCAN_ROWS; i++)
+        step(i);
+    } else {
+      _Pragma("nounroll") for (int i = 0; i < min(SCAN_ROWS, count - first); i++) {
+        step(i);
+        if (a.state_scales) state.round_to_bytes();
+      }
+    }
+    sync_shared();
+  }
+  state.store(a);
+}
+
+// A wave per row and head.
+template <int SIZE>
+INLINE void write_outputs(const DeltaNet& a) {
+  int at = block_x() * (PLAIN_THREADS / WAVE) + wave_index();
+  if (at >= a.inputs.row_count * a.value_heads) return;
+  Output<SIZE>(a, at / a.value_heads, at % a.value_heads).write(a.attended + (i64)at * SIZE, a.eps);
+}
+
+#define KERNELS_FOR(SIZE)                                                                 \
+  KERNEL(PART_COUNT* WAVE) deltanet_prepare_##SIZE(DeltaNet a) { prepare_rows<SIZE>(a); } \
+  KERNEL(SCAN_THREADS) deltanet_scan_##SIZE(DeltaNet a) { scan<SIZE>(a); }                \
+  KERNEL(PLAIN_THREADS) deltanet_output_##SIZE(DeltaNet a) { write_outputs<SIZE>(a); }
+
+KERNELS_FOR(64)
+KERNELS_FOR(128)
+KERNELS_FOR(256)

@@ -1,6 +1,7 @@
 """The emulator itself, on short listings whose results follow from the instruction set guides."""
 
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,10 +15,10 @@ from tests.emulator.waves import POISON
 
 LANE = np.arange(32)
 LDS_BYTES = 256
-KERNEL = Kernel("probe", {}, LDS_BYTES, 0, 8, resources1=0xF0007, resources2=0x84, properties=0x408)
+KERNEL = Kernel("probe", {}, LDS_BYTES, 0, 8, resources1=0xAF0007, resources2=0x84, properties=0x408)
 
 
-def run(body, data=(), *, results=(1,), threads=32, target="gfx1151", **options):
+def run(body, data=(), *, results=(1,), threads=32, target="gfx1151", kernel=KERNEL, **options):
     """v0 is the thread, v1 onwards are the rows of `data`, and s[2:3] is their address. Returns `results`."""
     words = np.zeros((max(len(data), len(results)), threads), np.uint32)
     for row, values in zip(words, data, strict=False):
@@ -33,7 +34,7 @@ def run(body, data=(), *, results=(1,), threads=32, target="gfx1151", **options)
         *(f"global_store_b32 v63, v{v}, s[2:3] offset:{4 * threads * i}" for i, v in enumerate(results)),
         "s_endpgm",
     ]
-    program = Program(KERNEL, target, "\nprobe:\n" + "\n".join(lines) + "\n.amdhsa_kernel probe\n")
+    program = Program(kernel, target, "\nprobe:\n" + "\n".join(lines) + "\n.amdhsa_kernel probe\n")
     launch(program, (1, 1, 1), (threads, 1, 1), struct.pack("<Q", held.address), memory, **options)
     return held.bytes.view(np.uint32).reshape(-1, threads)[: len(results)].squeeze()
 
@@ -75,6 +76,54 @@ def run(body, data=(), *, results=(1,), threads=32, target="gfx1151", **options)
 )
 def test_instructions(body, data, expected):
     np.testing.assert_array_equal(run(body, data), np.asarray(expected).astype(np.uint32))
+
+
+ONE, MINUS_ONE, MINUS_ZERO = 0x3F800000, 0xBF800000, 0x80000000
+SIGNALLING, QUIETED = 0x7F800001, 0x7FC00001
+
+
+@pytest.mark.parametrize(
+    ("target", "body", "data", "expected"),
+    [
+        ("gfx1151", "v_max_f32 v1, v1, v2", [ONE, SIGNALLING], QUIETED),
+        ("gfx1151", "v_min_f32 v1, v1, v2", [SIGNALLING, ONE], QUIETED),
+        ("gfx1151", "v_max_f32 v1, v1, v2", [0x7FC00002, SIGNALLING], QUIETED),
+        ("gfx1151", "v_max3_f32 v1, v1, 2.0, 1.0", [SIGNALLING], ONE),
+        ("gfx1151", "s_max_f32 s4, 0x7f800001, 1.0; v_mov_b32 v1, s4", [], QUIETED),
+        ("gfx1151", "v_pk_min_f16 v1, v1, v2", [0x7C017E00, 0x3C003C00], 0x7E013C00),
+        ("gfx1201", "v_max_num_f32 v1, v1, v2", [ONE, SIGNALLING], ONE),
+        ("gfx1201", "v_max_num_f32 v1, v1, v1", [SIGNALLING], QUIETED),
+        ("gfx1201", "s_min_num_f32 s4, 0x7f800001, 1.0; v_mov_b32 v1, s4", [], ONE),
+        ("gfx1201", "v_pk_min_num_f16 v1, v1, v2", [0x7C017C01, 0x7E003C00], 0x7E013C00),
+        ("gfx1151", "v_med3_f32 v1, v1, 0, v2", [MINUS_ZERO, MINUS_ONE], 0),
+        ("gfx1151", "v_med3_f32 v1, v1, 1.0, 2.0", [QUIETED], ONE),
+        ("gfx1151", "v_med3_i32 v1, v1, 1, 8", [LANE - 9], (LANE - 9).clip(1, 8)),
+        ("gfx1151", "v_cvt_f32_f16 v1, v1.l", [0x7C01], 0x7FC02000),
+        ("gfx1151", "v_cvt_f16_f32 v1.l, v2", [0, 0x7F802000], 0x7E01),
+        ("gfx1151", "v_mul_f32_e64 v1, 1.0, v1 clamp", [MINUS_ZERO], 0),
+        ("gfx1151", "v_mul_f16_e64 v1.l, 1.0, v1.l clamp", [0x8000], 0),
+        ("gfx1151", "v_mul_f32_e64 v1, 1.0, v1 clamp", [QUIETED], 0),
+        # (1 + 2^-12)^2 lies midway between two singles, so that even 2^-100 decides the rounding.
+        ("gfx1151", "v_fma_f32 v1, v1, v1, v2", [0x3F800800, 0x0D800000], 0x3F801001),
+        ("gfx1151", "v_fma_f32 v1, v1, v1, -v2", [0x3F800800, 0x0D800000], 0x3F801000),
+        ("gfx1151", "v_fma_f32 v1, v1, v1, 0", [0x3F800800], 0x3F801000),
+        ("gfx1151", "v_fma_mix_f32 v1, v1, 1.0, 0 op_sel:[1,0,0]", [ONE], ONE),
+    ],
+)
+def test_nans_zeros_and_ties(target, body, data, expected):
+    np.testing.assert_array_equal(run(body, data, target=target), expected)
+
+
+@pytest.mark.parametrize(("axes", "expected"), [(0b001, POISON), (0b011, 0), (0b101, 0)])
+def test_rdna4_gives_the_block_s_y_and_z_only_on_request(axes, expected):
+    kernel = replace(KERNEL, resources2=axes << 7 | 4)
+    np.testing.assert_array_equal(run("v_mov_b32 v1, ttmp7", target="gfx1201", kernel=kernel), expected)
+
+
+@pytest.mark.parametrize("bit", [21, 23, 26], ids=["DX10_CLAMP", "IEEE_MODE", "FP16_OVFL"])
+def test_another_float_mode_is_refused(bit):
+    with pytest.raises(Unsupported, match="float mode"):
+        run("s_nop 0", kernel=replace(KERNEL, resources1=KERNEL.resources1 ^ 1 << bit))
 
 
 def test_waves_that_branch_apart_keep_their_own_counts():
@@ -123,6 +172,10 @@ def test_rdna4_splits_a_row_between_two_lanes_and_the_result_into_halves():
         ("v_mul_lo_u32 v1, v0, v0 clamp", "unknown modifier clamp"),
         ("global_load_b32 v1, v63, s[2:3] lds", "unknown modifier lds"),
         ("v_mov_b32 v1, src_shared_base", "unknown operand"),
+        ("s_add_u32 null, -1, 1", "null destination"),
+        ("v_pk_add_u16 v1, v0, -1", "upper half of the constant"),
+        ("v_dot2acc_f32_f16 v1, 1, v0", "inline constant"),
+        ("v_mov_b32_dpp v1, v0 row_shr:1 fi:1", "outside the row"),
         ("s_sendmsg sendmsg(MSG_INTERRUPT)", "unknown instruction"),
         ("v_wmma_f32_16x16x16_f16 v[8:15], v[0:3], v[4:7], 0", "not 8 whole v registers"),
     ],
@@ -140,6 +193,7 @@ def test_what_is_not_modelled_is_refused(body, message):
         ("global_load_b32 v1, v9, s[2:3]", "out-of-bounds read"),
         ("s_load_b32 s4, s[0:1], 0x10", "out-of-bounds read"),
         ("s_load_b32 s4, s[2:3], 0x2", "misaligned"),
+        ("s_load_b32 s4, s[2:3], 0x2 offset:0x2", "misaligned"),
         ("ds_load_b32 v1, v63 offset:132", "in 256 bytes of LDS"),
     ],
 )

@@ -32,10 +32,15 @@ def bind(instruction, operation):
     return bound[: len(operation.outputs)], bound[len(operation.outputs) :]
 
 
+def unit_interval(a):
+    """A NaN and -0 both give +0."""
+    return np.where(a > 0, np.minimum(a, 1), 0)
+
+
 def clamped(operation):
     function, dtype = operation.function, TYPES.get(operation.outputs[0])
     if dtype is not None and dtype.kind == "f":
-        return lambda *values: np.fmin(np.fmax(function(*values), 0), 1)
+        return lambda *values: unit_interval(function(*values))
     if not operation.saturates:
         raise Unsupported("unknown modifier clamp")
     limits = np.iinfo(dtype)
@@ -46,6 +51,8 @@ def prepare(instruction):
     """A function that computes the results, and one that stores them."""
     operation = OPERATIONS[instruction.name]
     outputs, inputs = bind(instruction, operation)
+    if instruction.name.startswith("s_") and outputs[0][0] == "null":
+        raise Unsupported("a null destination, which cancels a scalar instruction")
     *input_halves, output_half = instruction.numbers("op_sel", len(inputs) + 1)
     readers = [reader(*operand, high) for operand, high in zip(inputs, input_halves, strict=True)]
     writers = [writer(*outputs[0], output_half), *(writer(*operand) for operand in outputs[1:])]
@@ -70,7 +77,11 @@ def decode(instruction):
 
 
 def decode_dual(first, second):
-    """VOPD: both halves read their inputs before either writes."""
+    """VOPD: both halves read their inputs before either writes.
+
+    RDNA4's guide forbids the first half to overwrite an input of the second. LLVM emits such pairs on
+    purpose when they issue in one cycle, so they are run as on RDNA3.
+    """
     (compute_first, store_first), (compute_second, store_second) = prepare(first), prepare(second)
 
     def step(waves):

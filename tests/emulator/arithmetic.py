@@ -86,17 +86,49 @@ def subtract_with_borrow(a, b, borrow=0):
 
 
 def fused(a, b, c):
-    """The product is exact in double precision. The sum rounds twice, which shows once in about 2^29."""
-    return a.astype(np.float64) * b + c
+    """A double that rounds to the narrower type as the exact result would, denormal singles aside.
+
+    The product is exact. If the sum's own rounding lands midway between two singles, it is moved back off.
+    """
+    product = a.astype(np.float64) * b
+    total = product + c
+    midway = np.flatnonzero(total.view(np.uint64) & (1 << 29) - 1 == 1 << 28)
+    if len(midway):
+        product, c, rounded = (np.broadcast_to(x, total.shape).take(midway) for x in (product, c, total))
+        added = rounded - product
+        lost = (product - (rounded - added)) + (c - added)
+        if lost.any():
+            total.put(midway, np.where(lost == 0, rounded, np.nextafter(rounded, lost * np.inf)))
+    return total
 
 
-def minimum(a, b):
-    """A NaN loses to a number, and -0 is below +0."""
-    return np.where((a < b) | (b != b) | (a == b) & np.signbit(a), a, b)
+def quieted(a):
+    """Sets the quiet bit of each NaN."""
+    if not (nan := a != a).any():
+        return a
+    bits = a.view(f"u{a.itemsize}")
+    return np.where(nan, bits | 1 << np.finfo(a.dtype).nmant - 1, bits).view(a.dtype)
 
 
-def maximum(a, b):
-    return np.where((a > b) | (b != b) | (a == b) & np.signbit(b), a, b)
+def signalling(a):
+    return quieted(a).view(f"u{a.itemsize}") != a.view(f"u{a.itemsize}")
+
+
+def minimum_number(a, b):
+    """RDNA4's: any NaN loses to a number, and -0 is below +0."""
+    return quieted(np.where((a < b) | (b != b) | (a == b) & np.signbit(a), a, b))
+
+
+def maximum_number(a, b):
+    return quieted(np.where((a > b) | (b != b) | (a == b) & np.signbit(b), a, b))
+
+
+def unless_signalling(function):
+    """RDNA3 in IEEE mode: a signalling NaN wins, and comes out quiet."""
+    return lambda a, b: quieted(np.where(signalling(a), a, np.where(signalling(b), b, function(a, b))))
+
+
+minimum, maximum = unless_signalling(minimum_number), unless_signalling(maximum_number)
 
 
 def to_integer(dtype):

@@ -44,6 +44,15 @@ class Kernel:
         return self.resources1 >> 12 & 0xFF == 0xF0
 
     @property
+    def overflows_halves_to_infinity(self):
+        return not self.resources1 >> 26 & 1
+
+    @property
+    def has_ieee_nans_and_clamps_them_to_zero(self):
+        """IEEE_MODE and DX10_CLAMP. RDNA4 has neither, and gives their bits other meanings."""
+        return bool(self.resources1 >> 23 & self.resources1 >> 21 & 1)
+
+    @property
     def vgprs(self):
         return ((self.resources1 & 0x3F) + 1) * 8
 

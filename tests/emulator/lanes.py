@@ -48,6 +48,8 @@ def with_dpp(instruction, read, store, outputs):
     sources, in_range = ROW_START + columns % ROW, (columns >= 0) & (columns < ROW)
     zeroes |= bool(instruction.number("bound_ctrl"))
     fetches_inactive = instruction.number("fi")
+    if fetches_inactive and not in_range.all():  # the guide's table and its text disagree here
+        raise Unsupported("fi with a source outside the row")
     rows, banks = instruction.number("row_mask", 15), instruction.number("bank_mask", 15)
     unmasked = (rows >> LANES // ROW & banks >> COLUMN // 4 & 1) == 1
 

@@ -48,6 +48,8 @@ def constant(text, kind, high):
         if dtype.itemsize != 4 and (dtype.kind != "f" or high):
             raise Unsupported(f"the constant {text} as {kind}")
         return np.full((1, 1), float(text), f"f{dtype.itemsize}").view(dtype)
+    if high and text.startswith("-"):  # the guides define an inline constant in the lower half only
+        raise Unsupported(f"the upper half of the constant {text}")
     value = int(text, 0) >> 16 * high
     if kind == "i64" and 1 << 31 <= value < 1 << 32:
         value -= 1 << 32

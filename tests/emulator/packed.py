@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 from . import arithmetic as math
+from .errors import Unsupported
 from .operands import TYPES, reader, writer
 
 PAIRWISE = {
@@ -13,8 +14,8 @@ PAIRWISE = {
     "v_pk_fma_f16": ("f16", 3, math.fused),
     "v_pk_min_f16": ("f16", 2, math.minimum),
     "v_pk_max_f16": ("f16", 2, math.maximum),
-    "v_pk_min_num_f16": ("f16", 2, math.minimum),
-    "v_pk_max_num_f16": ("f16", 2, math.maximum),
+    "v_pk_min_num_f16": ("f16", 2, math.minimum_number),
+    "v_pk_max_num_f16": ("f16", 2, math.maximum_number),
     "v_pk_mul_lo_u16": ("u16", 2, np.multiply),
     "v_pk_lshlrev_b16": ("u16", 2, lambda count, a: math.shift_left(a, count)),
     "v_pk_lshrrev_b16": ("u16", 2, lambda count, a: math.shift_right(a, count)),
@@ -51,7 +52,7 @@ def mixed_fma(kind, high, instruction):
     """op_sel_hi marks the inputs that are 16-bit, and op_sel picks their halves."""
     target, *sources = instruction.expect(4)
     choices = zip(sources, instruction.numbers("op_sel_hi", 3), instruction.numbers("op_sel", 3), strict=True)
-    readers = [reader(text, "f16" if short else "f32", half) for text, short, half in choices]
+    readers = [reader(text, "f16", half) if short else reader(text, "f32") for text, short, half in choices]
     write = writer(target, kind, high)
     return lambda waves: write(waves, math.fused(*[read(waves) for read in readers]).astype(np.float32))
 
@@ -60,6 +61,9 @@ def dot_of_halves(instruction):
     if instruction.name.endswith("acc_f32_f16"):
         instruction.operands.append(instruction.operands[0])
     target, *sources, addend = instruction.expect(4)
+    # The listing gives a literal in hexadecimal. The guides disagree on an inline constant's upper half.
+    if any(text[0] in "-123456789" or "." in text for text in sources):
+        raise Unsupported("an inline constant as a pair of halves")
     sides, read, write = (
         half_readers(instruction, sources, "f16"),
         reader(addend, "f32"),

@@ -118,8 +118,10 @@ for kind in ("f16", "f32"):
     define(f"s_add_{kind}", binary, np.add)
     define(f"s_sub_{kind}", binary, np.subtract)
     define(f"s_mul_{kind}", binary, np.multiply)
-    define(f"s_min_{kind} s_min_num_{kind}", binary, math.minimum)
-    define(f"s_max_{kind} s_max_num_{kind}", binary, math.maximum)
+    define(f"s_min_{kind}", binary, math.minimum)
+    define(f"s_max_{kind}", binary, math.maximum)
+    define(f"s_min_num_{kind}", binary, math.minimum_number)
+    define(f"s_max_num_{kind}", binary, math.maximum_number)
     define(f"s_fmac_{kind}", f"{binary} {kind}@0", math.fused)
     for name, function in math.ROUNDINGS.items():
         define(f"s_{name}_{kind}", f"{kind} = {kind}", function)
@@ -127,6 +129,6 @@ for kind in ("f16", "f32"):
         define(f"s_cmp_{name}_{kind}", f"bit@scc = {kind} {kind}", function)
 
 define("s_fmaak_f32 s_fmamk_f32", "f32 = f32 f32 f32", math.fused)
-define("s_cvt_f16_f32", "f16 = f32", math.same)
-define("s_cvt_f32_f16", "f32 = f16", math.same)
-define("s_cvt_hi_f32_f16", "f32 = b32", lambda a: (a >> 16).astype(np.uint16).view(np.float16))
+define("s_cvt_f16_f32", "f16 = f32", math.quieted)
+define("s_cvt_f32_f16", "f32 = f16", math.quieted)
+define("s_cvt_hi_f32_f16", "f32 = b32", lambda a: math.quieted((a >> 16).astype(np.uint16).view(np.float16)))

@@ -24,7 +24,11 @@ def launch(program, grid, block, arguments, memory, schedule="together", finds_r
     """Runs a kernel to its end, and returns the number of instructions summed over waves."""
     kernel = program.kernel
     if not (
-        kernel.wave32 and kernel.takes_only_the_argument_pointer and kernel.rounds_to_even_and_keeps_denormals
+        kernel.wave32
+        and kernel.takes_only_the_argument_pointer
+        and kernel.rounds_to_even_and_keeps_denormals
+        and kernel.overflows_halves_to_infinity
+        and (program.rdna4 or kernel.has_ieee_nans_and_clamps_them_to_zero)
     ):
         raise Unsupported(
             f"{kernel.name} needs a wave size, float mode or initial state that is not modelled"
@@ -65,7 +69,10 @@ def set_scalars(waves, program, arguments, block_index):
     if program.rdna4:
         x, y, z = block_index
         waves.sgprs[TTMP + 9] = x
-        waves.sgprs[TTMP + 7] = y | z << 16 if 2 in program.kernel.block_axes else y
+        if 2 in program.kernel.block_axes:
+            waves.sgprs[TTMP + 7] = y | z << 16
+        elif 1 in program.kernel.block_axes:
+            waves.sgprs[TTMP + 7] = y
     else:
         for register, axis in enumerate(program.kernel.block_axes, program.kernel.user_sgprs):
             waves.sgprs[register] = block_index[axis]

@@ -184,17 +184,18 @@ def lds_atomic(kind, combine, returns, instruction):
 
 
 def load_scalar(dtype, count, instruction):
-    """Ignores EXEC. A card drops the low bits of a misaligned address."""
+    """Ignores EXEC. A card drops the low bits of the base and of each offset before it adds them."""
     target, base, offset = instruction.expect(3)
     if offset.startswith("-"):
         raise Unsupported("a negative offset in a scalar load")
-    read_address = summed([(base, "u64"), (offset, "u32")], offset_of(instruction), np.uint64)
+    read_base, read_offset, fixed = reader(base, "u64"), reader(offset, "u32"), offset_of(instruction)
+    read_address = summed([(base, "u64"), (offset, "u32")], fixed, np.uint64)
     first, size = registers(target, "s", count), dtype().itemsize
 
     def step(waves):
-        addresses = read_address(waves).ravel()
-        if (addresses % size).any():
+        if fixed % size or ((read_base(waves) | read_offset(waves)) % size).any():
             raise Fault("misaligned scalar read")
+        addresses = read_address(waves).ravel()
         words = waves.memory.load(waves, addresses, size * count).view(dtype).astype(np.uint32)
         waves.sgprs[first : first + count, waves.running, 0] = words.reshape(-1, count).T
 

@@ -74,7 +74,9 @@ def define_comparison(name, inputs, function):
 
 def define_extremes(kind, suffix, low, high):
     def median(a, b, c):
-        middle = high(low(a, b), low(high(a, b), c))
+        """The first input that equals the largest is left out, which decides between -0 and +0."""
+        top = high(high(a, b), c)
+        middle = np.where(top == a, high(b, c), np.where(top == b, high(a, c), high(a, b)))
         return np.where((a != a) | (b != b) | (c != c), low(low(a, b), c), middle)
 
     binary, ternary = f"{kind} = {kind} {kind}", f"{kind} = {kind} {kind} {kind}"
@@ -184,7 +186,7 @@ for kind in ("f16", "f32"):
     define(f"v_fmac_{kind}", f"{binary} {kind}@0", math.fused)
     define(f"v_ldexp_{kind}", f"{unary} i{kind[1:]}", np.ldexp)
     define_extremes(kind, kind, math.minimum, math.maximum)
-    define_extremes(kind, f"num_{kind}", math.minimum, math.maximum)
+    define_extremes(kind, f"num_{kind}", math.minimum_number, math.maximum_number)
     define_comparison(f"class_{kind}", f"{kind} u{kind[1:]}", in_class)
     for name, function in math.FLOAT_COMPARISONS.items():
         define_comparison(f"{name}_{kind}", f"{kind} {kind}", function)
@@ -197,8 +199,8 @@ for byte in range(4):
     define(f"v_cvt_f32_ubyte{byte}", "f32 = u32", lambda a, shift=8 * byte: a >> shift & 255)
 
 define("v_rcp_iflag_f32", "f32 = f32", math.transcendental(np.reciprocal))
-define("v_cvt_f16_f32", "f16 = f32", math.same)
-define("v_cvt_f32_f16", "f32 = f16", math.same)
+define("v_cvt_f16_f32", "f16 = f32", math.quieted)
+define("v_cvt_f32_f16", "f32 = f16", math.quieted)
 define("v_pack_b32_f16", "b32 = f16 f16", math.join_halves)
 define(
     "v_cvt_pk_rtz_f16_f32", "b32 = f32 f32", lambda *pair: math.join_halves(*map(math.half_toward_zero, pair))

@@ -13,7 +13,7 @@ BINDIR ?= $(firstword $(ON_PATH) $(HOME)/.local/bin)
 .PHONY: run test test-emulated lint format kernels install wheel clean
 
 run: kernels
-	@$(BIN)/hipfire run -m flash-next:tiny --no-think -t 0 --no-stdin "Write close: Close the file."
+	@$(BIN)/hipfire run -m flash-next:tiny --no-think -t 0 --fixed-depth --no-stdin "Write close: Close the file."
 	@echo
 	@echo "That was flash-next:tiny, a built-in 12M-parameter Flash-Next drafting with its own MTP head."
 	@echo "It writes Python-like code and knows no English. For a real model (a 724 MB download), run:"
@@ -50,6 +50,7 @@ install:
 	@case ":$$PATH:" in *":$(BINDIR):"*) ;; *) echo "Add $(BINDIR) to your PATH to run hipfire.";; esac
 
 wheel: $(VENV)/dev.stamp
+	$(BIN)/python scripts/build_kernels.py all
 	$(BIN)/hatchling build -t wheel
 
 clean:

@@ -102,8 +102,10 @@ def amd_job(source: Path, target: str, output: Path) -> Job:
     listing, code_object = f"{source.stem}.s", f"{source.stem}.hsaco"
     device = ["-x", "hip", "--offload-device-only", "--no-gpu-bundle-output", f"--offload-arch={target}"]
     no_sdk = ["-nogpulib", "-nogpuinc", "-mcode-object-version=5", "-fuse-cuid=none"]
+    # Dual-issue pairs have corrupted results on some RDNA3 chips (ROCm/aotriton#183); emulation cannot tell.
+    single_issue = ["-mllvm", "-amdgpu-enable-vopd=0"]
     commands = [
-        ["clang", *device, *no_sdk, *COMMON_FLAGS, "-S", str(source), "-o", listing],
+        ["clang", *device, *no_sdk, *single_issue, *COMMON_FLAGS, "-S", str(source), "-o", listing],
         ["clang", "--target=amdgcn-amd-amdhsa", f"-mcpu={target}", "-c", listing, "-o", "kernels.o"],
         ["ld.lld", "-shared", "--no-undefined", "kernels.o", "-o", code_object],
     ]

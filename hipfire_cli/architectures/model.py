@@ -9,7 +9,7 @@ from hipfire_cli.architectures.head import Head, Progress
 from hipfire_cli.architectures.network import HeadNetwork, Inputs, Network
 from hipfire_cli.architectures.passes import Pass, Passes, Result, Shortlist, Stage
 from hipfire_cli.backends.abi import DECODE_ROWS
-from hipfire_cli.backends.base import Backend
+from hipfire_cli.backends.base import Backend, Step
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.ops.linear import linear
 from hipfire_cli.ops.movement import expand
@@ -100,6 +100,17 @@ class Model:
                 self.head.propose(ids)
         self.reset()
 
+    def reserve_scratch(self) -> None:
+        """Record the widest pass, so that its memory is claimed now and not in the middle of a request."""
+        self._passes.get(self._stage, self._record, min(self.chunk_rows, self.context), Result.CACHES, True)
+
+    def steps(self, ids: Sequence[int], *, prefill: bool) -> Sequence[Step]:
+        """Run a pass without penalties, and return its ops so that they can be timed. Reset afterwards."""
+        recorded = self._prepare(ids, Result.CACHES if prefill else Result.CANDIDATES, prefill)
+        write_penalty(recorded.feed.penalty, Penalties(), (), ids)
+        self._run(recorded, ids)
+        return recorded.plan.steps
+
     def _move_to(self, position: int) -> None:
         del self._tokens[position:]
         self._tried, self._replay = (), 0
@@ -134,7 +145,3 @@ class Model:
         if result is Result.CANDIDATES:
             select_best(plan, logits, inputs.penalty, self._shortlist.ids, self._shortlist.logits)
         return logits
-
-    def reserve_scratch(self) -> None:
-        """Record the widest pass, so that its memory is claimed now and not in the middle of a request."""
-        self._passes.get(self._stage, self._record, min(self.chunk_rows, self.context), Result.CACHES, True)

@@ -23,7 +23,7 @@ PLAIN_THREADS = CONSTANTS["PLAIN_THREADS"]
 class Arguments(ctypes.Structure):
     """A C struct that keeps alive the buffers that it points to."""
 
-    operands: object
+    operands: dict[str, Any]
 
 
 def _read_structs() -> dict[str, type[Arguments]]:

@@ -38,6 +38,7 @@ class Backend(ABC):
     name: str
     target: str  # which build of the kernels runs
     chunk_rows: int  # tokens in one prefill pass
+    waited_s = 0.0  # for kernels, in all
 
     @abstractmethod
     def free_bytes(self) -> int: ...

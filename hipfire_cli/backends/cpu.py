@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import time
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -90,8 +91,10 @@ class CpuBackend(Backend):
         def run() -> None:
             if not self._stop.alive:
                 raise DeviceError("the CPU back end is closed")
+            started = time.perf_counter()
             if not self._library.pool_run(self._pool, table, len(steps)):
                 raise DeviceError("the machine ran out of memory during a pass")
+            self.waited_s += time.perf_counter() - started
 
         return run
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -149,7 +150,9 @@ class GpuBackend(Backend):
         return run
 
     def wait(self) -> None:
+        started = time.perf_counter()
         self._driver.synchronize()
+        self.waited_s += time.perf_counter() - started
 
     def check_replay(self, probe: Callable[[], NDArray[np.float32]]) -> None:
         """Some runtimes replay long graphs wrongly, without an error."""

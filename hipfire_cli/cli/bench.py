@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from typer import Option
 
@@ -12,7 +12,10 @@ from hipfire_cli.cli.flags import MODEL, SPECULATION
 from hipfire_cli.cli.prompt_input import read_text
 from hipfire_cli.cli.terminal import Terminal, print_json
 from hipfire_cli.errors import UsageError
-from hipfire_cli.settings import MAX_DEPTH, Settings
+from hipfire_cli.settings import DEFAULT_DEPTH, MAX_DEPTH, Settings
+
+if TYPE_CHECKING:
+    from hipfire_cli.measure.cases import Job
 
 T = TypeVar("T")
 
@@ -32,6 +35,9 @@ def bench(
     ] = None,
     sampling: Annotated[str, Option(help="Which samplers to run.")] = ",".join(_SAMPLINGS),
     depth: Annotated[str, Option(help="Tokens to put in the context first, such as 0,32768.")] = "0",
+    profile: Annotated[
+        bool, Option("--profile", help="Instead, time each op of an AR step, a verify pass and a prefill.")
+    ] = False,
     models: Annotated[
         list[str] | None,
         Option("-m", "--model", help=f"{flags.MODEL_HELP} Repeatable.", rich_help_panel=MODEL),
@@ -77,6 +83,8 @@ def bench(
     from hipfire_cli.measure.cases import Job
     from hipfire_cli.weights.reporter import Reporter
 
+    if profile and plot:
+        raise UsageError("--profile prints tables, so it takes no --plot.")
     check_plot(plot)
     rates = _rates(synthetic_acceptance, mtp_k)
     options = Options(
@@ -118,6 +126,9 @@ def bench(
             )
             for model in references
         ]
+        if profile:
+            _profile(jobs, terminal, as_json)
+            return
         results = benchmark(jobs, runs, Reporter(terminal.warn, terminal.progress))
         for title in dict.fromkeys(map(bench_report.title, results)):
             terminal.inform(f"Measured {title}")
@@ -131,6 +142,22 @@ def bench(
         bench_report.print_report(results, runs, max_tokens)
     if plot:
         bench_report.plot(results, plot)
+
+
+def _profile(jobs: Sequence["Job"], terminal: Terminal, as_json: bool) -> None:
+    from hipfire_cli.cli.profile_report import print_profile
+    from hipfire_cli.measure.profile import profile
+
+    profiles = []
+    for job in jobs:
+        with job.open_engine(terminal.warn) as engine:
+            drafts = job.options.mtp_k or job.settings.mtp_k or DEFAULT_DEPTH
+            profiles.append(profile(engine._runtime, job.depths, drafts))
+    if as_json:
+        print_json({"profiles": [asdict(one) for one in profiles]})
+    else:
+        for one in profiles:
+            print_profile(one)
 
 
 def _prompts(names: str | None, files: list[Path], terminal: Terminal) -> dict[str, str]:

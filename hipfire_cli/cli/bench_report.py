@@ -29,6 +29,11 @@ def print_report(results: Sequence[Comparison], runs: int, max_tokens: int) -> N
         screen.print(heading, style="bold")
         screen.print(f"Tokens: {max_tokens}. Runs: {runs}. Under each median is its range.")
         screen.print(_speeds(cases))
+        for side in _sides(cases[0]):
+            if side.distinct_experts:
+                screen.print(
+                    f"{_name(side)}: {side.distinct_experts:.1f} distinct experts a layer in each window."
+                )
         if (windows := _window_times(cases)).rows:
             screen.print(windows)
         bars = [
@@ -52,7 +57,7 @@ def plot(results: Sequence[Comparison], path: Path) -> None:
 
 def _speeds(cases: Sequence[Comparison]) -> Table:
     numbers = ("prefill\ntok/s", "decode\ntok/s", "speed-up", "GB/s", "tokens/\nwindow")
-    table = _table(["case", ""], numbers, ["kept, by\ndepth"])
+    table = table_of(["case", ""], numbers, ["kept, by\ndepth"])
     for case in cases:
         for side in _sides(case):
             drafted = side is case.speculative
@@ -71,7 +76,7 @@ def _speeds(cases: Sequence[Comparison]) -> Table:
 
 
 def _window_times(cases: Sequence[Comparison]) -> Table:
-    table = _table(["case"], ("drafts", "window ms", f"{cases[0].cost_source} ms", "error"), [])
+    table = table_of(["case"], ("drafts", "window ms", f"{cases[0].cost_source} ms", "error"), [])
     for case in cases:
         label = _label(case)
         for window in itertools.chain.from_iterable(side.windows for side in _sides(case)):
@@ -84,7 +89,7 @@ def _window_times(cases: Sequence[Comparison]) -> Table:
     return table
 
 
-def _table(before: Sequence[str], numbers: Sequence[str], after: Sequence[str]) -> Table:
+def table_of(before: Sequence[str], numbers: Sequence[str], after: Sequence[str]) -> Table:
     """On a narrow screen a cell folds, and never loses digits."""
     columns = [
         Column(header, justify="right" if header in numbers else "left", overflow="fold")

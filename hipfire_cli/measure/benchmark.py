@@ -33,12 +33,18 @@ class WindowTime:
 
 @dataclass(frozen=True)
 class Side:
-    """A case decoded one way. `gb_s` counts the weights of one token for each pass."""
+    """A case decoded one way. `gb_s` counts the weights of one token for each pass.
+
+    `host_share` is the part of the time not spent waiting for kernels. `distinct_experts`, in synthetic runs,
+    is how many a layer reads in one window.
+    """
 
     mode: str
     prefill_tok_s: Spread
     decode_tok_s: Spread
     gb_s: float
+    host_share: float
+    distinct_experts: float | None
     tokens_per_window: float
     acceptance_by_depth: list[float]
     retired_runs: int
@@ -130,6 +136,8 @@ def _side(samples: list[Sample]) -> Side:
         prefill_tok_s=Spread.of(result.timings.prefill_tok_s for result in results),
         decode_tok_s=Spread.of(result.timings.decode_tok_s for result in results),
         gb_s=statistics.median(sample.gb_s for sample in samples),
+        host_share=statistics.median(sample.host_share for sample in samples),
+        distinct_experts=samples[0].distinct_experts,
         tokens_per_window=statistics.median(
             len(result.token_ids) / result.speculation.windows for result in results
         ),

@@ -6,6 +6,7 @@ import pickle
 import statistics
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from dataclasses import dataclass, replace
 from hipfire_cli.engine import Engine, Generation, Options, Result
 from hipfire_cli.engine.runtime import Request, Runtime
 from hipfire_cli.errors import ContextError, DeviceError, HipfireError, UsageError
+from hipfire_cli.measure.profile import mean_distinct_experts
 from hipfire_cli.measure.prompts import filler_text
 from hipfire_cli.measure.synthetic import SyntheticReferee, distinct_tokens
 from hipfire_cli.settings import Settings
@@ -46,6 +48,11 @@ class Job:
     samplings: tuple[str, ...]
     rates: tuple[float, ...] = ()
 
+    def open_engine(self, note: Callable[[str], None]) -> Engine:
+        return Engine(
+            context=self.context, threads=self.threads, draft=self.draft, settings=self.settings, note=note
+        )
+
     @property
     def cases(self) -> list[Case]:
         return [
@@ -67,6 +74,8 @@ class Sample:
     speculative: bool
     result: Result
     gb_s: float
+    host_share: float
+    distinct_experts: float | None
     window_ms: dict[int, float]
     predicted_ms: dict[int, float]
 
@@ -118,15 +127,13 @@ def serve() -> None:
 
 def run_cases(job: Job, number: int, note: Callable[[str], None]) -> Iterator[Sample]:
     """AR and speculation take turns to go first, by the run's `number`, so that drift favours neither."""
-    with Engine(
-        context=job.context, threads=job.threads, draft=job.draft, settings=job.settings, note=note
-    ) as engine:
+    with job.open_engine(note) as engine:
         runtime = engine._runtime
         sides = job.sides[::-1] if number % 2 else job.sides
         requests = [(case, side, _request(runtime, job, case, side)) for case in job.cases for side in sides]
         _warm_up(runtime, job, {(side, case.sampling): request for case, side, request in requests})
         for case, side, request in requests:
-            yield _sample(runtime, case, side, *_time(runtime, job, request))
+            yield _sample(runtime, job, case, side, request)
 
 
 def _warm_up(runtime: Runtime, job: Job, kinds: dict[tuple[bool, str], Request]) -> None:
@@ -161,17 +168,27 @@ def _request(runtime: Runtime, job: Job, case: Case, speculative: bool) -> Reque
     return replace(request, ids=ids)
 
 
-def _time(runtime: Runtime, job: Job, request: Request) -> tuple[Result, list[Window]]:
+def _time(runtime: Runtime, job: Job, request: Request) -> tuple[Result, list[Window], float]:
+    """Also the share of the time, after the first window, that was not spent waiting for kernels."""
     referee = None
     if job.rates:
         referee = SyntheticReferee(
             request.sampler, job.rates, distinct_tokens(runtime.model.vocabulary, seed=2)
         )
     windows: list[Window] = []
-    return Generation(runtime, request, windows.append, referee).result(), windows
+    marks: list[tuple[float, float]] = []
+
+    def record(window: Window) -> None:
+        windows.append(window)
+        marks.append((time.perf_counter(), runtime.backend.waited_s))
+
+    result = Generation(runtime, request, record, referee).result()
+    elapsed, waited = (last - first for first, last in zip(marks[0], marks[-1], strict=True))
+    return result, windows, 1 - waited / elapsed if elapsed else 0.0
 
 
-def _sample(runtime: Runtime, case: Case, speculative: bool, result: Result, windows: list[Window]) -> Sample:
+def _sample(runtime: Runtime, job: Job, case: Case, speculative: bool, request: Request) -> Sample:
+    result, windows, host_share = _time(runtime, job, request)
     mode, table = result.speculation.mode, runtime.speculator.table
     times = defaultdict(list)
     for window in windows:
@@ -183,6 +200,15 @@ def _sample(runtime: Runtime, case: Case, speculative: bool, result: Result, win
     predicted_ms = {depth: table.window_ms(depth, free_drafts=mode == "ngram") for depth in window_ms}
     passes_per_s = result.timings.decode_tok_s * len(windows) / len(result.token_ids)
     gb_s = runtime.model.token_bytes * passes_per_s / 1e9
+    rows = 1 + max(len(window.drafts) for window in windows)
+    experts = mean_distinct_experts(runtime.backend, runtime.model, rows) if job.rates else None
     return Sample(
-        case, speculative, result, gb_s, window_ms, {} if table.source == "generic" else predicted_ms
+        case,
+        speculative,
+        result,
+        gb_s,
+        host_share,
+        experts,
+        window_ms,
+        {} if table.source == "generic" else predicted_ms,
     )

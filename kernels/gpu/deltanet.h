@@ -121,33 +121,38 @@ struct StateShare {
     }
   }
 
-  // Each column times a key or query.
-  INLINE void read(const float* vector, float (&dots)[COLUMNS]) const {
-    Vector<float, 2> sums[COLUMNS] = {};
-    each([&](int c, int quad) LAMBDA {
-      float4 v = quad_of(vector, quad);
-      sums[c] = fma(m[c][quad].hi, v.hi, fma(m[c][quad].lo, v.lo, sums[c]));
-    });
-    UNROLL for (int c = 0; c < COLUMNS; c++)
-      dots[c] = lanes_sum<COLUMN_LANES>(sums[c].x + sums[c].y);
-  }
+  // What one position adds to each column: key * delta. Its output is worked out from the state before that,
+  // so both dot products run side by side, and a pass need not apply its last row.
+  using Columns = Vector<float, COLUMNS>;
 
-  INLINE void update(const Prepared<SIZE>& row) {
-    float dots[COLUMNS], deltas[COLUMNS];
-    read(row.parts[KEY], dots);
-    UNROLL for (int c = 0; c < COLUMNS; c++)
-      deltas[c] = row.beta * fma(-row.decay, dots[c], row.parts[VALUE][column(c)]);
-    each([&](int c, int quad) LAMBDA {
-      m[c][quad] = fma<float4>(quad_of(row.parts[KEY], quad), deltas[c], m[c][quad] * row.decay);
-    });
-  }
-
-  INLINE void recall(const Prepared<SIZE>& row, bool wanted, float* attended) const {
-    float dots[COLUMNS];
-    read(row.parts[QUERY], dots);
-    UNROLL for (int c = 0; c < COLUMNS; c++) {
-      if (wanted && thread % COLUMN_LANES == 0) attended[column(c)] = dots[c];
+  template <bool RECALLS>
+  INLINE Columns deltas(const Prepared<SIZE>& row, bool wanted = false, float* attended = nullptr) const {
+    float by_key[COLUMNS] = {}, by_query[COLUMNS] = {}, match = 0;
+    UNROLL for (int quad = 0; quad < QUADS; quad++) {
+      float4 key = quad_of(row.parts[KEY], quad), query = RECALLS ? quad_of(row.parts[QUERY], quad) : 0;
+      UNROLL for (int i = 0; i < 4; i++) {
+        match = fma(key[i], query[i], match);
+        UNROLL for (int c = 0; c < COLUMNS; c++) {
+          by_key[c] = fma(m[c][quad][i], key[i], by_key[c]);
+          by_query[c] = fma(m[c][quad][i], query[i], by_query[c]);
+        }
+      }
     }
+    Columns delta;
+    UNROLL for (int c = 0; c < COLUMNS; c++) {
+      delta[c] = row.beta * fma(-row.decay, lanes_sum<COLUMN_LANES>(by_key[c]), row.parts[VALUE][column(c)]);
+      if constexpr (RECALLS) {
+        float recalled = lanes_sum<COLUMN_LANES>(fma(match, delta[c], row.decay * by_query[c]));
+        if (wanted && thread % COLUMN_LANES == 0) attended[column(c)] = recalled;
+      }
+    }
+    return delta;
+  }
+
+  INLINE void apply(const Prepared<SIZE>& row, Columns delta) {
+    each([&](int c, int quad) LAMBDA {
+      m[c][quad] = fma<float4>(quad_of(row.parts[KEY], quad), delta[c], m[c][quad] * row.decay);
+    });
   }
 
   INLINE void round_to_bytes() {

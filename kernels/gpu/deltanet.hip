@@ -35,8 +35,11 @@ INLINE void deltanet(const DeltaNet& a) {
     sync_shared();
     if (batch == 0) state.clear();
     _Pragma("nounroll") for (int position = batch; position < batch + count; position++) {
-      state.update(prepared[position - batch]);
-      if (position >= first) state.recall(prepared[position - batch], true, attended[position - first]);
+      const Prepared<SIZE>& row = prepared[position - batch];
+      auto delta = position < first ? state.template deltas<false>(row)
+                                    : state.template deltas<true>(row, true, attended[position - first]);
+      if (position + 1 == first + rows) break;
+      state.apply(row, delta);
       if (a.state_scales) state.round_to_bytes();
       if (position + 1 == first) state.store(a);
     }

@@ -43,10 +43,10 @@ INLINE void scan(const DeltaNet& a) {
     sync_shared();
     auto step = [&](int i) LAMBDA {
       int row = first + i - replay;
-      state.update(batch[i]);
-      state.recall(batch[i], row >= 0, a.attended + ((i64)row * a.value_heads + head) * SIZE);
+      float* attended = a.attended + ((i64)row * a.value_heads + head) * SIZE;
+      state.apply(batch[i], state.template deltas<true>(batch[i], row >= 0, attended));
     };
-    // Unrolled, one row's recall overlaps the next row's update.
+    // Unrolled, one row's output overlaps the next row's dot products.
     if (SIZE <= 128 && first + SCAN_ROWS <= count && !a.state_scales) {
       UNROLL for (int i = 0; i < SCAN_ROWS; i++)
         step(i);

@@ -37,8 +37,9 @@ KERNEL(DECODE_ROWS * WAVE) experts_route_decode(Experts a) {
 // Grid: tiles by pairs.
 LEAN_KERNEL(SWIGLU_THREADS, 4) experts_up_decode(Experts a) {
   Takers takers = {a.takers[block_y()]};
-  int expert = uniform(a.choices[block_y()]), shared = expert == a.experts;
+  int chosen = a.choices[block_y()], shared = block_y() % (a.used + 1) == a.used;
   Matrix gate = a.gate[shared], up = a.up[shared];
+  int expert = uniform(chosen);
   if (uniform(!takers.bytes) | (block_x() * TILE >= gate.outputs)) return;
   swiglu_tile(gate, up, shared ? 0 : expert, block_x() * TILE, a.rows, rows_of(a.x, gate.inputs, 0, a.rows),
               [&](int row, int output, half value) LAMBDA {

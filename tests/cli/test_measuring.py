@@ -6,6 +6,7 @@ import pytest
 
 from hipfire_cli.backends.cpu import CpuBackend
 from hipfire_cli.measure import calibration
+from tests.architectures.passes import load
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY
 from tests.support.random_models import write_llama
@@ -108,3 +109,26 @@ def test_bench_takes_files_depths_and_several_models(hipfire, tmp_path):
 def test_refusals(hipfire, arguments, status, cause):
     outcome = hipfire(*arguments)
     assert (outcome.status, outcome.out) == (status, "") and cause in outcome.err
+
+
+def test_a_profile_accounts_for_every_weight_that_a_pass_reads(hipfire, device, cpu):
+    (profile,) = hipfire("bench", "--profile", "--depth", 140, "--json", DEVICE=device).json["profiles"]
+    step, verify, prefill = profile["passes"]
+    assert [(one["rows"], one["depth"], one["prefill"]) for one in (step, verify)] == [
+        (1, 140, False),
+        (4, 140, False),
+    ]
+    assert sum(op["bytes"] for op in step["ops"]) == load(cpu, TINY).token_bytes
+    assert step["distinct_experts"] == 3 < verify["distinct_experts"] <= prefill["distinct_experts"] <= 12
+    assert {op["op"]: op["calls"] for op in step["ops"]}.items() >= {
+        "deltanet": 3,
+        "experts": 4,
+        "mixer": 9,
+    }.items()
+    assert all(op["ms"] > 0 and op["launches"] >= op["calls"] for op in verify["ops"])
+
+
+def test_a_profile_is_a_table_and_must_fit_the_context(hipfire):
+    assert "3.0 distinct experts" in hipfire("bench", "--profile").out
+    outcome = hipfire("bench", "--profile", "--depth", 62, "-c", 64)
+    assert outcome.status == 2 and "no room" in outcome.err

@@ -1,0 +1,134 @@
+"""Where a pass's time goes, op by op."""
+
+import itertools
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hipfire_cli.architectures.model import Model
+from hipfire_cli.backends.abi import Arguments
+from hipfire_cli.backends.base import Backend, Step
+from hipfire_cli.backends.memory import Matrix
+from hipfire_cli.engine.runtime import Runtime
+from hipfire_cli.errors import ContextError
+from hipfire_cli.measure.synthetic import distinct_tokens
+
+_REPEATS = 5
+_PREFILL_ROWS = 512
+
+
+@dataclass(frozen=True)
+class OpTime:
+    """Totals over one pass. `bytes` counts weights, and each expert that any row chose once."""
+
+    op: str
+    calls: int
+    launches: int
+    ms: float
+    bytes: int
+    gb_s: float
+
+
+@dataclass(frozen=True)
+class PassProfile:
+    """`distinct_experts` is the mean over layers, without the shared expert."""
+
+    prefill: bool
+    rows: int
+    depth: int
+    distinct_experts: float | None
+    ops: list[OpTime]
+
+
+@dataclass(frozen=True)
+class Profile:
+    model: str
+    device: str
+    passes: list[PassProfile]
+
+
+def profile(runtime: Runtime, depths: Sequence[int], drafts: int) -> Profile:
+    """At each depth: an AR step, the pass that verifies `drafts` tokens, and a prefill."""
+    model, passes = runtime.model, []
+    for depth in depths:
+        room = model.context - depth
+        if room <= drafts:
+            raise ContextError(
+                f"Depth {depth} leaves no room in a context of {model.context}. Lower --depth, or raise -c."
+            )
+        kinds = [(1, False), (drafts + 1, False), (min(_PREFILL_ROWS, model.chunk_rows, room), True)]
+        passes += [_profile_pass(runtime.backend, model, rows, depth, prefill) for rows, prefill in kinds]
+    return Profile(runtime.source.name, runtime.device, passes)
+
+
+def _profile_pass(backend: Backend, model: Model, rows: int, depth: int, prefill: bool) -> PassProfile:
+    """Each kind of op is timed over all layers at once, so that its weights are as cold as in a pass."""
+    steps = _steps_on_distinct_tokens(model, rows, depth, prefill)
+    experts = list(_distinct_experts(backend, steps))
+    kinds: dict[str, list[tuple[Step, int]]] = defaultdict(list)
+    for step, chosen in zip(steps, experts, strict=True):
+        nbytes = sum(w.nbytes * min(chosen or 1, w.experts) for w in _matrices(step.arguments))
+        kinds[_label(step)].append((step, nbytes))
+    ops = []
+    for label, members in kinds.items():
+        ms, nbytes = _time(backend, [step for step, _ in members]), sum(nbytes for _, nbytes in members)
+        launches = len(members) if backend.kind == "cpu" else sum(len(step.launches) for step, _ in members)
+        ops.append(OpTime(label, len(members), launches, ms, nbytes, nbytes / ms / 1e6))
+    model.reset()
+    return PassProfile(prefill, rows, depth, _mean(experts), ops)
+
+
+def mean_distinct_experts(backend: Backend, model: Model, rows: int) -> float | None:
+    """How many routed experts a layer reads for a window of distinct tokens."""
+    experts = list(_distinct_experts(backend, _steps_on_distinct_tokens(model, rows, 0, prefill=False)))
+    model.reset()
+    return _mean(experts)
+
+
+def _steps_on_distinct_tokens(model: Model, rows: int, depth: int, prefill: bool) -> Sequence[Step]:
+    tokens = distinct_tokens(model.vocabulary, seed=3)
+    model.reset()
+    while model.position < depth:
+        model.prefill(list(itertools.islice(tokens, min(model.chunk_rows, depth - model.position))))
+    return model.steps(list(itertools.islice(tokens, rows)), prefill=prefill)
+
+
+def _distinct_experts(backend: Backend, steps: Sequence[Step]) -> Iterator[int]:
+    """For each step, or 0. The layers share their scratch, so the pass is run again a step at a time."""
+    for step in steps:
+        backend.compile([step], reused=False)()
+        choices = step.arguments.operands.get("choices")
+        yield len(np.unique(backend.download(choices))) - 1 if choices else 0
+
+
+def _mean(experts: list[int]) -> float | None:
+    return statistics.mean(filter(None, experts)) if any(experts) else None
+
+
+def _matrices(operand: object) -> Iterator[Matrix]:
+    if isinstance(operand, Matrix):
+        yield operand
+    elif isinstance(operand, Arguments | list):
+        for part in operand if isinstance(operand, list) else operand.operands.values():
+            yield from _matrices(part)
+
+
+def _label(step: Step) -> str:
+    if step.op != "linear":
+        return step.op
+    weights = step.arguments.weights
+    return f"linear {weights.outputs} x {weights.part[0].inputs}"
+
+
+def _time(backend: Backend, steps: Sequence[Step]) -> float:
+    start, times = backend.compile(steps, reused=True), []
+    for _ in range(1 + _REPEATS):
+        began = time.perf_counter()
+        start()
+        backend.wait()
+        times.append(1000 * (time.perf_counter() - began))
+    return statistics.median(times[1:])

@@ -1,6 +1,6 @@
 // Weights times activations, for every format and op. Weights are read in place, in file order.
 //
-// Activations are quantised to int8, a scale per group of each row. Every output keeps eight float lanes and
+// Activations are quantised to int8, a scale per group of each row. Every output keeps four float lanes and
 // takes its groups in order, so a row's result has the same bits however rows and outputs are tiled.
 #pragma once
 
@@ -11,7 +11,9 @@
 struct Input {
   half* halves;
   signed char* codes;
-  float* scales;
+
+  // The scales run backwards from the codes, so that a row takes one register in the inner loop.
+  static INLINE float& scale(signed char* codes, i64 group) { return ((float*)codes)[-1 - group]; }
 };
 
 // Room to quantise `rows` rows of `width`, which stay where they are.

@@ -10,12 +10,7 @@ struct Q4_0 {
 
   template <int WORDS, class Block>
   static INLINE Words<WORDS> codes(Block block, int first) {
-    if constexpr (WORDS == 8) {
-      Words<4> both = block.template body<4>(0);
-      return __builtin_shufflevector(both, both >> 4, 0, 1, 2, 3, 4, 5, 6, 7) & NIBBLES;
-    } else {
-      return block.template body<WORDS>(first % 16) >> (first / 16 * 4) & NIBBLES;
-    }
+    return block.template body<WORDS>(first % 16) >> (first / 16 * 4) & NIBBLES;
   }
 
   template <class Block>

@@ -24,7 +24,7 @@ test: $(VENV)/dev.stamp kernels
 	$(BIN)/pytest
 
 test-emulated: $(VENV)/dev.stamp kernels
-	$(BIN)/pytest -m emulated
+	$(BIN)/pytest -m emulated --numprocesses auto
 
 KERNEL_SOURCES = $(wildcard kernels/*.h kernels/*/*)
 

@@ -51,22 +51,6 @@ INLINE u32 order_key(float x) {
   return x != x ? ~0u : word >> 31 ? ~word : word | 1u << 31;
 }
 
-// Which matrix a block works on, when each block takes OUTPUTS outputs.
-template <int OUTPUTS>
-struct Segment {
-  int index = 0, first_output, column = 0;
-
-  INLINE Segment(const Segments& weights, int block) {
-    for (; index + 1 < weights.count; index++) {
-      int outputs = weights.part[index].outputs, blocks = divide_up(outputs, OUTPUTS);
-      if (block < blocks) break;
-      block -= blocks;
-      column += outputs;
-    }
-    first_output = block * OUTPUTS;
-  }
-};
-
 INLINE float* ring_slot(const History& h, int position) {
   return h.ring + (i64)(position & (h.slots - 1)) * h.width;
 }

@@ -84,8 +84,8 @@ class CostFile:
         return None
 
     def _staleness(self, content: dict[str, object]) -> str | None:
-        if content["format"] != FORMAT or content["hipfire"] != __version__:
-            return "it is stale, as another version of hipfire measured it"
+        if content["format"] != FORMAT:
+            return "it is in a format that this version of hipfire does not know"
         if any(content[key] != value for key, value in {**self._owner, "weights": self.weights}.items()):
             return "it is stale, as the model or the device has changed since"
         return None

@@ -63,10 +63,11 @@ OP(experts, Experts) {
     sorted_hidden[i] = hidden[pairs[i]];
   }
 
-  int tasks = Outputs::tasks(a.hidden_stride);
-  pool.each(run_count * tasks, [&](int task) {
-    Run run = runs[task / tasks];
-    Outputs outputs(task % tasks, a.gate[run.shared].outputs);
+  Tasks tasks(a.hidden_stride, 1);
+  pool.each(run_count * tasks.count, [&](int task) {
+    Run run = runs[task / tasks.count];
+    Outputs outputs = tasks[task % tasks.count];
+    outputs.count = min(outputs.count, a.gate[run.shared].outputs - outputs.first);
     if (outputs.count <= 0) return;
     swiglu_rows(a.gate[run.shared], a.up[run.shared], run.expert, outputs, sorted_x + run.first, run.count,
                 [&](int i) { return sorted_hidden[run.first + i].halves; });
@@ -74,10 +75,10 @@ OP(experts, Experts) {
   each_row(pool, total, [&](int pair) { quantize(hidden[pair], a.hidden_stride); });
 
   float* results = pool.scratch<float>((i64)total * width);
-  tasks = Outputs::tasks(width);
-  pool.each(run_count * tasks, [&](int task) {
-    Run run = runs[task / tasks];
-    Outputs outputs(task % tasks, width);
+  tasks = Tasks(width, 1);
+  pool.each(run_count * tasks.count, [&](int task) {
+    Run run = runs[task / tasks.count];
+    Outputs outputs = tasks[task % tasks.count];
     multiply_rows(a.down[run.shared], run.expert, outputs, sorted_hidden + run.first, run.count,
                   [&](int i, const float* values) {
                     __builtin_memcpy(results + (i64)pairs[run.first + i] * width + outputs.first, values,

@@ -24,8 +24,8 @@ OP(rescore, Rescore) {
 
 OP(swiglu, Swiglu) {
   const Input* x = quantized(pool, a.x, a.gate.inputs, a.gate.inputs, a.rows);
-  pool.each(Outputs::tasks(a.gate.outputs), [&](int task) {
-    swiglu_rows(a.gate, a.up, 0, Outputs(task, a.gate.outputs), x, a.rows,
-                [&](i64 row) { return a.y + row * a.stride; });
+  Tasks tasks(a.gate.outputs, pool.threads());
+  pool.each(tasks.count, [&](int task) {
+    swiglu_rows(a.gate, a.up, 0, tasks[task], x, a.rows, [&](i64 row) { return a.y + row * a.stride; });
   });
 }

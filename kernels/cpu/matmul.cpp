@@ -33,70 +33,102 @@ const Input* quantized(Pool& pool, const half* x, int stride, int width, int row
 namespace {
 
 // Far enough ahead to cover memory latency; hardware prefetchers stop at page edges.
-constexpr int PREFETCH_BYTES = 2048;
+constexpr int PREFETCH_BYTES = 1024, LINE_BYTES = 64;
 
-template <class V>
-INLINE auto side_by_side(V low, V high) {
-  return __builtin_shufflevector(low, high, 0, 1, 2, 3, 4, 5, 6, 7);
+// Four weight rows share every vector, two lanes each. The float work on a group is then done once for all
+// four.
+constexpr int QUAD = 4;
+using Longs = Vector<u64, QUAD>;
+
+template <class Format, int ROWS>
+INLINE void add_codes(const FileBlock<Format> (&blocks)[QUAD], size_t group, signed char* const (&x)[ROWS],
+                      float8 (&sums)[ROWS]) {
+  size_t column = group * GROUP;
+  int first = column % Format::WEIGHTS;
+  int32x8 dots[ROWS] = {};
+  UNROLL for (int at = 0; at < GROUP; at += 16) {
+    auto sixteen = [&](int i) LAMBDA {
+      return bits<Vector<u64, 2>>(Format::template codes<4>(blocks[i], first + at));
+    };
+    Longs even = __builtin_shufflevector(sixteen(0), sixteen(2), 0, 1, 2, 3);
+    Longs odd = __builtin_shufflevector(sixteen(1), sixteen(3), 0, 1, 2, 3);
+    Longs eights[] = {__builtin_shufflevector(even, odd, 0, 4, 2, 6),
+                      __builtin_shufflevector(even, odd, 1, 5, 3, 7)};
+    UNROLL for (int i = 0; i < 2; i++) {
+      int8x32 codes = bits<int8x32>(eights[i]) - (signed char)Format::ZERO;
+      UNROLL for (int r = 0; r < ROWS; r++)
+        dots[r] += dot_quads(codes, bits<int8x32>(Longs(load<u64>(x[r] + column + at + 8 * i))));
+    }
+  }
+  Vector<unsigned short, QUAD> halves;
+  UNROLL for (int i = 0; i < QUAD; i++)
+    halves[i] = bits<unsigned short>(Format::scale(blocks[i], first));
+  float8 scales = __builtin_convertvector(
+      bits<half8>(__builtin_shufflevector(halves, halves, 0, 0, 1, 1, 2, 2, 3, 3)), float8);
+  UNROLL for (int r = 0; r < ROWS; r++) {
+    sums[r] =
+        multiply_add(__builtin_convertvector(dots[r], float8), scales * Input::scale(x[r], group), sums[r]);
+  }
 }
 
-// Two weight rows against ROWS inputs. Each weight row has half of every vector, which halves the float work.
 template <class Format, int ROWS>
-INLINE void multiply_pair(const u8* one, const u8* other, int inputs, const Input* rows, float* y_one,
-                          float* y_other) {
+INLINE void multiply_quad(const u8* const (&weights)[QUAD], int inputs, const Input* rows,
+                          float4 (&y)[ROWS]) {
   float8 sums[ROWS] = {};
   signed char* x[ROWS];
   UNROLL for (int r = 0; r < ROWS; r++)
     x[r] = rows[r].codes;
   for (size_t group = 0; group < (u32)inputs / GROUP; group++) {
     size_t column = group * GROUP;
-    int first = column % Format::WEIGHTS;
-    FileBlock<Format> a(one, column), b(other, column);
-    __builtin_prefetch(a.start + PREFETCH_BYTES);
-    __builtin_prefetch(b.start + PREFETCH_BYTES);
-    if constexpr (Format::QUANTIZED) {
-      auto codes = [&](int at) LAMBDA {
-        return bits<int8x32>(
-                   side_by_side(Format::template codes<4>(a, at), Format::template codes<4>(b, at))) -
-               (signed char)Format::ZERO;
-      };
-      int8x32 early = codes(first), late = codes(first + GROUP / 2);
-      float8 scales = widen_pair(Format::scale(a, first), Format::scale(b, first));
-      UNROLL for (int r = 0; r < ROWS; r++) {
-        auto twice = [&](size_t at) LAMBDA {
-          return bits<int8x32>(side_by_side(load<Words<4>>(x[r] + at), load<Words<4>>(x[r] + at)));
-        };
-        int32x8 dots = dot_quads(early, twice(column)) + dot_quads(late, twice(column + GROUP / 2));
-        sums[r] =
-            multiply_add(__builtin_convertvector(dots, float8), scales * Input::scale(x[r], group), sums[r]);
-      }
-    } else {
-      UNROLL for (int i = 0; i < GROUP; i += 8) {
-        float8 from_a = Format::values(a, i), from_b = Format::values(b, i);
-        float8 early = side_by_side<float4>(from_a.lo, from_b.lo),
-               late = side_by_side<float4>(from_a.hi, from_b.hi);
-        UNROLL for (int r = 0; r < ROWS; r++) {
-          float8 v = load8(rows[r].halves + column + i);
-          sums[r] +=
-              multiply_add(early, side_by_side<float4>(v.lo, v.lo), late * side_by_side<float4>(v.hi, v.hi));
-        }
-      }
-    }
+    FileBlock<Format> blocks[] = {
+        {weights[0], column}, {weights[1], column}, {weights[2], column}, {weights[3], column}};
+    UNROLL for (auto block : blocks)
+      __builtin_prefetch(block.start + PREFETCH_BYTES);
+    add_codes(blocks, group, x, sums);
   }
-  UNROLL for (int r = 0; r < ROWS; r++) {
-    float8 pairs = sums[r] + sums[r].s23016745, totals = pairs + pairs.s10325476;
-    y_one[r * BLOCK_OUTPUTS] = totals[0];
-    y_other[r * BLOCK_OUTPUTS] = totals[4];
-  }
+  UNROLL for (int r = 0; r < ROWS; r++)
+    y[r] = sums[r].even + sums[r].odd;
 }
 
-// A pair takes one weight row from each half of the outputs, so that memory is read as two long runs.
+template <class Format, int ROWS>
+INLINE void multiply_floats(const u8* weights, int inputs, const Input* rows, float* y) {
+  float8 sums[ROWS][2] = {};
+  for (size_t column = 0; column < (u32)inputs; column += GROUP) {
+    FileBlock<Format> block(weights, column);
+    __builtin_prefetch(block.start + PREFETCH_BYTES);
+    UNROLL for (int i = 0; i < GROUP / 8; i++) {
+      float8 values = Format::values(block, 8 * i);
+      UNROLL for (int r = 0; r < ROWS; r++)
+        sums[r][i % 2] = multiply_add(values, load8(rows[r].halves + column + 8 * i), sums[r][i % 2]);
+    }
+  }
+  UNROLL for (int r = 0; r < ROWS; r++)
+    y[r * BLOCK_OUTPUTS] = lanes_sum(sums[r][0] + sums[r][1]);
+}
+
+// A quad takes one weight row from each quarter of the outputs, so that memory is read as four long runs.
 template <class Format, int ROWS>
 __attribute__((noinline)) void multiply_strip(const u8* weights, const Matrix& w, int outputs,
                                               const Input* rows, float* y) {
-  for (i64 one = 0, other = outputs / 2; other < outputs; one++, other++) {
-    multiply_pair<Format, ROWS>(weights + one * w.row_bytes, weights + other * w.row_bytes, w.inputs, rows,
-                                y + one, y + other);
+  if constexpr (Format::QUANTIZED) {
+    int quarter = divide_up(outputs, QUAD);
+    for (int byte = 0; byte < PREFETCH_BYTES; byte += LINE_BYTES) {
+      UNROLL for (int i = 0; i < QUAD; i++)
+        __builtin_prefetch(weights + (i64)i * quarter * w.row_bytes + byte);
+    }
+    for (int first = 0; first < quarter; first++) {
+      auto output = [&](int i) { return min(first + i * quarter, outputs - 1); };
+      const u8* starts[QUAD];
+      UNROLL for (int i = 0; i < QUAD; i++)
+        starts[i] = weights + (i64)output(i) * w.row_bytes;
+      float4 sums[ROWS];
+      multiply_quad<Format>(starts, w.inputs, rows, sums);
+      UNROLL for (int i = 0; i < QUAD * ROWS; i++)
+        y[i / QUAD * BLOCK_OUTPUTS + output(i % QUAD)] = sums[i / QUAD][i % QUAD];
+    }
+  } else {
+    for (i64 o = 0; o < outputs; o++)
+      multiply_floats<Format, ROWS>(weights + o * w.row_bytes, w.inputs, rows, y + o);
   }
 }
 

@@ -1,7 +1,7 @@
 // Weights times activations, for every format and op. Weights are read in place, in file order.
 //
-// Activations are quantised to int8, a scale per group of each row. Every output keeps four float lanes and
-// takes its groups in order, so a row's result has the same bits however rows and outputs are tiled.
+// Activations are quantised to int8, a scale per group of each row. Every output keeps its own float lanes
+// and takes its groups in order, so a row's result has the same bits however rows and outputs are tiled.
 #pragma once
 
 #include "pool.h"
@@ -22,7 +22,7 @@ void quantize(const Input& row, int width);
 const Input* quantized(Pool& pool, const half* x, int stride, int width, int rows);
 
 // A task's share of a product: at most BLOCK_ROWS rows by BLOCK_OUTPUTS outputs.
-constexpr int BLOCK_OUTPUTS = 64, BLOCK_ROWS = 64;
+constexpr int BLOCK_OUTPUTS = 128, BLOCK_ROWS = 64;
 using Block = float[BLOCK_ROWS][BLOCK_OUTPUTS];
 
 void multiply(const Matrix& w, int expert, int first_output, int outputs, const Input* rows, int row_count,
@@ -31,9 +31,20 @@ void multiply(const Matrix& w, int expert, int first_output, int outputs, const 
 // Outputs `first` up to `first + count` of one matrix.
 struct Outputs {
   int first, count;
+};
 
-  Outputs(int task, int total) : first(task * BLOCK_OUTPUTS), count(min(BLOCK_OUTPUTS, total - first)) {}
-  static int tasks(int total) { return divide_up(total, BLOCK_OUTPUTS); }
+// Cuts outputs into equal tasks, as long as will fit a block, and as many for each of `threads`.
+struct Tasks {
+  int outputs = 0, size = 1, count = 0;
+
+  Tasks() = default;
+  Tasks(int outputs, int threads) : outputs(outputs) {
+    constexpr int STEP = 16;
+    size = divide_up(outputs, divide_up(outputs, threads * BLOCK_OUTPUTS) * threads * STEP) * STEP;
+    count = divide_up(outputs, size);
+  }
+
+  Outputs operator[](int task) const { return {task * size, min(size, outputs - task * size)}; }
 };
 
 // Calls emit(row, values) with each row's `outputs.count` values.
@@ -66,14 +77,21 @@ INLINE void swiglu_rows(const Matrix& gate, const Matrix& up, int expert, Output
 // Calls emit(row, first column, values, count) across all segments, in parallel.
 template <class Emit>
 void project(Pool& pool, const Segments& weights, const Input* rows, int row_count, Emit emit) {
-  int tasks = 0;
-  for (int i = 0; i < weights.count; i++) tasks += Outputs::tasks(weights.part[i].outputs);
-  pool.each(tasks, [&](int task) {
-    Segment<BLOCK_OUTPUTS> segment(weights, task);
-    const Matrix& w = weights.part[segment.index];
-    Outputs outputs(segment.first_output / BLOCK_OUTPUTS, w.outputs);
-    multiply_rows(w, 0, outputs, rows, row_count, [&](int row, const float* values) {
-      emit(row, segment.column + outputs.first, values, outputs.count);
+  Tasks tasks[MAX_SEGMENTS];
+  int total = 0;
+  for (int i = 0; i < weights.count; i++) {
+    tasks[i] = Tasks(weights.part[i].outputs, pool.threads());
+    total += tasks[i].count;
+  }
+  pool.each(total, [&](int task) {
+    int part = 0, column = 0;
+    for (; task >= tasks[part].count; part++) {
+      task -= tasks[part].count;
+      column += tasks[part].outputs;
+    }
+    Outputs outputs = tasks[part][task];
+    multiply_rows(weights.part[part], 0, outputs, rows, row_count, [&](int row, const float* values) {
+      emit(row, column + outputs.first, values, outputs.count);
     });
   });
 }

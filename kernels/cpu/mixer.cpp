@@ -25,10 +25,10 @@ OP(mixer, Mixer) {
     }
   });
   const Input* low_rank = quantized(pool, a.low_rank, a.up.inputs, a.up.inputs, r.rows);
-  int output_tasks = Outputs::tasks(r.width);
-  pool.each(output_tasks * divide_up(r.rows, BLOCK_ROWS), [&](int task) {
-    Outputs outputs(task % output_tasks, r.width);
-    int first_row = task / output_tasks * BLOCK_ROWS, rows = min(BLOCK_ROWS, r.rows - first_row);
+  Tasks tasks(r.width, pool.threads());
+  pool.each(tasks.count * divide_up(r.rows, BLOCK_ROWS), [&](int task) {
+    Outputs outputs = tasks[task % tasks.count];
+    int first_row = task / tasks.count * BLOCK_ROWS, rows = min(BLOCK_ROWS, r.rows - first_row);
     Block gates, x;
     __builtin_memset(x, 0, rows * sizeof x[0]);
     for (int first = outputs.first; first < wide; first += r.width) {

@@ -27,17 +27,6 @@ INLINE void store(T* at, V value) {
 INLINE float8 load8(const float* at) { return load<float8>(at); }
 INLINE float8 load8(const half* at) { return __builtin_convertvector(load<half8>(at), float8); }
 
-// Four copies of each. Widening after the broadcast saves a trip through scalar registers.
-INLINE float8 widen_pair(half low, half high) {
-  half8 copies = __builtin_shufflevector(half8(low), half8(high), 0, 1, 2, 3, 12, 13, 14, 15);
-#if defined(__AVX2__)
-  __m128i lows = _mm_set1_epi16(bits<short>(low)), highs = _mm_set1_epi16(bits<short>(high));
-  asm("" : "+x"(lows), "+x"(highs));
-  copies = bits<half8>(_mm_blend_epi32(lows, highs, 0b1100));
-#endif
-  return __builtin_convertvector(copies, float8);
-}
-
 // Fused wherever the processor can: the library call that replaces it elsewhere is far too slow.
 template <class T>
 INLINE T multiply_add(T a, T b, T c) {

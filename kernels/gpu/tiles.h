@@ -132,6 +132,22 @@ INLINE auto rows_of(const half* x, int stride, int first, int rows) {
              LAMBDA { return eight_halves(x + (i64)min(first + row, rows - 1) * stride + column); };
 }
 
+// Which matrix a block works on, when each block takes OUTPUTS outputs.
+template <int OUTPUTS>
+struct Segment {
+  int index = 0, first_output, column = 0;
+
+  INLINE Segment(const Segments& weights, int block) {
+    for (; index + 1 < weights.count; index++) {
+      int outputs = weights.part[index].outputs, blocks = divide_up(outputs, OUTPUTS);
+      if (block < blocks) break;
+      block -= blocks;
+      column += outputs;
+    }
+    first_output = block * OUTPUTS;
+  }
+};
+
 struct Groups {
   int begin, end;
 

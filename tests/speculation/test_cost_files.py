@@ -28,6 +28,16 @@ def test_a_table_comes_back_as_it_was_saved(saved):
     assert TABLE.fit() == pytest.approx((10, 2))
 
 
+def test_a_table_in_format_1_opens_whichever_version_wrote_it(saved):
+    assert saved.path.name == "a-model-q8-0-gguf-1668fabd4374.json"
+    saved.path.write_text(
+        '{"format": 1, "hipfire": "0.0.1", "device": "a card", "model": "a/model Q8_0.gguf", '
+        '"placement": "device", "state_quant": "f32", "weights": "weights", "drafter": "head", '
+        '"rows_ms": [10, 12, 14, 16, 18, 20, 22, 24], "draft_ms": 0.7}'
+    )
+    assert load(saved) == (TABLE, [])
+
+
 @pytest.mark.parametrize("field", ["device", "model", "placement", "state_quant"])
 def test_a_table_belongs_to_one_setup(saved, field):
     assert load(replace(saved, **{field: "other"})) == (None, [])
@@ -40,8 +50,7 @@ def test_another_drafter_keeps_the_rows_and_gets_an_estimated_step(saved):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format": 2}, "stale"),
-        ({"hipfire": "0.0.1"}, "stale"),
+        ({"format": 2}, "format"),
         ({"weights": "requantised"}, "stale"),
         ({"rows_ms": [1.0] * 7}, "damaged"),
         ({"rows_ms": [0.0] * 8}, "damaged"),

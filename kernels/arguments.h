@@ -35,6 +35,7 @@ constexpr int EXPERT_ROW_BLOCKS = 4;
 constexpr int MIXER_PREFILL_ROWS = 32;
 constexpr int MIXER_PARTS = 8;   // blocks that share one of the mixer's dot products in prefill
 constexpr int ROUTER_PARTS = 5;  // and one of the router's
+constexpr int LINEAR_SLICES = 8;
 constexpr int EXPERT_SLICES = 8;
 constexpr int ATTENTION_THREADS = 128;
 constexpr int ATTENTION_CHUNK = 64;    // tokens per softmax step, on the CPU too
@@ -154,7 +155,6 @@ struct Linear {
   float* y;  // only scratch if there is a residual to add into
   Residual into;
   int rows;
-  int slices;
 };
 
 struct Rescore {
@@ -163,7 +163,6 @@ struct Rescore {
   const int* ids;
   float* logits;
   int count;
-  int slices;
 };
 
 struct Swiglu {
@@ -181,7 +180,7 @@ struct Mixer {
   Residual residual;  // with `next_norm`
   half* x;
   float* inject;       // [rows, streams], or null
-  float* partials;     // scratch [rows, down.outputs, MAX_STREAMS], or MIXER_PARTS rows for each
+  float* partials;     // scratch [rows, down.outputs, 4 or 8], or MIXER_PARTS rows for each
   float* inverse_rms;  // decode scratch [rows, streams]
   half* low_rank;      // scratch [rows, up.inputs]
   int rank;

@@ -123,11 +123,13 @@ class Block:
             router, routed, load_feed_forward(load, s, "shexp", s.shared_width, 1), s.experts_used
         )
 
-    def record(self, plan: Plan, inputs: Inputs, residual: Buffer) -> None:
+    def record(self, plan: Plan, inputs: Inputs, residual: Buffer, wanted: slice = slice(None)) -> None:
+        """Every row reaches the caches; only those `wanted` go on from there."""
         if self.ple:
             self.ple.record(plan, inputs, residual)
         x, inject = mix(plan, self.hc_attn, residual)
-        linear_into(plan, self.attn.output, self.attn.record(plan, inputs, x), residual, inject)
+        attended, residual = self.attn.record(plan, inputs, x)[wanted], residual[wanted]
+        linear_into(plan, self.attn.output, attended, residual, inject and inject[wanted])
         x, inject = mix(plan, self.hc_ffn, residual)
         experts_into(plan, self.experts, x, residual, inject)
 
@@ -174,17 +176,17 @@ class FlashNextHead:
         self.hc_head = load_mixer(load, s, "nextn.hc_head", injects=False)
 
     def record(
-        self, plan: Plan, inputs: Inputs, hidden: Buffer, residual: Buffer, *, cache_only: bool
+        self, plan: Plan, inputs: Inputs, hidden: Buffer, residual: Buffer, wanted: slice | None
     ) -> None:
         s = self.trunk.sizes
         embedded = plan.scratch("next embedding", len(residual), (s.width,))
         expand(plan, inputs.token_rows, self.trunk.embedding.type, embedded)
         joined = head_input(plan, inputs.cursor, embedded, hidden, (self.enorm, self.hnorm), s.eps)
         linear(plan, [self.eh_proj], joined, residual)
-        if cache_only:
+        if wanted is None:
             self.attn.store(plan, inputs, mix(plan, self.block.hc_attn, residual)[0])
         else:
-            self.block.record(plan, inputs, residual)
+            self.block.record(plan, inputs, residual, wanted)
 
     def record_final(self, plan: Plan, residual: Buffer) -> Buffer:
         return mix(plan, self.hc_head, residual)[0]

@@ -81,9 +81,8 @@ class Head:
 
     def _record(self, plan: Plan, inputs: Inputs, rows: int, result: Result) -> Buffer | None:
         residual = self._stage.residuals[self._stage.backend.chunk_rows :][:rows]
-        self._network.record(
-            plan, inputs, self._stage.residuals, residual, cache_only=result is Result.CACHES
-        )
+        wanted = {Result.LOGITS: slice(None), Result.CANDIDATES: slice(-1, None)}.get(result)
+        self._network.record(plan, inputs, self._stage.residuals, residual, wanted)
         if result is Result.LOGITS:
             return linear(plan, [self._output], self._network.record_final(plan, residual))
         if result is Result.CANDIDATES:

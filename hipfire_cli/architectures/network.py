@@ -27,9 +27,9 @@ class HeadNetwork(Protocol):
     """An MTP head."""
 
     def record(
-        self, plan: Plan, inputs: Inputs, hidden: Buffer, residual: Buffer, *, cache_only: bool
+        self, plan: Plan, inputs: Inputs, hidden: Buffer, residual: Buffer, wanted: slice | None
     ) -> None:
-        """From the trunk's `hidden` states to the head's own `residual`, or only as far as its cache."""
+        """From the trunk's `hidden` states to the head's cache, and on to the `wanted` rows of `residual`."""
 
     def record_final(self, plan: Plan, residual: Buffer) -> Buffer: ...
 

@@ -17,13 +17,12 @@ from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.residual import streams_of
 
-MAX_SLICES = CONSTANTS["MAX_SLICES"]
 PREFILL_THREADS = CONSTANTS["PREFILL_THREADS"]
 PREFILL_OUTPUTS = CONSTANTS["PREFILL_OUTPUTS"]
 SWIGLU_THREADS = CONSTANTS["EXPERT_SLICES"] * WAVE
 PREFILL_ROWS = CONSTANTS["PREFILL_ROWS"]
-DECODE_THREADS = MAX_SLICES * WAVE
-FEW_TILES = 400  # below this, blocks need more waves to keep a large GPU busy
+DECODE_THREADS = CONSTANTS["MAX_SLICES"] * WAVE
+LINEAR_THREADS = CONSTANTS["LINEAR_SLICES"] * WAVE
 
 
 def segments(weights: Sequence[Matrix]) -> Arguments:
@@ -34,23 +33,18 @@ def output_blocks(weights: Sequence[Matrix], outputs_per_block: int) -> int:
     return sum(divide_up(w.outputs, outputs_per_block) for w in weights)
 
 
-def _slices(weights: Sequence[Matrix]) -> int:
-    """How many waves share a dot product. It fixes the rounding, so the row count has no say in it."""
-    return MAX_SLICES if output_blocks(weights, TILE) < FEW_TILES else MAX_SLICES // 2
-
-
 def linear(plan: Plan, weights: Sequence[Matrix], x: Buffer, y: Buffer | None = None) -> Buffer:
     """The products of matrices that share the input `x`, side by side, as floats."""
-    rows, parts, slices = len(x), segments(weights), _slices(weights)
+    rows, parts = len(x), segments(weights)
     if y is None:
         y = plan.scratch("projected", rows, (parts.outputs,))
     grid = output_blocks(weights, TILE), divide_up(rows, DECODE_ROWS)
     launch = (
         _prefill_launch(weights, rows)
         if plan.prefill
-        else Launch("linear", "linear_decode", grid, slices * WAVE)
+        else Launch("linear", "linear_decode", grid, LINEAR_THREADS)
     )
-    plan.add("linear", pack("Linear", weights=parts, x=x, y=y, rows=rows, slices=slices), launch)
+    plan.add("linear", pack("Linear", weights=parts, x=x, y=y, rows=rows), launch)
     return y
 
 
@@ -77,9 +71,9 @@ def _prefill_launch(weights: Sequence[Matrix], rows: int) -> Launch:
 
 def rescore(plan: Plan, weight: Matrix, x: Buffer, ids: Buffer, logits: Buffer) -> None:
     """Only the outputs `ids` of weight · x, for one row."""
-    count, slices = ids.shape[-1], _slices([weight])
-    arguments = pack("Rescore", weights=weight, x=x, ids=ids, logits=logits, count=count, slices=slices)
-    plan.add("rescore", arguments, Launch("linear", "rescore", (count,), slices * WAVE))
+    count = ids.shape[-1]
+    arguments = pack("Rescore", weights=weight, x=x, ids=ids, logits=logits, count=count)
+    plan.add("rescore", arguments, Launch("linear", "rescore", (count,), LINEAR_THREADS))
 
 
 def swiglu(plan: Plan, gate: Matrix, up: Matrix, x: Buffer) -> Buffer:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hipfire_cli.backends.abi import CONSTANTS, PLAIN_THREADS, TILE, divide_up, pack
+from hipfire_cli.backends.abi import CONSTANTS, PLAIN_THREADS, TILE, divide_up, pack, round_up
 from hipfire_cli.backends.base import Launch
 from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.ops.linear import (
@@ -34,7 +34,7 @@ def mix(plan: Plan, mixer: Mixer, residual: Buffer) -> tuple[Buffer, Buffer | No
     down = segments(mixer.down)
     x = plan.activations("mixed", rows, width)
     inject = plan.scratch("inject", rows, (streams,)) if down.outputs > mixer.rank else None
-    partials = (PARTS, down.outputs) if plan.prefill else (down.outputs, CONSTANTS["MAX_STREAMS"])
+    partials = (PARTS, down.outputs) if plan.prefill else (down.outputs, round_up(streams, 4))
     source = streams_of(plan, residual)
     source.next_norm = mixer.norm.address
     arguments = pack(

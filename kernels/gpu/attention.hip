@@ -60,34 +60,41 @@ struct Chunk {
 
   // Each wave owns TILES * TILE dimensions. Output o of tile t is dimension o * TILES + t, so that a lane's
   // values are neighbours in memory.
-  template <int SIZE, int TILES>
-  INLINE void gather(const half* values, float8 (&sums)[TILES]) const {
-    UNROLL for (int i = 0; i < HEADS / 2; i++) {
-      UNROLL for (int t = 0; t < TILES; t++)
-        sums[t][i] *= rescale[sum_row(i)];
-    }
-    values += (wave_index() * TILE + lane_output(0)) * TILES;
-    UNROLL for (int first = 0; first < ATTENTION_CHUNK; first += GROUP) {
-      WeightFragment v[TILES];
-      UNROLL for (int p = 0; p < LANE_PIECES; p++) {
-        UNROLL for (int i = 0; i < PIECE; i++) {
-          int token = tokens[first + lane_piece(p) * PIECE + i];
-          auto dimensions = *(const Vector<half, LANE_OUTPUTS * TILES>*)(values + (i64)token * SIZE);
-          UNROLL for (int d = 0; d < LANE_OUTPUTS * TILES; d++)
-            v[d % TILES].at[d / TILES][p][i] = dimensions[d];
-        }
+  template <int SIZE>
+  struct Values {
+    static constexpr int TILES = SIZE / TILE / ATTENTION_WAVES;
+    Vector<half, LANE_OUTPUTS * TILES> by_token[LANE_PIECES * PIECE];
+
+    INLINE void load(const half* values, const int* tokens) {
+      values += (wave_index() * TILE + lane_output(0)) * TILES;
+      UNROLL for (int i = 0; i < LANE_PIECES * PIECE; i++) {
+        by_token[i] =
+            *(decltype(+by_token))(values + (i64)tokens[lane_piece(i / PIECE) * PIECE + i % PIECE] * SIZE);
       }
-      auto p = load_inputs<HEADS>(0, first, rows_of(weights, WEIGHT_STRIDE, 0, HEADS));
-      UNROLL for (int t = 0; t < TILES; t++)
-        matrix_step(sums[t], v[t], p);
     }
+
+    INLINE WeightFragment tile(int t) const {
+      WeightFragment v;
+      UNROLL for (int o = 0; o < LANE_OUTPUTS; o++) {
+        UNROLL for (int i = 0; i < LANE_PIECES * PIECE; i++)
+          v.at[o][i / PIECE][i % PIECE] = by_token[i][o * TILES + t];
+      }
+      return v;
+    }
+  };
+
+  template <int SIZE, int TILES>
+  INLINE void gather(const Values<SIZE>& values, int first, float8 (&sums)[TILES]) const {
+    auto p = load_inputs<HEADS>(0, first, rows_of(weights, WEIGHT_STRIDE, 0, HEADS));
+    UNROLL for (int t = 0; t < TILES; t++)
+      matrix_step(sums[t], values.tile(t), p);
   }
 };
 
 // Grid: splits, by runs of up to HEADS query heads within a KV head, by rows.
 template <int SIZE>
 INLINE void attend(const Attention& a) {
-  constexpr int TILES = SIZE / TILE / ATTENTION_WAVES;
+  constexpr int TILES = Chunk::Values<SIZE>::TILES;
   static SHARED Chunk chunk;
   int split = block_x(), row = block_z(), group = a.heads / a.kv_heads, runs = divide_up(group, HEADS);
   int kv_head = block_y() / runs, in_group = block_y() % runs * HEADS;
@@ -102,12 +109,22 @@ INLINE void attend(const Attention& a) {
       chunk.tokens[thread_index()] = visible.token(min(first + thread_index(), visible.count - 1));
     }
     sync_shared();
+    // Where registers allow, the values travel while the keys are scored.
+    constexpr int GROUPS = ATTENTION_CHUNK / GROUP, EARLY = LANE_PIECES < 4 ? GROUPS : 0;
+    Chunk::Values<SIZE> values[GROUPS];
+    UNROLL for (int g = 0; g < EARLY; g++)
+      values[g].load(a.values + cache_start, chunk.tokens + g * GROUP);
     chunk.score<SIZE>(a.keys + cache_start, a.queries + ((i64)row * a.heads + first_head) * SIZE, heads,
                       visible.count - first);
     sync_shared();
     chunk.soften(largest, total);
     sync_shared();
-    chunk.gather<SIZE>(a.values + cache_start, sums);
+    UNROLL for (int i = 0; i < TILES * HEADS / 2; i++)
+      sums[i % TILES][i / TILES] *= chunk.rescale[sum_row(i / TILES)];
+    UNROLL for (int g = 0; g < GROUPS; g++) {
+      if (g >= EARLY) values[g].load(a.values + cache_start, chunk.tokens + g * GROUP);
+      chunk.gather(values[g], g * GROUP, sums);
+    }
     sync_shared();
   }
   UNROLL for (int i = 0; i < HEADS / 2; i++) {

@@ -3,42 +3,68 @@
 #include "../attention_layout.h"
 #include "math.h"
 
-// target = rope(rms(source) * norm). A null `norm` skips the norm.
-template <class Source>
-INLINE void norm_and_rotate(const Attention& a, Source source, int size, const float* norm,
-                            const float* angles, half* target) {
-  float squares = 0;
-  _Pragma("unroll 4") for (int i = lane_index(); i < size; i += WAVE) squares =
-      fma(source(i), source(i), squares);
-  float scale = inverse_rms(lanes_sum(squares), size, a.eps);
-  auto normed = [&](int i) LAMBDA { return norm ? source(i) * scale * norm[i] : source(i); };
-  for (int i = lane_index(); i < size; i += WAVE) {
-    float value = normed(i);
-    if (i < a.rope_dims) {
-      Rotation rotation(a, angles, i);
-      value = fma(value, rotation.cosine, normed(rotation.partner) * rotation.sine);
-    }
-    target[i] = to_half(value);
+// One head, spread over a wave's registers. Lanes past its end hold zeros.
+struct Head {
+  static constexpr int PER_LANE = MAX_HEAD_SIZE / WAVE;
+  Vector<float, PER_LANE> values;
+  int size;
+
+  static INLINE int dimension(int i) { return i * WAVE + lane_index(); }
+
+  INLINE Head(const float* source, int size) : size(size) {
+    UNROLL for (int i = 0; i < PER_LANE; i++)
+      values[i] = source[min(dimension(i), size - 1)];
+    UNROLL for (int i = 0; i < PER_LANE; i++)
+      values[i] = dimension(i) < size ? values[i] : 0;
   }
-}
+
+  template <class Write>
+  INLINE void each(Write write) const {
+    UNROLL for (int i = 0; i < PER_LANE; i++) {
+      if (dimension(i) < size) write(dimension(i), values[i]);
+    }
+  }
+
+  // target = rope(rms(values) * norm). A null `norm` skips the norm.
+  INLINE void store_rotated(const Attention& a, const float* norm, const float* angles, half* target) {
+    static SHARED float normed[MAX_HEAD_SIZE];
+    if (norm) {
+      Head weights(norm, size);
+      float squares = 0;
+      UNROLL for (int i = 0; i < PER_LANE; i++)
+        squares = fma(values[i], values[i], squares);
+      values *= inverse_rms(lanes_sum(squares), size, a.eps) * weights.values;
+    }
+    each([&](int d, float value) LAMBDA { normed[d] = value; });
+    sync_shared();
+    UNROLL for (int i = 0; i < PER_LANE; i++) {
+      Rotation rotation(a, angles, min(dimension(i), a.rope_dims - 1));
+      float rotated = fma(values[i], rotation.cosine, normed[rotation.partner] * rotation.sine);
+      values[i] = dimension(i) < a.rope_dims ? rotated : values[i];
+    }
+    each([&](int d, float value) LAMBDA { target[d] = to_half(value); });
+  }
+};
 
 // The last row of a block rewrites its key from the raw keys, so a rejected row leaves no trace.
 INLINE void store_index_key(const Attention& a, int first, int row) {
+  constexpr int IN_FLIGHT = 3;
   int position = first + row;
+  auto raw = [&](int back)
+                 LAMBDA { return Head(history_row(a.index_inputs, first, position - back), a.index_size); };
+  Head key = raw(0);
   if ((position + 1) % a.block == 0) {
-    auto mean = [&](int i) LAMBDA {
-      float sum = 0;
-      _Pragma("unroll 4") for (int p = position + 1 - a.block; p <= position; p++) sum +=
-          history_row(a.index_inputs, first, p)[i];
-      return sum * reciprocal(a.block);
-    };
-    norm_and_rotate(a, mean, a.index_size, a.index_key_norm, a.angles + row * a.rope_dims,
-                    a.block_keys + (i64)(position / a.block) * a.index_size);
+    Head mean = key;
+    for (int back = 1; back < a.block; back += IN_FLIGHT) {
+      UNROLL for (int i = back; i < back + IN_FLIGHT; i++)
+        mean.values += raw(min(i, a.block - 1)).values * (float)(i < a.block);
+    }
+    mean.values *= reciprocal(a.block);
+    mean.store_rotated(a, a.index_key_norm, a.angles + row * a.rope_dims,
+                       a.block_keys + (i64)(position / a.block) * a.index_size);
   }
   if (a.rows > DECODE_ROWS) return;  // so many rows could overwrite slots in use: `remember` follows
-  for (int i = lane_index(); i < a.index_size; i += WAVE) {
-    ring_slot(a.index_inputs, position)[i] = history_row(a.index_inputs, first, position)[i];
-  }
+  key.each([&](int d, float value) LAMBDA { ring_slot(a.index_inputs, position)[d] = value; });
 }
 
 KERNEL(WAVE) attention_store(Attention a) {
@@ -59,9 +85,9 @@ KERNEL(WAVE) attention_store(Attention a) {
     target = cached(a.keys, head);
   } else if ((head -= a.kv_heads) < a.kv_heads) {
     source = keys + (a.kv_heads + head) * size;
-    _Pragma("unroll 4") for (int i = lane_index(); i < size; i += WAVE) cached(a.values, head)[i] =
-        to_half(source[i]);
-    return;
+    return Head(source, size).each([&](int d, float value) LAMBDA {
+      cached(a.values, head)[d] = to_half(value);
+    });
   } else if ((head -= a.kv_heads) < a.index_heads) {
     size = a.index_size;
     source = keys + 2 * a.kv_heads * a.size + head * size;
@@ -70,7 +96,5 @@ KERNEL(WAVE) attention_store(Attention a) {
   } else {
     return store_index_key(a, first, row);
   }
-  norm_and_rotate(
-      a, [&](int i) LAMBDA { return source[i]; }, size, norm, a.angles + (row + a.block - 1) * a.rope_dims,
-      target);
+  Head(source, size).store_rotated(a, norm, a.angles + (row + a.block - 1) * a.rope_dims, target);
 }

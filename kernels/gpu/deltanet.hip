@@ -29,8 +29,10 @@ INLINE void deltanet(const DeltaNet& a) {
   Output<SIZE> output(a, min(wave_index(), rows - 1), head);
   _Pragma("nounroll") for (int batch = start; batch < first + rows; batch += BATCH) {
     int count = min(BATCH, first + rows - batch);
-    _Pragma("nounroll") for (int i = wave_index(); i < count * PART_COUNT; i += THREADS / WAVE) {
-      prepare(a, first, batch + i / PART_COUNT, head, i % PART_COUNT, prepared[i / PART_COUNT]);
+    int replayed = min(max(first - batch, 0), count);  // these need no query, so queries come last
+    _Pragma("nounroll") for (int i = wave_index(); i < count * PART_COUNT - replayed; i += THREADS / WAVE) {
+      int row = i < 2 * count ? i / 2 : i - 2 * count + replayed, part = i < 2 * count ? KEY + i % 2 : QUERY;
+      prepare(a, first, batch + row, head, part, prepared[row]);
     }
     sync_shared();
     if (batch == 0) state.clear();

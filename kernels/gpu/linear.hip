@@ -1,10 +1,12 @@
 // Plain matrix ops for decode. Summation order: see decode.h.
 #include "decode.h"
 
+constexpr int LINEAR_THREADS = LINEAR_SLICES * WAVE;
+
 // y = W x. Grid: the tiles of all segments, by row blocks.
-LEAN_KERNEL(DECODE_THREADS, 2) linear_decode(Linear a) {
+LEAN_KERNEL(LINEAR_THREADS, 3) linear_decode(Linear a) {
   int inputs = a.weights.part[0].inputs, first_row = block_y() * DECODE_ROWS;
-  project_decode(a.weights, block_x(), {0, inputs / GROUP}, a.slices, a.rows - first_row,
+  project_decode(a.weights, block_x(), {0, inputs / GROUP}, LINEAR_SLICES, a.rows - first_row,
                  rows_of(a.x, inputs, first_row, a.rows), [&](int row, int column, float value) LAMBDA {
                    a.y[(first_row + row) * a.weights.outputs + column] = value;
                  });
@@ -28,11 +30,11 @@ LEAN_KERNEL(SWIGLU_THREADS, 4) swiglu_decode(Swiglu a) {
 }
 
 // logits[i] = W[ids[i]] x, with linear_decode's bits. A block per id.
-KERNEL(DECODE_THREADS) rescore(Rescore a) {
+KERNEL(LINEAR_THREADS) rescore(Rescore a) {
   static SHARED SliceSums sums;
   int id = a.ids[block_x()];
-  Groups groups = all_groups(a.weights).part(wave_index(), a.slices);
+  Groups groups = all_groups(a.weights).part(wave_index(), LINEAR_SLICES);
   sums.put(wave_index(), DecodeProduct(a.weights, 0, id, groups, rows_of(a.x, 0, 0, 1)));
   sync_shared();
-  if (thread_index() == id % TILE) a.logits[block_x()] = sums.total(0, a.slices);
+  if (thread_index() == id % TILE) a.logits[block_x()] = sums.total(0, LINEAR_SLICES);
 }

@@ -5,8 +5,9 @@
 // `up` adds those partial sums.
 #include "decode.h"
 
+// A column's partial sums fill one float4, or two if there are more than four streams.
 INLINE float* partials_of(const Mixer& a, int row, int column) {
-  return a.partials + (row * a.down.outputs + column) * MAX_STREAMS;
+  return a.partials + (row * a.down.outputs + column) * (a.residual.streams > 4 ? 8 : 4);
 }
 
 // For a residual that no op has just added to. A block per tile.
@@ -55,9 +56,9 @@ constexpr int LOW_RANK_STRIDE = MAX_RANK + GROUP;
 static_assert(PRODUCT_WAVES == MAX_STREAMS);
 
 // Every block repeats the activation. The first also writes `inject`. Missing streams' partial sums are zero.
+template <int IN_FLIGHT, bool MANY_STREAMS>
 INLINE void activate(const Mixer& a, half* low_rank) {
   const Residual& r = a.residual;
-  constexpr int IN_FLIGHT = 3;
   int columns = max(a.up.inputs, a.down.outputs), count = r.rows * columns;
   _Pragma("nounroll") for (int first = thread_index() % ACTIVATION_THREADS; first < count;
                            first += IN_FLIGHT * ACTIVATION_THREADS) {
@@ -68,7 +69,7 @@ INLINE void activate(const Mixer& a, half* low_rank) {
       rows[i] = (item + 0.5f) * reciprocal(columns);
       auto* partials =
           (const float4*)partials_of(a, rows[i], min(item - rows[i] * columns, a.down.outputs - 1));
-      float4 four = partials[0] + partials[1];
+      float4 four = MANY_STREAMS ? partials[0] + partials[1] : partials[0];
       lowered[i] = (four.x + four.y) + (four.z + four.w);
     }
     UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
@@ -108,7 +109,11 @@ LEAN_KERNEL(DECODE_THREADS, 2) mixer_up_decode(Mixer a) {
   } else if (wave < PRODUCT_WAVES) {
     sync_shared();
   } else {
-    activate(a, low_rank);
+    if (r.streams > 4) {
+      activate<2, true>(a, low_rank);
+    } else {
+      r.rows == 1 ? activate<2, false>(a, low_rank) : activate<6, false>(a, low_rank);
+    }
     sync_shared();
     if (row < r.rows) {
       constexpr int STEP = ACTIVATION_THREADS / DECODE_SUMS;

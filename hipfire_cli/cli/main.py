@@ -81,8 +81,9 @@ def _run(arguments: list[str]) -> int:
 
 
 def _explain(error: Exception) -> tuple[str, str, int]:
-    if isinstance(error, typer.TyperException):
-        complaint = error.format_message()
+    # The parser's errors are known by this method, as their base class differs between Typer's versions.
+    if format_message := getattr(error, "format_message", None):
+        complaint = format_message()
         stop = "" if complaint.endswith((".", "?")) else "."
         remedy = "Put quotes around a prompt." if "extra argument" in complaint else "See --help."
         error = UsageError(f"{complaint}{stop} {remedy}")

@@ -33,13 +33,15 @@ INLINE void scan(const DeltaNet& a) {
     UNROLL for (int i = 0; i < THREAD_QUADS; i++)
       fetched[i] = source[min(i * SCAN_THREADS + thread_index(), QUADS - 1)];
   };
-  fetch(0);
+  constexpr bool AHEAD = SIZE <= 128;  // the largest state leaves no registers for it
+  if (AHEAD) fetch(0);
   _Pragma("nounroll") for (int first = 0; first < count; first += SCAN_ROWS) {
+    if (!AHEAD) fetch(first);
     UNROLL for (int i = 0; i < THREAD_QUADS; i++) {
       if (i * SCAN_THREADS + thread_index() < QUADS)
         ((float4*)batch)[i * SCAN_THREADS + thread_index()] = fetched[i];
     }
-    fetch(min(first + SCAN_ROWS, count));
+    if (AHEAD) fetch(min(first + SCAN_ROWS, count));
     sync_shared();
     auto step = [&](int i) LAMBDA {
       int row = first + i - replay;

@@ -22,6 +22,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from hipfire_cli.architectures.model import MAX_ROWS
+from hipfire_cli.cli.charts import check_plot, save_plot
 from hipfire_cli.engine import Engine
 from hipfire_cli.sampling.penalties import Penalties
 
@@ -116,7 +118,7 @@ def pass_speeds(model: Path, device: str, row_counts: tuple[int, ...], repeats: 
                 ids = [(7919 * (repeat * rows + row) + 1000) % target.vocabulary for row in range(rows)]
                 target.reset()
                 began = time.perf_counter()
-                prefilled = rows - 1 if rows > 8 else 0
+                prefilled = rows - 1 if rows > MAX_ROWS else 0
                 for start in range(0, prefilled, target.chunk_rows):
                     target.prefill(ids[start : min(start + target.chunk_rows, prefilled)])
                 target.candidates(ids[prefilled:], Penalties(), ())
@@ -268,6 +270,15 @@ def print_medians() -> None:
         print(f"| {case} | {compared} |")
 
 
+def plot(path: Path, title: str) -> None:
+    cases = [case for case in figures if case.startswith(("AR", "Greedy", "Sampled"))]
+    series = {
+        engine: [(statistics.median(runs := figures[case][engine]), min(runs), max(runs)) for case in cases]
+        for engine in ("llama.cpp", "hipfire")
+    }
+    save_plot(path, title, "decode tok/s, median and range", cases, series)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("llama_bin", type=Path)
@@ -275,12 +286,16 @@ def main() -> None:
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--device", default="auto", help="hipfire's GPU")
     parser.add_argument("--draft", type=Path)
+    parser.add_argument("--plot", type=Path, help="draw the gpu suite's decode speeds to this .svg file")
     args = parser.parse_args()
+    check_plot(args.plot)
     if args.suite == "gpu":
         if len(args.models) > 1 or args.draft:
             parser.error("the gpu suite takes one model, with its head inside")
         hipfire_on_gpu(args.models[0], args.device)
         llama_on_gpu(args.llama_bin, args.models[0])
+        if args.plot:
+            plot(args.plot, "Flash-Next's shape with random weights, Q8_0")
     else:
         for model in args.models:
             both_on_cpu(args.llama_bin, model)

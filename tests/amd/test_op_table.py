@@ -57,7 +57,7 @@ def compile_in(project, target, *families):
 @pytest.mark.emulated
 @pytest.mark.parametrize("target", OTHER_AMD_TARGETS)
 def test_smoke_on_the_other_chips(emulate, project, target):
-    compile_in(project, target, "norm", "linear", "movement")
+    compile_in(project, target, "norm", "linear", "linear_prefill", "movement")
     assert_all_passed(emulate(target, *PYTEST, *SMOKE, root=project))
 
 
@@ -104,7 +104,9 @@ def test_a_planted_read_one_past_the_end_is_caught(emulate, planted, target):
 @pytest.mark.emulated
 @both_targets
 def test_a_removed_barrier_is_caught_as_a_race_and_by_waves_out_of_step(emulate, planted, target):
-    root = planted(target, "kernels/gpu/portability.h", r"__builtin_amdgcn_s_barrier\(\);", "")
+    root = planted(
+        target, "kernels/gpu/portability.h", r'("local"\);)\s*__builtin_amdgcn_s_barrier\(\);', r"\1"
+    )
     watched = emulate(target, *PYTEST, *NORM, root=root)
     assert watched.status == 1 and "norm: race at LDS" in watched.stdout
 

@@ -31,11 +31,11 @@ constexpr int PLAIN_THREADS = 256;
 constexpr int PREFILL_THREADS = 128;
 constexpr int PREFILL_OUTPUTS = 128;
 constexpr int PREFILL_ROWS = 64;
-constexpr int EXPERT_ROW_BLOCKS = 4;
+constexpr int EXPERT_ROW_BLOCKS = 4;  // that share the rows of one expert
 constexpr int MIXER_PREFILL_ROWS = 32;
-constexpr int MIXER_PARTS = 8;   // blocks that share one of the mixer's dot products in prefill
-constexpr int ROUTER_PARTS = 5;  // and one of the router's
-constexpr int LINEAR_SLICES = 8;
+constexpr int MIXER_PARTS = 8;    // blocks that share one of the mixer's dot products in prefill
+constexpr int ROUTER_PARTS = 5;   // and one of the router's
+constexpr int LINEAR_SLICES = 8;  // waves in a block of these decode kernels
 constexpr int EXPERT_SLICES = 8;
 constexpr int ATTENTION_THREADS = 128;
 constexpr int ATTENTION_CHUNK = 64;    // tokens per softmax step, on the CPU too
@@ -44,7 +44,7 @@ constexpr int COLUMN_LANES = 8;        // share a column of the DeltaNet state
 constexpr int SCAN_THREADS = 128;
 constexpr int SCAN_ROWS = 8;
 constexpr int SELECT_THREADS = 512;
-constexpr int INDEX_BLOCKS = 64;
+constexpr int INDEX_BLOCKS = 64;  // that share the scoring of one row
 
 struct Matrix {
   const u8* data;

@@ -1,4 +1,4 @@
-// The hyper-connection mixer; gpu/mixer.hip has the formula.
+// The hyper-connection mixer; gpu/mixer.hip has the formula. Here `weighted` holds n itself.
 #include "matmul.h"
 
 OP(mixer, Mixer) {

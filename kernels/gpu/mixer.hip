@@ -66,7 +66,7 @@ INLINE void activate(const Mixer& a, half* low_rank) {
     int rows[IN_FLIGHT];
     UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
       int item = min(first + i * ACTIVATION_THREADS, count - 1);
-      rows[i] = (item + 0.5f) * reciprocal(columns);
+      rows[i] = (item + 0.5f) * reciprocal(columns);  // exact for so few items, and cheaper than dividing
       auto* partials =
           (const float4*)partials_of(a, rows[i], min(item - rows[i] * columns, a.down.outputs - 1));
       float4 four = MANY_STREAMS ? partials[0] + partials[1] : partials[0];
@@ -83,7 +83,7 @@ INLINE void activate(const Mixer& a, half* low_rank) {
   }
 }
 
-// A block per tile of x.
+// A block per tile of x. Each branch passes the first barrier exactly once.
 LEAN_KERNEL(DECODE_THREADS, 2) mixer_up_decode(Mixer a) {
   const Residual& r = a.residual;
   static SHARED half low_rank[DECODE_ROWS * LOW_RANK_STRIDE];

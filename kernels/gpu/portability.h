@@ -10,6 +10,7 @@
 // A kernel never reads its block size, which would add hidden arguments.
 #define KERNEL(threads) extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads))) void
 
+// Only NVIDIA gets a register cap; a spill here would need scratch memory.
 #define LEAN_KERNEL(threads, blocks) KERNEL(threads)
 
 // Keeps loads above their uses, so that all are in flight before the first is waited for.
@@ -26,8 +27,8 @@ INLINE int block_x() { return __builtin_amdgcn_workgroup_id_x(); }
 INLINE int block_y() { return __builtin_amdgcn_workgroup_id_y(); }
 INLINE int block_z() { return __builtin_amdgcn_workgroup_id_z(); }
 
-// Tells the compiler that all lanes hold the same value, which then needs no vector register. All must call
-// it.
+// Tells the compiler that all lanes hold the same value, which then needs no vector register.
+// The whole wave must call it.
 INLINE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 INLINE int wave_index() { return uniform(thread_index() / WAVE); }
 

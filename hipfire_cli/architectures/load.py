@@ -14,9 +14,7 @@ from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.survey import Survey
 from hipfire_cli.errors import DeviceError, ModelError, UsageError
 from hipfire_cli.weights.gguf_file import GgufModel
-from hipfire_cli.weights.sidecar import check_sidecar, holds_head, is_sidecar
-
-__all__ = ["check_architecture", "declares_head", "holds_head", "is_sidecar", "load_model"]
+from hipfire_cli.weights.sidecar import check_sidecar, holds_head
 
 FAMILIES: dict[str, Callable[[Loader], Network]] = {"qwen4exp": FlashNext, "llama": Llama}
 MAX_CONTEXT = 1 << 24

@@ -15,8 +15,8 @@ from hipfire_cli.ops.linear import linear
 from hipfire_cli.ops.movement import expand
 from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.select import MAX_PENALTY_WINDOW, select_best, write_penalty
-from hipfire_cli.sampling.candidates import POOL, Candidates, top_candidates
-from hipfire_cli.sampling.penalties import Penalties, penalize
+from hipfire_cli.sampling.candidates import POOL, Candidates
+from hipfire_cli.sampling.penalties import Penalties, host_candidates
 
 __all__ = ["MAX_ROWS", "Head", "Model"]
 
@@ -72,8 +72,7 @@ class Model:
     ) -> list[Candidates]:
         """Each row's best logits after penalties. `history` ends with the token before `ids`."""
         if penalties.active and penalties.window > MAX_PENALTY_WINDOW:
-            rows = enumerate(self.logits(ids), 1)
-            return [top_candidates(penalize(row, [*history, *ids[:seen]], penalties)) for seen, row in rows]
+            return list(host_candidates(self.logits(ids), ids, penalties, history))
         recorded = self._prepare(ids, Result.CANDIDATES, prefill=False)
         write_penalty(recorded.feed.penalty, penalties, history, ids)
         self._run(recorded, ids)

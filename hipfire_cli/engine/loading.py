@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from hipfire_cli.architectures.load import check_architecture, declares_head, holds_head, load_model
+from hipfire_cli.architectures.load import check_architecture, declares_head, load_model
 from hipfire_cli.backends.select import open_backend
 from hipfire_cli.engine.runtime import Runtime
 from hipfire_cli.errors import ModelError, UsageError
@@ -23,6 +23,7 @@ from hipfire_cli.text.tokenizer import Tokenizer
 from hipfire_cli.weights.cards import RowCosts
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.resolve import Reporter, Resolved, find_sidecar, resolve_draft, resolve_model
+from hipfire_cli.weights.sidecar import holds_head
 
 _DEFAULT_DRAFT_CONTEXT = 32768
 

@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hipfire_cli.sampling.candidates import Candidates
+from hipfire_cli.sampling.candidates import Candidates, top_candidates
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,14 @@ def penalize(
     penalized = logits_row.copy()
     penalized[seen] = np.where(logits > 0, logits / repeat, logits * repeat) - fees
     return penalized
+
+
+def host_candidates(
+    logits: NDArray[np.float32], ids: Sequence[int], penalties: Penalties, history: Sequence[int]
+) -> Iterator[Candidates]:
+    """What the device's prepass gives for a pass over `ids`. Each row is worked out only when it is read."""
+    for seen, row in enumerate(logits, 1):
+        yield top_candidates(penalize(row, [*history, *ids[:seen]], penalties))
 
 
 def penalize_candidates(candidates: Candidates, history: Sequence[int], penalties: Penalties) -> Candidates:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from hipfire_cli.architectures.model import Model
-from hipfire_cli.sampling.candidates import Candidates, top_candidates
-from hipfire_cli.sampling.penalties import Penalties, penalize
+from hipfire_cli.sampling.candidates import Candidates
+from hipfire_cli.sampling.penalties import Penalties, host_candidates
 
 
 def score_rows(
@@ -16,7 +16,4 @@ def score_rows(
     history = tokens[max(position - penalties.window, 0) : position] if penalties.active else []
     if prepass:
         return model.candidates(ids, penalties, history)
-    return (
-        top_candidates(penalize(logits, history + ids[: row + 1], penalties))
-        for row, logits in enumerate(model.logits(ids))
-    )
+    return host_candidates(model.logits(ids), ids, penalties, history)

@@ -2,18 +2,7 @@
 
 import numpy as np
 
-
-def sigmoid(x):
-    return 1 / (1 + np.exp(-x))
-
-
-def silu(x):
-    return x * sigmoid(x)
-
-
-def softmax(x):
-    weights = np.exp(x - x.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
+from tests.support.reference import causal_conv, sigmoid, silu, softmax
 
 
 def rms(x, eps):
@@ -23,12 +12,6 @@ def rms(x, eps):
 def best(values, count):
     """The indices of the largest, with ties to the lower index."""
     return np.argsort(-values, kind="stable")[:count]
-
-
-def causal_conv(x, taps, dilation=1):
-    reach = (taps.shape[1] - 1) * dilation
-    padded = np.pad(x, ((reach, 0), (0, 0)))
-    return sum(padded[tap * dilation :][: len(x)] * taps[:, tap] for tap in range(taps.shape[1]))
 
 
 def swiglu(x, gate, up):

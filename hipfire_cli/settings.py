@@ -3,7 +3,7 @@
 import difflib
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -14,6 +14,7 @@ Spec = Literal["auto", "off", "mtp", "ngram", "model"]
 MAX_DEPTH = 7
 DEFAULT_DEPTH = 3
 _LONGEST_MATCH = 64
+_MOST_LAYERS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +33,9 @@ class Settings:
     ngram_min: int = 3
     ngram_max: int = 3
     state_quant: Literal["f32", "q8"] = "f32"
+    expert_vram_layers: int | None = None
     graphs: bool = True
+    api_key: str | None = field(default=None, repr=False)
     home: Path | None = None
     debug: bool = False
 
@@ -51,9 +54,9 @@ class Settings:
         values = {}
         for name, text in environment.items():
             if name in _VARIABLES and text.strip():
-                field, parse = _VARIABLES[name]
+                key, parse = _VARIABLES[name]
                 try:
-                    values[field] = parse(text.strip())
+                    values[key] = parse(text.strip())
                 except ValueError as expected:
                     raise UsageError(f"{name}={text!r} is not valid. Use {expected}.") from None
             elif name.startswith(_PREFIX) and name not in _VARIABLES and note:
@@ -92,6 +95,13 @@ def _integer(low: int, high: int) -> Callable[[str], int]:
     return parse
 
 
+def _layer_count(text: str) -> int | None:
+    try:
+        return None if text.lower() == "auto" else _integer(0, _MOST_LAYERS)(text)
+    except ValueError as expected:
+        raise ValueError(f"auto or {expected}") from None
+
+
 def _choice(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.lower() not in choices:
@@ -122,6 +132,8 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "HIPFIRE_NGRAM_MOD_N_MIN": ("ngram_min", _integer(1, MAX_DEPTH)),
     "HIPFIRE_NGRAM_MOD_N_MAX": ("ngram_max", _integer(1, MAX_DEPTH)),
     "HIPFIRE_STATE_QUANT": ("state_quant", _choice("f32", "q8")),
+    "HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS": ("expert_vram_layers", _layer_count),
+    "HIPFIRE_API_KEY": ("api_key", str),
     "HIPFIRE_GRAPHS": ("graphs", _boolean),
     "HIPFIRE_HOME": ("home", lambda text: Path(text).expanduser()),
     "HIPFIRE_DEBUG": ("debug", _boolean),

@@ -131,6 +131,7 @@ struct Norm {
   const float* x;
   const float* weight;
   half* y;
+  float* floats;  // the result unrounded, or null. It may be `x`
   int width;
   int rows;
   float eps;
@@ -223,7 +224,8 @@ struct DeltaNet {
   int key_heads;
   int value_heads;
   int taps;
-  int commits;  // 1: the checkpoint moves past these rows
+  int commits;    // 1: the checkpoint moves past these rows
+  int silu_gate;  // 0: a sigmoid
   float eps;
 };
 

@@ -7,8 +7,8 @@ from hipfire_cli.architectures.ngrams import Ngrams
 from hipfire_cli.architectures.rope import Rope
 from hipfire_cli.backends.abi import TILE, Arguments
 from hipfire_cli.backends.memory import Buffer
-from hipfire_cli.ops.attention import Attention, AttentionCache, Indexer, attend, attention_store
-from hipfire_cli.ops.deltanet import DeltaNet, DeltaNetState, deltanet
+from hipfire_cli.ops.attention import Attention, Indexer, attend, attention_store
+from hipfire_cli.ops.deltanet import DeltaNet, deltanet
 from hipfire_cli.ops.experts import Experts, FeedForward, experts_into
 from hipfire_cli.ops.linear import head_input, linear, linear_into
 from hipfire_cli.ops.mixer import Mixer, mix
@@ -58,7 +58,7 @@ class GatedDeltaNet:
             key_heads=s.key_heads,
             eps=s.eps,
         )
-        self.state = DeltaNetState(load.backend, self.layer, eight_bit=load.eight_bit_state)
+        self.state = load.deltanet_state(self.layer)
         self.output = load.matrix("ssm_out", s.width, values)
 
     def record(self, plan: Plan, inputs: Inputs, x: Buffer) -> Buffer:
@@ -78,7 +78,7 @@ class SparseAttention:
             key_norm=load.floats("attn_k_norm", (s.head_size,)),
             indexer=Indexer(s.index_heads, block, s.index_budget // block, *index_norms),
         )  # fmt: skip
-        self.cache = AttentionCache(load.backend, self.layer, load.context)
+        self.cache = load.attention_cache(self.layer)
         self.output = load.matrix("attn_output", s.width, queries)
 
     def store(self, plan: Plan, inputs: Inputs, x: Buffer) -> Arguments:
@@ -99,7 +99,7 @@ class NgramEmbedding:
             load_stream_norm(load, s, f"ple_norm_{part}") for part in ("key", "query", "conv")
         )
         self.layer = Ple(key, query, conv, load.floats("ple_conv1d", (wide, s.ple_taps)), ngrams.size, s.eps)
-        self.ring = self.layer.allocate_ring(load.backend)
+        self.ring = load.ple_ring(self.layer)
 
     def record(self, plan: Plan, inputs: Inputs, residual: Buffer) -> None:
         embedded = plan.activations("ngram embedding", len(residual), self.ngrams.width)

@@ -4,7 +4,7 @@ from hipfire_cli.architectures.loader import MAX_HEADS, MAX_LAYERS, Keys, Loader
 from hipfire_cli.architectures.network import Inputs
 from hipfire_cli.architectures.rope import Rope
 from hipfire_cli.backends.memory import Buffer
-from hipfire_cli.ops.attention import Attention, AttentionCache, attend, attention_store
+from hipfire_cli.ops.attention import Attention, attend, attention_store
 from hipfire_cli.ops.linear import linear, linear_into, norm, swiglu
 from hipfire_cli.ops.plan import Plan
 
@@ -13,7 +13,7 @@ class Block:
     def __init__(self, load: Loader, attention: Attention, width: int, ffn_width: int) -> None:
         queries, keys = attention.heads * attention.size, attention.kv_heads * attention.size
         self.attention = attention
-        self.cache = AttentionCache(load.backend, attention, load.context)
+        self.cache = load.attention_cache(attention)
         self.attn_norm = load.floats("attn_norm", (width,))
         self.attn_qkv = load.merged("attn_qkv", {"attn_q": queries, "attn_k": keys, "attn_v": keys}, width)
         self.attn_output = load.matrix("attn_output", width, queries)

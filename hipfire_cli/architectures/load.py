@@ -1,37 +1,21 @@
 """From an opened file to a model on a device: check all of it, see that it fits, then upload it."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
-from hipfire_cli.architectures.flash_next import FlashNext, FlashNextHead
-from hipfire_cli.architectures.llama import Llama
+from hipfire_cli.architectures.families import check_architecture, load_networks
 from hipfire_cli.architectures.loader import Keys, Loader
 from hipfire_cli.architectures.model import Model
-from hipfire_cli.architectures.network import Network
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.survey import Survey
-from hipfire_cli.errors import DeviceError, ModelError, UsageError
+from hipfire_cli.errors import DeviceError, UsageError
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.sidecar import check_sidecar, holds_head
 
-FAMILIES: dict[str, Callable[[Loader], Network]] = {"qwen4exp": FlashNext, "llama": Llama}
 MAX_CONTEXT = 1 << 24
 CONTEXT_STEP = 256  # a reduced context is a multiple of this
 HEADROOM_SHARE = 0.04  # of the free memory, for decode scratch, graphs and the runtime
-
-
-def check_architecture(file: GgufModel) -> None:
-    if file.architecture not in FAMILIES:
-        raise ModelError(
-            f"{file.path}: the architecture {file.architecture!r} is not supported; "
-            f"hipfire runs {' and '.join(FAMILIES)}"
-        )
-
-
-def declares_head(file: GgufModel) -> bool:
-    return Keys(file).values.integer("nextn_predict_layers", 0) > 0
 
 
 def load_model(
@@ -42,6 +26,7 @@ def load_model(
     use_head: bool = True,
     context: int | None = None,
     state_quant: str = "f32",
+    expert_layers: int | None = None,
     note: Callable[[str], None] = lambda _: None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Model:
@@ -58,10 +43,8 @@ def load_model(
 
     def build(target: Backend, context: int, on_upload: Callable[[int], None] = lambda _: None) -> Model:
         load = Loader(target, file, context, state_quant == "q8", on_upload)
-        network, head = FAMILIES[file.architecture](load), None
-        if head_source and isinstance(network, FlashNext):
-            head = FlashNextHead(replace(load, file=head_source), network)
-        model = Model(target, network, head, context)
+        network, head = load_networks(load, head_source)
+        model = Model(target, network, head, context, load.state, "device")
         model.reserve_scratch()
         return model
 

@@ -7,6 +7,9 @@ from hipfire_cli.backends.abi import FORMATS, GROUP
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape
 from hipfire_cli.errors import ModelError
+from hipfire_cli.ops.attention import Attention, AttentionCache
+from hipfire_cli.ops.deltanet import DeltaNet, DeltaNetState
+from hipfire_cli.ops.ple import Ple
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.table import Table
 from hipfire_cli.weights.tensor import Tensor
@@ -73,6 +76,8 @@ class Loader:
     prefix: str = ""
     taken: set[str] = field(default_factory=set)
     matrices: list[Matrix] = field(default_factory=list)
+    # What later tokens overwrite. With the caches, which only grow, it is all that a sequence has.
+    state: list[Buffer] = field(default_factory=list)
 
     def block(self, index: int) -> "Loader":
         return replace(self, prefix=f"blk.{index}.")
@@ -115,6 +120,21 @@ class Loader:
         self.matrices.append(matrix)
         self.on_upload(tensor.nbytes)
         return matrix
+
+    def attention_cache(self, layer: Attention) -> AttentionCache:
+        cache = AttentionCache(self.backend, layer, self.context)
+        if layer.indexer:
+            self.state.append(cache.raw_keys)
+        return cache
+
+    def deltanet_state(self, layer: DeltaNet) -> DeltaNetState:
+        state = DeltaNetState(self.backend, layer, eight_bit=self.eight_bit_state)
+        self.state.extend(filter(None, (state.checkpoint, state.scales, state.inputs)))
+        return state
+
+    def ple_ring(self, layer: Ple) -> Buffer:
+        self.state.append(layer.allocate_ring(self.backend))
+        return self.state[-1]
 
     def token_bytes(self, experts_used: int = 1) -> int:
         """What one token reads of the matrices loaded so far."""

@@ -28,11 +28,19 @@ class Model:
     keeps the first few. Prefill is faster and commits at once. Every pass waits for the device.
     """
 
-    placement = "device"
-
-    def __init__(self, backend: Backend, network: Network, head: HeadNetwork | None, context: int) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        network: Network,
+        head: HeadNetwork | None,
+        context: int,
+        state: Sequence[Buffer],
+        placement: str,
+    ) -> None:
         self.vocabulary = network.output.outputs
         self.context = context
+        self.placement = placement
+        self._state = state
         self.chunk_rows = backend.chunk_rows
         self.token_bytes = network.token_bytes
         self.can_rewind = not network.recurrent

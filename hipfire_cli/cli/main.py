@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from hipfire_cli import __version__
-from hipfire_cli.cli import bench, calibrate, doctor, run, score
+from hipfire_cli.cli import bench, calibrate, doctor, listing, pull, remove, run, score, serve, show
 from hipfire_cli.cli.terminal import print_json, report_error
 from hipfire_cli.errors import HipfireError, UsageError
 from hipfire_cli.settings import Settings
@@ -20,8 +20,19 @@ from hipfire_cli.settings import Settings
 INTERRUPTED = 130
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (run.run, score.score, bench.bench, calibrate.calibrate, doctor.doctor):
-    app.command()(command)
+for name, command in {
+    "run": run.run,
+    "serve": serve.serve,
+    "pull": pull.pull,
+    "list": listing.list_models,
+    "show": show.show,
+    "rm": remove.remove,
+    "score": score.score,
+    "bench": bench.bench,
+    "calibrate": calibrate.calibrate,
+    "doctor": doctor.doctor,
+}.items():
+    app.command(name)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from hipfire_cli.architectures.load import check_architecture, declares_head, load_model
+from hipfire_cli.architectures.families import check_architecture, declares_head
+from hipfire_cli.architectures.load import load_model
 from hipfire_cli.backends.select import open_backend
 from hipfire_cli.engine.runtime import Runtime
 from hipfire_cli.errors import ModelError, UsageError
@@ -95,6 +96,7 @@ def load(
         )
         model = load_here(
             target.model,
+            expert_layers=settings.expert_vram_layers,
             head_file=None if files.head is target.model else files.head,
             use_head=files.head is not None,
             context=context,

@@ -22,6 +22,7 @@ class DeltaNet:
     norm: Buffer
     key_heads: int
     eps: float
+    silu_gate: bool = False  # otherwise a sigmoid
 
     @property
     def value_heads(self) -> int:
@@ -70,7 +71,7 @@ def deltanet(plan: Plan, layer: DeltaNet, state: DeltaNetState, cursor: Buffer, 
         "DeltaNet", inputs=inputs, conv=layer.conv, decay_rate=layer.decay_rate, decay_bias=layer.decay_bias,
         norm=layer.norm, state=state.checkpoint, state_scales=state.scales, y=y, size=size,
         key_heads=layer.key_heads, value_heads=heads, taps=layer.conv.shape[1], commits=plan.prefill,
-        eps=layer.eps, **scratch,
+        silu_gate=layer.silu_gate, eps=layer.eps, **scratch,
     )  # fmt: skip
     plan.add("deltanet", arguments, *launches)
     return y

@@ -89,11 +89,12 @@ def swiglu(plan: Plan, gate: Matrix, up: Matrix, x: Buffer) -> Buffer:
     return y
 
 
-def norm(plan: Plan, x: Buffer, weight: Buffer, eps: float) -> Buffer:
-    """rms(x) * weight."""
+def norm(plan: Plan, x: Buffer, weight: Buffer, eps: float, *, in_place: bool = False) -> Buffer:
+    """rms(x) * weight. `in_place` also leaves it in `x`."""
     rows, width = len(x), len(weight)
     y = plan.activations("normed", rows, width)
-    arguments = pack("Norm", x=x, weight=weight, y=y, width=width, rows=rows, eps=eps)
+    floats = x if in_place else None
+    arguments = pack("Norm", x=x, weight=weight, y=y, floats=floats, width=width, rows=rows, eps=eps)
     plan.add("norm", arguments, Launch("norm", "norm", (rows,), PLAIN_THREADS))
     return y
 

@@ -99,7 +99,8 @@ void run_head(const DeltaNet& a, int head) {
     const float* gate = row + inputs.width + head * SIZE;
     half* y = a.y + ((i64)(position - first) * a.value_heads + head) * SIZE;
     float scale = inverse_rms(attended, SIZE, a.eps);
-    for (int i = 0; i < SIZE; i++) y[i] = to_half(attended[i] * scale * a.norm[i] * sigmoid(gate[i]));
+    for (int i = 0; i < SIZE; i++)
+      y[i] = to_half(attended[i] * scale * a.norm[i] * sigmoid(gate[i]) * (a.silu_gate ? gate[i] : 1.0f));
   }
 }
 

@@ -8,7 +8,10 @@ static void scale_into(const float* x, float scale, const float* weight, int cou
 OP(norm, Norm) {
   each_row(pool, a.rows, [&](i64 row) {
     const float* x = a.x + row * a.width;
-    scale_into(x, inverse_rms(x, a.width, a.eps), a.weight, a.width, a.y + row * a.width);
+    float scale = inverse_rms(x, a.width, a.eps);
+    scale_into(x, scale, a.weight, a.width, a.y + row * a.width);
+    if (!a.floats) return;
+    for (int i = 0; i < a.width; i++) a.floats[row * a.width + i] = x[i] * scale * a.weight[i];
   });
 }
 

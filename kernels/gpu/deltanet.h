@@ -179,6 +179,7 @@ struct Output {
     UNROLL for (int i = 0; i < SIZE / WAVE; i++) {
       norms[i] = a.norm[i * WAVE + lane_index()];
       gates[i] = gate[i * WAVE + lane_index()];
+      if (a.silu_gate) norms[i] *= gates[i];
     }
   }
 

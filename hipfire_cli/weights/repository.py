@@ -22,14 +22,19 @@ def cached_gguf(repository: str, quant: str | None) -> Path | None:
     return None
 
 
+def ready(repository: str, quant: str | None, home: Path) -> Path | None:
+    """The model, if it needs neither a download nor a conversion."""
+    target = converted_path(home, repository)
+    converted = (quant or "Q8_0").upper() == "Q8_0" and is_converted(target)
+    return cached_gguf(repository, quant) or (target if converted else None)
+
+
 def obtain(repository: str, quant: str | None, home: Path, reporter: Reporter) -> Path:
-    if path := cached_gguf(repository, quant):
+    if path := ready(repository, quant, home):
         return path
     may_convert = quant is None or quant.upper() == "Q8_0"
     target, name = converted_path(home, repository), repository.partition("/")[2]
     if may_convert:
-        if is_converted(target):
-            return target
         for snapshot in hub.cached_snapshots(repository):
             if checkpoint.is_checkpoint(hub.files_in(snapshot)):
                 convert(snapshot, target, name, reporter)

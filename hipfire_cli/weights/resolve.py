@@ -40,14 +40,16 @@ class Resolved:
         return is_sidecar(self.model)
 
 
-def resolve_model(reference: str | Path | None, home: Path, reporter: Reporter = SILENT) -> Resolved:
+def resolve_model(
+    reference: str | Path | None, home: Path, reporter: Reporter = SILENT, *, download: bool = True
+) -> Resolved:
     """Open a path, a card's name or `owner/repo[:quant]`; None is the default model.
 
-    Conversions are kept under `home`. `find_sidecar` looks for the model's MTP head.
+    Conversions are kept under `home`. Without `download`, a model that is not ready on disk is an error.
     """
-    if reference is None:
-        return _open_card(_default_card(), home, reporter)
-    resolved = _resolve(str(reference), home, reporter)
+    resolved = _resolve(
+        _default_card().name if reference is None else str(reference), home, reporter, download
+    )
     if resolved.is_sidecar:
         raise ModelError(
             f"{resolved.model.path} is an MTP sidecar, which only drafts for a model. "
@@ -57,10 +59,15 @@ def resolve_model(reference: str | Path | None, home: Path, reporter: Reporter =
 
 
 def resolve_draft(
-    reference: str | Path, target: GgufModel, home: Path, reporter: Reporter = SILENT
+    reference: str | Path,
+    target: GgufModel,
+    home: Path,
+    reporter: Reporter = SILENT,
+    *,
+    download: bool = True,
 ) -> Resolved:
     """Open a draft model, or a sidecar, which is checked against `target`."""
-    resolved = _resolve(str(reference), home, reporter)
+    resolved = _resolve(str(reference), home, reporter, download)
     if resolved.is_sidecar:
         check_sidecar(resolved.model, target)
     return resolved
@@ -78,15 +85,26 @@ def _default_card() -> Card:
     return cards()[PREFERRED_MODEL if downloaded else FALLBACK_MODEL]
 
 
-def _resolve(reference: str, home: Path, reporter: Reporter) -> Resolved:
+def _resolve(reference: str, home: Path, reporter: Reporter, download: bool) -> Resolved:
+    def locate(name: str, quant: str | None) -> Path:
+        if download:
+            return repository.obtain(name, quant, home, reporter)
+        if ready := repository.ready(name, quant, home):
+            return ready
+        raise ModelError(f"{reference} is not downloaded. Fetch it with: hipfire pull {reference}")
+
     path = Path(os.path.expanduser(reference))  # noqa: PTH111 - Path.expanduser raises on an unknown user
-    if reference.lower() in cards():
-        return _open_card(cards()[reference.lower()], home, reporter)
+    if card := cards().get(reference.lower()):
+        source = card.source
+        path = (
+            locate(source.repository, source.quant) if source.repository else MODELS_FOLDER / str(source.file)
+        )
+        return Resolved(card.name, open_gguf(path), card)
     if reference and os.path.lexists(path):
         return _open(reference, _only_model_in(path) if path.is_dir() else path)
     match = _REPOSITORY.fullmatch(reference)
     if match and not match["repository"].lower().endswith(".gguf") and not path.parent.is_dir():
-        return _open(reference, repository.obtain(match["repository"], match["quant"], home, reporter))
+        return _open(reference, locate(match["repository"], match["quant"]))
     if "/" in reference or reference.lower().endswith(".gguf"):
         raise ModelError(f"{reference}: no such file or folder")
     nearest = difflib.get_close_matches(reference.lower(), cards(), n=1)
@@ -95,15 +113,6 @@ def _resolve(reference: str, home: Path, reporter: Reporter) -> Resolved:
         f"{reference!r} is neither a file nor a known model. {hint}"
         f"Use a GGUF path, owner/repo[:quant], or one of {', '.join(cards())}"
     )
-
-
-def _open_card(card: Card, home: Path, reporter: Reporter) -> Resolved:
-    source = card.source
-    if source.repository:
-        path = repository.obtain(source.repository, source.quant, home, reporter)
-    else:
-        path = MODELS_FOLDER / str(source.file)
-    return Resolved(card.name, open_gguf(path), card)
 
 
 def _open(name: str, path: Path) -> Resolved:

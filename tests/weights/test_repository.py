@@ -98,3 +98,12 @@ def test_the_default_is_flash_next_once_it_is_downloaded(hub, upload, tmp_path):
         resolve_model(None, tmp_path)
     resolve_model("flash-next", tmp_path)
     assert resolve_model(None, tmp_path).name == "flash-next"
+
+
+def test_resolving_without_a_download_names_pull(hub, upload, tmp_path):
+    hub.repositories["owner/repo"] = upload
+    with pytest.raises(ModelError, match="hipfire pull owner/repo:Q8_0"):
+        resolve_model("owner/repo:Q8_0", tmp_path, download=False)
+    assert hub.requests == []
+    path = resolve_model("owner/repo", tmp_path).model.path
+    assert resolve_model("owner/repo:Q8_0", tmp_path, download=False).model.path == path

@@ -1,6 +1,8 @@
 """The Python API: requests, where they end, and where their settings come from."""
 
+import math
 import shutil
+from dataclasses import fields
 
 import pytest
 
@@ -143,3 +145,29 @@ def test_a_vocabulary_that_does_not_match_the_embedding_is_refused(open_engine, 
     model = gguf_edit.rewrite(write_llama(tmp_path / "whole.gguf"), tmp_path / "cut.gguf", tensors=halved)
     with pytest.raises(ModelError, match=r"512 tokens.* 256 rows"):
         open_engine(model)
+
+
+@pytest.mark.parametrize("name", [field.name for field in fields(Options)])
+def test_every_option_refuses_a_value_of_the_wrong_type(name):
+    for wrong in [{"a": 1}, [1], b"a", math.nan, 1 if name == "stop" else ["a"]]:
+        with pytest.raises(UsageError, match=f"--{name.replace('_', '-')} must be"):
+            Options(**{name: wrong})
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        ([], "no messages"),
+        (7, "must be a list"),
+        ({"role": "user", "content": "a"}, "must be a list"),
+        (["a"], r"messages\[0\] must have a role"),
+        ([{"content": "a"}], r"messages\[0\].role must be text, but it is missing"),
+        ([{"role": "user", "content": "a"}, {"role": "user"}], r"messages\[1\].content .* missing"),
+        ([{"role": "user", "content": 3}], "of type int"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "'image_url', but only text"),
+        ([{"role": "assistant", "tool_calls": [{"function": {}}]}], r"tool_calls\[0\].function.name"),
+    ],
+)
+def test_bad_messages_are_refused_by_place(open_engine, messages, cause):
+    with pytest.raises(UsageError, match=cause):
+        open_engine().generate(messages)

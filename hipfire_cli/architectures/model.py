@@ -1,10 +1,11 @@
 """A loaded model: one sequence of tokens, and the passes that extend it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hipfire_cli.architectures.checkpoints import Checkpoints
 from hipfire_cli.architectures.head import Head, Progress
 from hipfire_cli.architectures.network import HeadNetwork, Inputs, Network
 from hipfire_cli.architectures.passes import Pass, Passes, Result, Shortlist, Stage
@@ -40,10 +41,10 @@ class Model:
         self.vocabulary = network.output.outputs
         self.context = context
         self.placement = placement
-        self._state = state
         self.chunk_rows = backend.chunk_rows
         self.token_bytes = network.token_bytes
         self.can_rewind = not network.recurrent
+        self.checkpoints = Checkpoints(backend, state)
         self._stage = Stage(backend, network, context)
         self._passes = Passes()
         self._shortlist = Shortlist(backend, min(POOL, self.vocabulary))
@@ -58,12 +59,36 @@ class Model:
         return self._progress.position
 
     def reset(self) -> None:
+        self.checkpoints.forget_after(0)
         self._move_to(0)
 
+    def resume(self, ids: Sequence[int]) -> int:
+        """Go back to the furthest checkpoint that `ids` agree with. Their last is always left to be read."""
+        position = self.checkpoints.restore(ids)
+        self._tokens = list(ids[:position])
+        self._move_to(position)
+        return position
+
+    def keep(self, next_token: int, spared: Container[int] = ()) -> None:
+        """Make a checkpoint here. The head must have absorbed every row, the last with `next_token`."""
+        if self._replay and not self.can_rewind:
+            # Any pass folds the pending rows in, so a checkpoint is the same however they were grouped.
+            self.candidates([next_token], Penalties(), ())
+        self.checkpoints.save([*self._tokens, next_token], spared)
+
     def rewind(self, position: int) -> None:
+        """Not past the latest checkpoint."""
         if not self.can_rewind or not 0 <= position <= self.position:
             raise ValueError(f"this model cannot go back from position {self.position} to {position}")
         self._move_to(position)
+
+    def take_back(self, rows: int) -> None:
+        """Undo the commit of the last `rows` of the latest decode pass."""
+        if not 0 <= rows <= self._replay:
+            raise ValueError(f"cannot take back {rows} of {self._replay} rows")
+        kept = self._replay - rows
+        self._move_to(self.position - rows)
+        self._replay = self._progress.fresh = kept
 
     def prefill(self, ids: Sequence[int]) -> None:
         """One chunk, of up to `chunk_rows` tokens."""

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict
 from functools import partial
 
@@ -36,7 +36,8 @@ class Generation:
         )
         self._stop_ids = frozenset() if options.ignore_eos else runtime.tokenizer.stop_ids
         self._token_ids: list[int] = []
-        self._met_stop_token = False
+        self._stop_token: list[int] = []  # empty until one is met
+        self._cached_tokens = 0
         self._tally = Tally()
         self._retirement: str | None = None
         self._result: Result | None = None
@@ -53,15 +54,25 @@ class Generation:
             raise UsageError("This generation failed or was interrupted, so it has no result.")
         return self._result
 
-    def _run(self) -> Iterator[Piece]:
+    def close(self) -> None:
+        """Gives up whatever is left of the request."""
+        self._pieces.close()
+
+    def _run(self) -> Generator[Piece, None, None]:
         runtime, request, clock = self._runtime, self._request, time.perf_counter
         claim, began = runtime.claim(), clock()
         replayable = request.sampler.temperature > 0 and request.options.seed is not None
-        loop = runtime.speculator.loop(request.strategy, self._referee, replayable=replayable)
+        reusing = request.options.reuse_prefix
+        loop = runtime.speculator.loop(
+            request.strategy, self._referee, replayable=replayable, reusing=reusing
+        )
         runtime.load_s += clock() - began  # Warming up is part of starting, and happens once.
 
-        began = clock()
-        loop.prefill(request.ids, partial(runtime.reporter.progress, "Reading the prompt"))
+        began, progress = clock(), partial(runtime.reporter.progress, "Reading the prompt")
+        if reusing:
+            self._cached_tokens = loop.resume(request.ids, runtime.markers, progress)
+        else:
+            loop.prefill(request.ids, progress)
         prefill_s = clock() - began
 
         room = runtime.model.context - len(request.ids)
@@ -78,21 +89,24 @@ class Generation:
             began = clock()
 
         self._retirement = loop.policy.retirement
+        if reusing and runtime.holds(claim):
+            loop.keep_reply([*request.ids, *self._token_ids, *self._stop_token], window)
         pieces = self._reply.finish()
         self._result = self._summarise(prefill_s, decode_s)
         yield from pieces
 
     @property
     def _stopped(self) -> bool:
-        return self._met_stop_token or self._reply.stopped
+        return bool(self._stop_token) or self._reply.stopped
 
     def _take(self, window: Window) -> list[Piece]:
         """Token by token, so that the reply ends where it would without speculation."""
         self._tally.add(window)
         pieces = []
         for token in window.emitted:
-            self._met_stop_token = token in self._stop_ids
-            if not self._met_stop_token:
+            if token in self._stop_ids:
+                self._stop_token = [token]
+            else:
                 self._token_ids.append(token)
                 pieces += self._reply.push(token)
             if self._stopped:
@@ -101,7 +115,8 @@ class Generation:
 
     def _summarise(self, prefill_s: float, decode_s: float) -> Result:
         runtime, request, tally, strategy = self._runtime, self._request, self._tally, self._request.strategy
-        decoded = len(self._token_ids) + self._met_stop_token
+        prefilled = len(request.ids) - 1 - self._cached_tokens
+        decoded = len(self._token_ids) + len(self._stop_token)
         return Result(
             text=self._reply.answer,
             reasoning=self._reply.reasoning,
@@ -116,7 +131,7 @@ class Generation:
                 "context": runtime.model.context,
                 "state_quant": runtime.settings.state_quant,
             },
-            timings=Timings(runtime.load_s, (len(request.ids) - 1) / prefill_s, decoded / decode_s),
+            timings=Timings(runtime.load_s, prefilled / prefill_s, decoded / decode_s),
             speculation=Speculation(
                 mode=strategy.mode,
                 windows=tally.windows,
@@ -128,4 +143,5 @@ class Generation:
                 mtp_retired=self._retirement is not None,
                 cost_source=runtime.speculator.table.source,
             ),
+            cached_tokens=self._cached_tokens,
         )

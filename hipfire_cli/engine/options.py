@@ -1,7 +1,7 @@
 """What a request may set, checked before anything is loaded, and how the rest is filled in."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -28,6 +28,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "penalty_window": (int, 0, math.inf),
     "mtp_k": (int, 1, MAX_DEPTH),
 }
+_SWITCHES = ("raw", "ignore_eos", "fixed_depth", "reuse_prefix")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,18 +54,38 @@ class Options:
     spec: Spec | None = None
     mtp_k: int | None = None
     fixed_depth: bool = False
+    reuse_prefix: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        object.__setattr__(self, "stop", _stop_strings(self.stop))
+        for name in (*_SWITCHES, "think"):
+            _check_type(name, getattr(self, name), bool, optional=name == "think")
+        for name in ("system", "reasoning_effort"):
+            _check_type(name, getattr(self, name), str, optional=True)
         for name, (kind, low, high) in _RANGES.items():
             check_range(name, getattr(self, name), kind, low, high)
         check_spec(self.spec)
-        if "" in self.stop:
-            raise UsageError("--stop cannot be empty.")
         if self.raw and (self.system, self.think, self.reasoning_effort) != (None, None, None):
             raise UsageError(
                 "--raw skips the chat template, so --system, --think and --reasoning-effort cannot apply."
             )
+
+
+def _stop_strings(stop: object) -> tuple[str, ...]:
+    strings: tuple[Any, ...] = (stop,)
+    if isinstance(stop, Iterable) and not isinstance(stop, str | bytes | Mapping):
+        strings = tuple(stop)
+    for string in strings:
+        _check_type("stop", string, str, optional=False)
+    if "" in strings:
+        raise UsageError("--stop cannot be empty.")
+    return strings
+
+
+def _check_type(name: str, value: object, kind: type, *, optional: bool) -> None:
+    if not (isinstance(value, kind) or (optional and value is None)):
+        noun = "text" if kind is str else "true or false"
+        raise UsageError(f"--{name.replace('_', '-')} must be {noun}, not {value!r:.80}.")
 
 
 def check_range(name: str, value: object, kind: type, low: float, high: float = math.inf) -> None:
@@ -75,7 +96,7 @@ def check_range(name: str, value: object, kind: type, low: float, high: float = 
     noun = "a whole number" if kind is int else "a number"
     bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
     hint = " To set the number of threads, use --threads." if name == "temperature" else ""
-    raise UsageError(f"--{name.replace('_', '-')} must be {noun} {bounds}, not {value!r}.{hint}")
+    raise UsageError(f"--{name.replace('_', '-')} must be {noun} {bounds}, not {value!r:.80}.{hint}")
 
 
 def check_spec(spec: str | None) -> None:

@@ -41,3 +41,4 @@ class Result:
     settings: dict[str, Any]
     timings: Timings
     speculation: Speculation
+    cached_tokens: int = 0  # of `prompt_tokens`, those that were not read again

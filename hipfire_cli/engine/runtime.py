@@ -11,9 +11,11 @@ from hipfire_cli.sampling.candidates import POOL
 from hipfire_cli.sampling.sampler import Sampler
 from hipfire_cli.settings import Settings
 from hipfire_cli.speculation.cost_files import CostFile
+from hipfire_cli.speculation.reuse import Markers
 from hipfire_cli.speculation.speculator import Speculator, Strategy
-from hipfire_cli.text.chat_template import FALLBACK_NOTE, ChatTemplate, Message
-from hipfire_cli.text.reply import opens_reasoning
+from hipfire_cli.text.chat_template import FALLBACK_NOTE, ChatTemplate
+from hipfire_cli.text.messages import Message, checked_messages
+from hipfire_cli.text.reply import OPEN_REASONING, opens_reasoning
 from hipfire_cli.text.tokenizer import Tokenizer
 from hipfire_cli.weights.cards import file_sampling
 from hipfire_cli.weights.resolve import Reporter, Resolved
@@ -53,11 +55,20 @@ class Runtime:
     def device(self) -> str:
         return f"{self.backend.kind} ({self.backend.name})"
 
+    @property
+    def markers(self) -> Markers:
+        opening = self.tokenizer.encode(OPEN_REASONING, add_bos=False)
+        return Markers(self.tokenizer.stop_ids, opening[0] if len(opening) == 1 else None)
+
     def claim(self) -> int:
         """The model holds one sequence, so whoever claims it ends the previous holder's."""
         self._claims += 1
         self.check_claim(self._claims)
+        self.backend.wait()  # A pass that was interrupted may still be running.
         return self._claims
+
+    def holds(self, claim: int) -> bool:
+        return claim == self._claims and not self.closed
 
     def check_claim(self, claim: int) -> None:
         if self.closed:
@@ -95,11 +106,9 @@ class Runtime:
             if not isinstance(prompt, str):
                 raise UsageError("A raw prompt must be text, not messages.")
             return prompt
-        messages: list[Message] = (
-            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
+        messages = checked_messages(
+            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         )
-        if not messages:
-            raise UsageError("There are no messages.")
         if options.system is not None:
             messages.insert(0, {"role": "system", "content": options.system})
         if self.template.is_fallback:

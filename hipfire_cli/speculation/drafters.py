@@ -1,5 +1,6 @@
 """The drafters that cost time: the model's own MTP head, and a smaller model."""
 
+from collections.abc import Container, Sequence
 from typing import Literal, Protocol
 
 from hipfire_cli.architectures.model import Head, Model
@@ -27,6 +28,12 @@ class Drafter(Protocol):
 
     def reset(self) -> None: ...
 
+    def resume(self, tokens: Sequence[int]) -> None:
+        """The target has gone back to a checkpoint, and reads the last of `tokens` next."""
+
+    def keep(self, spared: Container[int]) -> None:
+        """The target is making a checkpoint, and this drafter has followed it there."""
+
     def follow(self, tokens: list[int], fresh: int) -> None:
         """Keeps in step without drafting."""
 
@@ -45,6 +52,12 @@ class HeadDrafter:
 
     def reset(self) -> None:
         """The head is reset with its trunk."""
+
+    def resume(self, tokens: Sequence[int]) -> None:
+        """The trunk's checkpoints cover the head."""
+
+    def keep(self, spared: Container[int]) -> None:
+        """The trunk's checkpoints cover the head."""
 
     def follow(self, tokens: list[int], fresh: int) -> None:
         if fresh:
@@ -85,10 +98,19 @@ class ModelDrafter:
         self._model.reset()
         self._tokens, self._guesses = [], []
 
+    def resume(self, tokens: Sequence[int]) -> None:
+        """It has checkpoints of its own, and catches up from them when it next follows."""
+        self._tokens, self._guesses = self._readable(tokens), []
+        self._model.resume(self._tokens)
+
+    def keep(self, spared: Container[int]) -> None:
+        if 0 < self._model.position < self._model.context:
+            self._model.keep(self._tokens[self._model.position], spared)
+
     def follow(self, tokens: list[int], fresh: int) -> None:
         """A short backlog waits, since the next draft's first pass takes it almost for free."""
         model, known = self._model, len(self._tokens)
-        self._tokens += [token if token < model.vocabulary else 0 for token in tokens[known:]]
+        self._tokens += self._readable(tokens[known:])
         if self._guesses:
             pairs = zip(self._guesses, tokens[known:-1], strict=False)
             kept = next((index for index, (guess, token) in enumerate(pairs) if guess != token), MAX_DEPTH)
@@ -115,6 +137,9 @@ class ModelDrafter:
         self._guesses = sequence[known : model.position]
         del sequence[known:]
         return drafts
+
+    def _readable(self, tokens: Sequence[int]) -> list[int]:
+        return [token if token < self._model.vocabulary else 0 for token in tokens]
 
     def _in_target_vocabulary(self, candidates: Candidates) -> Candidates:
         if self._model.vocabulary <= self._target_vocabulary:

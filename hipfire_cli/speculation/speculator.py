@@ -9,7 +9,7 @@ from typing import Literal
 from hipfire_cli.architectures.model import Model
 from hipfire_cli.errors import UsageError
 from hipfire_cli.sampling.sampler import Sampler
-from hipfire_cli.settings import DEFAULT_DEPTH, Settings, Spec
+from hipfire_cli.settings import DEFAULT_DEPTH, MAX_DEPTH, Settings, Spec
 from hipfire_cli.speculation.costs import CostTable
 from hipfire_cli.speculation.drafters import Drafter
 from hipfire_cli.speculation.loop import Loop
@@ -32,6 +32,9 @@ class Strategy:
     depth: int = 0
     ngram_depth: int = 0
     fixed: bool = True
+
+
+_EVERYTHING = Strategy("mtp", MAX_DEPTH, fixed=False)
 
 
 class Speculator:
@@ -68,9 +71,10 @@ class Speculator:
         takeovers = settings.mtp_ngram and spec != "model" and not fixed
         return Strategy(native, mtp_k or DEFAULT_DEPTH, settings.ngram_max if takeovers else 0, fixed)
 
-    def loop(self, strategy: Strategy, referee: Referee, *, replayable: bool) -> Loop:
+    def loop(self, strategy: Strategy, referee: Referee, *, replayable: bool, reusing: bool = False) -> Loop:
         """A replayable loop decides from the table and its counts alone, never from the clock."""
-        self._warm_up(strategy, referee.sampler)
+        # Warming up overwrites the caches, so all of it comes before the first prefix that is to be kept.
+        self._warm_up(_EVERYTHING if reusing else strategy, referee.sampler)
         settings = self._settings
         policy: Policy = FixedPolicy(strategy.depth)
         if not strategy.fixed:
@@ -81,9 +85,12 @@ class Speculator:
                 ngram_min=max(min(settings.ngram_min, strategy.ngram_depth), 1),
                 floor=settings.ar_floor,
             )
-        drafter = self.drafter if strategy.depth else None
+        follows = reusing and self.drafter is not None and self.drafter.source == "mtp"
+        drafter = self.drafter if strategy.depth or follows else None
         pool = NgramPool(settings.ngram_match, strategy.ngram_depth) if strategy.ngram_depth else None
-        return Loop(self.model, referee, policy, drafter, pool, settings.penalty_prepass, self._clock)
+        return Loop(
+            self.model, referee, policy, drafter, pool, settings.penalty_prepass, self._clock, follows
+        )
 
     def _warm_up(self, strategy: Strategy, sampler: Sampler) -> None:
         """A plan's first run is slow, and the floor would blame the drafter for it."""

@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from hipfire_cli.errors import ModelError, UsageError
+from hipfire_cli.text.messages import Message
 from hipfire_cli.text.terminal import neutralise
 from hipfire_cli.text.tokenizer import Tokenizer
 from hipfire_cli.text.vocabulary import MetadataSource
 
-Message = Mapping[str, object]
+__all__ = ["FALLBACK_NOTE", "ChatTemplate", "Message"]
 
 FALLBACK_NOTE = "This model has no chat template, so ChatML is used. --raw sends the prompt as it is."
 

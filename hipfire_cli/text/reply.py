@@ -10,7 +10,7 @@ from hipfire_cli.text.tokenizer import Tokenizer
 
 Kind = Literal["reasoning", "answer"]
 
-_OPEN, _CLOSE = "<think>", "</think>"
+OPEN_REASONING, _CLOSE = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Piece:
 
 def opens_reasoning(prompt: str) -> bool:
     """Whether the prompt ends inside a `<think>` that the model is to continue."""
-    return prompt.rstrip().endswith(_OPEN)
+    return prompt.rstrip().endswith(OPEN_REASONING)
 
 
 class ReplyStream:
@@ -88,12 +88,12 @@ class ReplyStream:
 
     def _read_opening(self, final: bool) -> None:
         start = self._held.lstrip("\n")
-        opening = self._held[: len(self._held) - len(start) + len(_OPEN)]
+        opening = self._held[: len(self._held) - len(start) + len(OPEN_REASONING)]
         if _first_stop(opening, self._stop) is not None:
             self._section = "answer"
-        elif start.startswith(_OPEN):
-            self._enter("reasoning", start.removeprefix(_OPEN))
-        elif final or not _OPEN.startswith(start):
+        elif start.startswith(OPEN_REASONING):
+            self._enter("reasoning", start.removeprefix(OPEN_REASONING))
+        elif final or not OPEN_REASONING.startswith(start):
             self._section = "answer"
 
     def _read_reasoning(self, final: bool) -> None:

@@ -3,22 +3,35 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from hipfire_cli.architectures.flash_next import FlashNext, FlashNextHead
-from hipfire_cli.architectures.llama import Llama
+from hipfire_cli.architectures.flash_next import FlashNext
+from hipfire_cli.architectures.llama import Llama, Qwen3
 from hipfire_cli.architectures.loader import Keys, Loader
 from hipfire_cli.architectures.network import HeadNetwork, Network
+from hipfire_cli.architectures.qwen35 import Qwen35
+from hipfire_cli.architectures.sizes import trunk_layers
 from hipfire_cli.errors import ModelError
 from hipfire_cli.weights.gguf_file import GgufModel
+from hipfire_cli.weights.sidecar import block_of, head_block, is_head_part
 
-FAMILIES: dict[str, Callable[[Loader], Network]] = {"qwen4exp": FlashNext, "llama": Llama}
+FAMILIES: dict[str, Callable[[Loader], Network]] = {
+    "qwen4exp": FlashNext,
+    "qwen35": Qwen35,
+    "qwen35moe": Qwen35,
+    "qwen3": Qwen3,
+    "llama": Llama,
+}
 
 
 def check_architecture(file: GgufModel) -> None:
+    keys = Keys(file)
     if file.architecture not in FAMILIES:
-        raise ModelError(
-            f"{file.path}: the architecture {file.architecture!r} is not supported; "
-            f"hipfire runs {' and '.join(FAMILIES)}"
+        raise keys.refuse(
+            f"the architecture {file.architecture!r} is not supported; hipfire runs {', '.join(FAMILIES)}"
         )
+    # Neither changes a tensor's name or shape, so nothing else would notice.
+    keys.require(keys.values.flag("attention.causal", True), "attention.causal = false", "true")
+    if "prism.hadamard.version" in file.metadata:
+        raise keys.refuse("weights in a Hadamard basis (prism.hadamard) are not supported")
 
 
 def declares_head(file: GgufModel) -> bool:
@@ -26,7 +39,24 @@ def declares_head(file: GgufModel) -> bool:
 
 
 def load_networks(load: Loader, head_file: GgufModel | None) -> tuple[Network, HeadNetwork | None]:
+    keys = Keys(load.file)
     network = FAMILIES[load.file.architecture](load)
-    if head_file and isinstance(network, FlashNext):
-        return network, FlashNextHead(replace(load, file=head_file), network)
-    return network, None
+    head_blocks = range(trunk_layers(keys), keys.values.integer("block_count"))
+    _refuse_unread(load, lambda block: block is None or block not in head_blocks)
+    if head_file is None or (index := head_block(head_file)) is None:
+        return network, None
+    load = replace(load, file=head_file).block(index)
+    try:
+        head = network.load_head(load)
+        _refuse_unread(load, lambda block: block == index)
+    except ModelError as error:
+        raise ModelError(f"{error}. --spec off runs the model without this head") from error
+    return network, head
+
+
+def _refuse_unread(load: Loader, in_scope: Callable[[int | None], bool]) -> None:
+    """A bias or a scale that was left out would change the text without any error."""
+    for name in sorted(load.file.tensors.keys() - load.taken):
+        if in_scope(block_of(name)) and not is_head_part(name):
+            variant = f"this variant of {load.file.architecture}"
+            raise Keys(load.file).refuse(f"{variant} is not supported: it has the tensor {name}")

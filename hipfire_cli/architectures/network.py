@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from hipfire_cli.architectures.loader import Loader
 from hipfire_cli.architectures.ngrams import Ngrams
 from hipfire_cli.architectures.rope import Rope
 from hipfire_cli.backends.memory import Buffer, Matrix
@@ -45,8 +46,14 @@ class Network(Protocol):
     @property
     def ngrams(self) -> Ngrams | None: ...
 
+    def load_head(self, load: Loader) -> HeadNetwork:
+        """`load` is at the head's block, in the file that holds it."""
+
     def record(self, plan: Plan, inputs: Inputs, residual: Buffer) -> None:
-        """Every layer, on a residual [rows, streams, width] that holds the embeddings."""
+        """Every layer, on a residual [rows, streams, width] that holds the embeddings.
+
+        It is left holding the hidden states that the head takes.
+        """
 
     def record_final(self, plan: Plan, residual: Buffer) -> Buffer:
         """The output matrix's input."""

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from pathlib import Path
 
 from hipfire_cli.errors import ModelError
@@ -17,23 +18,48 @@ _SHARED_SIZES = (
     "attention.key_length",
     "attention.indexer.head_count",
     "attention.indexer.key_length",
+    "feed_forward_length",
     "expert_count",
     "expert_used_count",
     "expert_feed_forward_length",
     "expert_shared_feed_forward_length",
 )
+# Outside the head's block, and under its `nextn.`. Embeddings and outputs are never read, nor is `d2t`,
+# which maps the rows of a shortened output.
+_KNOWN = re.compile(
+    r"d2t|(token_embd|output|output_norm|output_hc_(norm|down|up)|rope_freqs|blk\.\d+\.nextn\."
+    r"(eh_proj|fc_embd|fc_hidden|enorm|hnorm|hc_(head_)?(norm|down|up)|shared_head_(norm|head)|embed_tokens))"
+    r"\.weight"
+)
+_BLOCK = re.compile(r"blk\.([0-9]{1,9})\.")
+_HEAD_PART = re.compile(r"(^|\.)(nextn|mtp)[._]")
+
+
+def block_of(name: str) -> int | None:
+    return int(match[1]) if (match := _BLOCK.match(name)) else None
+
+
+def is_head_part(name: str) -> bool:
+    """Whether a tensor belongs to a head by its name alone, in any converter's form."""
+    return name == "d2t" or _HEAD_PART.search(name) is not None
+
+
+def head_block(model: GgufModel) -> int | None:
+    """Judged by tensors, since some files declare a head that they lack."""
+    blocks = {block_of(name) for name in model.tensors if ".nextn." in name}
+    return min((block for block in blocks if block is not None), default=None)
 
 
 def holds_head(model: GgufModel) -> bool:
-    """Judged by tensors, since some files declare a head that they lack."""
-    return any(".nextn." in name for name in model.tensors)
+    return head_block(model) is not None
 
 
 def is_sidecar(model: GgufModel) -> bool:
     """Whether the file holds a head and no other block."""
-    in_blocks = [name for name in model.tensors if name.startswith("blk.")]
-    heads = {name.split(".")[1] for name in in_blocks if ".nextn." in name}
-    return bool(heads) and all(name.split(".")[1] in heads for name in in_blocks)
+    heads = {block_of(name) for name in model.tensors if is_head_part(name)}
+    others = set(map(block_of, model.tensors)) - heads - {None}
+    # Where the head's own parts lie outside the blocks, they do not say which block is theirs.
+    return bool(heads) and len(others) <= (1 if heads == {None} else 0)
 
 
 def check_sidecar(sidecar: GgufModel, trunk: GgufModel) -> None:
@@ -44,6 +70,13 @@ def check_sidecar(sidecar: GgufModel, trunk: GgufModel) -> None:
                 f"{sidecar.path} is the MTP head of another model: its {trait} is {value}, "
                 f"but {trunk.path.name} has {theirs[trait]}"
             )
+    for name in sidecar.tensors:
+        if (block_of(name) is None or is_head_part(name)) and not _KNOWN.fullmatch(name):
+            raise ModelError(
+                f"{sidecar.path}: this form of MTP head is not supported: it has the tensor {name}"
+            )
+    if not holds_head(sidecar):
+        raise ModelError(f"{sidecar.path} holds no MTP head")
 
 
 def find_sidecar(trunk: GgufModel, reporter: Reporter = SILENT) -> GgufModel | None:
@@ -72,6 +105,8 @@ def _traits(model: GgufModel) -> dict[str, object]:
     traits |= {key: sizes.integer(key) for key in _SHARED_SIZES if key in sizes}
     if "token_embd.weight" in model.tensors:
         traits["vocabulary size"] = model.tensors["token_embd.weight"].shape[0]
+    elif "tokenizer.ggml.token_type" in model.metadata:
+        traits["vocabulary size"] = len(model.metadata.integers("tokenizer.ggml.token_type"))
     return traits
 
 

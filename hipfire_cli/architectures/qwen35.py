@@ -1,0 +1,62 @@
+"""Qwen3.5 and its successors, dense (`qwen35`) or with experts (`qwen35moe`), and their MTP head."""
+
+import numpy as np
+
+from hipfire_cli.architectures.decoder import Decoder
+from hipfire_cli.architectures.layers import (
+    Block,
+    DenseFeedForward,
+    GatedDeltaNet,
+    MixtureOfExperts,
+    SelfAttention,
+    load_norm,
+    normed_attention,
+)
+from hipfire_cli.architectures.loader import Keys, Loader
+from hipfire_cli.architectures.mtp import MtpHead
+from hipfire_cli.architectures.network import HeadNetwork, Inputs
+from hipfire_cli.architectures.sizes import ExpertSizes, HybridSizes
+from hipfire_cli.backends.memory import Buffer
+from hipfire_cli.ops.movement import expand
+from hipfire_cli.ops.plan import Plan
+from hipfire_cli.weights.types import F32
+
+
+class Qwen35(Decoder):
+    recurrent = True
+    norms_in_place = True  # the head takes the trunk's state, and then its own, after the final norm
+
+    def __init__(self, load: Loader) -> None:
+        keys = Keys(load.file)
+        self.sizes = HybridSizes(keys)
+        self.experts = ExpertSizes(keys) if load.file.architecture == "qwen35moe" else None
+        self.ffn_width = 0 if self.experts else keys.size("feed_forward_length")
+        super().__init__(load, self.sizes, self.experts.used if self.experts else 1)
+
+    def load_block(self, load: Loader, index: int) -> Block:
+        s = self.sizes
+        attn = GatedDeltaNet(load, s, silu_gate=True) if s.recurrent[index] else self._attention(load)
+        return self._block(load, attn)
+
+    def load_head(self, load: Loader) -> HeadNetwork:
+        final = load_norm(load, self.sizes, "nextn.shared_head_norm", in_place=True)
+        return MtpHead(load, self.sizes, self.embedding, self._block(load, self._attention(load)), final)
+
+    def _attention(self, load: Loader) -> SelfAttention:
+        return SelfAttention(load, self.sizes, normed_attention(load, self.sizes, gated=True))
+
+    def _block(self, load: Loader, attn: SelfAttention | GatedDeltaNet) -> Block:
+        s, experts = self.sizes, self.experts
+        ffn = MixtureOfExperts(load, s, experts) if experts else DenseFeedForward(load, s, self.ffn_width)
+        return Block(load_norm(load, s, "attn_norm"), attn, load_norm(load, s, "post_attention_norm"), ffn)
+
+    def record(self, plan: Plan, inputs: Inputs, residual: Buffer) -> None:
+        """The final norm is here, since the head needs it even from a pass that makes no logits."""
+        super().record(plan, inputs, residual)
+        self.output_norm(plan, residual)
+
+    def record_final(self, plan: Plan, residual: Buffer) -> Buffer:
+        rows, width = len(residual), self.sizes.width
+        x = plan.activations("normed", rows, width)
+        expand(plan, residual.view(0, (rows, 1, F32.row_bytes(width)), np.dtype(np.uint8)), F32, x)
+        return x

@@ -15,7 +15,7 @@ def table_sizes(s):
 
 
 def flash_next_keys(s, attention):
-    rotated, table = s.rope_dimensions or s.head_size // 4, table_sizes(s)
+    table = table_sizes(s)
     multipliers = np.random.default_rng(s.seed).integers(2**40, 2**63 // s.vocabulary, s.ple_ngram, np.uint64)
     ple = {
         "ple.layers": list(s.ple_layers),
@@ -28,27 +28,35 @@ def flash_next_keys(s, attention):
         "ple.head_offsets": np.cumsum(table) - table,
         "embedding_length_per_layer_input": s.ple_row_width,
     }
-    return (ple if s.ple_layers else {}) | {
-        "block_count": len(attention),
-        "full_attention_interval": s.attention_interval,
-        "attention.recurrent_layers": [not is_attention for is_attention in attention],
+    return hybrid_keys(s, attention) | (ple if s.ple_layers else {}) | {
         "attention.compress_ratios": [s.compress_ratio * is_attention for is_attention in attention],
         "attention.indexer.head_count": s.indexer_heads,
         "attention.indexer.key_length": s.indexer_head_size,
         "attention.indexer.top_k": s.indexer_budget,
-        "rope.dimension_count": rotated,
-        "rope.dimension_sections": [(rotated // 2 + extra) // 3 for extra in (2, 1, 0)] + [0],
         "hyper_connection.count": s.streams,
         "hyper_connection.low_rank": s.rank,
+    }  # fmt: skip
+
+
+def hybrid_keys(s, attention):
+    rotated = s.rope_dimensions or s.head_size // 4
+    experts = {
+        "expert_count": s.experts,
+        "expert_used_count": s.experts_used,
+        "expert_feed_forward_length": s.expert_width,
+        "expert_shared_feed_forward_length": s.shared_width,
+    }
+    return (experts if s.experts else {"feed_forward_length": s.feed_forward}) | {
+        "block_count": len(attention),
+        "full_attention_interval": s.attention_interval,
+        "attention.recurrent_layers": [not is_attention for is_attention in attention],
+        "rope.dimension_count": rotated,
+        "rope.dimension_sections": [(rotated // 2 + extra) // 3 for extra in (2, 1, 0)] + [0],
         "ssm.conv_kernel": s.conv_kernel,
         "ssm.state_size": s.delta_head_size,
         "ssm.group_count": s.delta_key_heads,
         "ssm.time_step_rank": s.delta_value_heads,
         "ssm.inner_size": s.delta_value_heads * s.delta_head_size,
-        "expert_count": s.experts,
-        "expert_used_count": s.experts_used,
-        "expert_feed_forward_length": s.expert_width,
-        "expert_shared_feed_forward_length": s.shared_width,
     }
 
 

@@ -13,18 +13,24 @@ from hipfire_cli.weights.types import BF16, F16, F32, Q8_0
 
 
 def trunk_logits(path, ids) -> np.ndarray:
-    """[tokens, vocabulary], for Flash-Next or llama."""
-    w, ids = Weights(open_gguf(path)), np.asarray(ids, int)
-    if w.architecture == "llama":
-        return llama(w, ids)
-    return w.logits(mix(w, "output_hc", flash_next(w, ids))[0])
+    """[tokens, vocabulary]."""
+    w = Weights(open_gguf(path))
+    hidden = trunk(w, np.asarray(ids, int))
+    return w.logits(mix(w, "output_hc", hidden)[0] if w.mixes else hidden)
 
 
-def head_logits(path, sidecar, ids) -> np.ndarray:
-    """[tokens - 1, vocabulary]: row j reads the trunk at j and ids[j + 1]. No sidecar: the file's own."""
-    trunk, ids = open_gguf(path), np.asarray(ids, int)
-    w = Weights(trunk, open_gguf(sidecar)) if sidecar else Weights(trunk)
-    return head_step(w, flash_next(Weights(trunk), ids)[:-1], ids[1:])[0]
+def head_logits(path, sidecar, ids, drafted=0) -> np.ndarray:
+    """[tokens - 1, vocabulary]: row j reads the trunk at j and ids[j + 1]. No sidecar: the file's own.
+
+    The last `drafted` rows read the head's own row before them, and not the trunk.
+    """
+    model, ids = open_gguf(path), np.asarray(ids, int)
+    w = Weights(model, open_gguf(sidecar)) if sidecar else Weights(model)
+    hidden = trunk(Weights(model), ids[: -1 - drafted])
+    for _ in range(drafted + 1):
+        logits, own = head_step(w, hidden, ids[1 : len(hidden) + 1])
+        hidden = np.concatenate([hidden, own[-1:]])
+    return logits
 
 
 class Weights:
@@ -32,6 +38,7 @@ class Weights:
 
     def __init__(self, *models):
         self.architecture = models[-1].architecture
+        self.mixes = self.architecture == "qwen4exp"
         self.sizes = models[-1].metadata.scoped(self.architecture)
         self.tensors = {name.removesuffix(".weight"): t for m in models for name, t in m.tensors.items()}
         self.trunk_layers = self.sizes.integer("block_count") - self.sizes.integer("nextn_predict_layers", 0)
@@ -71,27 +78,37 @@ class Weights:
         return x @ self["output" if "output" in self.tensors else "token_embd"].T
 
 
-def flash_next(w, ids):
-    """The trunk's last residual."""
-    r = np.repeat(w.rows("token_embd", ids)[:, None], w.sizes.integer("hyper_connection.count"), 1)
+def trunk(w, ids):
+    """The hidden states that the head takes: Flash-Next's residual, or the others' after the final norm."""
+    r = w.rows("token_embd", ids)
+    if w.mixes:
+        r = np.repeat(r[:, None], w.sizes.integer("hyper_connection.count"), 1)
     for layer in range(w.trunk_layers):
         if layer in w.sizes.integers("ple.layers", []):
             r = r + ple(w.block(layer), r, ids)
         r = block(w.block(layer), r)
-    return r
+    return r if w.mixes else w.rms(r) * w["output_norm"]
 
 
 def head_step(w, r, next_ids):
-    """The MTP head's logits and residual."""
+    """The MTP head's logits, and the hidden states for its next step."""
     w = w.block(w.trunk_layers)
     h = (w.rms(flat(r)) * w["nextn.hnorm"].ravel()).reshape(r.shape)
     e = w.rms(w.rows("token_embd", next_ids)) * w["nextn.enorm"]
-    r = block(w, np.concatenate([np.broadcast_to(e[:, None], h.shape), h], -1) @ w["nextn.eh_proj"].T)
-    return w.logits(mix(w, "nextn.hc_head", r)[0]), r
+    e = np.broadcast_to(e[:, None], h.shape) if w.mixes else e
+    r = block(w, np.concatenate([e, h], -1) @ w["nextn.eh_proj"].T)
+    if w.mixes:
+        return w.logits(mix(w, "nextn.hc_head", r)[0]), r
+    r = w.rms(r) * w["nextn.shared_head_norm"]
+    return w.logits(r), r
 
 
 def block(w, r):
-    for prefix, f in (("hc_attn", sparse_attention if "attn_q" in w else delta_net), ("hc_ffn", experts)):
+    first, second = delta_net if "ssm_out" in w else attention, experts if "ffn_gate_inp" in w else dense
+    if not w.mixes:
+        r = r + first(w, w.rms(r) * w["attn_norm"])
+        return r + second(w, w.rms(r) * w["ffn_norm" if "ffn_norm" in w else "post_attention_norm"])
+    for prefix, f in (("hc_attn", first), ("hc_ffn", second)):
         x, inject = mix(w, prefix, r)
         r = r + inject[:, :, None] * f(w, x)[:, None]
     return r
@@ -122,16 +139,20 @@ def delta_net(w, x):
         state *= decay[t, :, None, None]
         state += k[t, :, :, None] * (beta[t, :, None, None] * (v[t, :, None] - k[t, :, None] @ state))
         out[t] = (q[t, :, None] @ state)[:, 0] / size**0.5
-    return (flat(w.rms(out) * w["ssm_norm"]) * sigmoid(gate)) @ w["ssm_out"].T
+    return (flat(w.rms(out) * w["ssm_norm"]) * (sigmoid if w.mixes else silu)(gate)) @ w["ssm_out"].T
 
 
-def sparse_attention(w, x):
-    size, positions = w.sizes.integer("attention.key_length"), np.arange(len(x))
-    q, gate = np.split(heads(x @ w["attn_q"].T, 2 * size), 2, -1)
-    k, v = heads(x @ w["attn_k"].T, size), heads(x @ w["attn_v"].T, size)
-    q = rope(w, w.rms(q) * w["attn_q_norm"], positions)
-    k = rope(w, w.rms(k) * w["attn_k_norm"], positions)
-    return flat(attend(q, k, v, indexer(w, x)) * sigmoid(gate)) @ w["attn_output"].T
+def attention(w, x):
+    count, kv_count = (w.sizes.integer(f"attention.head_count{kind}") for kind in ("", "_kv"))
+    size = w.sizes.integer("attention.key_length", x.shape[1] // count)
+    projected = x @ w.joined("attn_qkv", "attn_q", "attn_k", "attn_v").T
+    q, k, v = np.split(heads(projected, size), [-2 * kv_count, -kv_count], 1)
+    q, gate = (q, 1) if q.shape[1] == count else (q[:, ::2], sigmoid(q[:, 1::2]))
+    if w.architecture != "llama":
+        q, k = w.rms(q) * w["attn_q_norm"], w.rms(k) * w["attn_k_norm"]
+    q, k = (rope(w, h, np.arange(len(x))) for h in (q, k))
+    visible = indexer(w, x) if w.mixes else np.tri(len(x), dtype=bool)
+    return flat(attend(q, k, v, visible) * gate) @ w["attn_output"].T
 
 
 def indexer(w, x):
@@ -148,6 +169,10 @@ def indexer(w, x):
         for dropped in np.argsort(-scores[p, : (p + 1) // ratio], kind="stable")[budget:]:
             visible[p, dropped * ratio : (dropped + 1) * ratio] = False
     return visible
+
+
+def dense(w, x):
+    return feed_forward(x, w["ffn_gate"], w["ffn_up"], w["ffn_down"])
 
 
 def experts(w, x):
@@ -192,32 +217,19 @@ def ple_rows(sizes, ids):
     return np.array(rows)
 
 
-def llama(w, ids):
-    size = w.sizes.integer("embedding_length") // w.sizes.integer("attention.head_count")
-    size, positions = w.sizes.integer("attention.key_length", size), np.arange(len(ids))
-    x = w.rows("token_embd", ids)
-    for b in map(w.block, range(w.trunk_layers)):
-        n = w.rms(x) * b["attn_norm"]
-        q, k, v = (heads(n @ b[name].T, size) for name in ("attn_q", "attn_k", "attn_v"))
-        q, k = (rope(w, h, positions, neighbours=True) for h in (q, k))
-        x = x + flat(attend(q, k, v, np.tri(len(ids), dtype=bool))) @ b["attn_output"].T
-        x = x + feed_forward(w.rms(x) * b["ffn_norm"], b["ffn_gate"], b["ffn_up"], b["ffn_down"])
-    return w.logits(w.rms(x) * w["output_norm"])
-
-
 def attend(q, k, v, visible):
     k, v = (np.repeat(h, q.shape[1] // k.shape[1], 1).swapaxes(0, 1) for h in (k, v))
     scores = q.swapaxes(0, 1) @ k.swapaxes(1, 2) / q.shape[-1] ** 0.5
     return (softmax(np.where(visible, scores, -np.inf)) @ v).swapaxes(0, 1)
 
 
-def rope(w, x, positions, neighbours=False):
-    """Flash-Next pairs dimension i with i + half; llama pairs 2i with 2i + 1."""
+def rope(w, x, positions):
+    """llama pairs dimension 2i with 2i + 1; the others pair i with i + half."""
     half = w.sizes.integer("rope.dimension_count", x.shape[-1]) // 2
     i = np.arange(half)
     divisors = w["rope_freqs"] if "rope_freqs" in w.tensors else 1
     angles = positions[:, None, None] * w.sizes.number("rope.freq_base", 1e4) ** (-i / half) / divisors
-    a, b = (2 * i, 2 * i + 1) if neighbours else (i, i + half)
+    a, b = (2 * i, 2 * i + 1) if w.architecture == "llama" else (i, i + half)
     out = x.copy()
     out[..., a] = x[..., a] * np.cos(angles) - x[..., b] * np.sin(angles)
     out[..., b] = x[..., a] * np.sin(angles) + x[..., b] * np.cos(angles)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 from typer import Option
 
 from hipfire_cli.cli import flags
+from hipfire_cli.cli.flag_groups import Sampling
 from hipfire_cli.cli.flags import MODEL, SPECULATION
 from hipfire_cli.cli.prompt_input import read_text
 from hipfire_cli.cli.terminal import Terminal, print_json
@@ -23,6 +24,7 @@ _SAMPLINGS = ("greedy", "sampled")
 
 
 def bench(
+    *,
     runs: Annotated[int, Option(min=1, help="Fresh processes for each model.")] = 3,
     max_tokens: Annotated[
         int, Option("-n", "--max-tokens", "--n-predict", min=1, help="Tokens to decode in each case.")
@@ -46,15 +48,7 @@ def bench(
     context: flags.Context = None,
     threads: flags.Threads = None,
     draft: flags.Draft = None,
-    temperature: flags.Temperature = None,
-    top_k: flags.TopK = None,
-    top_p: flags.TopP = None,
-    min_p: flags.MinP = None,
-    seed: flags.Seed = None,
-    repeat_penalty: flags.RepeatPenalty = None,
-    presence_penalty: flags.PresencePenalty = None,
-    frequency_penalty: flags.FrequencyPenalty = None,
-    penalty_window: flags.PenaltyWindow = None,
+    sampler: Sampling,
     spec: flags.Drafter = None,
     mtp_k: flags.MtpK = None,
     fixed_depth: Annotated[
@@ -74,10 +68,16 @@ def bench(
     quiet: flags.Quiet = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Compare plain and speculative decoding, greedy and sampled."""
+    """Compare plain and speculative decoding, greedy and sampled.
+
+    Examples:
+        hipfire bench -m flash-next:tiny
+        hipfire bench -m smollm2:1.7b --draft smollm2:135m --prompts code --sampling greedy
+        hipfire bench -m smollm2:135m -m smollm2:360m --depth 0,2048 --plot speed.svg
+        hipfire bench -m flash-next:tiny --profile
+    """
     from hipfire_cli.cli import bench_report
     from hipfire_cli.cli.charts import check_plot
-    from hipfire_cli.engine import Options
     from hipfire_cli.engine.api import overridden
     from hipfire_cli.measure.benchmark import benchmark
     from hipfire_cli.measure.cases import Job
@@ -87,21 +87,12 @@ def bench(
         raise UsageError("--profile prints tables, so it takes no --plot.")
     check_plot(plot)
     rates = _rates(synthetic_acceptance, mtp_k)
-    options = Options(
+    options = sampler.options(
         max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        seed=seed,
-        repeat_penalty=repeat_penalty,
-        presence_penalty=presence_penalty,
-        frequency_penalty=frequency_penalty,
-        penalty_window=penalty_window,
         mtp_k=mtp_k if mtp_k is not None else len(rates) or None,
         fixed_depth=bool(rates) if fixed_depth is None else fixed_depth,
     )
-    samplings = ("greedy",) if temperature == 0 else _names("--sampling", sampling, _SAMPLINGS)
+    samplings = ("greedy",) if sampler.temperature == 0 else _names("--sampling", sampling, _SAMPLINGS)
     depths = tuple(dict.fromkeys(_numbers("--depth", depth, int)))
     if rates and (prompts or files):
         raise UsageError("--synthetic-acceptance runs on random tokens, so it takes no --prompts or -f.")

@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from hipfire_cli.cli import flags
+from hipfire_cli.cli.flag_groups import Loading
 from hipfire_cli.cli.terminal import Terminal, console, print_json
 from hipfire_cli.settings import Settings
 
@@ -13,37 +14,25 @@ if TYPE_CHECKING:
 
 
 def calibrate(
-    model: flags.Model = None,
-    device: flags.Device = None,
-    context: flags.Context = None,
-    threads: flags.Threads = None,
-    draft: flags.Draft = None,
+    loading: Loading,
     plot: flags.Plot = None,
     quiet: flags.Quiet = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Time passes of 1 to 8 rows and a draft step, and save them for later runs."""
+    """Time passes of 1 to 8 rows and a draft step, and save them for later runs.
+
+    Examples:
+        hipfire calibrate -m flash-next:tiny
+        hipfire calibrate -m smollm2:1.7b --draft smollm2:135m --plot costs.svg
+    """
     from hipfire_cli.cli.charts import check_plot, save_plot
-    from hipfire_cli.engine import Engine
     from hipfire_cli.measure import calibration
 
     check_plot(plot)
     with (
         Terminal(quiet=quiet) as terminal,
-        Engine(
-            model,
-            device=device,
-            context=context,
-            threads=threads,
-            draft=draft,
-            spec="auto",
-            settings=Settings.from_environment(note=terminal.warn),
-            note=terminal.warn,
-            progress=terminal.progress,
-        ) as engine,
+        loading.open("auto", Settings.from_environment(note=terminal.warn), terminal) as engine,
     ):
-        title = f"{engine.model} on {engine.device}"
-        terminal.inform(title)
         table = calibration.calibrate(engine, partial(terminal.progress, "Timing windows"))
         path = engine._runtime.cost_file.path
 
@@ -51,6 +40,7 @@ def calibrate(
     if plot:
         times = {"pass": table.rows_ms, "window, with its drafts": [*map(table.window_ms, depths)]}
         series = {name: [(ms, ms, ms) for ms in values] for name, values in times.items()}
+        title = f"{engine.model} on {engine.device}"
         save_plot(plot, title, "ms", [f"{depth + 1} rows" if depth else "1 row" for depth in depths], series)
     if not as_json:
         _print_table(table)

@@ -22,7 +22,12 @@ def doctor(
     timeout: Annotated[int, Option(min=1, max=86400, help="Seconds to wait for each device.")] = 600,
     as_json: flags.Json = False,
 ) -> None:
-    """List devices and runtimes, and test each device on the built-in model."""
+    """List devices and runtimes, and test each device on the built-in model.
+
+    Examples:
+        hipfire doctor
+        hipfire doctor --device cpu --json
+    """
     from hipfire_cli.measure.system import describe
 
     system = describe()

@@ -6,22 +6,37 @@ import itertools
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
 
 from hipfire_cli import __version__
-from hipfire_cli.cli import bench, calibrate, doctor, listing, pull, remove, run, score, serve, show
+from hipfire_cli.cli import (
+    bench,
+    calibrate,
+    chat,
+    completion,
+    doctor,
+    listing,
+    pull,
+    remove,
+    run,
+    score,
+    serve,
+    show,
+)
+from hipfire_cli.cli.flag_groups import expanded
+from hipfire_cli.cli.help import CommandWithExamples
 from hipfire_cli.cli.terminal import print_json, report_error
 from hipfire_cli.errors import HipfireError, UsageError
 from hipfire_cli.settings import Settings
 
 INTERRUPTED = 130
 
-app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for name, command in {
+_COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run,
+    "chat": chat.chat,
     "serve": serve.serve,
     "pull": pull.pull,
     "list": listing.list_models,
@@ -31,8 +46,13 @@ for name, command in {
     "bench": bench.bench,
     "calibrate": calibrate.calibrate,
     "doctor": doctor.doctor,
-}.items():
-    app.command(name)(command)
+    "completion": completion.completion,
+}
+
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+for name, command in _COMMANDS.items():
+    app.command(name, cls=CommandWithExamples)(expanded(command))
+app.command("_complete", hidden=True)(completion.complete)
 
 
 def _print_version(asked: bool) -> None:

@@ -4,7 +4,11 @@ import os
 import select
 import sys
 from collections.abc import Callable
+from io import BufferedReader
 from pathlib import Path
+from typing import cast
+
+from hipfire_cli.errors import UsageError
 
 SILENCE_S = 2.0
 _CHUNK_BYTES = 1 << 16
@@ -20,6 +24,15 @@ def read_text(file: Path | None, *, stdin: bool, remedy: str, warn: Callable[[st
         return ""
     waiting = f"Waiting for standard input to end. {remedy}"
     return decode_prompt(_read_to_end(sys.stdin.fileno(), lambda: warn(waiting)), "standard input")
+
+
+def open_input(file: Path) -> BufferedReader:
+    """For input that is read as it arrives. "-" is stdin."""
+    if file != Path("-"):
+        return file.open("rb")
+    if sys.stdin is None:
+        raise UsageError("Standard input is closed, so there is nothing to read.")
+    return cast(BufferedReader, sys.stdin.buffer)
 
 
 def _read_to_end(descriptor: int, on_silence: Callable[[], None]) -> bytes:

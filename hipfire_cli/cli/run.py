@@ -2,31 +2,33 @@
 
 import shlex
 import sys
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from hipfire_cli.cli import flags
-from hipfire_cli.cli.flags import OUTPUT, PROMPT, SPECULATION
-from hipfire_cli.cli.prompt_input import read_text
+from hipfire_cli.cli.flag_groups import Loading, Replying
+from hipfire_cli.cli.flags import PROMPT, SPECULATION
+from hipfire_cli.cli.prompt_input import open_input, read_text
 from hipfire_cli.cli.terminal import Terminal, print_json
 from hipfire_cli.errors import UsageError
+from hipfire_cli.settings import Settings
 
 if TYPE_CHECKING:
-    from hipfire_cli.engine import Engine, Options
+    from hipfire_cli.engine import Engine, Generation, Options
+    from hipfire_cli.text.messages import Message
 
 
 def run(
+    *,
     prompt: Annotated[
         str | None, Argument(help="The prompt. Piped input is the prompt, or follows this one.")
     ] = None,
-    model: flags.Model = None,
-    device: flags.Device = None,
-    context: flags.Context = None,
-    threads: flags.Threads = None,
-    draft: flags.Draft = None,
+    loading: Loading,
     prompt_flag: Annotated[
         str | None, Option("-p", "--prompt", help="The same as PROMPT.", rich_help_panel=PROMPT)
     ] = None,
@@ -37,87 +39,42 @@ def run(
     no_stdin: Annotated[
         bool, Option("--no-stdin", help="Leave standard input unread.", rich_help_panel=PROMPT)
     ] = False,
-    system: Annotated[str | None, Option(help="The system message.", rich_help_panel=PROMPT)] = None,
-    raw: Annotated[bool, Option("--raw", help="Skip the chat template.", rich_help_panel=PROMPT)] = False,
-    think: Annotated[
-        bool | None, Option("--think/--no-think", help="Reason before answering.", rich_help_panel=PROMPT)
-    ] = None,
-    reasoning_effort: Annotated[
-        str | None, Option(help="Flash-Next takes xhigh, medium or low.", rich_help_panel=PROMPT)
-    ] = None,
-    temperature: flags.Temperature = None,
-    top_k: flags.TopK = None,
-    top_p: flags.TopP = None,
-    min_p: flags.MinP = None,
-    seed: flags.Seed = None,
-    repeat_penalty: flags.RepeatPenalty = None,
-    presence_penalty: flags.PresencePenalty = None,
-    frequency_penalty: flags.FrequencyPenalty = None,
-    penalty_window: flags.PenaltyWindow = None,
-    spec: flags.Drafter = None,
-    mtp_k: flags.MtpK = None,
-    fixed_depth: Annotated[
-        bool, Option("--fixed-depth", help=flags.FIXED_DEPTH_HELP, rich_help_panel=SPECULATION)
-    ] = False,
-    trace: Annotated[
-        bool, Option("--trace", help="Show each window on stderr.", rich_help_panel=SPECULATION)
-    ] = False,
-    max_tokens: Annotated[
-        int | None,
+    batch: Annotated[
+        Path | None,
         Option(
-            "-n", "--max-tokens", "--n-predict", help="Stop after this many tokens.", rich_help_panel=OUTPUT
+            help="Answer each line of this JSON Lines file (- is standard input) with a line of JSON.",
+            rich_help_panel=PROMPT,
         ),
     ] = None,
-    stop: Annotated[
-        list[str] | None, Option(help="End the answer before this text. Repeatable.", rich_help_panel=OUTPUT)
-    ] = None,
-    ignore_eos: Annotated[
-        bool, Option("--ignore-eos", help="Treat stop tokens as ordinary ones.", rich_help_panel=OUTPUT)
+    raw: Annotated[bool, Option("--raw", help="Skip the chat template.", rich_help_panel=PROMPT)] = False,
+    replying: Replying,
+    trace: Annotated[
+        bool, Option("--trace", help="Show each window on stderr.", rich_help_panel=SPECULATION)
     ] = False,
     quiet: flags.Quiet = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Answer a prompt."""
-    from hipfire_cli.engine import Engine, Options
-    from hipfire_cli.settings import Settings
+    """Answer a prompt, or a batch of them.
 
-    options = Options(
-        system=system,
-        raw=raw,
-        think=think,
-        reasoning_effort=reasoning_effort,
-        max_tokens=None if max_tokens == -1 else max_tokens,  # llama.cpp's spelling of no limit
-        stop=stop or (),
-        ignore_eos=ignore_eos,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        seed=None if seed == -1 else seed,
-        repeat_penalty=repeat_penalty,
-        presence_penalty=presence_penalty,
-        frequency_penalty=frequency_penalty,
-        penalty_window=penalty_window,
-        mtp_k=mtp_k,
-        fixed_depth=fixed_depth,
-    )
+    Examples:
+        hipfire run "Why is the sky blue?"
+        git diff | hipfire run "Write a commit message for this change."
+        hipfire run -m smollm2:1.7b --draft smollm2:135m -t 0 -f task.txt
+        echo '{"id": 1, "prompt": "Name a colour."}' | hipfire run --batch -
+    """
+    options = replying.options(raw=raw)
     with Terminal(quiet=quiet) as terminal:
         settings = Settings.from_environment(note=terminal.warn)
-        typed = _typed_prompt(prompt, prompt_flag, model)
+        load = partial(loading.open, replying.spec, settings, terminal)
+        if batch:
+            if (prompt, prompt_flag, file) != (None, None, None):
+                raise UsageError("--batch takes its prompts from its lines, so leave out PROMPT, -p and -f.")
+            _answer_batch(load, batch, options, terminal, trace=trace)
+            return
+        typed = _typed_prompt(prompt, prompt_flag, loading.model)
         piped = read_text(file, stdin=not no_stdin, remedy="--no-stdin leaves it unread.", warn=terminal.warn)
         text = _joined(typed, piped if raw else piped.rstrip("\n"))
-        with Engine(
-            model,
-            device=device,
-            context=context,
-            threads=threads,
-            draft=draft,
-            spec=spec,
-            settings=settings,
-            note=terminal.warn,
-            progress=terminal.progress,
-        ) as engine:
-            terminal.inform(f"{engine.model} on {engine.device}")
+        with load() as engine:
             _answer(engine, text, options, terminal, trace=trace, as_json=as_json)
 
 
@@ -141,15 +98,35 @@ def _joined(typed: str, piped: str) -> str:
     return text
 
 
-def _answer(
-    engine: "Engine", text: str, options: "Options", terminal: Terminal, *, trace: bool, as_json: bool
-) -> None:
-    from hipfire_cli.cli.run_report import report, trace_line
+def _generate(
+    engine: "Engine", tracer: Terminal | None, prompt: "str | Sequence[Message]", options: "Options"
+) -> "Generation":
+    from hipfire_cli.cli.run_report import trace_line
     from hipfire_cli.engine import Generation
 
     runtime = engine._runtime
-    on_window = (lambda window: terminal.line(trace_line(window, runtime.tokenizer))) if trace else None
-    generation = Generation(runtime, runtime.request(text, options), on_window)
+    on_window = (lambda window: tracer.line(trace_line(window, runtime.tokenizer))) if tracer else None
+    return Generation(runtime, runtime.request(prompt, options), on_window)
+
+
+def _answer_batch(
+    load: Callable[[], "Engine"], file: Path, options: "Options", terminal: Terminal, *, trace: bool
+) -> None:
+    from hipfire_cli.cli.run_batch import print_outcomes
+    from hipfire_cli.engine.batch import run_batch
+    from hipfire_cli.text.prompt_file import decode_lines
+
+    with open_input(file) as stream, load() as engine:
+        generate = partial(_generate, engine, terminal if trace else None)
+        print_outcomes(run_batch(generate, decode_lines(stream), options), terminal)
+
+
+def _answer(
+    engine: "Engine", text: str, options: "Options", terminal: Terminal, *, trace: bool, as_json: bool
+) -> None:
+    from hipfire_cli.cli.run_report import report
+
+    generation = _generate(engine, terminal if trace else None, text, options)
     # Where the trace and the reply share a screen, the reply waits, so that neither cuts into the other.
     held = trace and sys.stdout.isatty() and sys.stderr.isatty()
     for piece in generation:

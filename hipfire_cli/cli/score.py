@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from hipfire_cli.cli import flags
+from hipfire_cli.cli.flag_groups import Loading
 from hipfire_cli.cli.prompt_input import read_text
 from hipfire_cli.cli.terminal import Terminal, print_json
 from hipfire_cli.errors import UsageError
@@ -15,6 +16,7 @@ from hipfire_cli.settings import Settings
 
 
 def score(
+    *,
     file: Annotated[Path | None, Option("-f", "--file", help="The text. By default, standard input.")] = None,
     ids: Annotated[Path | None, Option(help="A .npy file of token ids, in place of a text.")] = None,
     logits: Annotated[Path | None, Option(help="Save the float32 logits to this .npy file.")] = None,
@@ -23,16 +25,16 @@ def score(
         Option(min=1, help="Tokens in a pass; 1 to 8 use the decode kernels. By default, prefill."),
     ] = None,
     head: Annotated[bool, Option("--head", help="Score the MTP head, with its full logits.")] = False,
-    model: flags.Model = None,
-    device: flags.Device = None,
-    context: flags.Context = None,
-    threads: flags.Threads = None,
-    draft: flags.Draft = None,
+    loading: Loading,
     quiet: flags.Quiet = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Measure the perplexity of a text, and save its logits."""
-    from hipfire_cli.engine import Engine
+    """Measure the perplexity of a text, and save its logits.
+
+    Examples:
+        hipfire score -f chapter.txt
+        hipfire score -m flash-next:tiny --ids ids.npy --rows 4 --logits out.npy
+    """
     from hipfire_cli.measure import scoring
 
     if file and ids:
@@ -43,18 +45,7 @@ def score(
         text = _read_ids(ids) if ids else read_text(file, stdin=True, remedy=remedy, warn=terminal.warn)
         if not text:
             raise UsageError("There is nothing to score. Give -f FILE or --ids FILE.npy, or pipe a text in.")
-        with Engine(
-            model,
-            device=device,
-            context=context,
-            threads=threads,
-            draft=draft,
-            spec="mtp" if head else "off",
-            settings=settings,
-            note=terminal.warn,
-            progress=terminal.progress,
-        ) as engine:
-            terminal.inform(f"{engine.model} on {engine.device}")
+        with loading.open("mtp" if head else "off", settings, terminal) as engine:
             progress = partial(terminal.progress, "Scoring")
             result = scoring.score(engine, text, rows=rows, head=head, logits=logits, progress=progress)
     if as_json:

@@ -12,6 +12,9 @@ from hipfire_cli.text.terminal import neutralise
 if TYPE_CHECKING:
     from rich.progress import Progress
 
+# JSON allows these inside a string, but many readers of lines would split there.
+_UNICODE_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
 
 class _Console(Console):
     def on_broken_pipe(self) -> NoReturn:
@@ -35,7 +38,7 @@ def console(stream: TextIO) -> Console:
 
 def print_json(content: object) -> None:
     """A terminal gets ASCII, so that model text cannot reach it as control codes."""
-    print(json.dumps(content, ensure_ascii=sys.stdout.isatty()), flush=True)
+    print(json.dumps(content, ensure_ascii=sys.stdout.isatty()).translate(_UNICODE_LINE_BREAKS), flush=True)
 
 
 def report_error(message: str) -> None:

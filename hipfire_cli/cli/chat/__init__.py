@@ -1,0 +1,47 @@
+"""`hipfire chat`. Its parts import heavy packages, so they are loaded only when it runs."""
+
+from typing import Annotated
+
+from typer import Exit, Option
+
+from hipfire_cli.cli import flags
+from hipfire_cli.cli.flag_groups import Loading, Replying
+from hipfire_cli.cli.flags import OUTPUT, PROMPT
+from hipfire_cli.settings import Settings
+
+
+def chat(
+    *,
+    loading: Loading,
+    replying: Replying,
+    no_history: Annotated[
+        bool, Option("--no-history", help="Do not read or save what is typed.", rich_help_panel=PROMPT)
+    ] = False,
+    plain: Annotated[
+        bool, Option("--plain", help="Show replies as written, not as Markdown.", rich_help_panel=OUTPUT)
+    ] = False,
+    quiet: flags.Quiet = False,
+    as_json: Annotated[
+        bool, Option("--json", help="Print a line of JSON for each reply.", rich_help_panel=OUTPUT)
+    ] = False,
+) -> None:
+    """Talk with a model. /help lists the commands and keys.
+
+    If standard input is not a terminal, each of its lines is a message or a command.
+
+    Examples:
+        hipfire chat
+        hipfire chat -m smollm2:1.7b --system "Answer in one sentence."
+        printf 'Name a planet.\\nName its moons.\\n' | hipfire chat --json
+    """
+    from hipfire_cli.cli.chat.screen import Screen
+    from hipfire_cli.cli.chat.session import Session
+    from hipfire_cli.engine.conversation import Conversation
+
+    options = replying.options()
+    with Screen(quiet=quiet, markdown=not plain) as screen:
+        settings = Settings.from_environment(note=screen.warn)
+        with loading.open(replying.spec, settings, screen) as engine:
+            session = Session(Conversation(engine, options), screen, as_json=as_json)
+            if status := session.run(None if no_history else settings.data_directory):
+                raise Exit(status)

@@ -1,0 +1,81 @@
+"""A conversation with a model: its turns, and how many of them the context still holds."""
+
+import bisect
+import math
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+from hipfire_cli.engine.api import Engine
+from hipfire_cli.engine.options import Options
+from hipfire_cli.engine.result import Result
+from hipfire_cli.errors import ContextError
+from hipfire_cli.text.messages import Message
+from hipfire_cli.text.reply import Piece
+
+_REPLY_ROOM = 8192  # tokens, unless a quarter of the context or the reply's limit is less
+
+
+@dataclass
+class Turn:
+    """`result` stays None if the reply is given up."""
+
+    question: str
+    reasoning: str = ""
+    answer: str = ""
+    result: Result | None = None
+
+
+class Conversation:
+    """`turns` keeps everything. The model is not shown the first `forgotten`, which no longer fit."""
+
+    def __init__(self, engine: Engine, options: Options) -> None:
+        self.engine = engine
+        self.options = options
+        self.turns: list[Turn] = []
+        self.forgotten = 0
+
+    def keep(self, count: int) -> None:
+        """Drops the turns after the first `count`."""
+        del self.turns[count:]
+        self.forgotten = min(self.forgotten, count)
+
+    def reply(self, turn: Turn, *, replace_last: bool = False) -> Generator[Piece, None, None]:
+        """Fills in `turn`. Nothing changes until the reply begins, and what there is of it is then kept."""
+        earlier = self.turns[:-1] if replace_last else self.turns
+        forgotten = self._turns_to_forget(earlier, turn.question)
+        turns = [*earlier, turn]
+        messages = _messages(earlier[forgotten:], turn.question)
+        with closing(self.engine.generate(messages, replace(self.options, reuse_prefix=True))) as generation:
+            for piece in generation:
+                self.turns, self.forgotten = turns, forgotten
+                setattr(turn, piece.kind, getattr(turn, piece.kind) + piece.text)
+                yield piece
+            self.turns, self.forgotten, turn.result = turns, forgotten, generation.result()
+
+    def _turns_to_forget(self, earlier: list[Turn], question: str) -> int:
+        """Forgetting means reading the rest again, so it frees half the context, to happen seldom."""
+        context = self.engine.context
+
+        def fits(start: int, room: int) -> bool:
+            return self._length(_messages(earlier[start:], question)) + room <= context
+
+        start = min(self.forgotten, len(earlier))
+        if fits(start, min(_REPLY_ROOM, context // 4, self.options.max_tokens or context)):
+            return start
+        return bisect.bisect(range(len(earlier)), False, start, key=lambda at: fits(at, context // 2))
+
+    def _length(self, messages: list[Message]) -> float:
+        try:
+            return len(self.engine._runtime.request(messages, self.options).ids)
+        except ContextError:
+            return math.inf
+
+
+def _messages(turns: list[Turn], question: str) -> list[Message]:
+    messages: list[Message] = []
+    for turn in turns:
+        reasoning = {"reasoning_content": turn.reasoning} if turn.reasoning else {}
+        messages.append({"role": "user", "content": turn.question})
+        messages.append({"role": "assistant", "content": turn.answer, **reasoning})
+    return [*messages, {"role": "user", "content": question}]

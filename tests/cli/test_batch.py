@@ -1,0 +1,102 @@
+import json
+import subprocess
+import sys
+from subprocess import PIPE
+
+import pytest
+
+GOOD = {"id": "good", "prompt": "Write close: Close the file."}
+FLAGS = ["--no-think", "-t", "0", "-n", "6", "-c", "128"]
+
+
+def lines(*requests):
+    return "".join(json.dumps(request, ensure_ascii=False) + "\n" for request in requests)
+
+
+@pytest.fixture
+def batch(hipfire):
+    def run(data, *flags):
+        outcome = hipfire(
+            "run", "--batch", "-", *FLAGS, *flags, stdin=getattr(data, "encode", lambda: data)()
+        )
+        return outcome, [json.loads(line) for line in outcome.out.splitlines()]
+
+    return run
+
+
+def test_a_line_gives_what_run_gives_and_overrides_only_its_own_flags(hipfire, batch):
+    as_messages = {"messages": [{"role": "user", "content": GOOD["prompt"]}], "seed": None}
+    outcome, results = batch(lines(GOOD | {"max_tokens": 2, "temp": 0.5}, GOOD) + "\n" + lines(as_messages))
+    alone = hipfire("run", GOOD["prompt"], *FLAGS, "--json").json
+    assert outcome.status == 0 and "3 answered | 0 failed" in outcome.err
+    assert [(result["id"], result["line"]) for result in results] == [("good", 1), ("good", 2), (None, 4)]
+    assert results[0]["settings"]["temperature"] == 0.5 and len(results[0]["token_ids"]) == 2
+    for result in results[1:]:
+        assert result.keys() == alone.keys() | {"id", "line"}
+        assert (result["token_ids"], result["settings"]) == (alone["token_ids"], alone["settings"])
+
+
+def test_a_line_does_not_depend_on_those_before_it(batch):
+    sampled = GOOD | {"temperature": 1.5, "seed": 3, "max_tokens": 24, "ignore_eos": True}
+    others = [sampled | {"seed": 4}, {"prompt": "def", "raw": True, "spec": "ngram"}, {"prompt": 1}, GOOD]
+    first, *_, last = batch(lines(sampled, *others, sampled))[1]
+    assert (last["token_ids"], last["speculation"]) == (first["token_ids"], first["speculation"])
+
+
+def test_a_lines_own_system_message_or_raw_replaces_the_flags(batch):
+    own = [{"role": "system", "content": "Other."}, {"role": "user", "content": "def"}]
+    _, results = batch(lines(GOOD, {"messages": own}, GOOD | {"raw": True}), "--system", "Brief.")
+    assert [result["settings"]["system"] for result in results] == ["Brief.", None, None]
+
+
+def test_each_bad_line_gets_its_error_and_the_rest_go_on(batch):
+    bad = [
+        (b'{"id": 7, "prompt": "cut', None, "not JSON"),
+        (b'["def"]', None, "not a JSON object"),
+        (b'{"id": NaN, "prompt": "def"}', None, "NaN"),
+        (b"[" * 100_000, None, "too deeply"),
+        (b'{"id": 7, "prompt": "caf\xe9"}', 7, "column 25. Save the file as UTF-8"),
+        (b'{"id": 7}', 7, '"prompt" or "messages"'),
+        (b'{"id": 7, "prompt": "a", "messages": []}', 7, "not both"),
+        (b'{"id": 7, "prompt": ["a"]}', 7, "must be a string"),
+        (b'{"id": 7, "messages": [{"role": "user"}]}', 7, "messages[0].content"),
+        (b'{"id": 7, "messages": []}', 7, "no messages"),
+        (b'{"id": 7, "prompt": "a", "max-tokens": 3}', 7, "Did you mean max_tokens?"),
+        (b'{"id": 7, "prompt": "a", "reuse_prefix": true}', 7, "not a setting"),
+        (b'{"id": 7, "prompt": "a", "model": "other"}', 7, "Use --model"),
+        (b'{"id": 7, "prompt": "a", "top_k": "3"}', 7, "whole number"),
+        (b'{"id": 7, "prompt": "a", "think": "no"}', 7, "think"),
+        (b'{"id": 7, "prompt": "a", "stop": 3}', 7, "stop"),
+        (b'{"id": 7, "prompt": "a", "spec": "model"}', 7, "needs a draft model"),
+        (lines({"id": 7, "prompt": "def " * 200}).strip().encode(), 7, "the context holds 128"),
+    ]
+    outcome, (*failures, last) = batch(b"\n".join([*(line for line, _, _ in bad), lines(GOOD).encode()]))
+    for number, ((_, identifier, cause), failure) in enumerate(zip(bad, failures, strict=True), 1):
+        assert (failure["id"], failure["line"]) == (identifier, number)
+        assert cause in failure["error"]["message"]
+    assert failures[-1]["error"]["code"] == "context_length_exceeded"
+    assert (outcome.status, len(last["token_ids"])) == (2, 6)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_files_from_windows_read_the_same(batch, encoding):
+    text = lines(GOOD | {"id": "é\N{LINE SEPARATOR}"}, GOOD).replace("\n", "\r\n").rstrip()
+    outcome, _ = batch(text.encode(encoding))
+    first, second = map(json.loads, outcome.out.splitlines())
+    assert (first["id"], first["token_ids"]) == ("é\N{LINE SEPARATOR}", second["token_ids"])
+
+
+def test_misuse_is_refused_before_loading(hipfire, tmp_path):
+    missing = hipfire("run", "--batch", tmp_path / "absent.jsonl", "-m", "no-such-model")
+    assert missing.status == 1 and "absent.jsonl: No such file" in missing.err
+    assert hipfire("run", "def", "--batch", "-", "-m", "no-such-model").status == 2
+
+
+def test_each_result_is_flushed_before_the_next_line_is_read():
+    command = [sys.executable, "-m", "hipfire_cli", "run", "--batch", "-", "-q", *FLAGS]
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True) as process:
+        for number in (1, 2):
+            print(json.dumps(GOOD), file=process.stdin, flush=True)
+            assert json.loads(process.stdout.readline())["line"] == number
+        process.communicate(timeout=120)
+    assert process.returncode == 0

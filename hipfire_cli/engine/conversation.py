@@ -31,9 +31,15 @@ class Conversation:
 
     def __init__(self, engine: Engine, options: Options) -> None:
         self.engine = engine
-        self.options = options
+        self.configure(options)
         self.turns: list[Turn] = []
         self.forgotten = 0
+
+    def configure(self, options: Options) -> Options:
+        """Takes `options` if the model and its template accept them. Returns them with their defaults."""
+        filled = self.engine._runtime.request("?", options).options
+        self.options = options
+        return filled
 
     def keep(self, count: int) -> None:
         """Drops the turns after the first `count`."""
@@ -63,7 +69,9 @@ class Conversation:
         start = min(self.forgotten, len(earlier))
         if fits(start, min(_REPLY_ROOM, context // 4, self.options.max_tokens or context)):
             return start
-        return bisect.bisect(range(len(earlier)), False, start, key=lambda at: fits(at, context // 2))
+        cut = bisect.bisect(range(len(earlier)), False, start, key=lambda at: fits(at, context // 2))
+        # The question is most likely about the last exchange, which is worth a shorter reply.
+        return cut - 1 if start < cut == len(earlier) and fits(cut - 1, context // 16) else cut
 
     def _length(self, messages: list[Message]) -> float:
         try:

@@ -9,7 +9,7 @@ from hipfire_cli.engine.options import Options
 from hipfire_cli.errors import UsageError
 
 # Reuse is no flag: it would let one request's numbers depend on the one before.
-NAMES = tuple(field.name for field in fields(Options) if field.name not in ("reuse_prefix", "tools"))
+NAMES = tuple(field.name for field in fields(Options) if field.name != "reuse_prefix")
 
 _LLAMA_CPP_NAMES = {"temp": "temperature", "n_predict": "max_tokens", "repeat_last_n": "penalty_window"}
 _UNSET_BY_MINUS_ONE = ("max_tokens", "seed")
@@ -21,17 +21,18 @@ def override(options: Options, changes: Mapping[str, Any]) -> Options:
     """None changes nothing. `raw` drops the template's options, unless `changes` holds them too."""
     values: dict[str, Any] = {}
     for spelling, value in changes.items():
-        name = _LLAMA_CPP_NAMES.get(spelling, spelling)
-        _check_name(name)
+        name = option_name(spelling)
         if value is not None:
             values[name] = None if name in _UNSET_BY_MINUS_ONE and value == -1 else value
     return replace(options, **(_NO_TEMPLATE | values if values.get("raw") else values))
 
 
-def _check_name(name: str) -> None:
+def option_name(spelling: str) -> str:
+    name = _LLAMA_CPP_NAMES.get(spelling, spelling)
     if name in _LOADING:
         raise UsageError(f"{name!r} is fixed when the model loads. Use --{name.replace('_', '-')} instead.")
     if name not in NAMES:
         nearest = difflib.get_close_matches(name.lower(), NAMES, n=1)
         hint = f"Did you mean {nearest[0]}?" if nearest else f"The settings are {', '.join(NAMES)}."
         raise UsageError(f"{name!r} is not a setting. {hint}")
+    return name

@@ -49,6 +49,11 @@ def test_a_full_context_hides_old_turns_and_loses_none(chat, tmp_path):
     assert saved.read_text() == "\n".join(expected)
 
 
+def test_a_follow_up_sees_the_last_exchange_while_there_is_any_room(chat):
+    outcome, (first, second) = chat(ASK * 10, "def", flags=["-c", "160", "-n", "-1", "--stop", "("])
+    assert first["prompt_tokens"] < 120 < second["prompt_tokens"] and "no longer sees" not in outcome.err
+
+
 def test_settings_change_and_reset(chat):
     changes = ["/set --top-k 5", "/set think on", "/set system Be brief.", "/set stop }"]
     _, (changed, reset) = chat(*changes, ASK, "/set system", "/set stop", ASK)
@@ -65,7 +70,7 @@ def test_a_bad_command_changes_nothing(chat, tmp_path):
         "/set temprature 1": "Did you mean temperature?",
         "/set temperature 9": "from 0 to 2",
         "/set spec model": "needs a draft model",
-        "/set raw on": "chat template",
+        "/set raw on": "cannot use raw",
         f"/save {taken}": "File exists",
     }
     _, (*errors, reply) = chat(*bad, "/etc/hosts is a message")

@@ -90,6 +90,7 @@ def test_slow_frames_come_less_often():
     ("text", "shown"),
     [
         ("a vector<int> &amp; &#12;", "a vector<int> &amp; &#12;"),
+        ("__init__ 2*3*4 **a *b***", "__init__ 2*3*4 a b"),
         ("<div>\nhi\n</div>", "<div>hi</div>"),
         ("[1]: notes.txt", "[1]: notes.txt"),
         ("[here](other/place)", "here (other/place)"),

@@ -4,12 +4,12 @@ import json
 import os
 import re
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from hipfire_cli.engine import Options
-from hipfire_cli.engine.overrides import NAMES, override
+from hipfire_cli.engine.overrides import NAMES, option_name, override
 from hipfire_cli.errors import UsageError
 
 if TYPE_CHECKING:
@@ -79,33 +79,28 @@ def _undo(session: "Session", _: str) -> None:
 
 
 def _set(session: "Session", text: str) -> None:
-    conversation, defaults = session.conversation, asdict(Options())
+    conversation, names = session.conversation, SETTINGS
+    options = conversation.options
     if text:
         spelling, *value = text.split(maxsplit=1)
-        name = spelling.lstrip("-").replace("-", "_")
-        if name == "raw":
-            raise UsageError("A conversation needs the chat template. Use `hipfire run --raw` instead.")
-        options = override(conversation.options, {name: _value(name, value[0]) if value else None})
-        if not value and name in SETTINGS:
-            options = replace(options, **{name: defaults[name]})
-    else:
-        options = conversation.options
-    # A request checks the options against the model and its template, and fills in the defaults.
-    filled = conversation.engine._runtime.request("?", options).options
-    changed = [name for name in SETTINGS if getattr(options, name) != getattr(conversation.options, name)]
-    conversation.options = options
-    if not (text and session.screen.quiet):
-        session.screen.table({name: _spelt(getattr(filled, name)) for name in changed or SETTINGS})
+        name = option_name(spelling.lstrip("-").replace("-", "_"))
+        if name not in SETTINGS:
+            raise UsageError(f"A conversation cannot use {name}.")
+        options, names = replace(options, **{name: getattr(Options(), name)}), (name,)
+        if value:
+            options = override(options, {name: _value(name, value[0])})
+    filled = conversation.configure(options)
+    session.screen.table({name: _spelt(getattr(filled, name)) for name in names})
 
 
 def _value(name: str, text: str) -> object:
-    if name == "system":
+    """JSON, or else bare text."""
+    if name == "system" or (name == "stop" and not text.startswith(('"', "["))):
         return text
     try:
-        value = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError):
-        value = text if name in ("spec", "stop") else _SWITCH_WORDS.get(text, text)
-    return value
+        return text if name == "spec" else _SWITCH_WORDS.get(text, text)
 
 
 def _spelt(value: object) -> str:

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import NestedCompleter, WordCompleter
+from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
@@ -31,7 +32,8 @@ def typed_entries(history_folder: Path | None, screen: Screen) -> Generator[str,
         prompt_continuation="  ",
         key_bindings=_key_bindings(),
         history=PrivateHistory(history_folder, warnings.append) if history_folder else InMemoryHistory(),
-        completer=NestedCompleter({**dict.fromkeys(COMMANDS), "/set": WordCompleter(list(SETTINGS))}),
+        input_processors=[TabsProcessor(char1=" ", char2=" ")],
+        completer=WordCompleter(lambda: _completions(editor.default_buffer.text), sentence=True),
         complete_style=CompleteStyle.READLINE_LIKE,
         enable_suspend=True,
         output=output,
@@ -59,6 +61,10 @@ def typed_entries(history_folder: Path | None, screen: Screen) -> Generator[str,
                 output.flush()
 
 
+def _completions(typed: str) -> list[str]:
+    return [f"/set {name}" for name in SETTINGS] if typed.startswith("/set ") else list(COMMANDS)
+
+
 def _key_bindings() -> KeyBindings:
     keys = KeyBindings()
 
@@ -80,6 +86,7 @@ def _keys_held() -> Iterator[None]:
     before, held = termios.tcgetattr(sys.stdin), termios.tcgetattr(sys.stdin)
     held[_INPUT_MODES] &= ~termios.ICRNL
     held[_LOCAL_MODES] &= ~(termios.ECHO | termios.ICANON)
+    held[_LOCAL_MODES] |= termios.NOFLSH  # Ctrl-C would drop them, and rows that are on their way out.
     termios.tcsetattr(sys.stdin, termios.TCSANOW, held)
     try:
         yield

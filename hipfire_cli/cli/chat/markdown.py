@@ -1,4 +1,4 @@
-"""A reply's Markdown as rows for a terminal, with none of its text left out."""
+"""A reply's Markdown as rows for a terminal."""
 
 import io
 from typing import ClassVar
@@ -107,3 +107,16 @@ class _Markdown(markdown.Markdown):
     def __init__(self, source: str) -> None:
         super().__init__("", hyperlinks=False)  # A link then shows where it leads.
         self.parsed = PARSER.parse(source)
+        for token in self.parsed:
+            _keep_code_marks(token.children or [])
+
+
+def _keep_code_marks(inline: list[Token]) -> None:
+    """The marks in __init__ and 2*3*4 are far more often code than emphasis, so they stay as text."""
+    literal, before = [], ""
+    for token in inline:
+        if token.type in ("em_open", "strong_open"):
+            literal.append("_" in token.markup or (before.isascii() and before.isalnum()))
+        before = token.content[-1:]
+        if token.tag in ("em", "strong") and (literal[-1] if token.nesting > 0 else literal.pop()):
+            token.type, token.content = "text", token.markup

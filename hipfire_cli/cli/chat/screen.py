@@ -56,7 +56,7 @@ class Screen(Terminal):
 
     def line(self, message: str, style: str | None = None) -> None:
         self.end_line()
-        super().line(message, style)
+        self._console.print(neutralise(message), style=style, soft_wrap=not self._console.is_terminal)
 
     def table(self, rows: Mapping[str, str]) -> None:
         table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))

@@ -1,6 +1,5 @@
 """The chat's loop: read an entry, then obey it or answer it."""
 
-import sys
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import asdict, dataclass
@@ -9,7 +8,7 @@ from pathlib import Path
 from hipfire_cli.cli.chat import commands
 from hipfire_cli.cli.chat.screen import Screen, Stopped
 from hipfire_cli.cli.prompt_input import open_input
-from hipfire_cli.cli.terminal import print_json, report_error
+from hipfire_cli.cli.terminal import print_json
 from hipfire_cli.engine import Result
 from hipfire_cli.engine.conversation import Conversation, Turn
 from hipfire_cli.errors import ContextError, ModelError, UsageError
@@ -45,8 +44,8 @@ class Session:
             except commands.Leave:
                 break
             except (UsageError, ModelError) as error:
-                kept = isinstance(error, ContextError) and sys.stdin.isatty()
-                report_error(f"{error} The up arrow brings the message back." if kept else str(error))
+                kept = isinstance(error, ContextError) and self.screen.interactive
+                self.screen.line(f"error: {error}{' The up arrow brings it back.' * kept}", "red")
                 if self.as_json:
                     print_json({"error": {"code": error.code, "message": str(error)}})
                 status = status or error.exit_code

@@ -1,10 +1,11 @@
 """The named models: a TOML card each, with a source, sampling defaults and published row costs."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from hipfire_cli.weights.gguf_file import GgufModel, Metadata
 
@@ -21,6 +22,7 @@ class Source:
     file: str | None = None
     repository: str | None = None
     quant: str | None = None
+    former_quants: Sequence[str] = ()  # what the name used to fetch, and still finds
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Card:
     description: str
     architecture: str
     source: Source
+    like: str | None = None  # another upload of the same model, whose card fills the gaps in this one
     general_name: str | None = None  # if set, the card fits only files with this `general.name`
     max_tokens: int | None = None
     sampling: Mapping[str, float] = field(default_factory=dict)
@@ -52,13 +55,14 @@ class Card:
 @cache
 def cards() -> Mapping[str, Card]:
     """Every card, by name."""
-    found = sorted(map(_read_card, MODELS_FOLDER.glob("*.toml")), key=lambda card: card.name)
-    return {card.name: card for card in found}
+    read = (tomllib.loads(path.read_text(encoding="utf-8")) for path in MODELS_FOLDER.glob("*.toml"))
+    tables = {table["name"]: table for table in read}
+    return {name: _card(tables.get(tables[name].get("like"), {}) | tables[name]) for name in sorted(tables)}
 
 
 def card_for(model: GgufModel) -> Card | None:
     """The card of the very model if it has one, else that of its architecture."""
-    family = [card for card in cards().values() if card.architecture == model.architecture]
+    family = [card for card in cards().values() if card.architecture == model.architecture and not card.like]
     by_name = {card.general_name: card for card in family}
     return by_name.get(model.metadata.string("general.name", "")) or by_name.get(None)
 
@@ -73,8 +77,7 @@ def file_sampling(metadata: Metadata) -> dict[str, float]:
     return values
 
 
-def _read_card(path: Path) -> Card:
-    table = tomllib.loads(path.read_text(encoding="utf-8"))
+def _card(table: dict[str, Any]) -> Card:
     source = Source(**table.pop("source"))
     row_costs = {target: RowCosts(**fit) for target, fit in table.pop("row_costs", {}).items()}
     return Card(**table, source=source, row_costs=row_costs)

@@ -1,15 +1,17 @@
 """Pick a model's files out of a listing by their names alone. Uploads get renamed, so match by pattern."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from hipfire_cli.weights.gguf_file import shard_paths
 
 DEFAULT_QUANT = "Q8_0"
+QUANT = r"(?:UD-)?(?:[IT]?Q|B?F|MXFP|NVFP)\d\w*"
 
 _SIDECAR = re.compile(r"(^|/)mtp[-_/]", re.IGNORECASE)
-_COMPANION = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)
+# Vision projectors, importance matrices, and other engines' drafters.
+_COMPANION = re.compile(r"mmproj|imatrix\.gguf$|(^|/)(dflash|eagle3)-", re.IGNORECASE)
 
 
 def model_names(names: Iterable[str], quant: str | None = None) -> list[str]:
@@ -29,6 +31,13 @@ def shard_names(name: str) -> list[str]:
 def has_quant(name: str, quant: str) -> bool:
     """`Q4_K` does not match `Q4_K_M`, nor `F16` match `BF16`."""
     return re.search(rf"(^|[-_./]){re.escape(quant)}($|[-./])", name, re.IGNORECASE) is not None
+
+
+def quant_label(name: str, among: Collection[str]) -> str:
+    """What follows `owner/repo:` to pick the model `name`: its quantisation, if that is enough."""
+    stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", Path(name).name, flags=re.IGNORECASE)
+    quants: list[str] = re.findall(rf"(?:^|[-_.])({QUANT})(?=$|[-.])", stem, re.IGNORECASE)
+    return next((quant for quant in quants[::-1] if model_names(among, quant)[:1] == [name]), stem)
 
 
 def _first_shards(names: Iterable[str]) -> set[str]:

@@ -1,72 +1,119 @@
-"""From `owner/repo[:quant]` to a GGUF on disk, using the network only for what is not there yet."""
+"""From a repository and a quantisation to a GGUF on disk."""
 
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Collection
 from pathlib import Path
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.weights import checkpoint, hub
+from hipfire_cli.weights.cards import Source
 from hipfire_cli.weights.convert import convert, converted_path, is_converted
-from hipfire_cli.weights.file_names import DEFAULT_QUANT, has_quant, model_names, shard_names, sidecar_names
+from hipfire_cli.weights.download import download, fetch
+from hipfire_cli.weights.file_names import (
+    DEFAULT_QUANT,
+    has_quant,
+    model_names,
+    quant_label,
+    shard_names,
+    sidecar_names,
+)
+from hipfire_cli.weights.hub_cache import HubCache, files_in
+from hipfire_cli.weights.names import card_of
 from hipfire_cli.weights.reporter import Reporter
 
-_NAMES_SHOWN = 8
 
+class Repository:
+    """Conversions are kept under `home`."""
 
-def cached_gguf(repository: str, quant: str | None) -> Path | None:
-    """A GGUF of this repository whose shards are all in the cache."""
-    for snapshot in hub.cached_snapshots(repository):
-        files = hub.files_in(snapshot)
-        for name in model_names(files, quant):
-            if set(shard_names(name)) <= set(files):
-                return snapshot / name
-    return None
+    def __init__(self, source: Source, home: Path) -> None:
+        assert source.repository
+        self.name = source.repository
+        self._cache = HubCache(self.name)
+        self._converted = converted_path(home, self.name)
+        self._quant = next(filter(self._cached, (source.quant, *source.former_quants)), source.quant)
+        self._may_convert = (self._quant or DEFAULT_QUANT).upper() == DEFAULT_QUANT
 
+    def ready(self) -> Path | None:
+        """The model, if it needs neither a download nor a conversion."""
+        if found := self._cached(self._quant):
+            return found[0] / found[1]
+        return self._converted if self._may_convert and is_converted(self._converted) else None
 
-def ready(repository: str, quant: str | None, home: Path) -> Path | None:
-    """The model, if it needs neither a download nor a conversion."""
-    target = converted_path(home, repository)
-    converted = (quant or "Q8_0").upper() == "Q8_0" and is_converted(target)
-    return cached_gguf(repository, quant) or (target if converted else None)
+    def obtain(self, reporter: Reporter, *, unasked: str | None) -> Path:
+        """Uses the network only for what is not there yet. `unasked` is as for `download`."""
+        if path := self.ready():
+            return path
+        for snapshot in self._cache.snapshots() if self._may_convert else ():
+            if checkpoint.is_checkpoint(files_in(snapshot)):
+                return self._convert(snapshot, reporter)
+        listing = hub.list_files(self.name)
+        if model_names(listing.files) or not checkpoint.is_checkpoint(listing.files):
+            return self._download(listing, self._choose(listing.files), reporter, unasked)
+        if not self._may_convert:
+            raise ModelError(
+                f"{self.name} holds safetensors, which convert to Q8_0 only. Leave out ':{self._quant}'"
+            )
+        with tempfile.TemporaryDirectory() as folder:  # refuse before the big file
+            fetch(listing.checked("config.json"), Path(folder, "config.json"))
+            checkpoint.read_config(Path(folder, "config.json"), self.name)
+        wanted = [listing.checked(name) for name in (*checkpoint.DESCRIPTION_FILES, checkpoint.WEIGHTS_FILE)]
+        return self._convert(download(wanted, reporter, unasked=unasked), reporter)
 
+    def pull(self, reporter: Reporter) -> Path:
+        """Like `obtain`, but of any size, and a GGUF that is here is brought up to date."""
+        found = self._cached(self._quant)
+        if not found:
+            return self.obtain(reporter, unasked=None)
+        snapshot, model = found
+        if hub.is_offline():
+            reporter.note("HF_HUB_OFFLINE is set, so the hub was not asked for a newer upload.")
+            return snapshot / model
+        listing = hub.list_files(self.name)
+        if model not in listing.files:  # it was renamed, or split differently
+            model = self._choose(listing.files)
+        return self._download(listing, model, reporter, None)
 
-def obtain(repository: str, quant: str | None, home: Path, reporter: Reporter) -> Path:
-    if path := ready(repository, quant, home):
-        return path
-    may_convert = quant is None or quant.upper() == "Q8_0"
-    target, name = converted_path(home, repository), repository.partition("/")[2]
-    if may_convert:
-        for snapshot in hub.cached_snapshots(repository):
-            if checkpoint.is_checkpoint(hub.files_in(snapshot)):
-                convert(snapshot, target, name, reporter)
-                return target
-    listing = hub.list_files(repository)
-    if model_names(listing.sizes) or not checkpoint.is_checkpoint(listing.sizes):
-        return _download_gguf(listing, quant, reporter)
-    if not may_convert:
-        raise ModelError(f"{repository} holds safetensors, which convert to Q8_0 only. Leave out ':{quant}'")
-    checkpoint.read_config(hub.fetch(repository, "config.json"), repository)  # refuse before the big file
-    wanted = [*checkpoint.DESCRIPTION_FILES, checkpoint.WEIGHTS_FILE]
-    convert(hub.download(listing, wanted, reporter), target, name, reporter)
-    return target
+    def _cached(self, quant: str | None) -> tuple[Path, str] | None:
+        """The snapshot and name of a GGUF whose shards are all in the cache."""
+        for snapshot in self._cache.snapshots():
+            files = files_in(snapshot)
+            for name in model_names(files, quant):
+                if set(shard_names(name)) <= set(files):
+                    return snapshot, name
+        return None
 
+    def _convert(self, snapshot: Path, reporter: Reporter) -> Path:
+        convert(snapshot, self._converted, self.name.partition("/")[2], reporter)
+        return self._converted
 
-def _download_gguf(listing: hub.Listing, quant: str | None, reporter: Reporter) -> Path:
-    repository, sizes = listing.repository, listing.sizes
-    model = _choose(repository, quant, sizes)
-    # The sidecar goes first: once the model's shards are there, the download counts as done.
-    wanted = [shard for name in (*sidecar_names(sizes)[:1], model) for shard in shard_names(name)]
-    if absent := [name for name in wanted if name not in sizes]:
-        raise ModelError(f"{repository} is incomplete: it lacks the shard {absent[0]}")
-    return hub.download(listing, wanted, reporter) / model
+    def _download(self, listing: hub.Listing, model: str, reporter: Reporter, unasked: str | None) -> Path:
+        # The sidecar goes first: once the model's shards are there, the download counts as done.
+        names = [shard for name in (*sidecar_names(listing.files)[:1], model) for shard in shard_names(name)]
+        snapshot = download([listing.checked(name) for name in names], reporter, unasked=unasked)
+        self._drop_earlier_upload(snapshot, shard_names(model), reporter)
+        return snapshot / model
 
+    def _drop_earlier_upload(self, snapshot: Path, shards: list[str], reporter: Reporter) -> None:
+        """Only if its contents differ: a path that the user has noted survives a mere new revision."""
+        copies = self._cache.copies()
+        earlier = {
+            path: snapshot / name for name in shards for path in copies[name] if path != snapshot / name
+        }
+        if not all(path.samefile(current) for path, current in earlier.items()):
+            with self._cache.locked(lambda: None):
+                if self._cache.delete(earlier):
+                    reporter.note("The earlier upload of this model is deleted.")
 
-def _choose(repository: str, quant: str | None, sizes: Mapping[str, int]) -> str:
-    offered, matching = model_names(sizes), model_names(sizes, quant)
-    if not offered:
-        raise ModelError(f"{repository} holds neither a GGUF model nor a single-file safetensors checkpoint")
-    if matching and (quant or len(matching) == 1 or has_quant(matching[0], DEFAULT_QUANT)):
-        return matching[0]
-    fault = f"has no {quant} file" if quant else "holds several models"
-    listing = ", ".join(Path(name).name for name in offered[:_NAMES_SHOWN])
-    more = f" and {len(offered) - _NAMES_SHOWN} more" if len(offered) > _NAMES_SHOWN else ""
-    raise ModelError(f"{repository} {fault}. Choose with {repository}:QUANT from {listing}{more}")
+    def _choose(self, names: Collection[str]) -> str:
+        card = card_of(self.name)
+        quant = self._quant or (card.source.quant if card else None)
+        offered, matching = model_names(names), model_names(names, quant)
+        if not offered:
+            raise ModelError(
+                f"{self.name} holds neither a GGUF model nor a single-file safetensors checkpoint"
+            )
+        if matching and (quant or len(matching) == 1 or has_quant(matching[0], DEFAULT_QUANT)):
+            return matching[0]
+        fault = f"has no {quant} file" if quant else "holds several models"
+        labels = ", ".join(sorted(quant_label(name, offered) for name in offered))
+        raise ModelError(f"{self.name} {fault}. Choose with {self.name}:QUANT from {labels}")

@@ -1,25 +1,32 @@
 """Turn what `-m` and `--draft` accept into opened models."""
 
-import difflib
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.weights import checkpoint, repository
+from hipfire_cli.weights import checkpoint
 from hipfire_cli.weights.cards import MODELS_FOLDER, Card, card_for, cards
 from hipfire_cli.weights.file_names import model_names, sidecar_names
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
+from hipfire_cli.weights.names import Named, parse_name, unknown_name
 from hipfire_cli.weights.reporter import SILENT, Reporter
+from hipfire_cli.weights.repository import Repository
 from hipfire_cli.weights.sidecar import check_sidecar, find_sidecar, is_sidecar
 
-__all__ = ["Reporter", "Resolved", "find_sidecar", "names_a_model", "resolve_draft", "resolve_model"]
+__all__ = [
+    "Reporter",
+    "Resolved",
+    "find_sidecar",
+    "names_a_model",
+    "pull_model",
+    "resolve_draft",
+    "resolve_model",
+]
 
 PREFERRED_MODEL = "flash-next"
 FALLBACK_MODEL = "smollm2:360m"
 
-_REPOSITORY = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>[\w.-]+))?")
 _NOT_MODELS = {
     "mmproj": "a vision projector (mmproj)",
     "adapter": "a LoRA adapter",
@@ -48,7 +55,7 @@ def resolve_model(
     Conversions are kept under `home`. Without `download`, a model that is not ready on disk is an error.
     """
     resolved = _resolve(
-        _default_card().name if reference is None else str(reference), home, reporter, download
+        _default_model(home) if reference is None else str(reference), home, reporter, download
     )
     if resolved.is_sidecar:
         raise ModelError(
@@ -73,46 +80,49 @@ def resolve_draft(
     return resolved
 
 
+def pull_model(name: str, home: Path, reporter: Reporter = SILENT) -> Resolved:
+    """Download a named model whatever its size, or bring it up to date."""
+    named = parse_name(name)
+    if not named:
+        raise unknown_name(name)
+    source = named.source
+    path = MODELS_FOLDER / source.file if source.file else Repository(source, home).pull(reporter)
+    return _open(named.name, path)
+
+
 def names_a_model(text: str) -> bool:
     """Whether a prompt is more likely a model that lost its `-m`."""
     is_gguf_name = text.lower().endswith(".gguf")
-    return text.lower() in cards() or (is_gguf_name and (len(text.split()) == 1 or os.path.lexists(text)))
+    named = parse_name(text)
+    return bool(named and named.card) or (is_gguf_name and (len(text.split()) == 1 or os.path.lexists(text)))
 
 
-def _default_card() -> Card:
-    source = cards()[PREFERRED_MODEL].source
-    downloaded = source.repository and repository.cached_gguf(source.repository, source.quant)
-    return cards()[PREFERRED_MODEL if downloaded else FALLBACK_MODEL]
+def _default_model(home: Path) -> str:
+    return PREFERRED_MODEL if Repository(cards()[PREFERRED_MODEL].source, home).ready() else FALLBACK_MODEL
 
 
 def _resolve(reference: str, home: Path, reporter: Reporter, download: bool) -> Resolved:
-    def locate(name: str, quant: str | None) -> Path:
-        if download:
-            return repository.obtain(name, quant, home, reporter)
-        if ready := repository.ready(name, quant, home):
-            return ready
-        raise ModelError(f"{reference} is not downloaded. Fetch it with: hipfire pull {reference}")
-
     path = Path(os.path.expanduser(reference))  # noqa: PTH111 - Path.expanduser raises on an unknown user
-    if card := cards().get(reference.lower()):
-        source = card.source
-        path = (
-            locate(source.repository, source.quant) if source.repository else MODELS_FOLDER / str(source.file)
-        )
-        return Resolved(card.name, open_gguf(path), card)
+    named = parse_name(reference)
+    if named and named.card:
+        return Resolved(named.name, open_gguf(_locate(named, home, reporter, download)), named.card)
     if reference and os.path.lexists(path):
         return _open(reference, _only_model_in(path) if path.is_dir() else path)
-    match = _REPOSITORY.fullmatch(reference)
-    if match and not match["repository"].lower().endswith(".gguf") and not path.parent.is_dir():
-        return _open(reference, locate(match["repository"], match["quant"]))
+    if named and not path.parent.is_dir():
+        return _open(reference, _locate(named, home, reporter, download))
     if "/" in reference or reference.lower().endswith(".gguf"):
         raise ModelError(f"{reference}: no such file or folder")
-    nearest = difflib.get_close_matches(reference.lower(), cards(), n=1)
-    hint = f"Did you mean {nearest[0]}? " if nearest else ""
-    raise ModelError(
-        f"{reference!r} is neither a file nor a known model. {hint}"
-        f"Use a GGUF path, owner/repo[:quant], or one of {', '.join(cards())}"
-    )
+    raise unknown_name(reference, takes_paths=True)
+
+
+def _locate(named: Named, home: Path, reporter: Reporter, download: bool) -> Path:
+    if named.source.file:
+        return MODELS_FOLDER / named.source.file
+    repository = Repository(named.source, home)
+    path = repository.obtain(reporter, unasked=named.name) if download else repository.ready()
+    if not path:
+        raise ModelError(f"{named.name} is not downloaded. Fetch it with: hipfire pull {named.name}")
+    return path
 
 
 def _open(name: str, path: Path) -> Resolved:

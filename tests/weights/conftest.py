@@ -1,7 +1,11 @@
 import pytest
 from huggingface_hub import constants
 
+from hipfire_cli.weights import download
 from hipfire_cli.weights.reporter import Reporter
+from tests.cli.conftest import _environment, hipfire  # noqa: F401 - fixtures
+from tests.support import gguf_edit
+from tests.support.random_models import sidecar_path, write_flash_next
 from tests.weights.mock_hub import MockHub
 
 
@@ -16,7 +20,21 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(download, "RETRY_SECONDS", (0, 0))
         yield server
+
+
+@pytest.fixture
+def upload(tmp_path):
+    """A folder per quantisation and one for sidecars, as the large repositories have."""
+    trunk = write_flash_next(tmp_path / "source" / "m.gguf", hidden=32, layers=2, delta_head_size=32)
+    shards = gguf_edit.write_shards(trunk, trunk.parent, 2, "m-Q8_0")
+    return {f"Q8_0/{shard.name}": shard.read_bytes() for shard in shards} | {
+        "MTP/mtp-m-Q8_0.gguf": sidecar_path(trunk).read_bytes(),
+        "m-Q4_K_M.gguf": trunk.read_bytes(),
+        "m-BF16.gguf": 6_100_000_000,
+        "mmproj-Q8_0.gguf": 1,
+    }
 
 
 @pytest.fixture

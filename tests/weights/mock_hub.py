@@ -2,20 +2,25 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-COMMIT = "1" * 40
-
 
 class MockHub(ThreadingHTTPServer):
-    """`repositories[name][path]` is a file's bytes, or only its size. `status` makes every request fail."""
+    """`repositories[name][path]` is a file's bytes, or only its size.
+
+    `status` makes every request fail, and `token` those without it. `on_download(name, start, body)` returns
+    what is really sent of a body. `downloads` lists the files asked for from their start.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repositories, self.requests, self.downloads, self.status = {}, [], [], None
+        self.repositories, self.requests, self.downloads = {}, [], []
+        self.commit, self.status, self.token = "1" * 40, None, None
+        self.on_download, self.takes_ranges, self.bytes_sent = lambda name, start, body: body, True, 0
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -26,36 +31,55 @@ class MockHub(ThreadingHTTPServer):
         self.server_close()
 
 
+def _entry(name, data):
+    """As on the hub, weights are known by their SHA-256 and small files by Git's hash."""
+    size, data = (data, name.encode()) if isinstance(data, int) else (len(data), data)
+    entry = {"type": "file", "path": name, "size": size}
+    entry["oid"] = hashlib.sha1(b"blob %d\0%b" % (size, data)).hexdigest()
+    if name.endswith((".gguf", ".safetensors")):
+        entry["lfs"] = {"oid": hashlib.sha256(data).hexdigest(), "size": size, "pointerSize": 134}
+    return entry
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        path = unquote(urlsplit(self.path).path)
-        self.server.requests.append(path)
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append(path)
         parts = path.removeprefix("/api/models").strip("/").split("/")
-        files = self.server.repositories.get("/".join(parts[:2]))
-        name = "/".join(parts[4:])
-        if self.server.status == "hang up":
+        files = hub.repositories.get("/".join(parts[:2]))
+        if hub.status == "hang up":
             self.close_connection = True
-        elif self.server.status or files is None:
-            self._send(self.server.status or 404, b"")
+        elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            self._send(401, b"")
+        elif hub.status or files is None:
+            self._send(hub.status or 404, b"")
         elif len(parts) == 2:
-            self._send(200, json.dumps({"id": "/".join(parts), "sha": COMMIT}).encode())
+            self._send(200, json.dumps({"id": "/".join(parts), "sha": hub.commit}).encode())
         elif parts[2] == "tree":
-            sizes = {name: data if isinstance(data, int) else len(data) for name, data in files.items()}
-            tree = [
-                {"type": "file", "path": name, "size": size, "oid": COMMIT} for name, size in sizes.items()
-            ]
-            self._send(200, json.dumps(tree).encode())
+            self._send(200, json.dumps([_entry(*file) for file in files.items()]).encode())
         else:
-            self.server.downloads += [name] * (self.command == "GET")
-            self._send(200, files[name])
+            self._send_file("/".join(parts[4:]), files["/".join(parts[4:])])
 
     do_HEAD = do_GET
+
+    def _send_file(self, name, data):
+        hub, entry = self.server, _entry(name, data)
+        asked = hub.takes_ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        start, end = (int(asked[1]), int(asked[2]) + 1) if asked else (0, len(data))
+        self.send_response(206 if asked else 200)
+        self.send_header("Content-Length", str(end - start))
+        self.send_header("ETag", f'"{entry.get("lfs", entry)["oid"]}"')
+        self.send_header("X-Repo-Commit", hub.commit)
+        self.end_headers()
+        if self.command == "GET":
+            hub.downloads += [name] * (start == 0)
+            body = hub.on_download(name, start, data[start:end])
+            hub.bytes_sent += len(body)
+            self.wfile.write(body)
 
     def _send(self, status, body):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", COMMIT)
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)

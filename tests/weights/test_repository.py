@@ -1,28 +1,13 @@
 import shutil
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.weights.file_names import model_names
+from hipfire_cli.weights.file_names import model_names, quant_label
 from hipfire_cli.weights.resolve import find_sidecar, resolve_model
-from tests.support import gguf_edit
-from tests.support.random_models import sidecar_path, write_flash_next
 
 FLASH_NEXT = "unsloth/Qwen3.8-Flash-Next-GGUF"
-
-
-@pytest.fixture
-def upload(tmp_path):
-    """A folder per quantisation and one for sidecars, as the large repositories have."""
-    trunk = write_flash_next(tmp_path / "source" / "m.gguf", hidden=32, layers=2, delta_head_size=32)
-    shards = gguf_edit.write_shards(trunk, trunk.parent, 2, "m-Q8_0")
-    return {f"Q8_0/{shard.name}": shard.read_bytes() for shard in shards} | {
-        "MTP/mtp-m-Q8_0.gguf": sidecar_path(trunk).read_bytes(),
-        "m-Q4_K_M.gguf": trunk.read_bytes(),
-        "m-BF16.gguf": 6_100_000_000,
-        "mmproj-Q8_0.gguf": 1,
-    }
 
 
 def test_quants_match_whole_names():
@@ -62,8 +47,8 @@ def test_a_lost_shard_is_fetched_again_alone(hub, upload, tmp_path):
 @pytest.mark.parametrize(
     ("reference", "status", "message"),
     [
-        ("owner/repo:BF16", None, r"6\.1 GB(.|\n)*hf download owner/repo MTP/mtp-m-Q8_0.gguf m-BF16.gguf"),
-        ("owner/repo:Q2_K", None, r"has no Q2_K file.*m-Q4_K_M\.gguf"),
+        ("owner/repo:BF16", None, r"6\.1 GB.*hipfire pull owner/repo:BF16$"),
+        ("owner/repo:Q2_K", None, r"has no Q2_K file.*from BF16, Q4_K_M, Q8_0$"),
         ("owner/absent", None, "answered 404. Check the name"),
         ("owner/repo", 401, "HF_TOKEN"),
         ("owner/repo", 503, "answered 503. Try again later"),
@@ -93,11 +78,35 @@ def test_a_full_disk_is_noticed_first(hub, upload, tmp_path, monkeypatch):
 
 
 def test_the_default_is_flash_next_once_it_is_downloaded(hub, upload, tmp_path):
-    hub.repositories[FLASH_NEXT] = upload
+    hub.repositories[FLASH_NEXT] = upload | {"m-UD-Q4_K_XL.gguf": upload["m-Q4_K_M.gguf"]}
     with pytest.raises(ModelError, match="SmolLM2-360M-Instruct"):
         resolve_model(None, tmp_path)
     resolve_model("flash-next", tmp_path)
-    assert resolve_model(None, tmp_path).name == "flash-next"
+    default = resolve_model(None, tmp_path)
+    assert (default.name, default.model.path.name) == ("flash-next", "m-UD-Q4_K_XL.gguf")
+
+
+def test_flash_next_still_finds_a_q8_0_that_is_there(hub, upload, tmp_path):
+    hub.repositories[FLASH_NEXT] = upload | {"m-UD-Q4_K_XL.gguf": upload["m-Q4_K_M.gguf"]}
+    for name in [name for name in upload if name.startswith("Q8_0/")]:
+        hf_hub_download(FLASH_NEXT, name)
+    hub.requests.clear()
+    for reference in (None, "flash-next", "flash-next:q8_0", f"hf.co/{FLASH_NEXT}"):
+        assert resolve_model(reference, tmp_path).model.path.name == "m-Q8_0-00001-of-00002.gguf"
+    assert hub.requests == []
+
+
+def test_each_model_has_a_label_that_picks_it():
+    names = [
+        "a-UD-IQ4_XS.gguf",
+        "a-IQ4_XS.gguf",
+        "Q8_0/a-Q8_0-00001-of-00002.gguf",
+        "b.gguf",
+        "a-tuned-IQ4_XS.gguf",
+    ]
+    labels = [quant_label(name, names) for name in names]
+    assert labels == ["UD-IQ4_XS", "IQ4_XS", "Q8_0", "b", "a-tuned-IQ4_XS"]
+    assert [model_names([*names, "dflash-a-Q8_0.gguf"], label)[0] for label in labels] == names
 
 
 def test_resolving_without_a_download_names_pull(hub, upload, tmp_path):

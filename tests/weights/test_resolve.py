@@ -14,8 +14,11 @@ SMALL = {"hidden": 32, "layers": 2, "delta_head_size": 32}
 
 
 def test_cards():
-    assert set(cards()) == {"flash-next", "flash-next:tiny", "smollm2:135m", "smollm2:360m", "smollm2:1.7b"}
-    card = cards()["flash-next"]
+    assert set(cards()) > {"flash-next", "flash-next:tiny", "smollm2:135m", "smollm2:360m", "smollm2:1.7b"}
+    fitted = [(card.architecture, card.general_name) for card in cards().values() if not card.like]
+    assert len(fitted) == len(set(fitted))
+    card, other_upload = cards()["flash-next"], cards()["flash-next:bartowski"]
+    assert (other_upload.sampling, other_upload.row_costs) == (card.sampling, card.row_costs)
     assert card.sampling_defaults(thinking=True) == {"temperature": 1.0, "top_p": 0.95, "top_k": 20}
     assert card.sampling_defaults(thinking=False)["presence_penalty"] == 1.5
     assert card.row_costs == {"gfx1151": RowCosts(30.5, 6.9), "gfx1201": RowCosts(30.3, 14.8)}
@@ -50,6 +53,7 @@ def test_a_folder_with_one_model(tmp_path):
     ("reference", "message"),
     [
         ("smollm2:360", r"Did you mean smollm2:360m\?"),
+        ("flash-next:tinny", r"Did you mean flash-next:tiny\?"),
         ("", "neither a file nor a known model"),
         ("absent.gguf", "no such file"),
         ("absent/model.gguf", "no such file"),

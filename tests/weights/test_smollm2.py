@@ -15,6 +15,7 @@ from hipfire_cli.settings import Settings
 from hipfire_cli.text.chat_template import ChatTemplate
 from hipfire_cli.text.tokenizer import Tokenizer
 from hipfire_cli.weights import hub
+from hipfire_cli.weights.hub_cache import HubCache
 from hipfire_cli.weights.resolve import resolve_model
 from tests.support.reference import trunk_logits
 
@@ -39,7 +40,7 @@ def tokenizer(resolved):
 
 
 def test_tokens_equal_hugging_faces(resolved, tokenizer):
-    snapshot = hub.cached_snapshots(resolved.card.source.repository)[0]
+    snapshot = HubCache(resolved.card.source.repository).snapshots()[0]
     theirs = tokenizers.Tokenizer.from_file(str(snapshot / "tokenizer.json"))
     theirs = theirs.compile() if hasattr(theirs, "compile") else theirs
     manual = "".join(pydoc_data.topics.topics.values())[:100_000]

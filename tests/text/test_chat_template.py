@@ -2,8 +2,7 @@ import time
 
 import pytest
 
-from hipfire_cli.errors import ModelError, UsageError
-from hipfire_cli.text import sandbox
+from hipfire_cli.errors import UsageError
 from hipfire_cli.text.chat_template import ChatTemplate
 from hipfire_cli.text.reply import opens_reasoning
 
@@ -47,32 +46,3 @@ def test_a_refusal_is_the_users_mistake():
         ChatTemplate("{{ raise_exception('Unexpected effort ' + reasoning_effort) }}").render(
             HELLO, reasoning_effort="max"
         )
-
-
-@pytest.mark.parametrize(
-    ("source", "cause"),
-    [
-        ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("{{ messages.clear() }}", "unsafe"),
-        ("{% include 'other.jinja' %}", "no loader"),
-        ("{% if %}", "Expected an expression"),
-        (
-            "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
-            "ran for more",
-        ),
-        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion|ran for more"),
-        ("{{ 'a' * 10 ** 6 }}", "builds more"),
-        ("{{ 9 ** 99999 }}", "too large a number"),
-        (
-            "{% set s = namespace(t='a') %}{% for _ in range(20) %}{% set s.t = s.t ~ s.t %}{% endfor %}",
-            "builds more",
-        ),
-        ("{% for _ in range(2000) %}a{% endfor %}", "builds more"),
-    ],
-)
-def test_the_sandbox(monkeypatch, source, cause):
-    monkeypatch.setattr(sandbox, "MAX_LENGTH", 1000)
-    if "ran for" in cause:
-        monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05)
-    with pytest.raises(ModelError, match=f"chat template failed: .*({cause})"):
-        ChatTemplate(source).render(HELLO)

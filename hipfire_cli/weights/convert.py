@@ -1,8 +1,7 @@
-"""Convert a dense llama checkpoint from safetensors to a Q8_0 GGUF that llama.cpp also runs."""
+"""Convert a dense checkpoint from safetensors to a Q8_0 GGUF that llama.cpp also runs."""
 
 import math
 import os
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.weights import checkpoint
+from hipfire_cli.weights.checkpoint_tensors import HEAD_PROJECTION, Recipe, recipes
 from hipfire_cli.weights.gguf_file import open_gguf
 from hipfire_cli.weights.hub import require_space
 from hipfire_cli.weights.reporter import SILENT, Reporter
@@ -22,28 +22,22 @@ FORMAT_VERSION = 1
 FORMAT_VERSION_KEY = "hipfire.conversion_version"
 
 _WEIGHTS_AT_ONCE = 1 << 20
-_BLOCK_TENSORS = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
 
 
 @dataclass(frozen=True)
 class _Job:
-    name: str
-    source_name: str
-    shape: tuple[int, ...]
+    recipe: Recipe
+    file: Path
+    source_shape: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """A depthwise convolution loses its middle axis."""
+        return self.source_shape[::2] if len(self.source_shape) == 3 else self.source_shape
 
     @property
     def type(self) -> TensorType:
-        if len(self.shape) == 1:
+        if len(self.source_shape) != 2:
             return F32
         return F16 if self.shape[-1] % Q8_0.block_weights else Q8_0
 
@@ -84,8 +78,8 @@ def convert(folder: Path, target: Path, name: str, reporter: Reporter = SILENT) 
     except OSError as error:
         raise ModelError(f"cannot write {target}: {error}. HIPFIRE_HOME chooses another folder") from error
     except KeyError as key:
-        raise ModelError(f"cannot convert {folder}: its description lacks {key}") from key
-    except (IndexError, SafetensorError, TypeError, ValueError) as error:
+        raise ModelError(f"cannot convert {folder}: it lacks {key}") from key
+    except (ArithmeticError, IndexError, SafetensorError, TypeError, ValueError) as error:
         raise ModelError(f"cannot convert {folder}: {error}") from error
 
 
@@ -93,72 +87,60 @@ def _write(folder: Path, path: Path, name: str, reporter: Reporter) -> None:
     import gguf
 
     config = checkpoint.read_config(folder / "config.json", name)
-    metadata = checkpoint.model_metadata(config) | checkpoint.tokenizer_metadata(folder, config["vocab_size"])
+    weights = checkpoint.weight_files([path.name for path in folder.iterdir()])
+    files = {tensor: folder / file for file in weights for tensor in _open(folder / file).keys()}  # noqa: SIM118
+    metadata = checkpoint.model_metadata(config, has_head=HEAD_PROJECTION in files)
+    metadata |= checkpoint.tokenizer_metadata(folder, config["vocab_size"])
     metadata |= {
         "general.name": name,
         "general.file_type": int(gguf.LlamaFileType.MOSTLY_Q8_0),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         FORMAT_VERSION_KEY: FORMAT_VERSION,
     }
-    weights = folder / checkpoint.WEIGHTS_FILE
-    jobs = [
-        _Job(f"{ours}.weight", f"{theirs}.weight", tuple(_source(weights, f"{theirs}.weight").get_shape()))
-        for ours, theirs in _tensor_names(config)
-    ]
-    head_size = int(metadata["llama.attention.key_length"])
+    jobs = []
+    for recipe in recipes(config, files):
+        shard = files[recipe.source]
+        jobs.append(_Job(recipe, shard, tuple(_open(shard).get_slice(recipe.source).get_shape())))
     total, done = sum(job.nbytes for job in jobs), 0
     require_space(path.parent, total)
 
-    with closing(gguf.GGUFWriter(path, "llama")) as writer:
+    with closing(gguf.GGUFWriter(path, checkpoint.architecture_of(config))) as writer:
         for key, value in metadata.items():
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)
         for job in jobs:
             raw_type = gguf.GGMLQuantizationType(job.type.id)
-            writer.add_tensor_info(job.name, job.shape, np.dtype(np.float32), job.nbytes, raw_type)
+            writer.add_tensor_info(job.recipe.name, job.shape, np.dtype(np.float32), job.nbytes, raw_type)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for job in jobs:
-            writer.write_tensor_data(_quantise(job, _source(weights, job.source_name), head_size))
+            writer.write_tensor_data(job.recipe.row_order(_quantise(job)))
             done += job.nbytes
             reporter.progress(f"Converting {name}", done, total)
     with path.open("r+b") as file:
         os.fsync(file.fileno())
 
 
-def _tensor_names(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    yield "token_embd", "model.embed_tokens"
-    for layer in range(config["num_hidden_layers"]):
-        for ours, theirs in _BLOCK_TENSORS.items():
-            yield f"blk.{layer}.{ours}", f"model.layers.{layer}.{theirs}"
-    yield "output_norm", "model.norm"
-    if not config.get("tie_word_embeddings"):
-        yield "output", "lm_head"
-
-
-def _source(path: Path, name: str) -> Any:
-    """A slice that reads only the rows asked for. Mapping anew for each keeps one tensor resident."""
+def _open(path: Path) -> Any:
+    """Mapping the file anew for each tensor keeps only that one resident."""
     import ml_dtypes  # noqa: F401 - teaches NumPy the bfloat16 that safetensors asks it for
     from safetensors import safe_open
 
-    file: Any = safe_open(path, "numpy")
-    return file.get_slice(name)
+    return safe_open(path, "numpy")
 
 
-def _quantise(job: _Job, source: Any, head_size: int) -> np.ndarray:
+def _quantise(job: _Job) -> np.ndarray:
     import gguf
 
+    source, change = _open(job.file).get_slice(job.recipe.source), job.recipe.within_rows
     if job.type == F32:
-        return np.asarray(source[:], np.float32)
+        return change(np.asarray(source[:], np.float32).reshape(job.shape))
     rows, width = job.shape
     packed = np.empty((rows, job.type.row_bytes(width)), np.uint8)
     step = max(1, _WEIGHTS_AT_ONCE // width)
     for start in range(0, rows, step):
-        floats = source[start : min(start + step, rows)].astype(np.float32)
+        floats = np.ascontiguousarray(change(source[start : min(start + step, rows)].astype(np.float32)))
         blocks = gguf.quantize(floats, gguf.GGMLQuantizationType(job.type.id))
         packed[start : start + step] = blocks.view(np.uint8)
-    if job.name.endswith(("attn_q.weight", "attn_k.weight")):
-        # transformers rotates row i of a head with row i + half; GGUF's llama rotates neighbours.
-        packed = packed.reshape(-1, 2, head_size // 2, packed.shape[1]).swapaxes(1, 2).reshape(rows, -1)
     return packed

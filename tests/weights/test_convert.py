@@ -109,6 +109,14 @@ def test_another_family_is_refused_before_its_weights_are_fetched(files, hub, tm
         ("model.safetensors", b"junk", "cannot convert"),
         ("tokenizer.json", b"{", r"cannot read .*tokenizer\.json"),
         ("config.json", b'{"model_type": "llama"}', "lacks 'num_attention_heads'"),
+        ("config.json", b'{"text_config": 3}', r"cannot read .*config\.json"),
+        (
+            "config.json",
+            b'{"text_config": {"rope_parameters": {"rope_type": "yarn"}}}',
+            "rope_type is 'yarn'",
+        ),
+        ("config.json", b'{"model_type": "qwen3_5_moe"}', "model_type is 'qwen3_5_moe'"),
+        ("config.json", json.dumps(CONFIG | {"model_type": "qwen3"}).encode(), r"lacks .*self_attn\.q_norm"),
         ("tokenizer.json", b'{"pre_tokenizer": {"type": "Metaspace"}}', r"\(Metaspace\) is not supported"),
     ],
 )

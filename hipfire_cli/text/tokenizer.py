@@ -24,7 +24,7 @@ class Tokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         if vocabulary.pre_tokenizer not in PRE_TOKENIZERS:
             raise ModelError(
-                f"the pre-tokenizer {vocabulary.pre_tokenizer!r} is not supported, "
+                f"the pre-tokenizer {vocabulary.pre_tokenizer[:40]!r} is not supported, "
                 f"only {', '.join(PRE_TOKENIZERS)}"
             )
         tokens, merges = vocabulary.tokens, vocabulary.merges

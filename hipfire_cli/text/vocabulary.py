@@ -57,7 +57,7 @@ class Vocabulary:
     def from_metadata(cls, metadata: MetadataSource) -> "Vocabulary":
         model = metadata.string("tokenizer.ggml.model")
         if model != "gpt2":
-            raise ModelError(f"the tokenizer {model!r} is not supported, only byte-level BPE ('gpt2')")
+            raise ModelError(f"the tokenizer {model[:40]!r} is not supported, only byte-level BPE ('gpt2')")
         tokens = metadata.strings("tokenizer.ggml.tokens")
         bos_key, add_bos_key = "tokenizer.ggml.bos_token_id", "tokenizer.ggml.add_bos_token"
         eos_keys = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]

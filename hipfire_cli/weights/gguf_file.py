@@ -12,6 +12,8 @@ from hipfire_cli.weights.tensor import Tensor
 __all__ = ["GgufModel", "Metadata", "Tensor", "open_gguf", "shard_paths"]
 
 _SHARD_NAME = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})\.gguf")
+_BLOCK = re.compile(r"blk\.(\d{1,9})\.")
+_LONGEST_ARCHITECTURE = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +44,7 @@ def open_gguf(path: Path | str) -> GgufModel:
         shards = [(metadata, tensors) if other == path else _read_shard(other) for other in paths]
         path, metadata, tensors = paths[0], shards[0][0], _join(shards)
     architecture = metadata.string("general.architecture")
-    if not architecture.isprintable():
+    if not architecture.isprintable() or len(architecture) > _LONGEST_ARCHITECTURE:
         raise ModelError(f"{path} is damaged: its architecture is {architecture[:40]!r}")
     return GgufModel(path, architecture, metadata, tensors)
 
@@ -68,7 +70,8 @@ def _join(shards: list[tuple[Metadata, dict[str, Tensor]]]) -> dict[str, Tensor]
     joined: dict[str, Tensor] = {}
     for number, (metadata, tensors) in enumerate(shards):
         found = tuple(metadata.integer(f"split.{key}", -1) for key in ("no", "count", "tensors.count"))
-        if found != (number, len(shards), total) or not joined.keys().isdisjoint(tensors):
+        fits = found == (number, len(shards), total) and joined.keys().isdisjoint(tensors)
+        if not fits or (number and _contradicts(first, metadata, tensors)):
             raise ModelError(
                 f"{metadata.path} is not shard {number + 1} of this model: it comes from another model "
                 "or another upload. Download the shards again"
@@ -80,3 +83,21 @@ def _join(shards: list[tuple[Metadata, dict[str, Tensor]]]) -> dict[str, Tensor]
             "one comes from another upload. Download the shards again"
         )
     return joined
+
+
+def _contradicts(first: Metadata, metadata: Metadata, tensors: dict[str, Tensor]) -> bool:
+    """Whether a later shard names another model, or holds a layer that this one cannot have.
+
+    Most have no keys but their number. The loader then checks each tensor's shape, and names its shard.
+    """
+    architecture = first.string("general.architecture")
+    identity = ("general.architecture", "general.name", "general.uuid", f"{architecture}.embedding_length")
+    if any(
+        str(first.value(key)) != str(metadata.value(key))
+        for key in identity
+        if key in first and key in metadata
+    ):
+        return True
+    layers = [int(match[1]) for name in tensors if (match := _BLOCK.match(name))]
+    # A head's layer may come after those that are counted.
+    return any(layer > first.integer(f"{architecture}.block_count", layer) for layer in layers)

@@ -31,6 +31,18 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 _SWITCHES = ("raw", "ignore_eos", "fixed_depth", "reuse_prefix")
 
 
+class OptionError(UsageError):
+    """Its arguments are the option's name and the complaint, for callers that spell names another way."""
+
+    def __init__(self, name: str, complaint: str) -> None:
+        super().__init__(name, complaint)
+        self.name, self.complaint = name, complaint
+
+    def __str__(self) -> str:
+        hint = " To set the number of threads, use --threads." if self.name == "temperature" else ""
+        return f"--{self.name.replace('_', '-')} {self.complaint}.{hint}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """The flags of `hipfire run`, in snake case. None leaves a value to the environment or the model."""
@@ -78,14 +90,14 @@ def _stop_strings(stop: object) -> tuple[str, ...]:
     for string in strings:
         _check_type("stop", string, str, optional=False)
     if "" in strings:
-        raise UsageError("--stop cannot be empty.")
+        raise OptionError("stop", "cannot be empty")
     return strings
 
 
 def _check_type(name: str, value: object, kind: type, *, optional: bool) -> None:
     if not (isinstance(value, kind) or (optional and value is None)):
         noun = "text" if kind is str else "true or false"
-        raise UsageError(f"--{name.replace('_', '-')} must be {noun}, not {value!r:.80}.")
+        raise OptionError(name, f"must be {noun}, not {value!r:.80}")
 
 
 def check_range(name: str, value: object, kind: type, low: float, high: float = math.inf) -> None:
@@ -95,13 +107,12 @@ def check_range(name: str, value: object, kind: type, low: float, high: float = 
         return
     noun = "a whole number" if kind is int else "a number"
     bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-    hint = " To set the number of threads, use --threads." if name == "temperature" else ""
-    raise UsageError(f"--{name.replace('_', '-')} must be {noun} {bounds}, not {value!r:.80}.{hint}")
+    raise OptionError(name, f"must be {noun} {bounds}, not {value!r:.80}")
 
 
 def check_spec(spec: str | None) -> None:
     if spec is not None and spec not in get_args(Spec):
-        raise UsageError(f"--spec must be one of {', '.join(get_args(Spec))}, not {spec!r}.")
+        raise OptionError("spec", f"must be one of {', '.join(get_args(Spec))}, not {spec!r:.80}")
 
 
 def with_defaults(options: Options, recommended: Mapping[str, float]) -> Options:

@@ -1,6 +1,6 @@
 """The parts of a loaded model, and how a prompt and its options become a request to them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from hipfire_cli.architectures.model import Model
@@ -17,6 +17,7 @@ from hipfire_cli.text.chat_template import FALLBACK_NOTE, ChatTemplate
 from hipfire_cli.text.messages import Message, checked_messages
 from hipfire_cli.text.reply import OPEN_REASONING, opens_reasoning
 from hipfire_cli.text.tokenizer import Tokenizer
+from hipfire_cli.text.tool_prompts import Tool, spelt_out
 from hipfire_cli.weights.cards import file_sampling
 from hipfire_cli.weights.resolve import Reporter, Resolved
 
@@ -82,8 +83,11 @@ class Runtime:
             self.backend.close()
 
     def request(self, prompt: str | Sequence[Message], options: Options) -> Request:
-        text = self._render(prompt, options)
-        ids = self.tokenizer.encode(text)
+        return self.prepare(self.render(prompt, options), options)
+
+    def prepare(self, text: str, options: Options, ids: list[int] | None = None) -> Request:
+        """`text` has been through the template. Like `render`, this never touches the device."""
+        ids = self.tokenizer.encode(text) if ids is None else ids
         if not ids:
             raise UsageError("The prompt is empty.")
         self.check_fit(len(ids))
@@ -101,7 +105,13 @@ class Runtime:
                 "reply included. Shorten the prompt, or raise -c."
             )
 
-    def _render(self, prompt: str | Sequence[Message], options: Options) -> str:
+    def render(
+        self,
+        prompt: str | Sequence[Message],
+        options: Options,
+        tools: Sequence[Tool] = (),
+        variables: Mapping[str, object] | None = None,
+    ) -> str:
         if options.raw:
             if not isinstance(prompt, str):
                 raise UsageError("A raw prompt must be text, not messages.")
@@ -113,8 +123,15 @@ class Runtime:
             messages.insert(0, {"role": "system", "content": options.system})
         if self.template.is_fallback:
             self._note_once(FALLBACK_NOTE)
+        if not self.template.takes_tools and (tools or any("tool_calls" in message for message in messages)):
+            self._note_once("This model's chat template knows no tools, so they are described in plain text.")
+            messages = spelt_out(messages, tools)
         return self.template.render(
-            messages, enable_thinking=options.think, reasoning_effort=options.reasoning_effort
+            messages,
+            enable_thinking=options.think,
+            reasoning_effort=options.reasoning_effort,
+            tools=tools or None,
+            others=variables,
         )
 
     def _fill(self, options: Options, *, thinking: bool) -> Options:

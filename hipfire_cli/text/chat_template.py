@@ -1,5 +1,6 @@
 """Turn messages into the prompt that a model was trained to continue."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from hipfire_cli.errors import ModelError, UsageError
@@ -27,6 +28,8 @@ class ChatTemplate:
     def __init__(self, source: str | None, bos_token: str = "", eos_token: str = "") -> None:
         self.is_fallback = not source
         self.source = source or _CHATML
+        self.takes_tools = bool(re.search(r"\btools\b", self.source))
+        self.writes_xml_calls = "<function=" in self.source
         self._special_tokens = {"bos_token": bos_token, "eos_token": eos_token}
 
     @classmethod
@@ -44,12 +47,17 @@ class ChatTemplate:
         reasoning_effort: str | None = None,
         tools: Sequence[Mapping[str, object]] | None = None,
         add_generation_prompt: bool = True,
+        others: Mapping[str, object] | None = None,
     ) -> str:
-        """An option left at None stays undefined, so the template's own default applies."""
+        """An option left at None stays undefined, so the template's own default applies.
+
+        `others` are further variables, which cannot stand in for those named here.
+        """
         from hipfire_cli.text import sandbox
 
         options = {"enable_thinking": enable_thinking, "reasoning_effort": reasoning_effort}
         variables = {
+            **{name: value for name, value in (others or {}).items() if name not in options},
             "messages": messages,
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,

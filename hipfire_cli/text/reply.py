@@ -10,7 +10,7 @@ from hipfire_cli.text.tokenizer import Tokenizer
 
 Kind = Literal["reasoning", "answer"]
 
-OPEN_REASONING, _CLOSE = "<think>", "</think>"
+OPEN_REASONING, CLOSE_REASONING = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
@@ -98,9 +98,9 @@ class ReplyStream:
 
     def _read_reasoning(self, final: bool) -> None:
         self._skip_breaks_after_tag()
-        text, closed, rest = self._held.partition(_CLOSE)
+        text, closed, rest = self._held.partition(CLOSE_REASONING)
         if not (closed or final):
-            text = text[: _unfinished_at(text, [_CLOSE])]
+            text = text[: unfinished_at(text, [CLOSE_REASONING])]
         self._release("reasoning", len(text.rstrip("\n")))
         if closed:
             self._enter("answer", rest)
@@ -110,7 +110,7 @@ class ReplyStream:
         end = _first_stop(self._held, self._stop)
         self.stopped = end is not None
         if end is None:
-            end = len(self._held) if final else _unfinished_at(self._held, self._stop)
+            end = len(self._held) if final else unfinished_at(self._held, self._stop)
         self._release("answer", end)
 
     def _enter(self, section: Kind, text: str) -> None:
@@ -133,7 +133,7 @@ def _first_stop(text: str, stops: Sequence[str]) -> int | None:
     return min(found)[1] if found else None
 
 
-def _unfinished_at(text: str, markers: Sequence[str]) -> int:
+def unfinished_at(text: str, markers: Sequence[str]) -> int:
     """Where the longest tail starts that more text could turn into a marker."""
     longest = max(map(len, markers), default=0)
     for start in range(max(0, len(text) - longest + 1), len(text)):

@@ -3,16 +3,21 @@
 import numpy as np
 
 from hipfire_cli.text.tokenizer import Tokenizer
+from hipfire_cli.text.vocabulary import TokenKind
 from hipfire_cli.weights.gguf_file import open_gguf
 from tests.support import gguf_edit
+from tests.support.random_metadata import SPECIALS
 from tests.support.random_models import write_llama
 
 
 def write_scripted_model(path, script: str):
     """After any token of `script` comes the next, and after any other, its first. None may repeat."""
     blank = write_llama(path.with_suffix(".blank"), layers=1)
+    return _scripted(blank, path, Tokenizer.from_metadata(open_gguf(blank).metadata).encode(script))
+
+
+def _scripted(blank, path, ids):
     model = open_gguf(blank)
-    ids = Tokenizer.from_metadata(model.metadata).encode(script)
     assert len(set(ids)) == len(ids)
 
     # With the block silenced, a token's embedding goes straight to the output matrix.
@@ -31,3 +36,22 @@ def write_scripted_model(path, script: str):
         "blk.0.ffn_down.weight": np.zeros_like,
     }
     return gguf_edit.rewrite(blank, path, tensors=changes)
+
+
+def write_phrase_model(path, phrases, template=None):
+    """As `write_scripted_model`, with a token for each phrase, and the end of the turn after the last."""
+    blank = write_llama(path.with_suffix(".blank"), layers=1)
+    metadata = open_gguf(blank).metadata
+    vocabulary = Tokenizer.from_metadata(metadata).vocabulary
+    tokens, kinds = list(vocabulary.tokens), [int(kind) for kind in vocabulary.kinds]
+    # They replace the last ordinary words, whose merges go too.
+    new = [phrase for phrase in phrases if phrase not in SPECIALS]
+    replaced = slice(-len(SPECIALS) - len(new), -len(SPECIALS))
+    tokens[replaced], kinds[replaced] = new, [int(TokenKind.USER_DEFINED)] * len(new)
+    changes = {
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": kinds,
+        "tokenizer.ggml.merges": list(vocabulary.merges[: -len(new)]),
+    } | ({"tokenizer.chat_template": template} if template else {})
+    worded = gguf_edit.rewrite(blank, path.with_suffix(".worded"), changes)
+    return _scripted(worded, path, [tokens.index(phrase) for phrase in [*phrases, "<|im_end|>"]])

@@ -1,0 +1,151 @@
+"""The queue between the HTTP thread and the one thread that runs the model."""
+
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from hipfire_cli.engine import Engine, Generation, Options, Piece, Result
+from hipfire_cli.engine.runtime import Request, Runtime
+from hipfire_cli.errors import DeviceError, HipfireError
+from hipfire_cli.server.errors import ApiError
+
+Event = Piece | Result | ApiError
+
+_SIGNAL_CHECK_S = 1.0  # A signal that reached another thread does not end a wait.
+
+
+@dataclass(eq=False)
+class Job:
+    """`emit` is called on the worker's thread with each piece, and last with a result or an error."""
+
+    request: Request
+    emit: Callable[[Event], None]
+    cancelled: bool = False
+
+
+class _Cancelled(Exception):
+    """Unwinds a generation that nobody is waiting for."""
+
+
+class Worker:
+    """Requests run in the order of their arrival. `most_waiting` do so besides the one that is running."""
+
+    def __init__(self, most_waiting: int, log: Callable[[str], None]) -> None:
+        self._most_waiting, self._log = most_waiting, log
+        self._runtime: Runtime | None = None
+        self._admitted = 0
+        self._waiting: deque[Job] = deque()
+        self._running: Job | None = None
+        self._stopped = False
+        self._changed = threading.Condition()
+
+    @property
+    def runtime(self) -> Runtime:
+        """Other threads may use it to prepare requests, but never to run them."""
+        if self._stopped:
+            raise _shutting_down()
+        if not self._runtime:
+            raise ApiError(503, "model_loading", "The model is still loading.")
+        return self._runtime
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        """A request holds one from before it is parsed until it is answered. For the HTTP thread alone."""
+        if self._admitted > self._most_waiting:
+            message = f"The queue of {self._most_waiting} requests is full. Try again, or raise --queue."
+            raise ApiError(429, "queue_full", message)
+        self._admitted += 1
+        try:
+            yield
+        finally:
+            self._admitted -= 1
+
+    @contextmanager
+    def queued(self, job: Job) -> Iterator[None]:
+        """Leaving the block cancels whatever is left of the job."""
+        with self._changed:
+            if self._stopped:
+                raise _shutting_down()
+            self._waiting.append(job)
+            self._changed.notify()
+        try:
+            yield
+        finally:
+            with self._changed:
+                job.cancelled = True
+                if job in self._waiting:
+                    self._waiting.remove(job)
+
+    def start(self, engine: Engine) -> None:
+        """From now on requests are admitted."""
+        engine.generate(".", Options(raw=True, max_tokens=1, reuse_prefix=True)).result()  # Warms up.
+        runtime = engine._runtime
+        runtime.reporter = replace(runtime.reporter, progress=self._check_wanted)
+        self._runtime = runtime
+
+    def run(self) -> None:
+        """Until `stop`, an interrupt, or a failure of the device, from which there is no way back."""
+        runtime = self.runtime
+        while job := self._next():
+            self._answer(runtime, job)
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopped = True
+            for job in filter(None, [self._running, *self._waiting]):
+                job.cancelled = True
+                job.emit(_shutting_down())
+            self._running = None
+            self._waiting.clear()
+            self._changed.notify()
+
+    def _next(self) -> Job | None:
+        with self._changed:
+            self._running = None
+            while not (self._waiting or self._stopped):
+                self._changed.wait(_SIGNAL_CHECK_S)
+            self._running = None if self._stopped else self._waiting.popleft()
+            return self._running
+
+    def _check_wanted(self, *_: object) -> None:
+        """After each chunk of a prompt and each window of a reply."""
+        if not self._running or self._running.cancelled:
+            raise _Cancelled
+
+    def _answer(self, runtime: Runtime, job: Job) -> None:
+        try:
+            generation = Generation(runtime, job.request, self._check_wanted)
+            for piece in generation:
+                job.emit(piece)
+            result = generation.result()
+        except _Cancelled:
+            self._log(f"cancelled | prompt {len(job.request.ids)}")
+        except Exception as error:
+            known = isinstance(error, HipfireError)
+            message = str(error) if known else f"{error!r}. This is a bug in hipfire."
+            job.emit(ApiError(500, getattr(error, "code", "internal_error"), message))
+            if isinstance(error, DeviceError):
+                raise
+            self._log(f"failed | {traceback.format_exc() if runtime.settings.debug else message}")
+        else:
+            job.emit(result)
+            self._log(_statistics(result))
+
+
+def _shutting_down() -> ApiError:
+    return ApiError(503, "shutting_down", "The server is shutting down.")
+
+
+def _statistics(result: Result) -> str:
+    timings, speculation = result.timings, result.speculation
+    parts = [
+        result.finish_reason,
+        f"prompt {result.prompt_tokens}, {result.cached_tokens} cached, at {timings.prefill_tok_s:.0f} tok/s",
+        f"{len(result.token_ids)} tokens at {timings.decode_tok_s:.1f} tok/s",
+    ]
+    if speculation.drafted:
+        parts.append(f"{speculation.mode} kept {speculation.accepted} of {speculation.drafted} drafts")
+    return " | ".join(parts)

@@ -51,17 +51,17 @@ def run_batch(
 def _parse(line: str) -> dict[str, Any]:
     try:
         request = json.loads(line.rstrip())
-        json.dumps(request, allow_nan=False)
+        if not isinstance(request, dict):
+            raise UsageError(f"The line is not a JSON object. {_EXAMPLE}")
+        json.dumps(request.get("id"), allow_nan=False)
     except json.JSONDecodeError as error:
         check_decoded(line)
         fault = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         raise UsageError(f"The line is not JSON: {fault}. {_EXAMPLE}") from None
     except ValueError:
-        raise UsageError("The line holds NaN, or a number that is too large.") from None
+        raise UsageError("The line's id is NaN, or one of its numbers is too large.") from None
     except RecursionError:
         raise UsageError("The line is nested too deeply.") from None
-    if not isinstance(request, dict):
-        raise UsageError(f"The line is not a JSON object. {_EXAMPLE}")
     return request
 
 

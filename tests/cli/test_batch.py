@@ -26,7 +26,7 @@ def batch(hipfire):
 
 def test_a_line_gives_what_run_gives_and_overrides_only_its_own_flags(hipfire, batch):
     as_messages = {"messages": [{"role": "user", "content": GOOD["prompt"]}], "seed": None}
-    outcome, results = batch(lines(GOOD | {"max_tokens": 2, "temp": 0.5}, GOOD) + "\n" + lines(as_messages))
+    outcome, results = batch(lines(GOOD | {"max_tokens": 2.0, "temp": 0.5}, GOOD) + "\n" + lines(as_messages))
     alone = hipfire("run", GOOD["prompt"], *FLAGS, "--json").json
     assert outcome.status == 0 and "3 answered | 0 failed" in outcome.err
     assert [(result["id"], result["line"]) for result in results] == [("good", 1), ("good", 2), (None, 4)]
@@ -65,6 +65,7 @@ def test_each_bad_line_gets_its_error_and_the_rest_go_on(batch):
         (b'{"id": 7, "prompt": "a", "reuse_prefix": true}', 7, "not a setting"),
         (b'{"id": 7, "prompt": "a", "model": "other"}', 7, "Use --model"),
         (b'{"id": 7, "prompt": "a", "top_k": "3"}', 7, "whole number"),
+        (b'{"id": 7, "prompt": "a", "top_p": NaN}', 7, "from 0 to 1"),
         (b'{"id": 7, "prompt": "a", "think": "no"}', 7, "think"),
         (b'{"id": 7, "prompt": "a", "stop": 3}', 7, "stop"),
         (b'{"id": 7, "prompt": "a", "spec": "model"}', 7, "needs a draft model"),

@@ -1,51 +1,23 @@
-"""`hipfire completion`. A shell's script only passes the words typed so far to `hipfire _complete`."""
+"""`hipfire completion`: what each command can be given, read from the commands themselves."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Context
 
-# In each script, file names are offered when hipfire offers nothing.
-_SCRIPTS = {
-    "bash": r"""
-_hipfire() {
-    local words candidate typed=${COMP_LINE:0:COMP_POINT}
-    # COMP_WORDS would split a word at : and =, and bash replaces only the last part, which is $2.
-    read -a words <<< "$typed"
-    [[ $typed == *[[:space:]] ]] && words+=("")
-    local word=${words[${#words[@]}-1]}
-    COMPREPLY=()
-    while IFS=$'\t' read -r candidate _; do
-        COMPREPLY+=("${candidate:${#word}-${#2}}")
-    done < <("${1/#\~/$HOME}" _complete -- "${words[@]:1}" 2>/dev/null)
-}
-complete -o default -F _hipfire hipfire
-""",
-    "zsh": r"""
-#compdef hipfire
-_hipfire() {
-    local -a candidates=(${(f)"$(${~words[1]} _complete -- "${(@Q)words[2,CURRENT]}" 2>/dev/null)"})
-    candidates=("${(@)candidates//:/\\:}")
-    candidates=("${(@)candidates/$'\t'/:}")
-    _describe hipfire candidates || { compset -P '--*='; _files }
-}
-if [[ $funcstack[1] == _hipfire ]]; then _hipfire; else compdef _hipfire hipfire; fi
-""",
-    "fish": r"""
-function __hipfire_complete
-    set -l words (commandline -opc) (commandline -ct)
-    $words[1] _complete -- $words[2..] 2>/dev/null
-    or __fish_complete_path (commandline -ct | string replace -r -- '^--[^=]*=' '')
-end
-complete -c hipfire -f -a '(__hipfire_complete)'
-""",
-}
+from hipfire_cli.cli.completion_scripts import SCRIPTS, Command, Flag, Values
+
 _TAKE_A_MODEL = ("model", "models", "draft")
-_SUGGESTIONS = {"device": ("auto", "hip", "cuda", "cpu"), "reasoning_effort": ("xhigh", "medium", "low")}
+_SUGGESTIONS = {"device": "auto hip cuda cpu", "reasoning_effort": "xhigh medium low"}
+_STORED_MODELS = "$(hipfire list 2>/dev/null | sed '1d; s/ .*//')"
+_HELP = Flag(("--help",), "Show the flags and examples.", None)
 
 
-def completion(shell: Annotated[Literal["bash", "zsh", "fish"], Argument(help="The shell.")]) -> None:
+def completion(
+    context: Context, shell: Annotated[Literal["bash", "zsh", "fish"], Argument(help="The shell.")]
+) -> None:
     """Print the script that makes a shell complete commands, flags and model names.
+
+    Save it where the shell looks, and again after an upgrade.
 
     Examples:
         eval "$(hipfire completion bash)"
@@ -53,52 +25,26 @@ def completion(shell: Annotated[Literal["bash", "zsh", "fish"], Argument(help="T
         hipfire completion zsh > ~/.zfunc/_hipfire
         hipfire completion fish > ~/.config/fish/completions/hipfire.fish
     """
-    print(_SCRIPTS[shell].strip())
-
-
-def complete(context: Context, words: list[str]) -> None:
-    """Print what the last word could become, each with a tab and its help. Exit 1 if there is nothing."""
-    *before, word = words
     root: Any = context.find_root().command
-    offered: Mapping[str, str]
-    if not before:
-        commands = {name: command.help for name, command in root.commands.items() if not command.hidden}
-        offered = _flags(root) if word.startswith("-") else commands
-    else:
-        command = root.commands.get(before[0])
-        offered = _offer(command, before[-1], word) if command else {}
-    matches = [name for name in offered if name.startswith(word)]
-    for name in matches:
-        print(name, *(offered[name] or "").splitlines()[:1], sep="\t")
-    context.exit(0 if matches else 1)
+    print(SCRIPTS[shell](_described(root), [*map(_described, root.commands.values())]))
 
 
-def _offer(command: Any, previous: str, word: str) -> Mapping[str, str]:
-    options = [parameter for parameter in command.params if parameter.param_type_name == "option"]
-    valued = {flag: option for option in options if not option.is_flag for flag in option.opts}
-    if previous in valued:
-        return _values(valued[previous])
-    flag, equals, _ = word.partition("=")
-    if equals and flag in valued:
-        return {f"{flag}={value}": text for value, text in _values(valued[flag]).items()}
-    arguments = [parameter for parameter in command.params if parameter not in options]
-    values = _values(arguments[0]) if arguments and not word.startswith("-") else {}
-    return values or _flags(command)
+def _described(command: Any) -> Command:
+    flags, argument = [], Values()
+    for parameter in command.params:
+        if parameter.param_type_name == "argument":
+            argument = Values(_STORED_MODELS) if command.name == "rm" else _values(command, parameter)
+        else:
+            values = None if parameter.is_flag else _values(command, parameter)
+            flags.append(Flag((*parameter.opts, *parameter.secondary_opts), parameter.help or "", values))
+    return Command(command.name, (command.help or "").partition("\n")[0], [*flags, _HELP], argument)
 
 
-def _flags(command: Any) -> dict[str, str]:
-    return {
-        flag: parameter.help
-        for parameter in command.params
-        for flag in (*parameter.opts, *parameter.secondary_opts)
-        if flag.startswith("--")
-    } | {"--help": "Show the flags and examples."}
+def _values(command: Any, parameter: Any) -> Values:
+    from hipfire_cli.weights.cards import cards
 
-
-def _values(parameter: Any) -> dict[str, str]:
     if parameter.name in _TAKE_A_MODEL:
-        from hipfire_cli.weights.cards import cards
-
-        return {name: card.description for name, card in cards().items()}
-    choices = [item.value for item in parameter.shell_complete(None, "")]
-    return dict.fromkeys(_SUGGESTIONS.get(parameter.name, choices), "")
+        return Values(" ".join(cards()), files=command.name != "pull")
+    choices = " ".join(item.value for item in parameter.shell_complete(None, ""))
+    takes_path = "pathlib.Path" in repr(command.callback.__annotations__[parameter.name])
+    return Values(_SUGGESTIONS.get(parameter.name, choices), files=takes_path)

@@ -52,7 +52,6 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 for name, command in _COMMANDS.items():
     app.command(name, cls=CommandWithExamples)(expanded(command))
-app.command("_complete", hidden=True)(completion.complete)
 
 
 def _print_version(asked: bool) -> None:

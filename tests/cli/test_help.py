@@ -4,16 +4,13 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
 
 import pytest
 import typer
 
 from hipfire_cli.cli.main import app
 
-COMMANDS = {
-    name: command for name, command in typer.main.get_command(app).commands.items() if not command.hidden
-}
+COMMANDS = typer.main.get_command(app).commands
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -31,44 +28,44 @@ def test_help_ends_with_unbroken_examples_that_parse(hipfire, monkeypatch, name)
         COMMANDS[command].make_context(command, arguments).close()
 
 
-@pytest.mark.parametrize(
-    ("typed", "offered"),
-    [
-        ("ca", ["calibrate"]),
-        ("_", []),
-        ("--v", ["--version"]),
-        ("run --no-", ["--no-stdin", "--no-think"]),
-        ("run --spec m", ["mtp", "model"]),
-        ("run --device=c", ["--device=cuda", "--device=cpu"]),
-        ("bench -m smollm2:1", ["smollm2:1.7b", "smollm2:135m"]),
-        ("run -m flash-next --draft smollm2:3", ["smollm2:360m"]),
-        ("completion ", ["bash", "zsh", "fish"]),
-        ("run -f ", []),
-        ("nonsense -", []),
-    ],
-)
-def test_what_is_offered(hipfire, typed, offered):
-    outcome = hipfire("_complete", "--", *typed.split(" "))
-    assert [line.split("\t")[0] for line in outcome.out.splitlines()] == offered
-    assert (outcome.status, outcome.err) == (int(not offered), "")
+OFFERS = {
+    "ca": "calibrate",
+    "--v": "--version",
+    "run --no-t": "--no-think",
+    "run --spec mt": "mtp",
+    "chat --device=cp": "cpu",
+    "bench -m smollm2:3": "360m",
+    "run -m flash-next --draft smollm2:13": "135m",
+    "completion z": "zsh",
+    "rm sto": "stored",
+}
+# Each prints what the shell offers for $LINE. zsh completes only inside its line editor.
+PROBES = {
+    "bash": 'source $SCRIPT; COMP_LINE=$LINE COMP_POINT=${#LINE}; _hipfire; echo "${COMPREPLY[@]}"',
+    "fish": "source $SCRIPT; complete -C $LINE | cut -f 1",
+    "zsh": r"""
+        zmodload zsh/zpty; zpty inner zsh -fi
+        zpty -w inner 'autoload compinit; compinit -u -d $HOME/dump; source $SCRIPT'
+        zpty -w inner 'show() { print -r -- $BUFFER > $HOME/line; exit }; zle -N show; bindkey "^G" show'
+        zpty -w -n inner $LINE$'\t\a'; zpty -r inner > /dev/null; print -r -- ${${=$(<$HOME/line)}[-1]}""",
+}
 
 
-@pytest.mark.parametrize(
-    ("shell", "probe", "expected"),
-    [
-        ("bash", 'COMP_LINE=$LINE COMP_POINT=${#LINE}; _hipfire hipfire 3; echo "$COMPREPLY"', "360m\n"),
-        ("zsh", "words=(${=LINE}) CURRENT=4; _describe() { print -r ${(P)2} }; _hipfire", "smollm2\\:360m:"),
-        ("fish", "complete -C $LINE", "smollm2:360m\t"),
-    ],
-    ids=["bash", "zsh", "fish"],
-)
-def test_a_shell_completes_a_name_past_its_colon(hipfire, tmp_path, shell, probe, expected):
+@pytest.mark.parametrize("shell", PROBES)
+def test_a_shell_completes(hipfire, tmp_path, shell):
     if not shutil.which(shell):
         pytest.skip(f"needs {shell}")
-    (tmp_path / "hipfire").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m hipfire_cli "$@"\n')
+    (tmp_path / "script").write_text(hipfire("completion", shell).out)
+    (tmp_path / "hipfire").write_text("#!/bin/sh\necho NAME SIZE; echo stored 1 GB\n")
     (tmp_path / "hipfire").chmod(0o700)
-    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "HOME": str(tmp_path)}
-    variables["LINE"] = "hipfire run -m smollm2:3"
-    script = hipfire("completion", shell).out + probe
-    done = subprocess.run([shell, "-c", script], env=os.environ | variables, capture_output=True, text=True)
-    assert done.stdout.startswith(expected)
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    for typed, offer in OFFERS.items():
+        variables = {
+            "PATH": path,
+            "HOME": tmp_path,
+            "SCRIPT": tmp_path / "script",
+            "LINE": f"hipfire {typed}",
+        }
+        done = subprocess.run([shell, "-c", PROBES[shell]], env=variables, capture_output=True, timeout=120)
+        (offered,) = done.stdout.decode().split()
+        assert offered.endswith(offer), typed

@@ -23,7 +23,7 @@ def print_outcomes(outcomes: Iterable[Outcome], terminal: Terminal) -> None:
     if not (answered or failures):
         terminal.warn("The batch holds no requests.")
     if cut:
-        terminal.warn(f'{cut} of the replies were cut short; their finish_reason is "length".')
+        terminal.warn(f'Replies cut short, with a finish_reason of "length": {cut} of {answered}.')
     terminal.inform(f"{answered} answered | {len(failures)} failed")
     if failures:
         raise Exit(failures[0])

@@ -17,6 +17,7 @@ COMMANDS = typer.main.get_command(app).commands
 def test_help_ends_with_unbroken_examples_that_parse(hipfire, monkeypatch, name):
     monkeypatch.setenv("COLUMNS", "40")
     examples = COMMANDS[name].examples
+    assert examples or not COMMANDS[name].params
     shown = hipfire(name, "--help").out.partition("Examples:")[2]
     assert [line.strip() for line in shown.strip().splitlines()] == examples
     for example in examples:

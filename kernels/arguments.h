@@ -9,12 +9,20 @@ typedef long long i64;
 typedef unsigned long long u64;
 
 // Name and GGUF type id. Each has a header in formats/.
-#define FORMATS(ROW) ROW(F32, 0) ROW(F16, 1) ROW(Q4_0, 2) ROW(Q8_0, 8) ROW(BF16, 30)
+// clang-format off
+#define FORMATS(ROW) \
+  ROW(F32, 0) ROW(F16, 1) ROW(BF16, 30) ROW(Q8_0, 8) ROW(Q6_K, 14) ROW(Q5_K, 13) ROW(Q5_1, 7) ROW(Q5_0, 6) \
+  ROW(Q4_K, 12) ROW(Q4_1, 3) ROW(Q4_0, 2) ROW(IQ4_NL, 20) ROW(IQ4_XS, 23) ROW(Q3_K, 11) ROW(IQ3_S, 21) \
+  ROW(IQ3_XXS, 18) ROW(Q2_K, 10) ROW(Q2_0, 42) ROW(IQ2_S, 22)
+// clang-format on
+// These are only looked up, never multiplied by.
+#define TABLE_FORMATS(ROW) ROW(F8_E4M3, 43)
 
 constexpr int WAVE = 32;
 constexpr int GROUP = 32;  // inputs per matrix step; every matrix is padded to a multiple
 constexpr int TILE = 16;   // outputs per matrix step
 constexpr int DECODE_ROWS = 8;
+constexpr int BUNDLE_GROUPS = 4;  // no product over 256-weight blocks starts or ends inside a run of these
 
 constexpr int MAX_SEGMENTS = 5;
 constexpr int MAX_SLICES = 16;  // waves that share one decode dot product
@@ -93,6 +101,16 @@ struct Residual {
   int rows;
 };
 
+// Not an op: the host calls it.
+struct RowRead {
+  const i64* rows;
+  u8* target;  // [count, row_bytes]
+  i64 start;   // of the table in the file
+  int file;
+  int row_bytes;
+  int count;
+};
+
 struct Copy {
   const u8* source;
   u8* target;
@@ -125,6 +143,7 @@ struct Expand {
   int copies;
   int stride;
   int rows;
+  float scale;
 };
 
 struct Norm {

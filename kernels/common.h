@@ -5,8 +5,10 @@
 
 #if defined(__HIP__) || defined(__CUDA__)
 #define INLINE __attribute__((device, always_inline)) inline
+#define TABLE __attribute__((device)) static const
 #else
 #define INLINE __attribute__((always_inline)) inline
+#define TABLE inline constexpr
 #endif
 #define UNROLL _Pragma("unroll")
 #define LAMBDA __attribute__((always_inline))

@@ -12,6 +12,7 @@ from hipfire_cli.architectures.network import Inputs, Network
 from hipfire_cli.backends.abi import STRUCTS, round_up
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.memory import Buffer, Shape
+from hipfire_cli.backends.rows import RowReader
 from hipfire_cli.ops.movement import copy
 from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.select import PENALTY
@@ -57,7 +58,9 @@ class FeedView:
             name: np.ndarray(shape, dtype, feed.host, offset)
             for name, (offset, shape, dtype) in fields.items()
         }
-        self._network = feed.network
+        pinned = {name: feed.pinned.view(*field) for name, field in fields.items()}
+        self._rope, ngrams = feed.network.rope, feed.network.ngrams
+        self._embedding = RowReader(feed.network.embedding, pinned["token_rows"])
         self._earlier: Sequence[int] = ()
         self._ids: Sequence[int] = ()
         self.penalty: NDArray[np.void] = self._host["penalty"]
@@ -65,7 +68,9 @@ class FeedView:
 
         @cache
         def fetch_ngrams() -> Buffer:
-            plan.meanwhile(self._read_ngrams)
+            assert ngrams
+            table = RowReader(ngrams.table, pinned["ngram_rows"])
+            plan.meanwhile(lambda: table.read(ngrams.rows(self._earlier, self._ids)))
             copy(plan, feed.pinned[ngram_start:end], ngram_rows)
             return ngram_rows
 
@@ -83,9 +88,5 @@ class FeedView:
     ) -> None:
         self._earlier, self._ids = earlier, ids
         self._host["cursor"][()] = position, replay, source_row
-        self._host["angles"][:] = self._network.rope.angles(position, len(ids))
-        self._network.embedding.read(ids, self._host["token_rows"])
-
-    def _read_ngrams(self) -> None:
-        if ngrams := self._network.ngrams:
-            ngrams.table.read(ngrams.rows(self._earlier, self._ids), self._host["ngram_rows"])
+        self._host["angles"][:] = self._rope.angles(position, len(ids))
+        self._embedding.read(ids)

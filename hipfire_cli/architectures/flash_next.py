@@ -67,7 +67,7 @@ class NgramEmbedding:
 
     def record(self, plan: Plan, inputs: Inputs, residual: Buffer) -> None:
         embedded = plan.activations("ngram embedding", len(residual), self.ngrams.width)
-        expand(plan, inputs.ngram_rows(), self.ngrams.table.type, embedded)
+        expand(plan, inputs.ngram_rows(), self.ngrams.table.type, embedded, self.ngrams.table.scale)
         projected = linear(plan, [self.ple_key, self.ple_value], embedded)
         ple_into(plan, self.layer, self.ring, inputs.cursor, projected, residual)
 

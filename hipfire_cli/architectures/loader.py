@@ -3,7 +3,8 @@
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 
-from hipfire_cli.backends.abi import FORMATS, GROUP
+from hipfire_cli.architectures.placement import Placement
+from hipfire_cli.backends.abi import FORMATS, GROUP, TABLE_FORMATS
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape
 from hipfire_cli.errors import ModelError
@@ -64,6 +65,10 @@ class Keys:
         return self.positive("attention.layer_norm_rms_epsilon")
 
 
+def _squeezed(shape: Shape) -> list[int]:
+    return [*(length for length in shape[:-1] if length != 1), shape[-1]]
+
+
 @dataclass(frozen=True)
 class Loader:
     """Tensors are named as in the file, without `prefix` and without `.weight`."""
@@ -71,6 +76,7 @@ class Loader:
     backend: Backend
     file: GgufModel
     context: int
+    placement: Placement
     eight_bit_state: bool = False
     on_upload: Callable[[int], None] = lambda _: None
     prefix: str = ""
@@ -89,22 +95,25 @@ class Loader:
     def __contains__(self, name: str) -> bool:
         return self._find(name) is not None
 
-    def tensor(self, name: str, *shapes: Shape) -> Tensor:
+    def tensor(self, name: str, *shapes: Shape, scalable: bool = False) -> Tensor:
         """It must have one of `shapes`, apart from axes of length 1. An axis of -1 may be any length."""
         tensor = self._find(name)
         if tensor is None:
             raise ModelError(f"{self.file.path}: the tensor {self.prefix}{name}.weight is missing")
-        if tensor.type.id not in FORMATS:
+        formats = FORMATS | TABLE_FORMATS if scalable else FORMATS
+        if tensor.type.id not in formats:
             raise ModelError(
                 f"{tensor.path}: the tensor {tensor.name} has the type {tensor.type.name}, which is not "
-                f"supported. Use a file with only {', '.join(FORMATS.values())}"
+                f"supported. Use a file with only {', '.join(formats.values())}"
+            )
+        if f"{name}.scale" in self and not scalable:
+            raise ModelError(
+                f"{tensor.path}: the tensor {tensor.name} has a separate scale, which is not supported"
             )
         self.taken.add(tensor.name)
         for shape in shapes:
             wanted = tuple(tensor.shape[0] if length == -1 else length for length in shape)
-            if [n for n in wanted if n != 1] == [n for n in tensor.shape if n != 1] and wanted[
-                -1
-            ] == tensor.shape[-1]:
+            if _squeezed(wanted) == _squeezed(tensor.shape):
                 return replace(tensor, shape=wanted)
         raise ModelError(
             f"{tensor.path}: the tensor {tensor.name} has the shape {list(tensor.shape)}, "
@@ -116,7 +125,10 @@ class Loader:
 
     def matrix(self, name: str, *shape: int) -> Matrix:
         tensor = self.tensor(name, shape)
-        matrix = self.backend.upload_matrix(HostMatrix.of(tensor))
+        stored = HostMatrix.of(tensor)
+        # A head is read at every draft step, so its experts never leave the device.
+        movable = name.endswith("_exps") and "nextn.enorm" not in self
+        matrix = self.placement.upload(self.prefix, stored) if movable else self.backend.upload_matrix(stored)
         self.matrices.append(matrix)
         self.on_upload(tensor.nbytes)
         return matrix
@@ -146,8 +158,13 @@ class Loader:
             return [self.matrix(name, sum(parts.values()), inputs)]
         return [self.matrix(part, outputs, inputs) for part, outputs in parts.items()]
 
-    def table(self, name: str, width: int) -> Table:
-        return Table(self.tensor(name, (-1, width)))
+    def table(self, name: str, width: int, *, scalable: bool = False) -> Table:
+        """A `scalable` one may be FP8, and have one factor for all its values."""
+        tensor = self.tensor(name, (-1, width), scalable=scalable)
+        if tensor.type.row_bytes(width) % 2:
+            raise ModelError(f"{tensor.path}: the rows of {tensor.name} must be an even number of bytes")
+        scale = f"{name}.scale"
+        return Table(tensor, self.tensor(scale, (1,)).floats().item() if scale in self else 1)
 
     def vocabulary(self, width: int) -> tuple[Table, Matrix]:
         """The embedding and the output matrix, which may be the same tensor."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hipfire_cli.architectures.loader import MAX_HEADS, MAX_WIDTH, Keys, Loader
 
@@ -15,7 +16,9 @@ class Ngrams:
         self.size = keys.size("ple.ngram_size", MAX_NGRAM, least=2)
         per_order = keys.size("ple.heads_per_ngram", MAX_HEADS)
         self.heads = per_order * (self.size - 1)
-        self.table = load.table("per_layer_token_embd", keys.size("embedding_length_per_layer_input"))
+        self.table = load.table(
+            "per_layer_token_embd", keys.size("embedding_length_per_layer_input"), scalable=True
+        )
         self.width = self.heads * self.table.width
         keys.require(self.width <= MAX_WIDTH, "embedding_length_per_layer_input", "smaller")
         self._boundary = keys.size("ple.eos_token_id", WORD, least=0)
@@ -30,7 +33,7 @@ class Ngrams:
         self._sizes, self._offsets = (np.array(x, np.uint64).reshape(by_order) for x in (sizes, offsets))
         self._multipliers = np.array([number & WORD for number in multipliers], np.uint64)[:, None]
 
-    def rows(self, earlier: Sequence[int], ids: Sequence[int]) -> list[int]:
+    def rows(self, earlier: Sequence[int], ids: Sequence[int]) -> NDArray[np.uint64]:
         """`heads` rows for each of `ids`, which follow the tokens `earlier`."""
         boundary, count = self._boundary, len(ids)
         tokens = [*[boundary] * self.size, *earlier[-self.size :], *ids]
@@ -39,5 +42,5 @@ class Ngrams:
             pairs = zip(grams[-1], tokens[-count - back : -back], strict=True)
             grams.append([boundary if later == boundary else token for later, token in pairs])
         hashes = np.bitwise_xor.accumulate(np.array(grams, np.uint64) * self._multipliers)[1:, :, None]
-        rows: list[int] = (hashes % self._sizes + self._offsets).transpose(1, 0, 2).ravel().tolist()
+        rows: NDArray[np.uint64] = (hashes % self._sizes + self._offsets).transpose(1, 0, 2).ravel()
         return rows

@@ -38,6 +38,7 @@ class Backend(ABC):
     name: str
     target: str  # which build of the kernels runs
     chunk_rows: int  # tokens in one prefill pass
+    discrete = False  # has memory of its own, apart from the host's
     waited_s = 0.0  # for kernels, in all
 
     @abstractmethod
@@ -56,6 +57,10 @@ class Backend(ABC):
 
     @abstractmethod
     def upload_matrix(self, matrix: HostMatrix) -> Matrix: ...
+
+    def pin_matrix(self, matrix: HostMatrix) -> Matrix:
+        """Keep it in host memory, where the kernels can read it."""
+        return self.upload_matrix(matrix)
 
     @abstractmethod
     def download(self, buffer: Buffer) -> NDArray[Any]: ...

@@ -54,7 +54,7 @@ class CudaDriver:
     def free(self, address: int) -> None:
         self._call("cuMemFree", address)
 
-    def allocate_pinned(self, nbytes: int) -> int:
+    def allocate_pinned(self, nbytes: int, *, read_only: bool = False) -> int:
         return int(self._call("cuMemHostAlloc", nbytes, self._cuda.CU_MEMHOSTALLOC_DEVICEMAP))
 
     def free_pinned(self, address: int) -> None:

@@ -4,7 +4,7 @@ import ctypes
 import math
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -30,7 +30,7 @@ class GpuBackend(Backend):
 
     def __init__(self, driver: Driver, *, graphs: bool, note: Callable[[str], None]) -> None:
         self.kind, self.name, self.target = driver.kind, driver.name, driver.target
-        self.graphs = graphs
+        self.graphs, self.discrete = graphs, not driver.integrated
         self._driver = driver
         self._note = note
         self._replay_checked = False
@@ -90,21 +90,43 @@ class GpuBackend(Backend):
         return buffer
 
     def upload_matrix(self, matrix: HostMatrix) -> Matrix:
-        row_bytes = matrix.rows.shape[-1]
-        tile_bytes = TILE * row_bytes
-        tiled = self.allocate((round_up(matrix.rows.size, tile_bytes),), np.uint8)
-        fill = self._staging.from_file(*matrix.source) if matrix.source else from_array(matrix.rows.ravel())
-        layout = {"format": matrix.type.id, "inputs": matrix.inputs, "row_bytes": row_bytes}
-        blocks = divide_up(TILE * matrix.inputs // max(matrix.type.block_weights, GROUP), PLAIN_THREADS)
-        for offset, piece in self._staging.stream(fill, matrix.rows.size, tile_bytes):
-            self._driver.copy_to_device(self._unpacked.address, piece.address, piece.nbytes)
-            outputs = piece.nbytes // row_bytes
-            arguments = pack(
-                "Repack", source=self._unpacked, target=tiled[offset:], outputs=outputs, **layout
-            )
-            repack = Launch("movement", "repack", (divide_up(outputs, TILE), blocks), PLAIN_THREADS)
-            self._driver.launch(self._bind(repack, arguments))
+        tiled = self.allocate((matrix.tiled_bytes,), np.uint8)
+        for offset, piece in self._pieces(matrix, drop_cache=not self.discrete):
+            self._repack(matrix, piece, tiled[offset:])
         return matrix.placed(tiled)
+
+    def pin_matrix(self, matrix: HostMatrix) -> Matrix:
+        """The device tiles each piece and sends it back: its scattered writes would crawl over the bus."""
+        self._release_expired()
+        nbytes = matrix.tiled_bytes
+        address = self._driver.allocate_pinned(nbytes, read_only=True)
+        lease = self._lease(partial(self._driver.free_pinned, address))
+        tiled = self.allocate((min(nbytes, STAGE_BYTES),), np.uint8)
+        for offset, piece in self._pieces(matrix, drop_cache=True):
+            self._driver.copy_to_host(address + offset, tiled.address, self._repack(matrix, piece, tiled))
+        return matrix.placed(Buffer(address, (nbytes,), tiled.dtype, lease))
+
+    def _pieces(self, matrix: HostMatrix, *, drop_cache: bool) -> Iterator[tuple[int, Buffer]]:
+        """`drop_cache` is for weights that end in host memory, which would otherwise hold them twice."""
+        if matrix.source:
+            fill = self._staging.from_file(*matrix.source, drop_cache=drop_cache)
+        else:
+            fill = from_array(matrix.rows.ravel())
+        return self._staging.stream(fill, matrix.rows.size, TILE * matrix.rows.shape[-1])
+
+    def _repack(self, matrix: HostMatrix, piece: Buffer, target: Buffer) -> int:
+        """Returns the bytes written."""
+        row_bytes = matrix.type.row_bytes(matrix.inputs)
+        outputs = piece.nbytes // row_bytes
+        self._driver.copy_to_device(self._unpacked.address, piece.address, piece.nbytes)
+        arguments = pack(
+            "Repack", source=self._unpacked, target=target, format=matrix.type.id, outputs=outputs,
+            inputs=matrix.inputs, row_bytes=row_bytes,
+        )  # fmt: skip
+        blocks = divide_up(TILE * matrix.inputs // max(matrix.type.block_weights, GROUP), PLAIN_THREADS)
+        repack = Launch("movement", "repack", (divide_up(outputs, TILE), blocks), PLAIN_THREADS)
+        self._driver.launch(self._bind(repack, arguments))
+        return round_up(outputs, TILE) * row_bytes
 
     def download(self, buffer: Buffer) -> NDArray[Any]:
         self._activate()

@@ -34,9 +34,9 @@ class HipDriver:
     def free(self, address: int) -> None:
         self._call("hipFree", address)
 
-    def allocate_pinned(self, nbytes: int) -> int:
-        flags = self._hip.hipHostMallocMapped | self._hip.hipHostMallocCoherent
-        return int(self._call("hipHostMalloc", nbytes, flags))
+    def allocate_pinned(self, nbytes: int, *, read_only: bool = False) -> int:
+        caching = self._hip.hipHostMallocNonCoherent if read_only else self._hip.hipHostMallocCoherent
+        return int(self._call("hipHostMalloc", nbytes, self._hip.hipHostMallocMapped | caching))
 
     def free_pinned(self, address: int) -> None:
         self._call("hipHostFree", address)

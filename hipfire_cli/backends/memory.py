@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,6 +53,13 @@ class Buffer:
         return Buffer(self.address + offset, shape, dtype, self.owner)
 
 
+class Transfer(NamedTuple):
+    """Weights that live in host memory, and where on the device a pass may copy them."""
+
+    source: Buffer
+    landing: Buffer
+
+
 @dataclass(frozen=True)
 class Matrix:
     """Weights in the back end's own order, one [outputs, inputs] matrix for each expert."""
@@ -63,6 +70,7 @@ class Matrix:
     inputs: int
     expert_bytes: int
     experts: int = 1
+    transfer: Transfer | None = None
 
     @property
     def row_bytes(self) -> int:
@@ -77,6 +85,13 @@ class Matrix:
     def packed(self) -> Arguments:
         sizes = {"outputs": self.outputs, "inputs": self.inputs, "row_bytes": self.row_bytes}
         return pack("Matrix", data=self.data, format=self.type.id, expert_bytes=self.expert_bytes, **sizes)
+
+    def landed(self) -> "Matrix":
+        """The matrix once its transfer has run."""
+        if not self.transfer:
+            return self
+        source, landing = self.transfer
+        return replace(self, data=landing[self.data.address - source.address :], transfer=None)
 
     def halves(self) -> tuple["Matrix", "Matrix"]:
         """The first and second half of the outputs; each must be whole tiles."""
@@ -106,6 +121,10 @@ class HostMatrix:
                 tensor.type, outputs, inputs, np.pad(rows, ((0, 0), (0, extra_rows), (0, extra_bytes))), None
             )
         return cls(tensor.type, outputs, inputs, rows, (tensor.path, tensor.offset))
+
+    @property
+    def tiled_bytes(self) -> int:
+        return round_up(self.rows.size, TILE * self.rows.shape[-1])
 
     def placed(self, data: Buffer) -> Matrix:
         return Matrix(data, self.type, self.outputs, self.inputs, self.rows[0].size, len(self.rows))

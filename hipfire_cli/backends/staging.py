@@ -35,7 +35,7 @@ class Staging:
         self._stages = stages
         self._readers = ThreadPoolExecutor(min(usable_cores(), MAX_READERS))
 
-    def from_file(self, path: Path, start: int) -> Fill:
+    def from_file(self, path: Path, start: int, *, drop_cache: bool) -> Fill:
         def fill(offset: int, target: Bytes) -> None:
             with path.open("rb", buffering=0) as file:
 
@@ -44,7 +44,7 @@ class Staging:
 
                 if sum(self._readers.map(read, range(0, len(target), READ_BYTES))) != len(target):
                     raise ModelError(f"{path} was cut short while it was being loaded")
-                if self._driver.integrated:  # the cached pages would compete with their own copy
+                if drop_cache:
                     os.posix_fadvise(file.fileno(), start + offset, len(target), os.POSIX_FADV_DONTNEED)
 
         return fill

@@ -13,18 +13,10 @@ from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape
 
 class Survey(Backend):
     def __init__(self, real: Backend) -> None:
-        self.kind, self.name, self.target, self.chunk_rows = (
-            real.kind,
-            real.name,
-            real.target,
-            real.chunk_rows,
-        )
+        self.kind, self.name, self.target = real.kind, real.name, real.target
+        self.chunk_rows = real.chunk_rows
         self.weight_bytes = 0
         self.working_bytes = 0
-
-    @property
-    def total_bytes(self) -> int:
-        return self.weight_bytes + self.working_bytes
 
     def free_bytes(self) -> int:
         return 0
@@ -37,10 +29,11 @@ class Survey(Backend):
         return self.allocate(shape, dtype), np.zeros(shape, dtype)
 
     def upload(self, array: NDArray[Any]) -> Buffer:
-        return self.allocate(array.shape, array.dtype)
+        self.weight_bytes += array.nbytes
+        return Buffer(0, array.shape, array.dtype, None)
 
     def upload_matrix(self, matrix: HostMatrix) -> Matrix:
-        self.weight_bytes += matrix.rows.size
+        self.weight_bytes += matrix.tiled_bytes
         return matrix.placed(Buffer(0, (matrix.rows.size,), matrix.rows.dtype, None))
 
     def download(self, buffer: Buffer) -> NDArray[Any]:

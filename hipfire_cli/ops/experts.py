@@ -16,10 +16,13 @@ from hipfire_cli.ops.linear import (
     output_blocks,
     segments,
 )
+from hipfire_cli.ops.movement import copy
 from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.residual import streams_of
 
 ROUTER_PARTS = CONSTANTS["ROUTER_PARTS"]
+# With this many choices for each expert, few go unused, and one bulk copy beats reading them over the bus.
+BULK_CHOICES = 2
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,16 @@ class FeedForward:
     gate: Matrix
     up: Matrix
     down: Matrix
+
+    def streamed(self, plan: Plan) -> "FeedForward":
+        """Copies to the device whatever of it lives in host memory."""
+        matrices = self.gate, self.up, self.down
+        # A merged gate and up share one transfer.
+        for transfer in {
+            id(matrix.transfer): matrix.transfer for matrix in matrices if matrix.transfer
+        }.values():
+            copy(plan, *transfer)
+        return FeedForward(*(matrix.landed() for matrix in matrices))
 
 
 @dataclass(frozen=True)
@@ -43,7 +56,8 @@ class Experts:
 
 def experts_into(plan: Plan, experts: Experts, x: Buffer, residual: Buffer, inject: Buffer | None) -> None:
     (rows, _, width), count, slots = residual.shape, experts.routed.down.experts, experts.used + 1
-    both = experts.routed, experts.shared
+    in_bulk = plan.prefill and rows * experts.used >= BULK_CHOICES * count
+    both = experts.routed.streamed(plan) if in_bulk else experts.routed, experts.shared
     if plan.prefill:
         launches = _prefill_launches(experts, rows)
         scratch = {

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from hipfire_cli.backends.abi import CONSTANTS, PLAIN_THREADS, TILE, divide_up, pack, round_up
+from hipfire_cli.backends.abi import CONSTANTS, GROUP, PLAIN_THREADS, TILE, divide_up, pack, round_up
 from hipfire_cli.backends.base import Launch
 from hipfire_cli.backends.memory import Buffer, Matrix
+from hipfire_cli.errors import ModelError
 from hipfire_cli.ops.linear import (
     DECODE_THREADS,
     PREFILL_OUTPUTS,
@@ -17,6 +18,7 @@ from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.residual import streams_of, weigh_in_last_op
 
 PARTS = CONSTANTS["MIXER_PARTS"]
+BUNDLE_INPUTS = CONSTANTS["BUNDLE_GROUPS"] * GROUP
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,10 @@ class Mixer:
 def mix(plan: Plan, mixer: Mixer, residual: Buffer) -> tuple[Buffer, Buffer | None]:
     """The layer's input, and the weight with which its output joins each stream."""
     rows, streams, width = residual.shape
+    if width % BUNDLE_INPUTS and any(part.type.block_weights > BUNDLE_INPUTS for part in mixer.down):
+        raise ModelError(
+            f"a mixer with 256-weight blocks needs a width that is a multiple of {BUNDLE_INPUTS}, not {width}"
+        )
     down = segments(mixer.down)
     x = plan.activations("mixed", rows, width)
     inject = plan.scratch("inject", rows, (streams,)) if down.outputs > mixer.rank else None

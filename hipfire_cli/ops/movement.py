@@ -18,8 +18,8 @@ def copy(plan: Plan, source: Buffer, target: Buffer) -> None:
     plan.add("copy", pack("Copy", source=source, target=target, cells=cells), launch)
 
 
-def expand(plan: Plan, source: Buffer, type_: TensorType, target: Buffer) -> None:
-    """Dequantise table rows [rows, parts, bytes] and join the parts.
+def expand(plan: Plan, source: Buffer, type_: TensorType, target: Buffer, scale: float = 1) -> None:
+    """Dequantise table rows [rows, parts, bytes], times `scale`, and join the parts.
 
     A target of [rows, copies, width] gets that many copies. Up to 28 bytes past the source may be read.
     """
@@ -28,7 +28,7 @@ def expand(plan: Plan, source: Buffer, type_: TensorType, target: Buffer) -> Non
     copies = target.shape[1] if len(target.shape) == 3 else 1
     arguments = pack(
         "Expand", source=source, format=type_.id, part_bytes=part_bytes, part_width=width, parts=parts,
-        copies=copies, stride=copies * target.shape[-1], rows=rows,
+        copies=copies, stride=copies * target.shape[-1], rows=rows, scale=scale,
         **{"halves" if target.dtype == np.float16 else "floats": target},
     )  # fmt: skip
     grid = divide_up(parts * divide_up(width, 8), PLAIN_THREADS), rows

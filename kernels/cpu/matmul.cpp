@@ -1,10 +1,11 @@
 #include "matmul.h"
 
-#include "../formats/formats.h"
+#include "quads.h"
 
 Input* inputs_over(Pool& pool, const half* x, int stride, int width, int rows) {
   Input* inputs = pool.scratch<Input>(rows);
-  int scale_bytes = divide_up(width / GROUP * sizeof(float), GROUP) * GROUP, row_bytes = scale_bytes + width;
+  int scale_bytes = divide_up(width / GROUP * sizeof(Input::Factors), GROUP) * GROUP,
+      row_bytes = scale_bytes + width;
   auto* bytes = pool.scratch<signed char>((i64)rows * row_bytes);
   for (i64 row = 0; row < rows; row++)
     inputs[row] = {(half*)x + row * stride, bytes + row * row_bytes + scale_bytes};
@@ -19,8 +20,11 @@ void quantize(const Input& row, int width) {
     // As integers a NaN is the largest magnitude, so it reaches the scale.
     half largest = bits<half>((short)__builtin_reduce_max(bits<Vector<short, GROUP>>(halves) & 0x7fff));
     float32 scaled = __builtin_convertvector(halves, float32) * (largest == 0 ? 0 : 127 / (float)largest);
-    store(row.codes + group * GROUP, __builtin_convertvector(bits<int32x32>(scaled + ROUNDER), int8x32));
-    Input::scale(row.codes, group) = (float)largest / 127;
+    int32x32 codes = bits<int32x32>(scaled + ROUNDER) - bits<int>(ROUNDER);
+    store(row.codes + group * GROUP, __builtin_convertvector(codes, int8x32));
+    float scale = (float)largest / 127;
+    Input::factors(row.codes, group) = {
+        {__builtin_reduce_add(codes.lo) * scale, __builtin_reduce_add(codes.hi) * scale}, scale};
   }
 }
 
@@ -32,69 +36,68 @@ const Input* quantized(Pool& pool, const half* x, int stride, int width, int row
 
 namespace {
 
+#define NOT_INLINE __attribute__((noinline))
+
 // Far enough ahead to cover memory latency; hardware prefetchers stop at page edges.
 constexpr int PREFETCH_BYTES = 1024, LINE_BYTES = 64;
 
-// Four weight rows share every vector, two lanes each. The float work on a group is then done once for all
-// four.
-constexpr int QUAD = 4;
-using Longs = Vector<u64, QUAD>;
+// Calls use(group, weights) for the groups from `begin` to `end` of a quad's rows.
+template <class Format, class Use>
+INLINE void each_group(const QuadRows& rows, size_t begin, size_t end, Use use) {
+  constexpr int STEP = BUNDLE<Format>, STEP_BYTES = Format::BYTES * STEP / BLOCK_GROUPS<Format>;
+  for (size_t first = begin; first < end; first += STEP) {
+    QuadBlock<Format> block(rows, first);
+    u32 inside = first % BLOCK_GROUPS<Format> & -STEP;
+    UNROLL for (auto row : block.rows) {
+      UNROLL for (int byte = 0; byte < STEP_BYTES; byte += LINE_BYTES)
+        __builtin_prefetch(row.start + inside / STEP * STEP_BYTES + PREFETCH_BYTES + byte);
+    }
+    UNROLL for (int g = 0; g < STEP; g++)
+      use(first + g, unpack<Format>(block, inside + g));
+  }
+}
 
-template <class Format, int ROWS>
-INLINE void add_codes(const FileBlock<Format> (&blocks)[QUAD], size_t group, signed char* const (&x)[ROWS],
-                      float8 (&sums)[ROWS]) {
-  size_t column = group * GROUP;
-  int first = column % Format::WEIGHTS;
-  int32x8 dots[ROWS] = {};
-  UNROLL for (int at = 0; at < GROUP; at += 16) {
-    auto sixteen = [&](int i) LAMBDA {
-      return bits<Vector<u64, 2>>(Format::template codes<4>(blocks[i], first + at));
-    };
-    Longs even = __builtin_shufflevector(sixteen(0), sixteen(2), 0, 1, 2, 3);
-    Longs odd = __builtin_shufflevector(sixteen(1), sixteen(3), 0, 1, 2, 3);
-    Longs eights[] = {__builtin_shufflevector(even, odd, 0, 4, 2, 6),
-                      __builtin_shufflevector(even, odd, 1, 5, 3, 7)};
-    UNROLL for (int i = 0; i < 2; i++) {
-      int8x32 codes = bits<int8x32>(eights[i]) - (signed char)Format::ZERO;
-      UNROLL for (int r = 0; r < ROWS; r++)
-        dots[r] += dot_quads(codes, bits<int8x32>(Longs(load<u64>(x[r] + column + at + 8 * i))));
+// A quad takes one weight row from each quarter of the outputs, so that memory is read as four long runs.
+// `sum(rows)` gives the sums of each of `row_count` inputs.
+template <class Sum>
+INLINE void each_quad(const u8* weights, const Matrix& w, int outputs, int row_count, float* y, Sum sum) {
+  int quarter = divide_up(outputs, QUAD);
+  for (int byte = 0; byte < PREFETCH_BYTES; byte += LINE_BYTES) {
+    UNROLL for (int i = 0; i < QUAD; i++)
+      __builtin_prefetch(weights + (i64)i * quarter * w.row_bytes + byte);
+  }
+  for (int first = 0; first < quarter; first++) {
+    auto output = [&](int i) { return min(first + i * quarter, outputs - 1); };
+    QuadRows starts;
+    UNROLL for (int i = 0; i < QUAD; i++)
+      starts[i] = weights + (i64)output(i) * w.row_bytes;
+    auto sums = sum(starts);
+    for (int row = 0; row < row_count; row++) {
+      float4 four = sums[row].even + sums[row].odd;
+      UNROLL for (int i = 0; i < QUAD; i++)
+        y[row * BLOCK_OUTPUTS + output(i)] = four[i];
     }
   }
-  Vector<unsigned short, QUAD> halves;
-  UNROLL for (int i = 0; i < QUAD; i++)
-    halves[i] = bits<unsigned short>(Format::scale(blocks[i], first));
-  float8 scales = __builtin_convertvector(
-      bits<half8>(__builtin_shufflevector(halves, halves, 0, 0, 1, 1, 2, 2, 3, 3)), float8);
-  UNROLL for (int r = 0; r < ROWS; r++) {
-    sums[r] =
-        multiply_add(__builtin_convertvector(dots[r], float8), scales * Input::scale(x[r], group), sums[r]);
-  }
 }
 
-template <class Format, int ROWS>
-INLINE void multiply_quad(const u8* const (&weights)[QUAD], int inputs, const Input* rows,
-                          float4 (&y)[ROWS]) {
-  float8 sums[ROWS] = {};
+// Some rows' codes, and their sums so far.
+template <int ROWS>
+struct Sums {
   signed char* x[ROWS];
-  UNROLL for (int r = 0; r < ROWS; r++)
-    x[r] = rows[r].codes;
-  for (size_t group = 0; group < (u32)inputs / GROUP; group++) {
-    size_t column = group * GROUP;
-    FileBlock<Format> blocks[] = {
-        {weights[0], column}, {weights[1], column}, {weights[2], column}, {weights[3], column}};
-    UNROLL for (auto block : blocks)
-      __builtin_prefetch(block.start + PREFETCH_BYTES);
-    add_codes(blocks, group, x, sums);
+  float8 at[ROWS] = {};
+
+  INLINE explicit Sums(const Input* rows) {
+    UNROLL for (int r = 0; r < ROWS; r++)
+      x[r] = rows[r].codes;
   }
-  UNROLL for (int r = 0; r < ROWS; r++)
-    y[r] = sums[r].even + sums[r].odd;
-}
+  INLINE float8 operator[](int row) const { return at[row]; }
+};
 
 template <class Format, int ROWS>
 INLINE void multiply_floats(const u8* weights, int inputs, const Input* rows, float* y) {
   float8 sums[ROWS][2] = {};
   for (size_t column = 0; column < (u32)inputs; column += GROUP) {
-    FileBlock<Format> block(weights, column);
+    FileBlock<Format> block(weights, column / GROUP);
     __builtin_prefetch(block.start + PREFETCH_BYTES);
     UNROLL for (int i = 0; i < GROUP / 8; i++) {
       float8 values = Format::values(block, 8 * i);
@@ -106,37 +109,59 @@ INLINE void multiply_floats(const u8* weights, int inputs, const Input* rows, fl
     y[r * BLOCK_OUTPUTS] = lanes_sum(sums[r][0] + sums[r][1]);
 }
 
-// A quad takes one weight row from each quarter of the outputs, so that memory is read as four long runs.
+// Unpacks the weights straight into the products.
 template <class Format, int ROWS>
-__attribute__((noinline)) void multiply_strip(const u8* weights, const Matrix& w, int outputs,
-                                              const Input* rows, float* y) {
+NOT_INLINE void multiply_strip(const u8* weights, const Matrix& w, int outputs, const Input* rows, float* y) {
   if constexpr (Format::QUANTIZED) {
-    int quarter = divide_up(outputs, QUAD);
-    for (int byte = 0; byte < PREFETCH_BYTES; byte += LINE_BYTES) {
-      UNROLL for (int i = 0; i < QUAD; i++)
-        __builtin_prefetch(weights + (i64)i * quarter * w.row_bytes + byte);
-    }
-    for (int first = 0; first < quarter; first++) {
-      auto output = [&](int i) { return min(first + i * quarter, outputs - 1); };
-      const u8* starts[QUAD];
-      UNROLL for (int i = 0; i < QUAD; i++)
-        starts[i] = weights + (i64)output(i) * w.row_bytes;
-      float4 sums[ROWS];
-      multiply_quad<Format>(starts, w.inputs, rows, sums);
-      UNROLL for (int i = 0; i < QUAD * ROWS; i++)
-        y[i / QUAD * BLOCK_OUTPUTS + output(i % QUAD)] = sums[i / QUAD][i % QUAD];
-    }
+    each_quad(weights, w, outputs, ROWS, y, [&](const QuadRows& starts) LAMBDA {
+      Sums<ROWS> sums(rows);
+      each_group<Format>(starts, 0, (u32)w.inputs / GROUP,
+                         [&](size_t group, const auto& quad) LAMBDA { quad.add(group, sums.x, sums.at); });
+      return sums;
+    });
   } else {
     for (i64 o = 0; o < outputs; o++)
       multiply_floats<Format, ROWS>(weights + o * w.row_bytes, w.inputs, rows, y + o);
   }
 }
 
-template <class Format, int ROWS = DECODE_ROWS>
-INLINE void multiply_some(const u8* weights, const Matrix& w, int outputs, const Input* rows, int count,
-                          float* y) {
-  if (count >= ROWS) return multiply_strip<Format, ROWS>(weights, w, outputs, rows, y);
-  if constexpr (ROWS > 1) multiply_some<Format, ROWS - 1>(weights, w, outputs, rows, count, y);
+// Calls use<ROWS>(first) for runs of up to DECODE_ROWS rows.
+template <int ROWS = DECODE_ROWS, class Use>
+INLINE void in_runs(int first, int end, Use use) {
+  for (; first + ROWS <= end; first += ROWS) use.template operator()<ROWS>(first);
+  if constexpr (ROWS > 1) in_runs<ROWS - 1>(first, end, use);
+}
+
+// Few enough to stay in the first cache.
+constexpr int UNPACKED_GROUPS = 32;
+
+template <class Quad>
+NOT_INLINE void add_unpacked(const Quad* quads, size_t begin, size_t end, const Input* rows, int row_count,
+                             float8* totals) {
+  in_runs(0, row_count, [&]<int ROWS>(int first) LAMBDA {
+    Sums<ROWS> sums(rows + first);
+    __builtin_memcpy(sums.at, totals + first, sizeof sums.at);
+    for (size_t group = begin; group < end; group++) quads[group - begin].add(group, sums.x, sums.at);
+    __builtin_memcpy(totals + first, sums.at, sizeof sums.at);
+  });
+}
+
+// Unpacks the weights once for all rows. The sums are those of `multiply_strip`, bit for bit.
+template <class Format>
+NOT_INLINE void multiply_unpacked(const u8* weights, const Matrix& w, int outputs, const Input* rows,
+                                  int row_count, float* y) {
+  QuadOf<Format> quads[UNPACKED_GROUPS];
+  float8 totals[BLOCK_ROWS];
+  each_quad(weights, w, outputs, row_count, y, [&](const QuadRows& starts) LAMBDA {
+    __builtin_memset(totals, 0, row_count * sizeof(float8));
+    for (size_t begin = 0, groups = (u32)w.inputs / GROUP; begin < groups; begin += UNPACKED_GROUPS) {
+      size_t end = min(begin + UNPACKED_GROUPS, groups);
+      each_group<Format>(starts, begin, end,
+                         [&](size_t group, const auto& quad) LAMBDA { quads[group - begin] = quad; });
+      add_unpacked(quads, begin, end, rows, row_count, totals);
+    }
+    return totals;
+  });
 }
 
 }  // namespace
@@ -145,7 +170,15 @@ void multiply(const Matrix& w, int expert, int first_output, int outputs, const 
               Block& y) {
   const u8* weights = w.data + expert * w.expert_bytes + (i64)first_output * w.row_bytes;
   with_format(w.format, [&]<class Format>(Format) {
-    for (int row = 0; row < row_count; row += DECODE_ROWS)
-      multiply_some<Format>(weights, w, outputs, rows + row, row_count - row, y[row]);
+    if constexpr (Format::BYTES >= Format::WEIGHTS) {  // nothing to unpack
+      in_runs(0, row_count, [&]<int ROWS>(int first) LAMBDA {
+        multiply_strip<Format, ROWS>(weights, w, outputs, rows + first, y[first]);
+      });
+    } else {
+      if constexpr (Format::TUNED) {
+        if (row_count == 1) return multiply_strip<Format, 1>(weights, w, outputs, rows, y[0]);
+      }
+      multiply_unpacked<Format>(weights, w, outputs, rows, row_count, y[0]);
+    }
   });
 }

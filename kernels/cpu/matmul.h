@@ -12,8 +12,14 @@ struct Input {
   half* halves;
   signed char* codes;
 
-  // The scales run backwards from the codes, so that a row takes one register in the inner loop.
-  static INLINE float& scale(signed char* codes, i64 group) { return ((float*)codes)[-1 - group]; }
+  // What each group has beside its codes.
+  struct Factors {
+    float sums[2];  // of the rounded values in each half
+    float scale;
+  };
+
+  // They run backwards from the codes, so that a row takes one register in the inner loop.
+  static INLINE Factors& factors(signed char* codes, i64 group) { return ((Factors*)codes)[-1 - group]; }
 };
 
 // Room to quantise `rows` rows of `width`, which stay where they are.

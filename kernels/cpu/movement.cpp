@@ -19,12 +19,12 @@ OP(requantize, Requantize) {
     for (int column = 0; column < w.inputs; column += GROUP, target += Q4_0::BYTES) {
       float8 weights[GROUP / 8] = {};
       with_format(w.format, [&]<class Format>(Format) {
-        FileBlock<Format> block(w.data + row * w.row_bytes, column);
+        FileBlock<Format> block(w.data + row * w.row_bytes, column / GROUP);
         for (int i = 0; i < GROUP / 8; i++) weights[i] = dequantize<Format>(block, column + 8 * i);
       });
       Words<4> body;
       store(target, Q4_0::encode(weights, body));
-      store(target + Q4_0::EDGE_BYTES, body);
+      store(target + Q4_0::BODY_AT, body);
     }
   });
 }

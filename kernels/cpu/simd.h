@@ -1,4 +1,4 @@
-// Eight-lane arithmetic, and the one primitive that differs by processor: the int8 dot product.
+// Eight-lane arithmetic, and the primitives that differ by processor: int8 dot products and a byte look-up.
 #pragma once
 
 #include "../common.h"
@@ -63,6 +63,41 @@ INLINE int32x8 dot_quads(int8x32 w, int8x32 x) {
   int32x8 pairs = bits<int32x8>(products.even + products.odd);
   return (pairs << 16 >> 16) + (pairs >> 16);
 #endif
+}
+
+// Adds up `dot_quads`. Unsigned weights are small enough that the sums of pairs fit 16 bits.
+template <bool SIGNED>
+struct Dots {
+  int32x8 sums = 0;
+
+  INLINE void add(int8x32 w, int8x32 x) { sums += dot_quads(w, x); }
+  INLINE int32x8 total() const { return sums; }
+};
+
+#if defined(__AVX2__)
+template <>
+struct Dots<false> {
+  __m256i pairs = {};
+
+  INLINE void add(int8x32 w, int8x32 x) {
+    pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16((__m256i)w, (__m256i)x));
+  }
+  INLINE int32x8 total() const { return (int32x8)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
+};
+#endif
+
+// For each place, that byte of the sixteen in `low` and `high`.
+INLINE int8x32 look_up(int8x32 places, u64 low, u64 high) {
+  int8x32 table = bits<int8x32>(Vector<u64, 4>{low, high, low, high}), found;
+#if defined(__AVX2__)
+  found = (int8x32)_mm256_shuffle_epi8((__m256i)table, (__m256i)places);
+#elif defined(__ARM_FEATURE_DOTPROD)
+  found.lo = vqtbl1q_s8(table.lo, (uint8x16_t)places.lo);
+  found.hi = vqtbl1q_s8(table.lo, (uint8x16_t)places.hi);
+#else
+  _Pragma("nounroll") for (int i = 0; i < 32; i++) found[i] = table[places[i]];
+#endif
+  return found;
 }
 
 // To the nearest integer, for |x| below 2^22: the sum has no fraction bits left.

@@ -1,63 +1,93 @@
-// A format says how to read a block of weights, not where the block's bytes lie.
-//
-// A block is a `body` of whole 8-byte cells and an `edge` of scales before or after it. A quantised format
-// gives `codes`, a byte per weight from weight `first` on, and `scale`: weight = scale * (code - ZERO).
-// A float format gives eight `values`.
+// All the formats, and reading them in file order. block.h says what a format provides.
 #pragma once
 
 #include "floats.h"
+#include "iq2_s.h"
+#include "iq3_s.h"
+#include "iq3_xxs.h"
+#include "iq4_nl.h"
+#include "iq4_xs.h"
+#include "q2_0.h"
+#include "q2_k.h"
+#include "q3_k.h"
 #include "q4_0.h"
+#include "q4_1.h"
+#include "q4_k.h"
+#include "q5_0.h"
+#include "q5_1.h"
+#include "q5_k.h"
+#include "q6_k.h"
 #include "q8_0.h"
+
+#define FORMAT_CASE(Format, ID) \
+  case ID:                      \
+    return use(Format{});
 
 // Calls `use` with the format whose GGUF type id is `id`.
 template <class Use>
 INLINE void with_format(int id, Use use) {
-#define FORMAT_CASE(Format, ID) \
-  case ID:                      \
-    return use(Format{});
   switch (id) { FORMATS(FORMAT_CASE) }
-#undef FORMAT_CASE
+}
+
+template <class Use>
+INLINE void with_table_format(int id, Use use) {
+  switch (id) { FORMATS(FORMAT_CASE) TABLE_FORMATS(FORMAT_CASE) }
 }
 
 template <class Format>
-constexpr int BODY_BYTES = Format::BYTES - Format::EDGE_BYTES;
-template <class Format>
-constexpr int BODY_AT = Format::EDGE_AT ? 0 : Format::EDGE_BYTES;
+constexpr u32 BLOCK_GROUPS = Format::WEIGHTS / GROUP;
 
-// The block that holds input `column` of a row in file order.
+// The long blocks' groups share bytes and scales in fours. Loops take such a bundle whole, so that each of
+// its bytes is read once and each shift is a constant.
 template <class Format>
-struct FileBlock {
+constexpr int BUNDLE = Format::TUNED && BLOCK_GROUPS<Format> > BUNDLE_GROUPS ? BUNDLE_GROUPS : 1;
+
+// A block that stands for one row.
+template <class Format>
+struct OneRow {
+  using Edge = Format::Edge;
+
+  static INLINE Words<2> pair(u32 first, u32 second) { return {first, second}; }
+};
+
+// The block that holds a `group` of a row in file order.
+template <class Format>
+struct FileBlock : OneRow<Format> {
   const u8* start;
 
-  INLINE FileBlock(const u8* row, u64 column) : start(row + column / Format::WEIGHTS * Format::BYTES) {}
+  INLINE FileBlock(const u8* row, u64 group) : start(row + group / BLOCK_GROUPS<Format> * Format::BYTES) {}
 
   template <class T>
-  INLINE T read(int byte) const {
+  INLINE T read(u32 byte) const {
     T value;
     __builtin_memcpy(&value, (const unsigned short*)(start + byte), sizeof value);
     return value;
   }
 
-  template <int WORDS>
-  INLINE Words<WORDS> body(int byte) const {
-    return read<Words<WORDS>>(BODY_AT<Format> + byte);
+  template <int COUNT>
+  INLINE Words<2 * COUNT> cells(u32 byte) const {
+    return read<Words<2 * COUNT>>(byte);
   }
-
-  template <class T>
-  INLINE T edge(int byte) const {
-    return read<T>(Format::EDGE_AT + byte);
-  }
+  INLINE Words<2> cell(u32 byte) const { return cells<1>(byte); }
+  INLINE u32 edge(u32 byte) const { return read<typename Format::Edge>(byte); }
 };
 
 // Eight exact weights from input `column` on.
 template <class Format, class Block>
 INLINE float8 dequantize(Block block, u32 column) {
-  int first = column % Format::WEIGHTS;
+  u32 group = column % Format::WEIGHTS / GROUP, at = column % GROUP;
   if constexpr (Format::QUANTIZED) {
-    auto codes = bits<Vector<signed char, 8>>(Format::template codes<2>(block, first));
-    return (__builtin_convertvector(codes, float8) - Format::ZERO) * (float)Format::scale(block, first);
+    auto codes = bits<Vector<signed char, 8>>(Format::codes(block, group, at));
+    if constexpr (HasLevels<Format>) {
+      UNROLL for (int i = 0; i < 8; i++)
+        codes[i] = (codes[i] < 8 ? +Format::LOW_LEVELS : +Format::HIGH_LEVELS) >> (codes[i] & 7) * 8;
+    }
+    float8 weights =
+        (__builtin_convertvector(codes, float8) - Format::ZERO) * Format::scale(block, group, at);
+    if constexpr (HasOffset<Format>) weights += Format::offset(block, group, at);
+    return weights;
   } else {
-    return Format::values(block, first);
+    return Format::values(block, at);
   }
 }
 
@@ -65,8 +95,8 @@ INLINE float8 dequantize(Block block, u32 column) {
 INLINE void expand_eight(const Expand& a, int row, int part, int column) {
   const u8* source = a.source + (i64)(row * a.parts + part) * a.part_bytes;
   float8 values = 0;
-  with_format(a.format, [&]<class Format>(Format) LAMBDA {
-    values = dequantize<Format>(FileBlock<Format>(source, column), column);
+  with_table_format(a.format, [&]<class Format>(Format) LAMBDA {
+    values = dequantize<Format>(FileBlock<Format>(source, column / GROUP), column) * a.scale;
   });
   for (int copy = 0; copy < a.copies; copy++) {
     i64 at = (i64)row * a.stride + (copy * a.parts + part) * a.part_width + column;

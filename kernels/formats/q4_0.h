@@ -1,22 +1,14 @@
-// Q4_0: a half scale, then 16 bytes. Low nibbles are weights 0 to 15, high nibbles 16 to 31.
+// Q4_0: a half scale, then 16 bytes of nibbles.
 #pragma once
 
-#include "../common.h"
+#include "block.h"
 
-struct Q4_0 {
-  static constexpr int WEIGHTS = 32, BYTES = 18, EDGE_AT = 0, EDGE_BYTES = 2, ZERO = 8;
-  static constexpr bool QUANTIZED = true, SIGNED = false;
-  static constexpr u32 NIBBLES = 0x0f0f0f0f;
+struct Q4_0 : QuantizedFormat<32, 18, 2, 16> {
+  static constexpr int ZERO = 8;
 
-  template <int WORDS, class Block>
-  static INLINE Words<WORDS> codes(Block block, int first) {
-    return block.template body<WORDS>(first % 16) >> (first / 16 * 4) & NIBBLES;
-  }
+  static INLINE auto codes(auto block, u32, u32 at) { return nibbles(block, 2, at); }
 
-  template <class Block>
-  static INLINE half scale(Block block, int) {
-    return block.template edge<half>(0);
-  }
+  static INLINE auto scale(auto block, u32, u32) { return half_at(block, 0); }
 
   // The weight of largest magnitude takes code 0, the one value that has no mirror image.
   static INLINE half encode(const float8 (&weights)[4], Words<4>& body) {

@@ -1,19 +1,12 @@
 // Q8_0: a half scale, then 32 signed bytes.
 #pragma once
 
-#include "../common.h"
+#include "block.h"
 
-struct Q8_0 {
-  static constexpr int WEIGHTS = 32, BYTES = 34, EDGE_AT = 0, EDGE_BYTES = 2, ZERO = 0;
-  static constexpr bool QUANTIZED = true, SIGNED = true;
+struct Q8_0 : QuantizedFormat<32, 34, 2, 32> {
+  static constexpr bool SIGNED = true;
 
-  template <int WORDS, class Block>
-  static INLINE Words<WORDS> codes(Block block, int first) {
-    return block.template body<WORDS>(first);
-  }
+  static INLINE auto codes(auto block, u32, u32 at) { return block.cell(2 + at); }
 
-  template <class Block>
-  static INLINE half scale(Block block, int) {
-    return block.template edge<half>(0);
-  }
+  static INLINE auto scale(auto block, u32, u32) { return half_at(block, 0); }
 };

@@ -2,7 +2,7 @@
 // its groups in order, and their sums are added in wave order. Nothing here depends on the row count.
 #pragma once
 
-#include "tiles.h"
+#include "widening.h"
 
 constexpr int DECODE_SUMS = DECODE_ROWS * TILE;
 constexpr int DECODE_THREADS = MAX_SLICES * WAVE;
@@ -22,10 +22,18 @@ struct DecodeProduct {
                        Ready ready = {}) {
     const u8* tile = tile_start(w, expert, first_output);
     with_format(w.format, [&]<class Format>(Format) LAMBDA {
-      // Wide fragments leave no registers for a long run.
-      if constexpr (Format::QUANTIZED && LANE_PIECES < 4) run<Format, LONG_RUN>(tile, groups, input, ready);
-      run<Format, 2>(tile, groups, input, ready);
-      run<Format, 1>(tile, groups, input, ready);
+      if constexpr (BUNDLE<Format> > 1) {
+        Groups bundles = groups.in_whole(BUNDLE<Format>);
+        run<Format, BUNDLE<Format>>(tile, bundles, input, ready);
+      } else {
+        if constexpr (Format::TUNED) {
+          // Wide fragments leave no registers for a long run.
+          if constexpr (Format::QUANTIZED && LANE_PIECES < 4)
+            run<Format, LONG_RUN>(tile, groups, input, ready);
+          run<Format, 2>(tile, groups, input, ready);
+        }
+        run<Format, 1>(tile, groups, input, ready);
+      }
     });
   }
 
@@ -33,16 +41,17 @@ struct DecodeProduct {
   INLINE void run(const u8* tile, Groups& groups, Input input, Ready ready) {
     _Pragma("nounroll") for (; groups.begin + RUN <= groups.end; groups.begin += RUN) {
       __builtin_assume(groups.begin >= 0 && groups.begin < 1 << 19);
-      PackedFragment<Format, true> w[RUN];
+      int first = groups.begin & -BUNDLE<Format>;  // only tells the compiler
+      PackedFragment<Format, Format::TUNED> w[RUN];
       InputFragment<DECODE_ROWS> x[RUN];
       UNROLL for (int g = 0; g < RUN; g++)
-        w[g].load(tile, groups.begin + g);
+        w[g].load(tile, first + g);
       ready();
       UNROLL for (int g = 0; g < RUN; g++)
-        x[g] = load_inputs<DECODE_ROWS>(0, (groups.begin + g) * GROUP, input);
+        x[g] = load_inputs<DECODE_ROWS>(0, (first + g) * GROUP, input);
       issue_loads();
       UNROLL for (int g = 0; g < RUN; g++)
-        matrix_step(sums, w[g].widened(), x[g]);
+        matrix_step(sums, w[g].widened(first + g), x[g]);
     }
   }
 };

@@ -25,15 +25,17 @@ INLINE int tile_item() { return block_y() * PLAIN_THREADS + thread_index(); }
 // Grid: tiles, by the blocks of a tile. Rows past the end repeat the last.
 KERNEL(PLAIN_THREADS) repack(Repack a) {
   with_format(a.format, [&]<class Format>(Format) LAMBDA {
-    int output = tile_item() % TILE, column = tile_item() / TILE * Format::WEIGHTS, first = block_x() * TILE;
-    if (column >= a.inputs) return;
-    FileBlock<Format> from(a.source + (i64)min(first + output, a.outputs - 1) * a.row_bytes, column);
-    TiledBlock<Format> to(a.target + (i64)first * a.row_bytes, output, column);
-    _Pragma("unroll 4") for (int byte = 0; byte < BODY_BYTES<Format>; byte += CELL_BYTES) {
-      *(Words<2>*)to.cell(byte) = from.template body<2>(byte);
+    int output = tile_item() % TILE, group = tile_item() / TILE * BLOCK_GROUPS<Format>,
+        first = block_x() * TILE;
+    if (group * GROUP >= a.inputs) return;
+    FileBlock<Format> from(a.source + (i64)min(first + output, a.outputs - 1) * a.row_bytes, group);
+    TiledBlock<Format> to(a.target + (i64)first * a.row_bytes, output, group);
+    constexpr int BODY_END = Format::BODY_AT + Format::BODY_BYTES;
+    _Pragma("unroll 4") for (int byte = Format::BODY_AT; byte < BODY_END; byte += CELL_BYTES) {
+      to.set_cell(byte, from.cell(byte));
     }
-    UNROLL for (int byte = 0; byte < Format::EDGE_BYTES; byte += 2) {
-      *(unsigned short*)(to.edge_start() + byte) = from.template edge<unsigned short>(byte);
+    UNROLL for (int byte = 0; byte < Format::BYTES; byte += sizeof(typename Format::Edge)) {
+      if (byte < Format::BODY_AT || byte >= BODY_END) to.set_edge(byte, from.edge(byte));
     }
   });
 }
@@ -44,15 +46,15 @@ KERNEL(PLAIN_THREADS) requantize(Requantize a) {
   if (column >= a.source.inputs) return;
   float8 weights[GROUP / 8] = {};
   with_format(a.source.format, [&]<class Format>(Format) LAMBDA {
-    TiledBlock<Format> from(tile_start(a.source, 0, first), output, column);
+    TiledBlock<Format> from(tile_start(a.source, 0, first), output, column / GROUP);
     UNROLL for (int i = 0; i < GROUP / 8; i++)
       weights[i] = dequantize<Format>(from, column + 8 * i);
   });
   Words<4> body;
   half scale = Q4_0::encode(weights, body);
   TiledBlock<Q4_0> to(a.target + (i64)first * (a.source.inputs / Q4_0::WEIGHTS * Q4_0::BYTES), output,
-                      column);
-  *(Words<2>*)to.cell(0) = body.xy;
-  *(Words<2>*)to.cell(CELL_BYTES) = body.zw;
-  *(half*)to.edge_start() = scale;
+                      column / GROUP);
+  to.set_edge(0, bits<Q4_0::Edge>(scale));
+  to.set_cell(Q4_0::BODY_AT, body.xy);
+  to.set_cell(Q4_0::BODY_AT + CELL_BYTES, body.zw);
 }

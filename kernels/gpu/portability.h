@@ -68,6 +68,9 @@ INLINE u32 pick_bytes(u32 low, u32 high) {
   return __builtin_amdgcn_perm(high, low, SPREAD);
 }
 
+// The same, picked by each byte of a value.
+INLINE u32 gather_bytes(u32 low, u32 high, u32 places) { return __builtin_amdgcn_perm(high, low, places); }
+
 INLINE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 INLINE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
 INLINE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
@@ -93,6 +96,10 @@ INLINE T load_once(const T* at) {
       asm("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(at));
     }
     return bits<T>(Words<4>{x, y, z, w});
+  } else if constexpr (sizeof(T) == 8) {
+    u32 x, y;
+    [[clang::noconvergent]] { asm("ld.global.cs.v2.u32 {%0,%1}, [%2];" : "=r"(x), "=r"(y) : "l"(at)); }
+    return bits<T>(Words<2>{x, y});
   } else {
     u32 word;
     [[clang::noconvergent]] { asm("ld.global.cs.u32 %0, [%1];" : "=r"(word) : "l"(at)); }
@@ -120,6 +127,10 @@ INLINE u32 count_in_shared(u32* counter) { return __nvvm_atom_add_gen_i((int*)co
 template <u32 SELECT>
 INLINE u32 pick_bytes(u32 low, u32 high) {
   return __nvvm_prmt(low, high, SELECT);
+}
+
+INLINE u32 gather_bytes(u32 low, u32 high, u32 places) {
+  return __nvvm_prmt(low, high, pick_bytes<0x20>(places | places >> 4, 0));
 }
 
 INLINE float fast_exp2(float x) { return __nvvm_ex2_approx_ftz_f(x); }

@@ -3,7 +3,7 @@
 // last.
 #pragma once
 
-#include "tiles.h"
+#include "widening.h"
 
 constexpr int WAVE_OUTPUTS = PREFILL_OUTPUTS / (PREFILL_THREADS / WAVE);
 
@@ -38,7 +38,6 @@ struct PrefillProduct {
   // Every thread of the block must take part. Sums past `rows` or past the matrix mean nothing.
   template <class Input>
   INLINE PrefillProduct(const Matrix& w, int expert, int first_output, Groups groups, int rows, Input input) {
-    if (groups.begin >= groups.end) return;
     const u8* tiles[TILES];
     UNROLL for (int t = 0; t < TILES; t++) {
       tiles[t] = tile_start(w, expert, min(first_output + uniform(wave_output()) + t * TILE, w.outputs - 1));
@@ -49,17 +48,24 @@ struct PrefillProduct {
 
   template <class Format, class Input>
   INLINE void run(const u8* const (&tiles)[TILES], Groups groups, int rows, Input input) {
+    groups = groups.in_whole(BUNDLE<Format>);
+    if (groups.begin >= groups.end) return;
+    // Group `g` of a stage, or one inside the range if it is past the end.
+    auto within = [&](int stage, int g) LAMBDA {
+      if (BUNDLE<Format> > 1) return (min(stage, groups.end - 1) & -STAGE_GROUPS) + g;
+      return min(stage + g, groups.end - 1);
+    };
     constexpr int ROW_STEP = PREFILL_THREADS / ROW_PIECES;
     int my_row = thread_index() / ROW_PIECES, my_column = thread_index() % ROW_PIECES * PIECE;
     PackedFragment<Format, false> packed[STAGE_GROUPS][TILES];
     half8 fetched[THREAD_PIECES];
     auto fetch = [&](int group) LAMBDA {
-      int column = min(group + my_column / GROUP, groups.end - 1) * GROUP + my_column % GROUP;
+      int column = within(group, my_column / GROUP) * GROUP + my_column % GROUP;
       UNROLL for (int i = 0; i < THREAD_PIECES; i++)
         fetched[i] = input(my_row + i * ROW_STEP, column);
       UNROLL for (int g = 0; g < STAGE_GROUPS; g++) {
         UNROLL for (int t = 0; t < TILES; t++)
-          packed[g][t].load(tiles[t], min(group + g, groups.end - 1));
+          packed[g][t].load(tiles[t], within(group, g));
       }
     };
     fetch(groups.begin);
@@ -71,7 +77,7 @@ struct PrefillProduct {
       }
       WeightFragment w[STAGE_GROUPS][TILES];
       UNROLL for (int i = 0; i < STAGE_GROUPS * TILES; i++)
-        w[i / TILES][i % TILES] = packed[i / TILES][i % TILES].widened();
+        w[i / TILES][i % TILES] = packed[i / TILES][i % TILES].widened(within(group, i / TILES));
       fetch(group + STAGE_GROUPS);
       sync_shared();
       multiply(w, stage(parity), rows);

@@ -11,106 +11,53 @@
 
 constexpr int CELL_BYTES = 8;
 
-// The block that holds input `column` of one row of a tile. ONCE says that no other wave will read it.
+// The block that holds a `group` of one row of a tile. ONCE says that no other wave will read it.
 template <class Format, bool ONCE = false>
-struct TiledBlock {
+struct TiledBlock : OneRow<Format> {
+  using Edge = Format::Edge;
   const u8* start;
   int output, slot;  // the row is output + slot, and `output` is a multiple of LANE_OUTPUTS
 
-  INLINE TiledBlock(const u8* tile, int output, int slot, u32 column)
-      : start(tile + column / Format::WEIGHTS * (TILE * Format::BYTES)), output(output), slot(slot) {}
+  INLINE TiledBlock(const u8* tile, int output, int slot, u32 group)
+      : start(tile + group / BLOCK_GROUPS<Format> * (TILE * Format::BYTES)), output(output), slot(slot) {}
 
-  INLINE TiledBlock(const u8* tile, int row, u32 column)
-      : TiledBlock(tile, row - row % LANE_OUTPUTS, row % LANE_OUTPUTS, column) {}
-
-  INLINE const u8* cells(u32 byte) const { return start + byte * TILE + output * CELL_BYTES; }
-  INLINE const u8* edges() const { return start + TILE * BODY_BYTES<Format> + output * Format::EDGE_BYTES; }
-  INLINE const u8* cell(u32 byte) const { return cells(byte) + slot * CELL_BYTES; }
-  INLINE const u8* edge_start() const { return edges() + slot * Format::EDGE_BYTES; }
+  INLINE TiledBlock(const u8* tile, int row, u32 group)
+      : TiledBlock(tile, row - row % LANE_OUTPUTS, row % LANE_OUTPUTS, group) {}
 
   // One load brings the neighbouring items of all of a lane's outputs.
   template <class T>
-  INLINE T with_neighbours(const u8* at) const {
-    auto* all = (const Vector<T, LANE_OUTPUTS>*)at;
-    return (ONCE ? load_once(all) : *all)[slot];
-  }
+  using Neighbours = Vector<T, LANE_OUTPUTS>;
 
-  template <int WORDS>
-  INLINE Words<WORDS> body(u32 byte) const {
-    Vector<u64, WORDS / 2> words;
-    UNROLL for (int i = 0; i < WORDS / 2; i++)
-      words[i] = with_neighbours<u64>(cells(byte + i * CELL_BYTES));
-    return bits<Words<WORDS>>(words);
+  INLINE Neighbours<u64>* cells_at(u32 byte) const {
+    return (Neighbours<u64>*)(start + (byte - Format::BODY_AT) * TILE + output * CELL_BYTES);
+  }
+  INLINE Neighbours<Edge>* edges_at(u32 byte) const {
+    u32 place = byte < Format::BODY_AT ? Format::BODY_BYTES + byte : byte;
+    return (Neighbours<Edge>*)(start + place * TILE + output * sizeof(Edge));
   }
 
   template <class T>
-  INLINE T edge(int byte) const {
-    if constexpr (sizeof(T) == Format::EDGE_BYTES) return with_neighbours<T>(edges());
-    return *(const T*)(edge_start() + byte);
+  static INLINE T load(const T* at) {
+    return ONCE ? load_once(at) : *at;
   }
+
+  template <int COUNT>
+  INLINE Words<2 * COUNT> cells(u32 byte) const {
+    Vector<u64, COUNT> words;
+    UNROLL for (int i = 0; i < COUNT; i++)
+      words[i] = load(cells_at(byte + i * CELL_BYTES))[slot];
+    return bits<Words<2 * COUNT>>(words);
+  }
+  INLINE Words<2> cell(u32 byte) const { return cells<1>(byte); }
+  INLINE u32 edge(u32 byte) const { return load(edges_at(byte))[slot]; }
+
+  INLINE void set_cell(u32 byte, Words<2> words) const { ((Words<2>*)cells_at(byte))[slot] = words; }
+  INLINE void set_edge(u32 byte, Edge unit) const { ((Edge*)edges_at(byte))[slot] = unit; }
 };
 
 INLINE const u8* tile_start(const Matrix& w, int expert, int output) {
   return w.data + expert * w.expert_bytes + (i64)(output / TILE * TILE) * w.row_bytes;
 }
-
-// One piece of weights between its load and its use.
-template <class Format, bool = Format::QUANTIZED>
-struct Piece {
-  half8 values;
-
-  template <class Block>
-  INLINE void load(Block block, int first) {
-    values = __builtin_convertvector(Format::values(block, first), half8);
-  }
-  INLINE half8 widened() const { return values; }
-};
-
-template <class Format>
-struct Piece<Format, true> {
-  Words<2> codes;
-  half scale;
-
-  template <class Block>
-  INLINE void load(Block block, int first) {
-    codes = Format::template codes<2>(block, first);
-    scale = Format::scale(block, first);
-  }
-
-  // A byte placed under the exponent of 1024 reads as the half 1024 + byte.
-  INLINE half8 widened() const {
-    constexpr u32 EXPONENTS = 0x64646464, SIGNS = Format::SIGNED ? 0x80808080 : 0;
-    constexpr half BIAS = 1024 + Format::ZERO + (Format::SIGNED ? 128 : 0);
-    Words<2> bytes = codes ^ SIGNS;
-    Words<4> biased = {pick_bytes<0x4140>(bytes.x, EXPONENTS), pick_bytes<0x4342>(bytes.x, EXPONENTS),
-                       pick_bytes<0x4140>(bytes.y, EXPONENTS), pick_bytes<0x4342>(bytes.y, EXPONENTS)};
-    return (bits<half8>(biased) - BIAS) * scale;
-  }
-};
-
-// A lane's share of one group of one tile.
-template <class Format, bool ONCE>
-struct PackedFragment {
-  Piece<Format> at[LANE_OUTPUTS][LANE_PIECES];
-
-  INLINE void load(const u8* tile, int group) {
-    __builtin_assume(group >= 0 && group < 1 << 20);
-    UNROLL for (int o = 0; o < LANE_OUTPUTS; o++) {
-      TiledBlock<Format, ONCE> block(tile, lane_output(0), o, group * GROUP);
-      UNROLL for (int p = 0; p < LANE_PIECES; p++)
-        at[o][p].load(block, group * GROUP % Format::WEIGHTS + lane_piece(p) * PIECE);
-    }
-  }
-
-  INLINE WeightFragment widened() const {
-    WeightFragment w;
-    UNROLL for (int o = 0; o < LANE_OUTPUTS; o++) {
-      UNROLL for (int p = 0; p < LANE_PIECES; p++)
-        w.at[o][p] = at[o][p].widened();
-    }
-    return w;
-  }
-};
 
 // `input(row, column)` gives eight halves.
 template <int ROWS, class Input>
@@ -155,6 +102,11 @@ struct Groups {
   INLINE Groups part(int slice, int slices) const {
     int step = divide_up(end - begin, slices);
     return {begin + slice * step, min(begin + (slice + 1) * step, end)};
+  }
+
+  // Neighbouring parts move their common bound alike, so they still cover each group once.
+  INLINE Groups in_whole(int bundle) const {
+    return {(begin + bundle - 1) & -bundle, (end + bundle - 1) & -bundle};
   }
 };
 

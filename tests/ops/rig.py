@@ -6,14 +6,20 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from hipfire_cli.backends.abi import FORMATS, GROUP
+from hipfire_cli.backends.abi import FORMATS, GROUP, TABLE_FORMATS, round_up
 from hipfire_cli.backends.memory import HostMatrix
 from hipfire_cli.ops.plan import Plan, Workspace
 from hipfire_cli.weights.tensor import Tensor
 from hipfire_cli.weights.types import TYPES
+from tests.support.blocks import dequantize, random_weights
 
 EPS = 1e-6
 TYPES_BY_NAME = {name: TYPES[type_id] for type_id, name in FORMATS.items()}
+TABLE_TYPES_BY_NAME = TYPES_BY_NAME | {name: TYPES[type_id] for type_id, name in TABLE_FORMATS.items()}
+
+
+def whole_blocks(type_name, width):
+    return round_up(width, TABLE_TYPES_BY_NAME[type_name].block_weights)
 
 
 def assert_close(got, expected, tolerance):
@@ -47,22 +53,22 @@ class Rig:
         return self.upload(np.pad(x, ((0, 0), (0, -x.shape[1] % GROUP))), np.float16)
 
     def stored(self, type_name, *shape):
-        """Random weights in a file's form, and their values as the `gguf` package reads them."""
-        type_ = gguf.GGMLQuantizationType[type_name]
-        data = gguf.quantize(self.normal(*shape, deviation=shape[-1] ** -0.5), type_).view(np.uint8)
-        return data, gguf.dequantize(data, type_).astype(np.float64)
+        """Random weights in a file's form, and their values."""
+        type_ = TABLE_TYPES_BY_NAME[type_name]
+        data = random_weights(self.random, type_, shape, shape[-1] ** -0.5)
+        return data, dequantize(data, type_).astype(np.float64)
 
-    def matrix(self, type_name, *shape):
+    def matrix(self, type_name, *shape, upload=None):
         data, values = self.stored(type_name, *shape)
-        return self._place(type_name, shape, data), values
+        return self._place(type_name, shape, data, upload), values
 
     def matrix_of(self, type_name, values):
         data = gguf.quantize(values.astype(np.float32), gguf.GGMLQuantizationType[type_name])
         return self._place(type_name, values.shape, data.view(np.uint8))
 
-    def _place(self, type_name, shape, data):
+    def _place(self, type_name, shape, data, upload=None):
         tensor = Tensor("weights", TYPES_BY_NAME[type_name], shape, Path(), 0, data)
-        return self.backend.upload_matrix(replace(HostMatrix.of(tensor), source=None))
+        return (upload or self.backend.upload_matrix)(replace(HostMatrix.of(tensor), source=None))
 
     def run(self, record, prefill=False):
         """`record(plan)` returns a buffer or several, which come back as arrays."""

@@ -1,14 +1,20 @@
 """Ops that multiply by weights, against their definitions, on every back end."""
 
+from functools import partial
+
+import gguf
 import numpy as np
 import pytest
 
+from hipfire_cli.architectures.placement import Placement
+from hipfire_cli.errors import ModelError
 from hipfire_cli.ops.experts import Experts, FeedForward, experts_into
 from hipfire_cli.ops.linear import linear, linear_into, rescore, swiglu
 from hipfire_cli.ops.mixer import Mixer, mix
 from hipfire_cli.ops.movement import low_bit_copy
+from hipfire_cli.ops.plan import Plan
 from tests.ops import definitions
-from tests.ops.rig import EPS, TYPES_BY_NAME, assert_close
+from tests.ops.rig import EPS, TYPES_BY_NAME, whole_blocks
 
 every_type = pytest.mark.parametrize("type_name", TYPES_BY_NAME)
 
@@ -16,11 +22,22 @@ every_type = pytest.mark.parametrize("type_name", TYPES_BY_NAME)
 @every_type
 def test_linear(rig, type_name):
     # 113 groups: slices take runs of five, two and one group, and the last is short.
-    weight, values = rig.matrix(type_name, 40, 3616)
-    x = rig.halves(9, 3616)
+    width = whole_blocks(type_name, 3616)
+    weight, values = rig.matrix(type_name, 40, width)
+    x = rig.halves(9, width)
     rig.check_rows(
         lambda plan, rows: linear(plan, [weight], rig.activations(x[rows])), x @ values.T, rig.tolerance
     )
+
+
+@every_type
+def test_each_weight_is_what_the_file_says(rig, type_name):
+    """Every row of the identity picks one weight, which 8-bit inputs do not blur."""
+    width = whole_blocks(type_name, 64)
+    weight, values = rig.matrix(type_name, 18, width)
+    picked = rig.run(lambda plan: linear(plan, [weight], rig.activations(np.eye(width))), prefill=True).T
+    rounding = 1e-6 if rig.backend.kind == "cpu" else 2**-9
+    assert np.abs(picked - values).max() <= rounding * np.abs(values).max()
 
 
 def test_segments_of_mixed_types_lie_side_by_side(rig):
@@ -51,8 +68,9 @@ def test_linear_into_the_residual(rig, streams):
 
 @every_type
 def test_swiglu(rig, type_name):
-    (gate, gate_values), (up, up_values) = rig.matrix(type_name, 160, 64), rig.matrix("Q8_0", 160, 64)
-    x = rig.halves(35, 64)
+    width = whole_blocks(type_name, 64)
+    (gate, gate_values), (up, up_values) = rig.matrix(type_name, 160, width), rig.matrix("Q8_0", 160, width)
+    x = rig.halves(35, width)
     expected = definitions.swiglu(x, gate_values, up_values)
     rig.check_rows(
         lambda plan, rows: swiglu(plan, gate, up, rig.activations(x[rows])), expected, 2 * rig.tolerance
@@ -61,10 +79,11 @@ def test_swiglu(rig, type_name):
 
 @pytest.mark.parametrize(
     ("type_name", "streams", "rank"),
-    [("Q8_0", 4, 96), ("Q4_0", 8, 32), ("F32", 1, 32), ("F16", 3, 20), ("BF16", 2, 64)],
+    [("Q8_0", 4, 96), ("Q4_0", 8, 32), ("F32", 1, 32), ("F16", 3, 20), ("BF16", 2, 64), ("Q6_K", 2, 256)],
 )
 def test_mixer(rig, type_name, streams, rank):
-    width, wide = 160, 160 * streams
+    width = 384 if rank == 256 else 160
+    wide = width * streams
     shapes = (type_name, rank, wide), ("F32", streams, wide), (type_name, wide, rank)
     (down, inject, up), values = zip(*(rig.matrix(*shape) for shape in shapes), strict=True)
     norm = rig.norm(wide)
@@ -77,6 +96,14 @@ def test_mixer(rig, type_name, streams, rank):
             expected,
             rig.tolerance,
         )
+
+
+def test_a_mixer_whose_streams_would_split_a_bundle_is_refused(rig):
+    mixer = Mixer(
+        rig.upload(rig.norm(256)), [rig.matrix("Q4_K", 32, 256)[0]], rig.matrix("Q8_0", 256, 32)[0], 32, EPS
+    )
+    with pytest.raises(ModelError, match="multiple of 128, not 64"):
+        rig.run(lambda plan: mix(plan, mixer, rig.upload(rig.normal(1, 4, 64))))
 
 
 def test_a_mixer_has_the_same_bits_straight_after_an_addition(rig):
@@ -97,11 +124,15 @@ def test_a_mixer_has_the_same_bits_straight_after_an_addition(rig):
         ("F16", 5, 5, 20, 9),
         ("BF16", 520, 1, 32, 9),
         ("F32", 3, 1, 32, 9),
+        ("Q4_K", 3, 2, 256, 9),
+        ("Q5_1", 3, 2, 224, 9),
     ],
 )
 def test_experts(rig, type_name, count, used, inner, row_count):
+    width = whole_blocks(type_name, 64)
+
     def feed_forward(type_name, inner, *count):
-        shapes = (inner, 64), (inner, 64), (64, inner)
+        shapes = (inner, width), (inner, width), (width, inner)
         matrices, values = zip(*(rig.matrix(type_name, *count, *shape) for shape in shapes), strict=True)
         return FeedForward(*matrices), values
 
@@ -109,11 +140,11 @@ def test_experts(rig, type_name, count, used, inner, row_count):
         feed_forward(type_name, inner, count),
         feed_forward("Q8_0", 32),
     )
-    x, inject = rig.halves(row_count, 64), rig.norm(row_count * 2).reshape(-1, 2)
-    residual = rig.normal(row_count, 2, 64, deviation=0.1)
+    x, inject = rig.halves(row_count, width), rig.norm(row_count * 2).reshape(-1, 2)
+    residual = rig.normal(row_count, 2, width, deviation=0.1)
     # Each logit is one of a few coarse inputs, so that experts tie.
     x = (x * 2).round() / 2
-    picks = np.eye(64)[rig.random.integers(0, min(count, 64), count + 1)]
+    picks = np.eye(width)[rig.random.integers(0, min(count, width), count + 1)]
     router = [rig.matrix_of("F32", part) for part in np.split(picks, [count])]
 
     def record(plan, rows):
@@ -124,6 +155,28 @@ def test_experts(rig, type_name, count, used, inner, row_count):
 
     y = definitions.experts(x, x @ picks.T, used, routed_values, shared_values)
     rig.check_rows(record, residual + inject[..., None] * y[:, None], 3 * rig.tolerance)
+
+
+@pytest.mark.parametrize(("rows", "prefill", "copies"), [(3, False, 0), (3, True, 0), (20, True, 2)])
+def test_experts_in_host_memory_give_the_same_bits(rig, rows, prefill, copies):
+    def run(placement):
+        rig.random = np.random.default_rng(1)
+        upload = partial(placement.upload, "layer")
+        gate, up = rig.matrix("Q4_K", 6, 64, 256, upload=upload)[0].halves()
+        routed = FeedForward(gate, up, rig.matrix("Q5_1", 6, 256, 32, upload=upload)[0])
+        shared = FeedForward(*(rig.matrix("Q8_0", *shape)[0] for shape in [(32, 256), (32, 256), (256, 32)]))
+        experts = Experts([rig.matrix("F32", 7, 256)[0]], routed, shared, 2)
+        x, residual = rig.activations(rig.halves(rows, 256)), rig.upload(np.zeros((rows, 1, 256)))
+        plan = Plan(rig.workspace, prefill=prefill)
+        experts_into(plan, experts, x, residual, None)
+        plan.compile()()
+        return rig.backend.download(residual), [step.op for step in plan.steps]
+
+    resident = Placement(rig.backend)
+    expected, _ = run(resident)
+    got, ops = run(Placement(rig.backend, 0, *resident.layer_bytes))
+    assert got.tobytes() == expected.tobytes() and expected.all()
+    assert ops == ["copy"] * copies + ["experts"]
 
 
 def test_rescored_logits_are_the_full_product_s(rig):
@@ -141,10 +194,11 @@ def test_rescored_logits_are_the_full_product_s(rig):
 
 @every_type
 def test_a_low_bit_copy_rounds_each_weight_to_four_bits(rig, type_name):
-    weight, values = rig.matrix(type_name, 21, 64)
-    identity = rig.activations(np.eye(64))
+    width = whole_blocks(type_name, 64)
+    weight, values = rig.matrix(type_name, 21, width)
+    identity = rig.activations(np.eye(width))
     copied = rig.run(lambda plan: linear(plan, [low_bit_copy(plan, weight)], identity), prefill=True).T
-    steps = np.abs(values).reshape(21, 2, 32).max(-1).repeat(32, 1) / 8
-    assert (np.abs(copied - values) <= 1.01 * steps).all()
-    assert np.abs((copied - values) / steps).mean() < 0.27
-    assert_close(copied, values, 0.13)
+    q4_0 = gguf.GGMLQuantizationType.Q4_0
+    rounded = gguf.dequantize(gguf.quantize(values.astype(np.float32), q4_0), q4_0)
+    # A weight halfway between two levels may go either way.
+    assert (np.abs(copied - values) <= np.abs(rounded - values) + 2**-9 * np.abs(values).max()).all()

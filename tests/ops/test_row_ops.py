@@ -8,7 +8,8 @@ from hipfire_cli.ops.movement import copy, expand
 from hipfire_cli.ops.select import PENALTY, select_best, write_penalty
 from hipfire_cli.sampling.penalties import Penalties, penalize
 from tests.ops import definitions
-from tests.ops.rig import EPS, TYPES_BY_NAME, assert_close
+from tests.ops.rig import EPS, TABLE_TYPES_BY_NAME, assert_close, whole_blocks
+from tests.support.blocks import dequantize
 
 
 def test_copy_from_host_memory(rig):
@@ -18,10 +19,10 @@ def test_copy_from_host_memory(rig):
     assert rig.run(lambda plan: copy(plan, source, target) or target).tolist() == array.tolist()
 
 
-@pytest.mark.parametrize("type_name", TYPES_BY_NAME)
+@pytest.mark.parametrize("type_name", TABLE_TYPES_BY_NAME)
 def test_expand(rig, type_name):
-    type_ = TYPES_BY_NAME[type_name]
-    width = 64 if type_.block_weights > 1 else 20
+    type_ = TABLE_TYPES_BY_NAME[type_name]
+    width = whole_blocks(type_name, 64) if type_.block_weights > 1 else 20
     data, values = rig.stored(type_name, 5, 3, width)
     source = rig.upload(data, np.uint8)[:4]
     floats = rig.backend.allocate((4, 2, 3 * width), np.float32)
@@ -36,6 +37,13 @@ def test_expand(rig, type_name):
     joined = values[:4].reshape(4, -1)
     assert (copies == joined[:, None]).all()
     assert (padded == np.pad(joined, ((0, 0), (0, 4))).astype(np.float16)).all()
+
+
+def test_every_fp8_value_is_expanded_and_scaled(rig):
+    type_, data = TABLE_TYPES_BY_NAME["F8_E4M3"], np.arange(256, dtype=np.uint8).reshape(1, 1, -1)
+    floats = rig.backend.allocate((1, 256), np.float32)
+    got = rig.run(lambda plan: expand(plan, rig.upload(data, np.uint8), type_, floats, 0.375) or floats)
+    np.testing.assert_array_equal(got, dequantize(data[0], type_) * 0.375)
 
 
 def test_norm(rig):

@@ -40,8 +40,10 @@ def declares_head(file: GgufModel) -> bool:
 
 def load_networks(load: Loader, head_file: GgufModel | None) -> tuple[Network, HeadNetwork | None]:
     keys = Keys(load.file)
-    network = FAMILIES[load.file.architecture](load)
     head_blocks = range(trunk_layers(keys), keys.values.integer("block_count"))
+    if (own := head_block(load.file)) is not None and own not in head_blocks:
+        raise keys.refuse(f"block {own} is an MTP head, but nextn_predict_layers does not count it")
+    network = FAMILIES[load.file.architecture](load)
     _refuse_unread(load, lambda block: block is None or block not in head_blocks)
     if head_file is None or (index := head_block(head_file)) is None:
         return network, None

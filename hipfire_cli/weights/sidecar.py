@@ -24,13 +24,14 @@ _SHARED_SIZES = (
     "expert_feed_forward_length",
     "expert_shared_feed_forward_length",
 )
-# Outside the head's block, and under its `nextn.`. Embeddings and outputs are never read, nor is `d2t`,
-# which maps the rows of a shortened output.
-_KNOWN = re.compile(
-    r"d2t|(token_embd|output|output_norm|output_hc_(norm|down|up)|rope_freqs|blk\.\d+\.nextn\."
-    r"(eh_proj|fc_embd|fc_hidden|enorm|hnorm|hc_(head_)?(norm|down|up)|shared_head_(norm|head)|embed_tokens))"
-    r"\.weight"
-)
+# What a sidecar may hold besides its block's layers, without `blk.N.` and `.weight`.
+_MIXERS = ("nextn.hc_head", "nextn.hc", "output_hc")
+_READ = {
+    *(f"nextn.{name}" for name in ("eh_proj", "fc_embd", "fc_hidden", "enorm", "hnorm", "shared_head_norm")),
+    *(f"{mixer}_{part}" for mixer in _MIXERS for part in ("norm", "down", "up")),
+}
+# The trunk's own serve instead. `d2t` maps the rows of a shortened `output`.
+_UNREAD = {"token_embd", "nextn.embed_tokens", "output", "nextn.shared_head_head", "output_norm", "d2t"}
 _BLOCK = re.compile(r"blk\.([0-9]{1,9})\.")
 _HEAD_PART = re.compile(r"(^|\.)(nextn|mtp)[._]")
 
@@ -63,6 +64,7 @@ def is_sidecar(model: GgufModel) -> bool:
 
 
 def check_sidecar(sidecar: GgufModel, trunk: GgufModel) -> None:
+    """By sizes and names. The tensors' shapes and types are checked as it loads."""
     ours, theirs = _traits(sidecar), _traits(trunk)
     for trait, value in ours.items():
         if theirs.get(trait, value) != value:
@@ -71,7 +73,8 @@ def check_sidecar(sidecar: GgufModel, trunk: GgufModel) -> None:
                 f"but {trunk.path.name} has {theirs[trait]}"
             )
     for name in sidecar.tensors:
-        if (block_of(name) is None or is_head_part(name)) and not _KNOWN.fullmatch(name):
+        of_a_layer = block_of(name) is not None and not is_head_part(name)
+        if not of_a_layer and _BLOCK.sub("", name).removesuffix(".weight") not in _READ | _UNREAD:
             raise ModelError(
                 f"{sidecar.path}: this form of MTP head is not supported: it has the tensor {name}"
             )

@@ -18,9 +18,9 @@ SMALL = {"hidden": 64, "layers": 2, "attention_interval": 2, "weight_type": "F16
 PUBLISHED = SMALL | {"head_size": 256, "delta_key_heads": 16, "rope_base": 1e7}
 EXPERTS = {"experts": 256, "experts_used": 8, "expert_width": 16, "shared_width": 16}
 HYBRIDS = {
-    "deep": {"layers": 5, "attention_interval": 3, "weight_type": "F16", "head": "shared"},
+    "deep": {"layers": 5, "attention_interval": 3, "weight_type": "F16", "head": "shared", "merged": False},
     "0.8B": PUBLISHED | {"heads": 8, "delta_value_heads": 16, "tied": True, "head": "inside"},
-    "27B": PUBLISHED | {"heads": 24, "kv_heads": 4, "delta_value_heads": 48, "merged": False},
+    "27B": PUBLISHED | {"heads": 24, "kv_heads": 4, "delta_value_heads": 48},
     "122B": PUBLISHED | EXPERTS | {"heads": 32, "delta_value_heads": 64, "head": "inside"},
     "merged experts": SMALL | {"experts": 8, "merged_experts": True},
 }
@@ -93,7 +93,8 @@ def test_greedy_mtp_gives_ars_ids(device, tmp_path, experts):
         ({"qwen35.rope.scaling.type": "yarn"}, {}, "rope.scaling.type = 'yarn'"),
         ({"qwen35.attention.causal": False}, {}, "attention.causal"),
         ({"prism.hadamard.version": 1}, {}, "prism.hadamard"),
-        ({}, {"blk.0.ffn_up.scale": np.ones(1)}, r"variant of qwen35 .* blk\.0\.ffn_up\.scale$"),
+        ({}, {"blk.0.ffn_up.bias": np.ones(224)}, r"variant of qwen35 .* blk\.0\.ffn_up\.bias$"),
+        ({"qwen35.nextn_predict_layers": None}, {}, "block 2 is an MTP head"),
         ({}, {"cls.output.weight": np.ones((2, 64))}, r"cls\.output\.weight$"),
         ({}, {"blk.2.attn_q.bias": np.ones(512)}, r"blk\.2\.attn_q\.bias\. --spec off"),
         ({}, {"blk.2.nextn.shared_head_norm.weight": None}, "shared_head_norm.weight is missing. --spec off"),

@@ -39,6 +39,8 @@ def download(files: Sequence[RemoteFile], reporter: Reporter, *, unasked: str | 
             f"is never started unasked. Fetch it with: hipfire pull {unasked}"
         )
     with cache.locked(lambda: reporter.note(f"Waiting for another download from {repository} to end.")):
+        for file in files:
+            cache.drop_stale_partials(file.name, file.digest)
         advance = _announce(cache, files, reporter)
         # All are begun at once, so that the model is listed, and can be removed, from the start.
         partials = {

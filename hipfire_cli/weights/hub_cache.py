@@ -76,6 +76,12 @@ class HubCache:
                 f"cannot write to {self.folder}: {error.strerror}. HF_HOME chooses another folder"
             ) from error
 
+    def drop_stale_partials(self, name: str, digest: str) -> None:
+        """A download cannot be finished once the file has been uploaded anew."""
+        for folder in self._own.glob("partial/*/"):
+            if folder.name != digest:
+                (folder / name).unlink(missing_ok=True)
+
     def keep(self, partial: Path, digest: str) -> None:
         """Make a finished download a blob."""
         self._move(partial, self.blob(digest))

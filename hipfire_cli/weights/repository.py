@@ -69,7 +69,7 @@ class Repository:
             reporter.note("HF_HUB_OFFLINE is set, so the hub was not asked for a newer upload.")
             return snapshot / model
         listing = hub.list_files(self.name)
-        if model not in listing.files:  # it was renamed, or split differently
+        if self._quant or model not in listing.files:  # uploads get renamed, and split differently
             model = self._choose(listing.files)
         return self._download(listing, model, reporter, None)
 

@@ -6,6 +6,7 @@ prints each case that was neither refused clearly nor ran, and a count of the ou
 """
 
 import faulthandler
+import gc
 import json
 import random
 import resource
@@ -139,7 +140,9 @@ def _work(first, end, folder):
     warnings.simplefilter("error", RuntimeWarning)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
+    gc.freeze()
     for seed in range(first, end):
+        gc.collect()  # so that earlier models do not count against this one's cap
         rng = random.Random(seed)
         signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
         signal.alarm(20 * MAX_SECONDS)

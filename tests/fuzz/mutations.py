@@ -52,6 +52,9 @@ TEXTS = ["", " ", "\x1b[2J", "é" * 5000, "llama", "qwen35", "linear", "{{ 1 // 
 OTHER_KEYS = {
     "general.alignment": 32,
     "general.sampling.min_p": 0.1,
+    "general.sampling.temp": 1.0,
+    "general.sampling.top_k": 20,
+    "general.sampling.top_p": 0.9,
     "split.count": 1,
     "tokenizer.ggml.add_bos_token": True,
     "tokenizer.ggml.eot_token_id": 2045,

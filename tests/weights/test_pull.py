@@ -88,6 +88,15 @@ def test_a_connection_that_stays_broken_resumes_later(hipfire, hub, upload, tota
     assert (folder / LAST).read_bytes() == upload[LAST]
 
 
+def test_a_partial_file_of_an_earlier_upload_is_not_resumed(hipfire, hub, upload, total):
+    hub.on_download = lambda name, start, body: b"" if start else body
+    hipfire("pull", REPO)
+    hub.commit, upload[SIDECAR] = "2" * 40, upload[SIDECAR][:-1] + b"\1"
+    hub.on_download = lambda name, start, body: body
+    assert hipfire("pull", REPO).status == 0
+    assert hipfire("rm", REPO, "--json").json["removed"][0]["freed_bytes"] == total
+
+
 def test_wrong_bytes_are_discarded(hipfire, hub, total):
     hub.on_download = lambda name, start, body: bytes(len(body)) if (name, start) == (LAST, RANGE) else body
     assert f"{LAST} arrived with the wrong checksum" in hipfire("pull", REPO).err

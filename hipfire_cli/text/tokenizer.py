@@ -102,9 +102,11 @@ class Tokenizer:
             raise UsageError(f"the text is not valid Unicode, at {word[:20]!r}") from None
         if self._pre_tokenizer.whole_words_first and spelling in self._ids:
             return (self._ids[spelling],)
-        # SmolLM2 has no token for a few control bytes, and its own tokenizer drops them.
-        parts = bpe.merge([letter for letter in spelling if letter in self._ids], self._ranks)
+        # SmolLM2 has no token for a few control bytes, and its own tokenizer drops them. A lack of
+        # printable ASCII is damage, and is kept for the error below.
+        letters = [letter for letter in spelling if letter in self._ids or letter.isascii()]
+        parts = bpe.merge(letters, self._ranks)
         try:
             return tuple(self._ids[part] for part in parts)
         except KeyError as part:
-            raise ModelError(f"the vocabulary is damaged: its merges make {part}, not a token") from None
+            raise ModelError(f"the vocabulary is damaged: it has no token for {part!s:.40}") from None

@@ -22,9 +22,9 @@ from pathlib import Path
 from hipfire_cli.engine import Engine, Options
 from hipfire_cli.errors import HipfireError
 from hipfire_cli.settings import Settings
-from hipfire_cli.weights.types import F16, Q8_0
+from hipfire_cli.weights.types import F16
 from tests.fuzz.guards import guarded
-from tests.fuzz.mutations import mutate
+from tests.fuzz.mutations import mutate, requantise
 from tests.support.accuracy import TINY, TINY_SIDECAR
 from tests.support.random_models import sidecar_path, write_flash_next, write_llama, write_qwen35
 
@@ -36,14 +36,14 @@ CONTEXT = 48  # the reply fills it, and so reaches the end of every cache
 # Sizes that agree with their tensors get past the checks, and so as far as the kernels.
 SIZES = {
     "vocabulary": [262, 300, 513],
-    "hidden": [32, 96, 160],
+    "hidden": [32, 96, 160, 256],
     "heads": [2, 6, 10],
     "kv_heads": [1, 2],
     "head_size": [64, 128, 256],
     "rope_dimensions": [2, 6, 32],
     "tied": [False, True],
 }
-DENSE_SIZES = {"feed_forward": [1, 17, 32, 100]}
+DENSE_SIZES = {"feed_forward": [1, 17, 32, 100, 256]}
 HYBRID_SIZES = {
     "layers": [2, 3],
     "attention_interval": [1, 2, 5],
@@ -53,7 +53,7 @@ HYBRID_SIZES = {
     "conv_kernel": [1, 2, 8],
     "experts": [3, 17],
     "experts_used": [1, 3],
-    "expert_width": [1, 16, 33],
+    "expert_width": [1, 16, 33, 64],
     "shared_width": [1, 17, 64],
     "merged": [False, True],
     "merged_experts": [False, True],
@@ -101,11 +101,12 @@ def _write_case(rng, folder):
     else:
         write, choices = rng.choice(FAMILIES)
         sizes = {name: rng.choice(values) for name, values in choices.items()}
-        write(model, weight_type=rng.choice([Q8_0, F16]), **sizes)
+        write(model, weight_type=F16, **sizes)
+        requantise(rng, model)
         changes.append(f"{write.__name__} {sizes}")
     if not changes or rng.random() < 0.5:
         victim = rng.choice([path for path in (model, model, sidecar_path(model)) if path.exists()])
-        changes += [victim.name, *mutate(rng, victim, victim)]
+        changes += [victim.name, *mutate(rng, victim)]
     return model, changes
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from hipfire_cli.backends.cpu import CpuBackend
 from hipfire_cli.backends.memory import Buffer
-from hipfire_cli.weights.table import Table
+from hipfire_cli.backends.rows import RowReader
 
 GUARD_BYTES = 1 << 26
 CHUNK_ROWS = 16  # so that a short prompt fills the scratch buffers to their ends
@@ -35,18 +35,18 @@ def fenced(shape, dtype, *, at_end):
 @contextmanager
 def guarded(*, at_end):
     """A row outside a table on disk would be read from a neighbouring tensor, so that is checked too."""
-    read = Table.read
+    read = RowReader.read
 
     def allocate_shared(self, shape, dtype):
         array = fenced(shape, dtype, at_end=at_end)
         return Buffer(array.ctypes.data, array.shape, array.dtype, array), array
 
-    def read_inside(self, rows, target):
-        assert all(0 <= row < self.rows for row in rows), "a row outside the table"
-        read(self, rows, target)
+    def read_inside(self, rows):
+        assert all(0 <= row < self._table.rows for row in np.ravel(rows)), "a row outside the table"
+        read(self, rows)
 
     with (
-        patch.object(Table, "read", read_inside),
+        patch.object(RowReader, "read", read_inside),
         patch.multiple(
             CpuBackend,
             allocate_shared=allocate_shared,

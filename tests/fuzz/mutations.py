@@ -1,4 +1,4 @@
-"""Damage a GGUF header. Each function takes a seeded `random.Random`, and says what it changed."""
+"""Damage a GGUF header. Each function takes a seeded `random.Random`."""
 
 import math
 import mmap
@@ -6,9 +6,11 @@ import struct
 
 import numpy as np
 
+from hipfire_cli.backends.abi import FORMATS
 from hipfire_cli.weights import gguf_header
-from hipfire_cli.weights.types import TYPES
+from hipfire_cli.weights.types import F32, TYPES
 from tests.support import gguf_edit
+from tests.support.blocks import random_weights
 from tests.support.gguf_edit import Packed
 
 EDGES = [
@@ -64,12 +66,27 @@ OTHER_KEYS = {
 }
 
 
-def mutate(random, source, target):
-    metadata, tensors = gguf_edit.read(source)
+def mutate(random, path):
+    """Returns what it changed. A link is replaced, and its target left alone."""
+    metadata, tensors = gguf_edit.read(path)
     change = random.choice([_change_key] * 5 + [_change_tensor] * 2 + [None] * 2)
     changes = [change(random, metadata, tensors) for _ in range(random.choice([1, 1, 2, 3])) if change]
-    gguf_edit.write(target, metadata, tensors)
-    return changes or [_change_bytes(random, target)]
+    gguf_edit.write(path, metadata, tensors)
+    return changes or [_change_bytes(random, path)]
+
+
+def requantise(random, path):
+    """Give each matrix sound random blocks of a type that the kernels run."""
+    metadata, tensors = gguf_edit.read(path)
+    values = np.random.default_rng(random.getrandbits(32))
+    for name, old in tensors.items():
+        if old.type != F32:
+            type_ = random.choice(
+                [TYPES[id_] for id_ in FORMATS if old.shape[-1] % TYPES[id_].block_weights == 0]
+            )
+            row = random_weights(values, type_, old.shape[-1:], old.shape[-1] ** -0.5)
+            tensors[name] = Packed(type_, old.shape, np.tile(row, math.prod(old.shape[:-1])))
+    gguf_edit.write(path, metadata, tensors)
 
 
 def _integer(random, old):

@@ -112,9 +112,10 @@ def test_faulty_vocabularies(tmp_path, key, value, message):
         Tokenizer.from_metadata(open_gguf(path).metadata)
 
 
-def test_a_merge_that_makes_no_token():
-    with pytest.raises(ModelError, match="its merges make 'ab'"):
-        Tokenizer(Vocabulary(["a", "b"], [1, 1], ["a b"], "qwen2")).encode("ab")
+@pytest.mark.parametrize("text", ["ab", "c"])
+def test_a_merge_or_a_letter_that_has_no_token(text):
+    with pytest.raises(ModelError, match=f"no token for '{text}'"):
+        Tokenizer(Vocabulary(["a", "b"], [1, 1], ["a b"], "qwen2")).encode(text)
 
 
 def test_undecodable_arguments_are_refused(tokenizer):

@@ -19,11 +19,12 @@ TABLE, TABLE_BYTES = "per_layer_token_embd.weight", 30 * 10**9
 MEASURE = """
 import json, random, re, sys
 from pathlib import Path
+import numpy as np
+from hipfire_cli.backends.rows import RowReader
 from hipfire_cli.engine import Engine, Options
-from hipfire_cli.weights.table import Table
 
-read, rows_read = Table.read, set()
-Table.read = lambda table, rows, *rest: rows_read.update(map(int, rows)) or read(table, rows, *rest)
+read, rows_read = RowReader.read, set()
+RowReader.read = lambda reader, rows: rows_read.update(np.ravel(rows).tolist()) or read(reader, rows)
 with Engine(sys.argv[1], device=sys.argv[2], context=4096) as engine:
     prompt = "".join(random.Random(0).choices([chr(code) for code in range(32, 127)], k=2000))
     engine.generate(prompt, Options(raw=True, max_tokens=32, ignore_eos=True)).result()

@@ -78,9 +78,9 @@ def next_logits(engine, prompt, options):
     return cached, np.concatenate(trunk), np.concatenate(head)
 
 
-def assert_as_cold(engine, prompt, options):
+def assert_as_cold(engine, prompt, options, warm=None):
     """Returns the cached tokens."""
-    cached, trunk, head = next_logits(engine, prompt, options)
+    cached, trunk, head = warm or next_logits(engine, prompt, options)
     _, cold_trunk, cold_head = next_logits(engine, prompt, replace(options, reuse_prefix=False))
     assert logit_error(trunk, cold_trunk) <= min(LIMITS["trunk"])
     assert logit_error(head, cold_head) <= min(LIMITS["mtp"])
@@ -98,11 +98,9 @@ def test_the_second_turn_of_2000_tokens_reads_only_what_is_new(open_engine, devi
     monkeypatch.setattr(model, "_run", lambda *pass_: read.append(model.position) or real(*pass_))
     # The template drops the reply's empty reasoning, so the reply is new text from its opening on.
     messages += [said("assistant", first.text), said("user", SPLIT)]
-    cached, trunk, head = next_logits(engine, messages, REUSING)
-    assert min(read) == cached == first.prompt_tokens - length(engine, f"<|im_end|>\n{OPENING}")
-    _, cold_trunk, cold_head = next_logits(engine, messages, GREEDY)
-    assert logit_error(trunk, cold_trunk) <= min(LIMITS["trunk"])
-    assert logit_error(head, cold_head) <= min(LIMITS["mtp"])
+    warm = next_logits(engine, messages, REUSING)
+    assert min(read) == warm[0] == first.prompt_tokens - length(engine, f"<|im_end|>\n{OPENING}")
+    assert_as_cold(engine, messages, REUSING, warm)
 
 
 SPECULATION = {"off": {"spec": "off"}, "auto": {}, "deep": {"mtp_k": 7, "fixed_depth": True}}
@@ -122,9 +120,7 @@ def test_a_reply_is_reused_to_its_end_with_the_same_bits_however_it_was_drafted(
         assert first.finish_reason == "stop" and cached == first.prompt_tokens + len(first.token_ids)
         outcomes.append((trunk.tobytes(), head.tobytes()))
     assert len(set(outcomes)) == 1
-    _, cold_trunk, cold_head = next_logits(engine, prompt, replace(options, reuse_prefix=False))
-    assert logit_error(trunk, cold_trunk) <= min(LIMITS["trunk"])
-    assert logit_error(head, cold_head) <= min(LIMITS["mtp"])
+    assert_as_cold(engine, prompt, options, (cached, trunk, head))
 
 
 def test_rows_accepted_past_a_stop_string_are_taken_back(open_engine, device):
@@ -178,7 +174,7 @@ def test_a_model_without_recurrent_state_rewinds_to_any_token(open_engine, devic
     answer(engine, RAW, "0123456789" * 4)
     second = answer(engine, RAW, "0123456789" * 2 + "9876")
     assert second.cached_tokens == 19 and not engine._runtime.model.checkpoints._slots
-    if device == "cpu":  # Its prefill and decode share their kernels.
+    if device == "cpu":
         assert (
             second.token_ids == answer(engine, RAW, "0123456789" * 2 + "9876", reuse_prefix=False).token_ids
         )
@@ -239,7 +235,7 @@ def test_a_long_prompt_that_is_given_up_is_not_all_lost(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("family", ["recurrent", "dense", "drafted"])
 def test_an_interrupt_after_any_pass_or_copy_leaves_the_engine_sound(open_engine, llama, family, monkeypatch):
-    """On the CPU a prefix gives the same bits however it was read, so the ids must equal a cold run's."""
+    """On the CPU, prefill and decode hardly differ, so the ids must equal a cold run's."""
     engine = open_engine(llama if family == "dense" else TINY, draft=TINY if family == "drafted" else None)
     shared = f"<|im_start|>system\n{SPLIT}<|im_end|>\n"
     prompts = [shared + turn(text) for text in (CLOSE, "Write read: Read a line.")]

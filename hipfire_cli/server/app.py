@@ -1,6 +1,8 @@
 """The routes."""
 
+import asyncio
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -47,12 +49,16 @@ def create_app(worker: Worker, config: Config, *, loopback: bool) -> FastAPI:
 
 def _version_1(worker: Worker, config: Config) -> APIRouter:
     started, noted = int(time.time()), set[str]()
+    # A long prompt takes time and memory to tokenise, so that is done off the event loop, one at a time.
+    preparer = ThreadPoolExecutor(1, "prepare")
 
     async def check_key(request: Request) -> None:
         guards.check_key(request, config.api_key)
 
-    def prepare(data: bytes, chat: bool) -> Order:
-        order = order_of(worker.runtime, data, config.defaults, chat=chat)
+    async def prepare(data: bytes, chat: bool) -> Order:
+        order = await asyncio.wrap_future(
+            preparer.submit(lambda: order_of(worker.runtime, data, config.defaults, chat=chat))
+        )
         for name in (f"{name!r:.60}" for name in order.ignored):
             if name not in noted and len(noted) < _MOST_NOTES:
                 noted.add(name)

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 
 from fastapi import Response
@@ -34,7 +34,7 @@ class JsonResponse(Response):
 class Exchange(Response):
     """It does its own sending, as only so can it watch for a client that leaves while nothing is sent."""
 
-    def __init__(self, worker: Worker, prepare: Callable[[], Order], keep_alive_s: float) -> None:
+    def __init__(self, worker: Worker, prepare: Callable[[], Awaitable[Order]], keep_alive_s: float) -> None:
         super().__init__()
         self._worker, self._prepare, self._keep_alive_s = worker, prepare, keep_alive_s
         self._events: asyncio.Queue[Event] = asyncio.Queue()
@@ -47,7 +47,7 @@ class Exchange(Response):
                 loop.call_soon_threadsafe(self._events.put_nowait, event)
 
         with self._worker.place():
-            order = await asyncio.to_thread(self._prepare)  # A long prompt takes a while to tokenise.
+            order = await self._prepare()
             reply = Reply(order, self._worker.runtime.source.name)
             with self._worker.queued(Job(order.request, emit)):
                 watcher = asyncio.create_task(self._watch(receive))

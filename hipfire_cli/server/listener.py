@@ -34,7 +34,6 @@ def listening(config: Config) -> Iterator[tuple[str, Worker]]:
                 ws="none",
                 log_config=None,
                 log_level="error",
-                timeout_graceful_shutdown=_GRACE_S,
             )
         )
         thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
@@ -44,7 +43,7 @@ def listening(config: Config) -> Iterator[tuple[str, Worker]]:
         finally:
             worker.stop()
             server.should_exit = True
-            thread.join(2 * _GRACE_S)
+            thread.join(_GRACE_S)  # A client that has stalled is not waited for.
 
 
 def _bind(host: str, port: int) -> socket.socket:

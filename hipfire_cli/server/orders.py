@@ -8,9 +8,9 @@ from hipfire_cli.engine.options import Options
 from hipfire_cli.engine.runtime import Request, Runtime
 from hipfire_cli.errors import ContextError, HipfireError
 from hipfire_cli.server import parameters
-from hipfire_cli.server.conversation import CHAT_PARAMETERS, prompt_of, with_thinking
 from hipfire_cli.server.errors import ApiError, invalid, unsupported
 from hipfire_cli.server.parameters import Body
+from hipfire_cli.server.prompts import CHAT_PARAMETERS, prompt_of, with_thinking
 from hipfire_cli.server.tools import toolbox_of
 from hipfire_cli.text.tool_calls import CLOSE_CALL
 

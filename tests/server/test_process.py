@@ -22,14 +22,20 @@ VERBS = ["close", "read", "write", "copy", "parse", "remove"]
 REQUESTS, CLIENTS = 200, 8
 
 
+def heed_ctrl_c():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A suite that is run in the background ignores it.
+
+
 @contextmanager
 def process(home, *flags, **variables):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HIPFIRE_")}
-    command = [sys.executable, "-m", "hipfire_cli", "serve", "--port", "0", "--json", *flags]
-    command += ["-m", "flash-next:tiny", "--device", "cpu", "--threads", "1", "-c", "1024"]
+    command = [sys.executable, "-m", "hipfire_cli", "serve", "--port", "0", "--json"]
+    command += ["-m", "flash-next:tiny", "--device", "cpu", "--threads", "1", "-c", "1024", *flags]
     with (home / "log").open("w") as log:
         environment |= {"HIPFIRE_HOME": str(home), **variables}
-        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=log) as child:
+        with subprocess.Popen(
+            command, env=environment, stdout=subprocess.PIPE, stderr=log, preexec_fn=heed_ctrl_c
+        ) as child:
             try:
                 yield child, Served(json.loads(child.stdout.readline())["url"].removesuffix("/v1"))
             finally:
@@ -39,13 +45,16 @@ def process(home, *flags, **variables):
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 0)])
 def test_a_signal_in_mid_reply_ends_the_stream_and_the_process(tmp_path, sent, status):
-    with process(tmp_path, "--no-think", "--ignore-eos", "-n", "999", HIPFIRE_API_KEY="k") as (child, served):
+    endless = "--no-think", "--ignore-eos", "-n", "60000", "-c", "65536"
+    with process(tmp_path, *endless, HIPFIRE_API_KEY="k") as (child, served):
         body = {"messages": user("a"), "stream": True}
+        stalled = served.send(CHAT, b"{", {"Authorization": "Bearer k", "Content-Length": "9"})
         assert served.ask(CHAT, body)[0] == 401
         response = served.send(CHAT, body, {"Authorization": "Bearer k"}).getresponse()
         assert b'"content"' in [response.readline() for _ in range(3)][-1], "the flags are the defaults"
         child.send_signal(sent)
         assert b"shutting_down" in response.read() and child.wait(PATIENCE_S) == status
+        stalled.close()
 
 
 def test_what_stops_it_from_starting(capsys, monkeypatch, tmp_path):
@@ -69,7 +78,7 @@ def resident_mb(child):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_200_mixed_requests_from_8_clients(tmp_path, open_engine):
-    """On the CPU a prefix has the same bits however it was read, so each answer must be a cold run's."""
+    """On the CPU so short a prefix has the same bits however it was read: each answer is a cold run's."""
     systems = [[], [{"role": "system", "content": "import os, sys"}]]
     prompts = [
         system + user(f"Write {verb}: {verb.title()} the file.") for system in systems for verb in VERBS

@@ -17,10 +17,10 @@ LONG_PROMPT = SHORT | {"messages": user(CLOSE * 80)}
 
 @pytest.fixture
 def gated(open_engine, monkeypatch):
-    """`served.passes` counts those of the trunk, and each waits for `served.gate`."""
+    """`served.passes` counts those of the trunk, and each after the first `free` waits for `served.gate`."""
 
     @contextmanager
-    def serve(**config):
+    def serve(free=0, **config):
         engine = open_engine()
         with serving(engine, **config) as served:
             model = engine._runtime.model
@@ -28,7 +28,7 @@ def gated(open_engine, monkeypatch):
 
             def run(*arguments):
                 served.passes += 1
-                assert served.gate.wait(PATIENCE_S)
+                assert served.passes <= free or served.gate.wait(PATIENCE_S)
                 if served.failure:
                     raise served.failure
                 real(*arguments)
@@ -58,20 +58,18 @@ def test_a_client_that_leaves_stops_its_generation(gated, open_engine, body, str
 
 
 def test_a_stream_that_is_closed_in_mid_reply_stops(gated):
-    with gated() as served:
-        served.gate.set()
+    with gated(free=20) as served:
         extra = {"ignore_eos": True, "spec": "off"}
         chat = served.client().chat.completions
         with chat.create(
             model="", messages=user(CLOSE), max_tokens=900, stream=True, extra_body=extra
         ) as stream:
             next(stream), next(stream)
-            served.gate.clear()
+            wait_until(lambda: served.passes == 21)
         wait_until(lambda: served.worker._running.cancelled)
-        passes = served.passes
         served.gate.set()
         wait_until(lambda: served.log)
-        assert served.log[0].startswith("cancelled") and served.passes <= passes + 1
+        assert served.log[0].startswith("cancelled") and served.passes == 21
 
 
 def test_the_queue_is_bounded_and_a_client_that_leaves_frees_its_place(gated):

@@ -123,6 +123,14 @@ def test_a_reply_is_reused_to_its_end_with_the_same_bits_however_it_was_drafted(
     assert_as_cold(engine, prompt, options, (cached, trunk, head))
 
 
+@pytest.mark.parametrize("tokens", range(150, 154))
+def test_a_checkpoint_anywhere_in_an_indexer_block_restores_every_bit(open_engine, device, tokens):
+    engine = open_engine(device=device)
+    (_, *made), (cached, *restored) = (next_logits(engine, code(engine, tokens), RAW) for _ in range(2))
+    assert cached == length(engine, code(engine, tokens)) - 9
+    assert np.array_equal(made, restored)
+
+
 def test_rows_accepted_past_a_stop_string_are_taken_back(open_engine, device):
     engine = open_engine(device=device)
     options = replace(RAW, max_tokens=60, **SPECULATION["deep"])

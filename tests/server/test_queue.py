@@ -6,8 +6,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from hipfire_cli.errors import ModelError
-from tests.support.engines import CLOSE, answer
+from hipfire_cli.errors import DeviceError, ModelError
+from hipfire_cli.server.worker import Job, Worker
+from tests.support.engines import CLOSE, GREEDY, answer
 from tests.support.servers import CHAT, PATIENCE_S, openai, serving, user, wait_until
 
 SHORT = {"messages": user(CLOSE), "max_tokens": 8, "temperature": 0, "think": False}
@@ -124,3 +125,16 @@ def test_stopping_answers_those_who_wait(gated):
         served.worker.stop()
         for response in (connection.getresponse() for connection in connections):
             assert (response.status, json.load(response)["error"]["code"]) == (503, "shutting_down")
+
+
+def test_a_device_failure_is_reported_and_ends_the_worker(open_engine, monkeypatch):
+    def fail(*_):
+        raise DeviceError("the card is gone")
+
+    runtime, worker, events = open_engine()._runtime, Worker(1, print), []
+    monkeypatch.setattr(runtime, "reporter", runtime.reporter)  # The worker replaces it.
+    worker.start(open_engine())
+    monkeypatch.setattr(runtime.model, "_run", fail)
+    with worker.queued(Job(runtime.request("a", GREEDY), events.append)), pytest.raises(DeviceError):
+        worker.run()
+    assert [(event.status, event.code) for event in events] == [(500, "device_error")]

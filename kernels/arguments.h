@@ -17,6 +17,10 @@ typedef unsigned long long u64;
 // clang-format on
 // These are only looked up, never multiplied by.
 #define TABLE_FORMATS(ROW) ROW(F8_E4M3, 43)
+// Nearly every file keeps its small dense matrices in these. The GPU's matrix kernels are built a second time
+// for them alone: with fewer registers, and no far jump to a format's loop, a short launch is a tenth
+// quicker.
+#define SLIM_FORMATS(ROW) ROW(Q8_0, 8) ROW(F32, 0)
 
 constexpr int WAVE = 32;
 constexpr int GROUP = 32;  // inputs per matrix step; every matrix is padded to a multiple

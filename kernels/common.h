@@ -5,7 +5,7 @@
 
 #if defined(__HIP__) || defined(__CUDA__)
 #define INLINE __attribute__((device, always_inline)) inline
-#define TABLE __attribute__((device)) static const
+#define TABLE __attribute__((device)) static  // NVIDIA would read a constant one lane by lane
 #else
 #define INLINE __attribute__((always_inline)) inline
 #define TABLE inline constexpr

@@ -21,6 +21,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = ROOT / "kernels"
+MATRIX_HEADER = SOURCES / "gpu" / "widening.h"
 OUTPUT = ROOT / "hipfire_cli" / "_kernels"
 
 AMD_TARGETS = ["gfx1151", "gfx1201", "gfx1100"]
@@ -97,28 +98,35 @@ def with_headers(sources: Iterable[Path]) -> set[Path]:
     return found
 
 
-def amd_job(source: Path, target: str, output: Path) -> Job:
+def gpu_module(source: Path, slim: bool) -> tuple[str, list[str]]:
+    """Its name and flags. arguments.h says what a slim one is."""
+    return (f"{source.stem}_slim", [*COMMON_FLAGS, "-DSLIM"]) if slim else (source.stem, COMMON_FLAGS)
+
+
+def amd_job(source: Path, target: str, output: Path, slim: bool = False) -> Job:
     """clang cannot spawn its linker from ziglang, so go by way of the listing, and keep it."""
-    listing, code_object = f"{source.stem}.s", f"{source.stem}.hsaco"
+    name, flags = gpu_module(source, slim)
+    listing, code_object = f"{name}.s", f"{name}.hsaco"
     device = ["-x", "hip", "--offload-device-only", "--no-gpu-bundle-output", f"--offload-arch={target}"]
     no_sdk = ["-nogpulib", "-nogpuinc", "-mcode-object-version=5", "-fuse-cuid=none"]
     # Dual-issue pairs have corrupted results on some RDNA3 chips (ROCm/aotriton#183); emulation cannot tell.
     single_issue = ["-mllvm", "-amdgpu-enable-vopd=0"]
     commands = [
-        ["clang", *device, *no_sdk, *single_issue, *COMMON_FLAGS, "-S", str(source), "-o", listing],
+        ["clang", *device, *no_sdk, *single_issue, *flags, "-S", str(source), "-o", listing],
         ["clang", "--target=amdgcn-amd-amdhsa", f"-mcpu={target}", "-c", listing, "-o", "kernels.o"],
         ["ld.lld", "-shared", "--no-undefined", "kernels.o", "-o", code_object],
     ]
-    return Job(output / target, source.stem, [source], commands, [listing, code_object])
+    return Job(output / target, name, [source], commands, [listing, code_object])
 
 
-def ptx_job(source: Path, output: Path) -> Job:
+def ptx_job(source: Path, output: Path, slim: bool) -> Job:
     """The PTX version is pinned, or clang would take it from any CUDA toolkit that it finds."""
-    product = f"{source.stem}.ptx"
+    name, flags = gpu_module(source, slim)
+    product = f"{name}.ptx"
     device = ["-x", "cuda", "--cuda-device-only", "--cuda-gpu-arch=sm_80", "--cuda-path=/nonexistent"]
     no_sdk = ["-nocudainc", "-nocudalib", "-Xclang", "-target-feature", "-Xclang", "+ptx80"]
-    command = ["clang", *device, *no_sdk, *COMMON_FLAGS, "-S", str(source), "-o", product]
-    return Job(output / "ptx", source.stem, [source], [command], [product])
+    command = ["clang", *device, *no_sdk, *flags, "-S", str(source), "-o", product]
+    return Job(output / "ptx", name, [source], [command], [product])
 
 
 def cpu_job(level: str, machine: str, output: Path) -> Job:
@@ -152,12 +160,13 @@ def everyday_targets(devices: Path = AMD_DEVICES) -> list[str]:
 def jobs_for(target: str, output: Path) -> list[Job]:
     if target not in ALL_TARGETS:
         raise BuildError(f"unknown target {target}: use all, or any of {', '.join(ALL_TARGETS)}")
-    gpu_sources = sorted((SOURCES / "gpu").glob("*.hip"))
     if target == "cpu":
         return [cpu_job(level, host_machine(), output) for level in CPU_MODELS[host_machine()]]
+    modules = [(source, False) for source in sorted((SOURCES / "gpu").glob("*.hip"))]
+    modules += [(source, True) for source, _ in modules if MATRIX_HEADER in with_headers([source])]
     if target == "ptx":
-        return [ptx_job(source, output) for source in gpu_sources]
-    return [amd_job(source, target, output) for source in gpu_sources]
+        return [ptx_job(source, output, slim) for source, slim in modules]
+    return [amd_job(source, target, output, slim) for source, slim in modules]
 
 
 def build(targets: Sequence[str] = (), output: Path = OUTPUT) -> int:

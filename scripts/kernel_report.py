@@ -21,6 +21,7 @@ HEADERS = ("VGPRs", "SGPRs", "LDS", "scratch", "code", "waves/SIMD")
 class Usage:
     """Occupancy is the compiler's figure: the waves, of 16, that fit on a SIMD at the largest block size."""
 
+    module: str
     kernel: str
     vgprs: int
     sgprs: int
@@ -34,13 +35,18 @@ def usages(target: str) -> Iterator[Usage]:
     for listing in sorted((KERNELS / target).glob("*.s")):
         for kernel, comments in KERNEL_INFO.findall(listing.read_text()):
             figures = dict(re.findall(r"; (\w+) ?[:=] (\d+)", comments))
-            yield Usage(kernel, *(int(figures[name]) for name in COMPILER_NAMES))
+            yield Usage(listing.stem, kernel, *(int(figures[name]) for name in COMPILER_NAMES))
 
 
 def table(target: str, rows: list[Usage]) -> Table:
     columns = (Column(header, justify="right") for header in HEADERS)
     shown = Table(
-        Column("kernel", no_wrap=True), *columns, title=target, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1)
+        Column("module"),
+        Column("kernel", no_wrap=True),
+        *columns,
+        title=target,
+        box=box.SIMPLE_HEAD,
+        padding=(0, 0, 0, 1),
     )
     for row in rows:
         shown.add_row(*map(str, astuple(row)), style="red" if row.scratch_bytes else None)

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from hipfire_cli.architectures.families import check_architecture, load_networks
 from hipfire_cli.architectures.loader import Keys, Loader
-from hipfire_cli.architectures.memory_plan import MemoryPlan, Needs, Planner, landing_bytes, size
+from hipfire_cli.architectures.memory_plan import MemoryPlan, Needs, Planner, landing_bytes
 from hipfire_cli.architectures.model import Model
 from hipfire_cli.architectures.placement import Placement
 from hipfire_cli.backends import host
@@ -16,6 +15,7 @@ from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.survey import Survey
 from hipfire_cli.errors import DeviceError, UsageError
 from hipfire_cli.weights.gguf_file import GgufModel
+from hipfire_cli.weights.reporter import format_size
 from hipfire_cli.weights.sidecar import check_sidecar, holds_head
 
 MAX_CONTEXT = 1 << 24
@@ -106,14 +106,6 @@ def _explain(plan: MemoryPlan, wanted_context: int, note: Callable[[str], None])
         note(f"The context is reduced from {wanted_context} to {plan.context} tokens to fit in memory.")
     if plan.host_experts:
         layers = f"{plan.expert_layers - plan.device_layers} of {plan.expert_layers} layers"
-        note(f"The experts of {layers} ({size(plan.host_experts)}) stay in host memory, which is slower.")
-
-
-def load_model(
-    backend: Backend,
-    file: GgufModel,
-    *,
-    progress: Callable[[int, int], None] = lambda *_: None,
-    **options: Any,
-) -> Model:
-    return Blueprint(backend, file, **options).load(progress)
+        note(
+            f"The experts of {layers} ({format_size(plan.host_experts)}) stay in host memory, which is slow."
+        )

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from hipfire_cli.weights.reporter import format_size
+
 CONTEXT_STEP = 256  # a reduced context is a multiple of this
 # The default context shrinks to this before any expert leaves the device.
 USEFUL_CONTEXT = 32768
@@ -45,10 +47,6 @@ class MemoryPlan:
     def placement(self) -> str:
         """Part of a cost table's key."""
         return f"device-{self.device_layers}-layers" if self.host_experts else "device"
-
-
-def size(nbytes: float) -> str:
-    return f"{nbytes / 1e9:.1f} GB" if nbytes >= 1e8 else f"{nbytes / 1e6:.1f} MB"
 
 
 def landing_bytes(experts: tuple[int, ...], device_layers: int) -> int:
@@ -121,14 +119,15 @@ class Planner:
     def _refusal(self, plan: MemoryPlan, remedy: str | None) -> str:
         if plan.total > plan.available:
             problem = (
-                f"with a context of {plan.context} tokens the model needs {size(plan.total)} "
-                f"({size(plan.weights)} of weights), {size(plan.total - plan.available)} too much: "
-                f"{self.device} has {size(plan.available)} available"
+                f"with a context of {plan.context} tokens the model needs {format_size(plan.total)} "
+                f"({format_size(plan.weights)} of weights), "
+                f"{format_size(plan.total - plan.available)} too much: "
+                f"{self.device} has {format_size(plan.available)} available"
             )
         else:
             problem = (
-                f"the experts that {self.device} has no room for need {size(plan.host_experts)}, "
-                f"{size(plan.host_experts - plan.host_available)} too much: "
-                f"the host has {size(plan.host_available)} available"
+                f"the experts that {self.device} has no room for need {format_size(plan.host_experts)}, "
+                f"{format_size(plan.host_experts - plan.host_available)} too much: "
+                f"the host has {format_size(plan.host_available)} available"
             )
         return f"{problem}. {remedy or 'Use a file that is smaller by that much, or another device'}"

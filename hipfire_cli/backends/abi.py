@@ -11,9 +11,9 @@ _FIELD = re.compile(r"(?:const )?(\w+)(\*?) (\w+)(?:\[(.+)\])?;")
 _SCALARS = {"int": ctypes.c_int32, "i64": ctypes.c_int64, "float": ctypes.c_float}
 
 CONSTANTS = {name: int(value) for name, value in re.findall(r"constexpr int (\w+) = (\d+);", _HEADER)}
-FORMATS, TABLE_FORMATS = (
+FORMATS, TABLE_FORMATS, SLIM_FORMATS = (
     {int(type_id): name for name, type_id in re.findall(r"ROW\((\w+), (\d+)\)", rows)}
-    for rows in _HEADER.split("TABLE_FORMATS")
+    for rows in _HEADER.split("#define")[1:]
 )
 
 WAVE = CONSTANTS["WAVE"]

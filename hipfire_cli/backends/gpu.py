@@ -38,7 +38,7 @@ class GpuBackend(Backend):
         self._leases: dict[weakref.ref[_Lease], Callable[[], None]] = {}
         self._expired: list[weakref.ref[_Lease]] = []
         self._modules: dict[str, Handle] = {}
-        self._kernels: dict[str, Handle] = {}
+        self._kernels: dict[tuple[str, str], Handle] = {}
         self._staging = Staging(driver, [self.allocate_shared((STAGE_BYTES,), np.uint8) for _ in range(2)])
         self._unpacked = self.allocate((STAGE_BYTES,), np.uint8)
 
@@ -135,16 +135,15 @@ class GpuBackend(Backend):
         return array
 
     def _bind(self, launch: Launch, arguments: Arguments) -> BoundLaunch:
-        if launch.kernel not in self._kernels:
+        key = launch.family, launch.kernel
+        if key not in self._kernels:
             if launch.family not in self._modules:
                 image = artifact(self.target, launch.family + self._driver.module_suffix).read_bytes()
                 self._modules[launch.family] = self._driver.load_module(image)
-            self._kernels[launch.kernel] = self._driver.find_kernel(
-                self._modules[launch.family], launch.kernel
-            )
+            self._kernels[key] = self._driver.find_kernel(self._modules[launch.family], launch.kernel)
         x, y, z, *_ = *launch.grid, 1, 1
         parameters = ctypes.pointer(launch.arguments or arguments)
-        return BoundLaunch(self._kernels[launch.kernel], (x, y, z), launch.threads, parameters)
+        return BoundLaunch(self._kernels[key], (x, y, z), launch.threads, parameters)
 
     def _capture(self, launches: Sequence[BoundLaunch]) -> tuple[Handle, _Lease]:
         self._driver.begin_capture()

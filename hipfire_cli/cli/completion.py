@@ -6,7 +6,7 @@ from typer import Argument, Context
 
 from hipfire_cli.cli.completion_scripts import SCRIPTS, Command, Flag, Values
 
-_TAKE_A_MODEL = ("model", "models", "draft")
+_TAKE_A_MODEL = ("model", "models", "name", "draft")
 _SUGGESTIONS = {"device": "auto hip cuda cpu", "reasoning_effort": "xhigh medium low"}
 _STORED_MODELS = "$(hipfire list 2>/dev/null | sed '1d; s/ .*//')"
 _HELP = Flag(("--help",), "Show the flags and examples.", None)

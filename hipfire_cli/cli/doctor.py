@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from hipfire_cli.cli import flags
-from hipfire_cli.cli.terminal import print_json
+from hipfire_cli.cli.terminal import print_json, print_section
 from hipfire_cli.measure.checkup import FEWEST_TOKENS, REFERENCE_TOKENS, Check, check_device
-from hipfire_cli.text.terminal import neutralise
 
 if TYPE_CHECKING:
     from hipfire_cli.measure.system import System
@@ -50,30 +49,21 @@ def doctor(
         raise Exit(1)
 
 
-def _print_section(title: str, rows: list[tuple[str, str]]) -> None:
-    """Plain text, so that it survives being pasted into a report."""
-    if rows:
-        width = max(len(label) for label, _ in rows)
-        print(
-            title, *(neutralise(f"  {label:{width}}  {text}") for label, text in rows), sep="\n", flush=True
-        )
-
-
 def _print_system(system: "System") -> None:
     memory = f"{system.memory_bytes / 2**30:.1f} GiB"
-    _print_section(
+    print_section(
         "System", [*system.versions.items(), ("kernels", ", ".join(system.kernels)), ("memory", memory)]
     )
-    _print_section("\nEnvironment", [*system.environment.items()])
-    _print_section("\nRuntimes", [*system.runtimes.items()])
+    print_section("\nEnvironment", [*system.environment.items()])
+    print_section("\nRuntimes", [*system.runtimes.items()])
     devices = []
     for found in system.devices:
         size = f"{found.memory_bytes / 2**30:.1f} GiB{' shared with the host' * found.integrated}"
         devices.append((found.id, found.problem or f"{found.name}, {found.target}, {size}"))
-    _print_section("\nDevices", devices)
-    _print_section("\nAdvice", [("-", advice) for advice in system.advice])
+    print_section("\nDevices", devices)
+    print_section("\nAdvice", [("-", advice) for advice in system.advice])
 
 
 def _print_checks(device: str, checks: list[Check]) -> None:
     rows = [(f"{'ok' if check.passed else 'FAILED':6}  {check.name}", check.detail) for check in checks]
-    _print_section(f"\nThe built-in model on {device}", rows)
+    print_section(f"\nThe built-in model on {device}", rows)

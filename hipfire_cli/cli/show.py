@@ -1,7 +1,80 @@
-"""`hipfire show`."""
+"""`hipfire show`: a model's metadata, tensor types, head and memory plan."""
 
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument
+
+from hipfire_cli.cli import flags
+from hipfire_cli.cli.flag_groups import Loading
+from hipfire_cli.cli.terminal import Terminal, print_json, print_section
 from hipfire_cli.errors import UsageError
+from hipfire_cli.settings import Settings
+from hipfire_cli.weights.reporter import format_size
+
+if TYPE_CHECKING:
+    from hipfire_cli.architectures.memory_plan import MemoryPlan
+
+VALUE_COLUMNS = 60
 
 
-def show() -> None:
-    raise UsageError("`hipfire show` is not built yet.")
+def show(
+    loading: Loading,
+    name: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as -m.")] = None,
+    spec: flags.Drafter = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Describe a model, and how it would fit the device, without loading it.
+
+    Examples:
+      hipfire show flash-next:tiny
+      hipfire show -m model.gguf --device hip -c 65536
+    """
+    from hipfire_cli.engine.api import overridden
+    from hipfire_cli.engine.inspection import inspect_model
+
+    if name is not None and loading.model is not None:
+        raise UsageError("Name the model once: either with -m or without.")
+    warn = Terminal().warn
+    model = loading.model if name is None else name
+    settings = overridden(Settings.from_environment(note=warn), model, loading.device, spec)
+    found = inspect_model(
+        settings, draft=loading.draft, context=loading.context, threads=loading.threads, note=warn
+    )
+    if as_json:
+        print_json(asdict(found))
+        return
+    files = [("file", path) for path in found.files]
+    draft = [("draft model", found.draft)] if found.draft else []
+    print_section(
+        found.name, [("architecture", found.architecture), *files, ("MTP head", found.head or "none"), *draft]
+    )
+    print_section("\nMetadata", [(key, _one_line(value)) for key, value in found.metadata.items()])
+    print_section(
+        "\nTensor types",
+        [(share.type, f"{format_size(share.bytes):>8} in {share.tensors}") for share in found.types],
+    )
+    if found.memory:
+        print_section(f"\nMemory on {found.device}", list(_memory_rows(found.memory)))
+    print_section("\nIt cannot be loaded", [("", found.problem)] if found.problem else [])
+
+
+def _one_line(value: object) -> str:
+    text = f"{value:g}" if isinstance(value, float) else " ".join(str(value).split())
+    return text if len(text) <= VALUE_COLUMNS else f"{text[: VALUE_COLUMNS - 3]}..."
+
+
+def _memory_rows(plan: "MemoryPlan") -> Iterator[tuple[str, str]]:
+    def row(label: str, nbytes: int, remark: str = "") -> tuple[str, str]:
+        return label, f"{format_size(nbytes):>8}  {remark}".rstrip()
+
+    split = f"with the experts of {plan.device_layers} of {plan.expert_layers} layers"
+    yield row("weights", plan.weights, split if plan.expert_layers else "")
+    yield row("caches", plan.caches, f"for a context of {plan.context} tokens")
+    yield row("scratch", plan.scratch)
+    yield row("total", plan.total, f"of {format_size(plan.available)} available")
+    if plan.host_experts:
+        yield row(
+            "experts on the host", plan.host_experts, f"of {format_size(plan.host_available)} available"
+        )

@@ -36,6 +36,15 @@ def console(stream: TextIO) -> Console:
     )
 
 
+def print_section(title: str, rows: list[tuple[str, str]]) -> None:
+    """Plain text, so that it survives being pasted into a report."""
+    if rows:
+        width = max(len(label) for label, _ in rows)
+        print(
+            title, *(neutralise(f"  {label:{width}}  {text}") for label, text in rows), sep="\n", flush=True
+        )
+
+
 def print_json(content: object) -> None:
     """A terminal gets ASCII, so that model text cannot reach it as control codes."""
     print(json.dumps(content, ensure_ascii=sys.stdout.isatty()).translate(_UNICODE_LINE_BREAKS), flush=True)

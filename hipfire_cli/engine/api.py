@@ -35,8 +35,7 @@ class Engine:
         note: Callable[[str], None] = SILENT.note,
         progress: Callable[[str, int, int], None] = SILENT.progress,
     ) -> None:
-        check_range("context", context, int, 2)
-        check_range("threads", threads, int, 1, _MOST_THREADS)
+        check_limits(context, threads)
         settings = overridden(settings or Settings.from_environment(note=note), model, device, spec)
         reporter = Reporter(note, progress)
         files = find_files(draft, settings, reporter)
@@ -66,6 +65,11 @@ class Engine:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def check_limits(context: int | None, threads: int | None) -> None:
+    check_range("context", context, int, 2)
+    check_range("threads", threads, int, 1, _MOST_THREADS)
 
 
 def overridden(

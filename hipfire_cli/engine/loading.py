@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 
 from hipfire_cli.architectures.families import check_architecture, declares_head
-from hipfire_cli.architectures.load import load_model
+from hipfire_cli.architectures.load import Blueprint
+from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.select import open_backend
 from hipfire_cli.engine.runtime import Runtime
 from hipfire_cli.errors import ModelError, UsageError
@@ -38,12 +39,14 @@ class Files:
     draft: Resolved | None = None
 
 
-def find_files(draft: str | Path | None, settings: Settings, reporter: Reporter) -> Files:
-    """Downloads and converts what is missing."""
-    spec = settings.spec
+def find_files(
+    draft: str | Path | None, settings: Settings, reporter: Reporter, target: Resolved | None = None
+) -> Files:
+    """Downloads and converts what is missing, unless the `target` has been found already."""
+    spec, download = settings.spec, target is None
     if spec == "model" and draft is None:
         raise UsageError("--spec model needs --draft with a smaller model.")
-    target = resolve_model(settings.model, settings.data_directory, reporter)
+    target = target or resolve_model(settings.model, settings.data_directory, reporter)
     check_architecture(target.model)
     if spec in ("off", "ngram"):
         if draft is not None:
@@ -52,7 +55,7 @@ def find_files(draft: str | Path | None, settings: Settings, reporter: Reporter)
     if draft is None:
         return Files(target, head=_own_head(target, spec == "mtp", reporter))
 
-    named = resolve_draft(draft, target.model, settings.data_directory, reporter)
+    named = resolve_draft(draft, target.model, settings.data_directory, reporter, download=download)
     check_architecture(named.model)
     if spec == ("model" if named.is_sidecar else "mtp"):
         kind = "an MTP sidecar" if named.is_sidecar else "a whole model"
@@ -72,6 +75,24 @@ def _own_head(target: Resolved, required: bool, reporter: Reporter) -> GgufModel
     return head
 
 
+def blueprints(
+    files: Files, backend: Backend, settings: Settings, context: int | None, note: Callable[[str], None]
+) -> tuple[Blueprint, Blueprint | None]:
+    """The target's and the draft model's. The target is fitted to the memory that the other leaves."""
+    plan = partial(Blueprint, backend, state_quant=settings.state_quant, note=note)
+    small = files.draft.model if files.draft else None
+    draft = plan(small, use_head=False, context=_draft_context(small, context)) if small else None
+    target = plan(
+        files.target.model,
+        head_file=None if files.head is files.target.model else files.head,
+        use_head=files.head is not None,
+        context=context,
+        expert_layers=settings.expert_vram_layers,
+        reserved=draft.plan.total if draft else 0,
+    )
+    return target, draft
+
+
 def load(
     files: Files, settings: Settings, *, context: int | None, threads: int | None, reporter: Reporter
 ) -> Runtime:
@@ -85,25 +106,11 @@ def load(
     with ExitStack() as on_failure:
         backend = open_backend(settings.device, threads=threads, graphs=settings.graphs, note=note)
         on_failure.callback(backend.close)
-        load_here = partial(load_model, backend, state_quant=settings.state_quant, note=note)
-        # The small model goes first, so that the target's context is fitted to the memory that is left.
-        small = files.draft and load_here(
-            files.draft.model,
-            head_file=None,
-            use_head=False,
-            context=_draft_context(files.draft.model, context),
-            progress=partial(reporter.progress, f"Loading {files.draft.name}"),
-        )
-        model = load_here(
-            target.model,
-            expert_layers=settings.expert_vram_layers,
-            head_file=None if files.head is target.model else files.head,
-            use_head=files.head is not None,
-            context=context,
-            progress=partial(reporter.progress, f"Loading {target.name}"),
-        )
+        large, draft = blueprints(files, backend, settings, context, note)
+        model = large.load(partial(reporter.progress, f"Loading {target.name}"))
         drafter: Drafter | None = HeadDrafter(model.head) if model.head else None
-        if small:
+        if draft and files.draft:
+            small = draft.load(partial(reporter.progress, f"Loading {files.draft.name}"))
             drafter = ModelDrafter(small, model, prepass=settings.penalty_prepass)
 
         drafter_file = files.draft.model if files.draft else files.head

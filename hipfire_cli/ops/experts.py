@@ -1,18 +1,20 @@
 """Routed experts and the shared one, from routing to the residual."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from hipfire_cli.backends.abi import CONSTANTS, PLAIN_THREADS, TILE, WAVE, divide_up, pack
 from hipfire_cli.backends.base import Launch
-from hipfire_cli.backends.memory import Buffer, Matrix
+from hipfire_cli.backends.memory import Buffer, Matrix, Shape
 from hipfire_cli.ops.linear import (
     DECODE_THREADS,
     PREFILL_OUTPUTS,
     PREFILL_ROWS,
     PREFILL_THREADS,
     SWIGLU_THREADS,
+    built_for,
     output_blocks,
     segments,
 )
@@ -89,7 +91,7 @@ def _decode_launches(experts: Experts, rows: int) -> list[Launch]:
         "up": ((experts.hidden_width // TILE, rows * (experts.used + 1)), SWIGLU_THREADS),
         "down": ((experts.routed.down.outputs // TILE,), DECODE_THREADS),
     }
-    return [Launch("experts", f"experts_{name}_decode", *shape) for name, shape in shapes.items()]
+    return _launches(experts, "experts", "decode", shapes)
 
 
 def _prefill_launches(experts: Experts, rows: int) -> list[Launch]:
@@ -110,4 +112,19 @@ def _prefill_launches(experts: Experts, rows: int) -> list[Launch]:
         "down": ((divide_up(width, PREFILL_OUTPUTS), *by_expert), PREFILL_THREADS),
         "sum": ((divide_up(width, PLAIN_THREADS), rows), PLAIN_THREADS),
     }
-    return [Launch("experts_prefill", f"experts_{name}_prefill", *shape) for name, shape in shapes.items()]
+    return _launches(experts, "experts_prefill", "prefill", shapes)
+
+
+def _launches(
+    experts: Experts, family: str, phase: str, shapes: Mapping[str, tuple[Shape, int]]
+) -> list[Launch]:
+    routed, shared = experts.routed, experts.shared
+    reads = {
+        "router": experts.router,
+        "up": [routed.gate, routed.up, shared.gate, shared.up],
+        "down": [routed.down, shared.down],
+    }
+    return [
+        Launch(built_for(family, *reads.get(name, ())), f"experts_{name}_{phase}", *shape)
+        for name, shape in shapes.items()
+    ]

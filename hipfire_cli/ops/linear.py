@@ -6,6 +6,7 @@ from hipfire_cli.backends.abi import (
     CONSTANTS,
     DECODE_ROWS,
     PLAIN_THREADS,
+    SLIM_FORMATS,
     TILE,
     WAVE,
     Arguments,
@@ -29,6 +30,11 @@ def segments(weights: Sequence[Matrix]) -> Arguments:
     return pack("Segments", part=list(weights), count=len(weights), outputs=sum(w.outputs for w in weights))
 
 
+def built_for(family: str, *weights: Matrix) -> str:
+    """The smallest build of a family's kernels that can read these."""
+    return f"{family}_slim" if all(w.type.id in SLIM_FORMATS for w in weights) else family
+
+
 def output_blocks(weights: Sequence[Matrix], outputs_per_block: int) -> int:
     return sum(divide_up(w.outputs, outputs_per_block) for w in weights)
 
@@ -42,7 +48,7 @@ def linear(plan: Plan, weights: Sequence[Matrix], x: Buffer, y: Buffer | None = 
     launch = (
         _prefill_launch(weights, rows)
         if plan.prefill
-        else Launch("linear", "linear_decode", grid, LINEAR_THREADS)
+        else Launch(built_for("linear", *weights), "linear_decode", grid, LINEAR_THREADS)
     )
     plan.add("linear", pack("Linear", weights=parts, x=x, y=y, rows=rows), launch)
     return y
@@ -55,25 +61,30 @@ def linear_into(
     rows, width = len(x), weight.outputs
     if plan.prefill:
         add = Launch(
-            "linear_prefill", "linear_add_prefill", (divide_up(width, PLAIN_THREADS), rows), PLAIN_THREADS
+            built_for("linear_prefill", weight),
+            "linear_add_prefill",
+            (divide_up(width, PLAIN_THREADS), rows),
+            PLAIN_THREADS,
         )
         launches = [_prefill_launch([weight], rows), add]
     else:
-        launches = [Launch("linear", "linear_add_decode", (width // TILE,), DECODE_THREADS)]
+        launches = [
+            Launch(built_for("linear", weight), "linear_add_decode", (width // TILE,), DECODE_THREADS)
+        ]
     y, into = plan.scratch("products", rows, (width,)), streams_of(plan, residual, inject)
     plan.add("linear", pack("Linear", weights=segments([weight]), x=x, y=y, into=into, rows=rows), *launches)
 
 
 def _prefill_launch(weights: Sequence[Matrix], rows: int) -> Launch:
     grid = divide_up(rows, PREFILL_ROWS), output_blocks(weights, PREFILL_OUTPUTS)
-    return Launch("linear_prefill", "linear_prefill", grid, PREFILL_THREADS)
+    return Launch(built_for("linear_prefill", *weights), "linear_prefill", grid, PREFILL_THREADS)
 
 
 def rescore(plan: Plan, weight: Matrix, x: Buffer, ids: Buffer, logits: Buffer) -> None:
     """Only the outputs `ids` of weight · x, for one row."""
     count = ids.shape[-1]
     arguments = pack("Rescore", weights=weight, x=x, ids=ids, logits=logits, count=count)
-    plan.add("rescore", arguments, Launch("linear", "rescore", (count,), LINEAR_THREADS))
+    plan.add("rescore", arguments, Launch(built_for("linear", weight), "rescore", (count,), LINEAR_THREADS))
 
 
 def swiglu(plan: Plan, gate: Matrix, up: Matrix, x: Buffer) -> Buffer:
@@ -82,9 +93,11 @@ def swiglu(plan: Plan, gate: Matrix, up: Matrix, x: Buffer) -> Buffer:
     y = plan.activations("swiglu", rows, gate.outputs)
     if plan.prefill:
         grid = divide_up(rows, PREFILL_ROWS), divide_up(gate.outputs, PREFILL_OUTPUTS)
-        launch = Launch("linear_prefill", "swiglu_prefill", grid, PREFILL_THREADS)
+        launch = Launch(built_for("linear_prefill", gate, up), "swiglu_prefill", grid, PREFILL_THREADS)
     else:
-        launch = Launch("linear", "swiglu_decode", (divide_up(gate.outputs, TILE),), SWIGLU_THREADS)
+        launch = Launch(
+            built_for("linear", gate, up), "swiglu_decode", (divide_up(gate.outputs, TILE),), SWIGLU_THREADS
+        )
     plan.add("swiglu", pack("Swiglu", gate=gate, up=up, x=x, y=y, stride=y.shape[1], rows=rows), launch)
     return y
 

@@ -11,6 +11,7 @@ from hipfire_cli.ops.linear import (
     PREFILL_OUTPUTS,
     PREFILL_ROWS,
     PREFILL_THREADS,
+    built_for,
     output_blocks,
     segments,
 )
@@ -58,9 +59,8 @@ def mix(plan: Plan, mixer: Mixer, residual: Buffer) -> tuple[Buffer, Buffer | No
             "activate": ((divide_up(down.outputs, PLAIN_THREADS), rows), PLAIN_THREADS),
             "up": (up_grid, PREFILL_THREADS),
         }
-        launches = [
-            Launch("mixer_prefill", f"mixer_{name}_prefill", *shape) for name, shape in shapes.items()
-        ]
+        family = built_for("mixer_prefill", *mixer.down, mixer.up)
+        launches = [Launch(family, f"mixer_{name}_prefill", *shape) for name, shape in shapes.items()]
     else:
         grids = {
             "weigh": (width // TILE,),
@@ -69,8 +69,9 @@ def mix(plan: Plan, mixer: Mixer, residual: Buffer) -> tuple[Buffer, Buffer | No
         }
         if weigh_in_last_op(plan, residual, mixer.norm):
             del grids["weigh"]
+        family = built_for("mixer", *mixer.down, mixer.up)
         launches = [
-            Launch("mixer", f"mixer_{name}_decode", grid, DECODE_THREADS) for name, grid in grids.items()
+            Launch(family, f"mixer_{name}_decode", grid, DECODE_THREADS) for name, grid in grids.items()
         ]
     plan.add("mixer", arguments, *launches)
     return x, inject

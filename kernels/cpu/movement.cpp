@@ -22,9 +22,7 @@ OP(requantize, Requantize) {
         FileBlock<Format> block(w.data + row * w.row_bytes, column / GROUP);
         for (int i = 0; i < GROUP / 8; i++) weights[i] = dequantize<Format>(block, column + 8 * i);
       });
-      Words<4> body;
-      store(target, Q4_0::encode(weights, body));
-      store(target + Q4_0::BODY_AT, body);
+      Q4_0::encode(weights, target);
     }
   });
 }

@@ -36,6 +36,8 @@ struct QuadBlock {
     return __builtin_convertvector(__builtin_shufflevector(units, units, 0, 0, 1, 1, 2, 2, 3, 3), Words<8>);
   }
 
+  static INLINE float8 byte_as_float(Words<8> words, u32 byte) { return as_float(words >> byte * 8 & 255); }
+
   template <class Lanes>
   static INLINE Lanes pair(Lanes first, Lanes second) {
     return __builtin_shufflevector(first, second, 0, 9, 2, 11, 4, 13, 6, 15);

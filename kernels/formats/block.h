@@ -5,6 +5,7 @@
 //   cell(byte)   eight bytes of the body, as two words
 //   edge(byte)   one `Edge` of what is outside the body, as a word
 //   pair(a, b)   a cell made of two such words
+//   byte_as_float(word, i)
 // The CPU's block stands for four rows at once, so its cells and words are vectors.
 #pragma once
 
@@ -25,6 +26,14 @@ struct QuantizedFormat {
   static constexpr bool TUNED = true;    // worth unrolled loops
 };
 
+// Its body is 16 bytes for each group, read by `nibbles`.
+template <int WEIGHTS, int BYTES, class Edge = unsigned short>
+struct NibbleFormat : QuantizedFormat<WEIGHTS, BYTES, BYTES - WEIGHTS / 2, WEIGHTS / 2, Edge> {
+  static constexpr bool NIBBLES = true;
+};
+
+template <class Format>
+concept HasNibbles = Format::NIBBLES;
 // Codes are indices into sixteen signed bytes.
 template <class Format>
 concept HasLevels = requires { Format::LOW_LEVELS; };
@@ -69,8 +78,14 @@ INLINE auto spread_bits(Block block, Word word) {
   return (block.pair(word, word >> 4) & 15) * 0x00204081 & ONES;
 }
 
-// The usual 16 bytes of a group: low nibbles are weights 0 to 15, and high nibbles 16 to 31.
+// In a file, the low nibbles of a group's bytes are weights 0 to 15, and the high ones 16 to 31. A GPU keeps
+// eight neighbouring weights in one word instead, so that a lane loads nothing but its own.
 template <class Block>
 INLINE auto nibbles(Block block, u32 byte, u32 at) {
-  return fields(block, byte + at % 16, at / 16 * 4, 4);
+  if constexpr (requires { block.word(byte); }) {
+    u32 word = block.word(byte + at / 2);
+    return block.pair(word, word >> 4) & 15 * ONES;
+  } else {
+    return fields(block, byte + at % 16, at / 16 * 4, 4);
+  }
 }

@@ -26,7 +26,11 @@
 // Calls `use` with the format whose GGUF type id is `id`.
 template <class Use>
 INLINE void with_format(int id, Use use) {
+#ifdef SLIM
+  switch (id) { SLIM_FORMATS(FORMAT_CASE) }
+#else
   switch (id) { FORMATS(FORMAT_CASE) }
+#endif
 }
 
 template <class Use>
@@ -48,6 +52,7 @@ struct OneRow {
   using Edge = Format::Edge;
 
   static INLINE Words<2> pair(u32 first, u32 second) { return {first, second}; }
+  static INLINE float byte_as_float(u32 word, u32 byte) { return word >> byte * 8 & 255; }
 };
 
 // The block that holds a `group` of a row in file order.

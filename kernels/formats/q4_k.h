@@ -13,7 +13,7 @@ struct SixBitScales : QuantizedFormat<256, BYTES, 16, BYTES - 16, u32> {
   static INLINE auto six_bits(auto block, u32 group, int which) {
     auto first = block.edge(4 + 4 * which), last = block.edge(12) >> 4 * which;
     auto four = group / 4 ? (last & 15 * ONES) | (first >> 2 & 48 * ONES) : first & 63 * ONES;
-    return as_float(four >> group % 4 * 8 & 255);
+    return block.byte_as_float(four, group % 4);
   }
 
   static INLINE auto scale(auto block, u32 group, u32) {

@@ -25,9 +25,9 @@ struct Chunk {
     UNROLL for (int column = 0; column < SIZE; column += GROUP) {
       WeightFragment k;
       UNROLL for (int o = 0; o < LANE_OUTPUTS; o++) {
-        const half* key = keys + (i64)tokens[first + lane_output(o)] * SIZE + column;
+        const half* key = keys + (i64)tokens[first + lane_output(lane_index()) + o] * SIZE + column;
         UNROLL for (int p = 0; p < LANE_PIECES; p++)
-          k.at[o][p] = eight_halves(key + lane_piece(p) * PIECE);
+          k.at[o][p] = eight_halves(key + lane_piece(lane_index(), p) * PIECE);
       }
       matrix_step(sums, k, load_inputs<HEADS>(0, column, rows_of(queries, SIZE, 0, heads)));
     }
@@ -66,10 +66,11 @@ struct Chunk {
     Vector<half, LANE_OUTPUTS * TILES> by_token[LANE_PIECES * PIECE];
 
     INLINE void load(const half* values, const int* tokens) {
-      values += (wave_index() * TILE + lane_output(0)) * TILES;
+      values += (wave_index() * TILE + lane_output(lane_index())) * TILES;
       UNROLL for (int i = 0; i < LANE_PIECES * PIECE; i++) {
-        by_token[i] =
-            *(decltype(+by_token))(values + (i64)tokens[lane_piece(i / PIECE) * PIECE + i % PIECE] * SIZE);
+        by_token[i] = *(
+            decltype(+by_token))(values +
+                                 (i64)tokens[lane_piece(lane_index(), i / PIECE) * PIECE + i % PIECE] * SIZE);
       }
     }
 

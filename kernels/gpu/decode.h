@@ -39,19 +39,20 @@ struct DecodeProduct {
 
   template <class Format, int RUN, class Input, class Ready>
   INLINE void run(const u8* tile, Groups& groups, Input input, Ready ready) {
+    int lane = lane_for_format();
     _Pragma("nounroll") for (; groups.begin + RUN <= groups.end; groups.begin += RUN) {
       __builtin_assume(groups.begin >= 0 && groups.begin < 1 << 19);
       int first = groups.begin & -BUNDLE<Format>;  // only tells the compiler
       PackedFragment<Format, Format::TUNED> w[RUN];
       InputFragment<DECODE_ROWS> x[RUN];
       UNROLL for (int g = 0; g < RUN; g++)
-        w[g].load(tile, first + g);
+        w[g].load(tile, first + g, lane);
       ready();
       UNROLL for (int g = 0; g < RUN; g++)
         x[g] = load_inputs<DECODE_ROWS>(0, (first + g) * GROUP, input);
       issue_loads();
       UNROLL for (int g = 0; g < RUN; g++)
-        matrix_step(sums, w[g].widened(first + g), x[g]);
+        matrix_step(sums, w[g].widened(first + g, lane), x[g]);
     }
   }
 };

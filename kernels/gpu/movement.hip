@@ -29,14 +29,7 @@ KERNEL(PLAIN_THREADS) repack(Repack a) {
         first = block_x() * TILE;
     if (group * GROUP >= a.inputs) return;
     FileBlock<Format> from(a.source + (i64)min(first + output, a.outputs - 1) * a.row_bytes, group);
-    TiledBlock<Format> to(a.target + (i64)first * a.row_bytes, output, group);
-    constexpr int BODY_END = Format::BODY_AT + Format::BODY_BYTES;
-    _Pragma("unroll 4") for (int byte = Format::BODY_AT; byte < BODY_END; byte += CELL_BYTES) {
-      to.set_cell(byte, from.cell(byte));
-    }
-    UNROLL for (int byte = 0; byte < Format::BYTES; byte += sizeof(typename Format::Edge)) {
-      if (byte < Format::BODY_AT || byte >= BODY_END) to.set_edge(byte, from.edge(byte));
-    }
+    TiledBlock<Format>(a.target + (i64)first * a.row_bytes, output, group).fill(from);
   });
 }
 
@@ -50,11 +43,8 @@ KERNEL(PLAIN_THREADS) requantize(Requantize a) {
     UNROLL for (int i = 0; i < GROUP / 8; i++)
       weights[i] = dequantize<Format>(from, column + 8 * i);
   });
-  Words<4> body;
-  half scale = Q4_0::encode(weights, body);
-  TiledBlock<Q4_0> to(a.target + (i64)first * (a.source.inputs / Q4_0::WEIGHTS * Q4_0::BYTES), output,
-                      column / GROUP);
-  to.set_edge(0, bits<Q4_0::Edge>(scale));
-  to.set_cell(Q4_0::BODY_AT, body.xy);
-  to.set_cell(Q4_0::BODY_AT + CELL_BYTES, body.zw);
+  alignas(Q4_0::Edge) u8 block[Q4_0::BYTES];
+  Q4_0::encode(weights, block);
+  const u8* tile = a.target + (i64)first * (a.source.inputs / Q4_0::WEIGHTS * Q4_0::BYTES);
+  TiledBlock<Q4_0>(tile, output, column / GROUP).fill({block, 0});
 }

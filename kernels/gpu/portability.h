@@ -32,6 +32,12 @@ INLINE int block_z() { return __builtin_amdgcn_workgroup_id_z(); }
 INLINE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 INLINE int wave_index() { return uniform(thread_index() / WAVE); }
 
+// Hides where a value came from, so that nothing computed from it moves above this point.
+INLINE int from_here(int value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+
 INLINE void sync_block() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
   __builtin_amdgcn_s_barrier();
@@ -70,6 +76,12 @@ INLINE u32 pick_bytes(u32 low, u32 high) {
 
 // The same, picked by each byte of a value.
 INLINE u32 gather_bytes(u32 low, u32 high, u32 places) { return __builtin_amdgcn_perm(high, low, places); }
+
+// The compiler must not look into the word, or it would redo the word's arithmetic for each byte taken.
+INLINE float byte_as_float(u32 word, u32 byte) {
+  [[clang::noconvergent]] { asm("" : "+v"(word)); }
+  return word >> byte * 8 & 255;
+}
 
 INLINE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 INLINE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
@@ -113,6 +125,10 @@ INLINE int block_y() { return __nvvm_read_ptx_sreg_ctaid_y(); }
 INLINE int block_z() { return __nvvm_read_ptx_sreg_ctaid_z(); }
 INLINE int wave_index() { return thread_index() / WAVE; }
 INLINE int uniform(int value) { return __nvvm_shfl_sync_idx_i32(ALL_LANES, value, 0, WAVE - 1); }
+INLINE int from_here(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 INLINE void sync_block() { __syncthreads(); }
 INLINE void sync_shared() { __syncthreads(); }
 
@@ -131,6 +147,12 @@ INLINE u32 pick_bytes(u32 low, u32 high) {
 
 INLINE u32 gather_bytes(u32 low, u32 high, u32 places) {
   return __nvvm_prmt(low, high, pick_bytes<0x20>(places | places >> 4, 0));
+}
+
+INLINE float byte_as_float(u32 word, u32 byte) {
+  constexpr float UNITS = 1 << 23;  // from here on, a float's last bit is worth 1
+  [[clang::noconvergent]] { asm("" : "+r"(word)); }
+  return bits<float>(__nvvm_prmt(word, bits<u32>(UNITS), 0x7650 | byte)) - UNITS;
 }
 
 INLINE float fast_exp2(float x) { return __nvvm_ex2_approx_ftz_f(x); }
@@ -173,18 +195,18 @@ constexpr int LANE_OUTPUTS = 1;
 template <int ROWS>
 constexpr int LANE_ROWS = 1;
 
-INLINE int lane_output(int) { return lane_index() % TILE; }
+INLINE int lane_output(int lane) { return lane % TILE; }
 INLINE int sum_output(int) { return lane_index() % TILE; }
 INLINE int sum_row(int i) { return 2 * i + lane_index() / TILE; }
 
 #ifdef __GFX12__
 constexpr int LANE_PIECES = 2;
-INLINE int lane_piece(int i) { return 2 * i + lane_index() / TILE; }
+INLINE int lane_piece(int lane, int i) { return 2 * i + lane / TILE; }
 // Rows enter shuffled so that they leave as on RDNA3, with rows 0 to 7 in the first four sums.
 INLINE int lane_row(int) { return lane_index() % 8 * 2 + lane_index() % TILE / 8; }
 #else
 constexpr int LANE_PIECES = 4;
-INLINE int lane_piece(int i) { return i; }
+INLINE int lane_piece(int, int i) { return i; }
 INLINE int lane_row(int) { return lane_index() % TILE; }
 #endif
 
@@ -194,10 +216,10 @@ constexpr int LANE_OUTPUTS = 2, LANE_PIECES = 1;
 template <int ROWS>
 constexpr int LANE_ROWS = ROWS / 8;
 
-INLINE int lane_output(int i) { return lane_index() / 4 * 2 + i; }
-INLINE int lane_piece(int) { return lane_index() % 4; }
+INLINE int lane_output(int lane) { return lane / 4 * 2; }
+INLINE int lane_piece(int lane, int) { return lane % 4; }
 INLINE int lane_row(int i) { return 8 * i + lane_index() / 4; }
-INLINE int sum_output(int i) { return lane_output(i / 2 % 2); }
+INLINE int sum_output(int i) { return lane_output(lane_index()) + i / 2 % 2; }
 INLINE int sum_row(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
 
 #endif

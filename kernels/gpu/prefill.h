@@ -56,6 +56,7 @@ struct PrefillProduct {
       return min(stage + g, groups.end - 1);
     };
     constexpr int ROW_STEP = PREFILL_THREADS / ROW_PIECES;
+    int lane = lane_for_format();
     int my_row = thread_index() / ROW_PIECES, my_column = thread_index() % ROW_PIECES * PIECE;
     PackedFragment<Format, false> packed[STAGE_GROUPS][TILES];
     half8 fetched[THREAD_PIECES];
@@ -65,7 +66,7 @@ struct PrefillProduct {
         fetched[i] = input(my_row + i * ROW_STEP, column);
       UNROLL for (int g = 0; g < STAGE_GROUPS; g++) {
         UNROLL for (int t = 0; t < TILES; t++)
-          packed[g][t].load(tiles[t], within(group, g));
+          packed[g][t].load(tiles[t], within(group, g), lane);
       }
     };
     fetch(groups.begin);
@@ -77,7 +78,7 @@ struct PrefillProduct {
       }
       WeightFragment w[STAGE_GROUPS][TILES];
       UNROLL for (int i = 0; i < STAGE_GROUPS * TILES; i++)
-        w[i / TILES][i % TILES] = packed[i / TILES][i % TILES].widened(within(group, i / TILES));
+        w[i / TILES][i % TILES] = packed[i / TILES][i % TILES].widened(within(group, i / TILES), lane);
       fetch(group + STAGE_GROUPS);
       sync_shared();
       multiply(w, stage(parity), rows);

@@ -28,8 +28,10 @@ struct TiledBlock : OneRow<Format> {
   template <class T>
   using Neighbours = Vector<T, LANE_OUTPUTS>;
 
-  INLINE Neighbours<u64>* cells_at(u32 byte) const {
-    return (Neighbours<u64>*)(start + (byte - Format::BODY_AT) * TILE + output * CELL_BYTES);
+  // A body is in cells, or in words if it is nibbles.
+  template <class Unit>
+  INLINE Neighbours<Unit>* body_at(u32 byte) const {
+    return (Neighbours<Unit>*)(start + (byte - Format::BODY_AT) * TILE + output * sizeof(Unit));
   }
   INLINE Neighbours<Edge>* edges_at(u32 byte) const {
     u32 place = byte < Format::BODY_AT ? Format::BODY_BYTES + byte : byte;
@@ -45,14 +47,29 @@ struct TiledBlock : OneRow<Format> {
   INLINE Words<2 * COUNT> cells(u32 byte) const {
     Vector<u64, COUNT> words;
     UNROLL for (int i = 0; i < COUNT; i++)
-      words[i] = load(cells_at(byte + i * CELL_BYTES))[slot];
+      words[i] = load(body_at<u64>(byte + i * CELL_BYTES))[slot];
     return bits<Words<2 * COUNT>>(words);
   }
   INLINE Words<2> cell(u32 byte) const { return cells<1>(byte); }
+  INLINE u32 word(u32 byte) const { return load(body_at<u32>(byte))[slot]; }
   INLINE u32 edge(u32 byte) const { return load(edges_at(byte))[slot]; }
 
-  INLINE void set_cell(u32 byte, Words<2> words) const { ((Words<2>*)cells_at(byte))[slot] = words; }
-  INLINE void set_edge(u32 byte, Edge unit) const { ((Edge*)edges_at(byte))[slot] = unit; }
+  INLINE void fill(FileBlock<Format> from) const {
+    constexpr int BODY_END = Format::BODY_AT + Format::BODY_BYTES;
+    if constexpr (HasNibbles<Format>) {
+      _Pragma("unroll 4") for (u32 at = 0; at < Format::WEIGHTS; at += PIECE) {
+        Words<2> codes = nibbles(from, Format::BODY_AT + at / GROUP * (GROUP / 2), at % GROUP);
+        ((u32*)body_at<u32>(Format::BODY_AT + at / 2))[slot] = codes.x | codes.y << 4;
+      }
+    } else {
+      _Pragma("unroll 4") for (int byte = Format::BODY_AT; byte < BODY_END; byte += CELL_BYTES) {
+        ((Words<2>*)body_at<u64>(byte))[slot] = from.cell(byte);
+      }
+    }
+    UNROLL for (int byte = 0; byte < Format::BYTES; byte += sizeof(Edge)) {
+      if (byte < Format::BODY_AT || byte >= BODY_END) ((Edge*)edges_at(byte))[slot] = from.edge(byte);
+    }
+  }
 };
 
 INLINE const u8* tile_start(const Matrix& w, int expert, int output) {
@@ -65,7 +82,7 @@ INLINE InputFragment<ROWS> load_inputs(int first_row, int column, Input input) {
   InputFragment<ROWS> x;
   UNROLL for (int r = 0; r < LANE_ROWS<ROWS>; r++) {
     UNROLL for (int p = 0; p < LANE_PIECES; p++) {
-      x.at[r][p] = input(first_row + lane_row(r) % ROWS, column + lane_piece(p) * PIECE);
+      x.at[r][p] = input(first_row + lane_row(r) % ROWS, column + lane_piece(lane_index(), p) * PIECE);
     }
   }
   return x;

@@ -41,9 +41,9 @@ template <class Format, bool ONCE, bool = Format::QUANTIZED>
 struct Piece {
   half8 values[LANE_OUTPUTS];
 
-  INLINE void load(const u8* tile, u32 group, u32 at) {
+  INLINE void load(const u8* tile, int output, u32 group, u32 at) {
     UNROLL for (int o = 0; o < LANE_OUTPUTS; o++) {
-      TiledBlock<Format, ONCE> block(tile, lane_output(0), o, group);
+      TiledBlock<Format, ONCE> block(tile, output, o, group);
       values[o] = __builtin_convertvector(Format::values(block, at), half8);
     }
   }
@@ -56,6 +56,7 @@ template <class Format, bool ONCE>
 struct Piece<Format, ONCE, true> {
   static constexpr int MOST_CELLS = 2, MOST_EDGES = 6;
   Vector<u64, LANE_OUTPUTS> cells[MOST_CELLS];
+  Vector<u32, LANE_OUTPUTS> word;
   Vector<typename Format::Edge, LANE_OUTPUTS> edges[MOST_EDGES];
 
   struct Requests {
@@ -69,19 +70,23 @@ struct Piece<Format, ONCE, true> {
     TiledBlock<Format, ONCE> source;
 
     INLINE Words<2> cell(u32 byte) const {
-      if (LOADING) piece.cells[made.cells] = source.load(source.cells_at(byte));
+      if (LOADING) piece.cells[made.cells] = source.load(source.template body_at<u64>(byte));
       return bits<Words<2>>((u64)piece.cells[made.cells++][source.slot]);
+    }
+    INLINE u32 word(u32 byte) const {
+      if (LOADING) piece.word = source.load(source.template body_at<u32>(byte));
+      return piece.word[source.slot];
     }
     INLINE u32 edge(u32 byte) const {
       if (LOADING) piece.edges[made.edges] = source.load(source.edges_at(byte));
       return piece.edges[made.edges++][source.slot];
     }
+    static INLINE float byte_as_float(u32 word, u32 byte) { return ::byte_as_float(word, byte); }
   };
 
-  INLINE void load(const u8* tile, u32 group, u32 at) {
+  INLINE void load(const u8* tile, int output, u32 group, u32 at) {
     Requests made;
-    widen<Format>(Block<true>{{}, *this, made, {tile, lane_output(0), 0, group}},
-                  group % BLOCK_GROUPS<Format>, at);
+    widen<Format>(Block<true>{{}, *this, made, {tile, output, 0, group}}, group % BLOCK_GROUPS<Format>, at);
   }
   INLINE half8 widened(int output, u32 group, u32 at) {
     Requests made;
@@ -90,22 +95,25 @@ struct Piece<Format, ONCE, true> {
   }
 };
 
+// Each format's loop asks anew. Otherwise all their addresses are computed ahead of an outer loop, and spill.
+INLINE int lane_for_format() { return from_here(thread_index()) & (WAVE - 1); }
+
 // A lane's share of one group of one tile.
 template <class Format, bool ONCE>
 struct PackedFragment {
   Piece<Format, ONCE> pieces[LANE_PIECES];
 
-  INLINE void load(const u8* tile, int group) {
+  INLINE void load(const u8* tile, int group, int lane) {
     __builtin_assume(group >= 0 && group < 1 << 20);
     UNROLL for (int p = 0; p < LANE_PIECES; p++)
-      pieces[p].load(tile, group, lane_piece(p) * PIECE);
+      pieces[p].load(tile, lane_output(lane), group, lane_piece(lane, p) * PIECE);
   }
 
-  INLINE WeightFragment widened(int group) {
+  INLINE WeightFragment widened(int group, int lane) {
     WeightFragment w;
     UNROLL for (int o = 0; o < LANE_OUTPUTS; o++) {
       UNROLL for (int p = 0; p < LANE_PIECES; p++)
-        w.at[o][p] = pieces[p].widened(o, group, lane_piece(p) * PIECE);
+        w.at[o][p] = pieces[p].widened(o, group, lane_piece(lane, p) * PIECE);
     }
     return w;
   }

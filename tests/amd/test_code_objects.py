@@ -10,7 +10,9 @@ from functools import cache
 import pytest
 
 from hipfire_cli.backends import abi
+from scripts.build_kernels import jobs_for
 from tests.emulator.code_object import CodeObject
+from tests.emulator.listing import linked, table_names
 from tests.emulator.program import Program, decode
 from tests.emulator.stand_in import KERNELS, ROOT
 
@@ -23,12 +25,17 @@ each_target = pytest.mark.parametrize("target", TARGETS)
 
 @cache
 def code_objects(target):
-    paths = [KERNELS / target / f"{source.stem}.hsaco" for source in (SOURCES / "gpu").glob("*.hip")]
+    paths = [job.folder / f"{job.name}.hsaco" for job in jobs_for(target, KERNELS)]
     return {path: CodeObject(path.read_bytes()) for path in paths}
 
 
 def kernels(target):
-    return {name: kernel for code in code_objects(target).values() for name, kernel in code.kernels.items()}
+    """By module and name."""
+    return {
+        (path.stem, name): kernel
+        for path, code in code_objects(target).items()
+        for name, kernel in code.kernels.items()
+    }
 
 
 def declared_arguments():
@@ -61,7 +68,7 @@ def test_each_kernel_takes_the_struct_that_python_packs_and_nothing_hidden(targe
     declared = declared_arguments()
     for name, kernel in kernels(target).items():
         (struct,) = {
-            abi.STRUCTS[struct] for pattern, struct in declared.items() if re.fullmatch(pattern, name)
+            abi.STRUCTS[struct] for pattern, struct in declared.items() if re.fullmatch(pattern, kernel.name)
         }
         size = ctypes.sizeof(struct)
         assert kernel.metadata[".args"] == [{".offset": 0, ".size": size, ".value_kind": "by_value"}], name
@@ -99,6 +106,7 @@ def test_the_emulator_knows_every_instruction_even_on_paths_that_no_test_takes(t
     forms = {}
     for path, code in code_objects(target).items():
         listing = path.with_suffix(".s").read_text()
+        listing = linked(listing, dict.fromkeys(table_names(listing), 0))
         for kernel in code.kernels.values():
             program = Program(kernel, target, listing)
             assert {block.target for block in program.blocks} - {None} <= program.labels.keys()
@@ -111,7 +119,10 @@ def test_the_emulator_knows_every_instruction_even_on_paths_that_no_test_takes(t
 def test_the_report_agrees_with_the_code_objects():
     command = [sys.executable, ROOT / "scripts" / "kernel_report.py", "gfx1201"]
     report = json.loads(subprocess.check_output([*command, "--json"]))["gfx1201"]
-    assert {row["kernel"]: (row["vgprs"], row["lds_bytes"], row["scratch_bytes"]) for row in report} == {
+    assert {
+        (row["module"], row["kernel"]): (row["vgprs"], row["lds_bytes"], row["scratch_bytes"])
+        for row in report
+    } == {
         name: (kernel.metadata[".vgpr_count"], kernel.lds_bytes, kernel.scratch_bytes)
         for name, kernel in kernels("gfx1201").items()
     }

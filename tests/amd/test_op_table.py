@@ -35,7 +35,7 @@ def test_smoke(emulate, target):
 def test_every_kernel_matches_its_definition(emulate, target, schedule):
     outcome = emulate(Machine([Card(target)], schedule), *PYTEST, "tests/ops", "-k", "hip")
     assert_all_passed(outcome)
-    assert set(outcome.all("kernel")) == kernels(target).keys()
+    assert set(outcome.all("kernel")) == {name for _, name in kernels(target)}
 
 
 @pytest.fixture

@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from hipfire_cli.architectures.load import load_model
+from hipfire_cli.architectures.load import Blueprint
 from hipfire_cli.weights.gguf_file import open_gguf
 
 
-def load(backend, path, sidecar=None, **options):
+def load(backend, path, sidecar=None, progress=lambda *_: None, **options):
     head_file = open_gguf(sidecar) if sidecar else None
-    return load_model(backend, open_gguf(path), head_file=head_file, **{"context": 1024} | options)
+    return Blueprint(backend, open_gguf(path), head_file=head_file, **{"context": 1024} | options).load(
+        progress
+    )
 
 
 def score(model, ids, rows=None):

@@ -80,7 +80,7 @@ def test_the_default_context_shrinks_to_fit_but_a_given_one_does_not():
     assert 256 < model.context < 262144
     assert notes == [f"The context is reduced from 262144 to {model.context} tokens to fit in memory."]
     assert load(Watched(free=2e8), TINY, context=model.context).context == model.context
-    with pytest.raises(DeviceError, match=f"262144 tokens.*0.2 GB available. -c {model.context} would fit"):
+    with pytest.raises(DeviceError, match=f"262144 tokens.*192 MB available. -c {model.context} would fit"):
         load(Watched(free=2e8), TINY, context=262144)
     with pytest.raises(UsageError, match="context"):
         load(Watched(), TINY, context=1 << 40)

@@ -77,7 +77,9 @@ class CodeObject:
         self.target = metadata["amdhsa.target"].rpartition("--")[2]
         self.kernels = {
             entry[".name"]: Kernel(
-                entry[".name"], entry, *DESCRIPTOR.unpack_from(self.image, self.symbols[entry[".symbol"]])
+                entry[".name"],
+                entry,
+                *DESCRIPTOR.unpack_from(self.image, self.symbols[entry[".symbol"]].start),
             )
             for entry in metadata["amdhsa.kernels"]
         }
@@ -105,8 +107,8 @@ class CodeObject:
     def _symbols(self):
         table = self._section(SYMBOL_TABLE)
         names = self._contents(self.sections[table.link])
-        for name, _, _, _, address, _ in SYMBOL.iter_unpack(self._contents(table)):
-            yield names[name : names.index(0, name)].decode(), address
+        for name, _, _, _, address, size in SYMBOL.iter_unpack(self._contents(table)):
+            yield names[name : names.index(0, name)].decode(), slice(address, address + size)
 
     def _metadata(self):
         note = self._contents(self._section(NOTE))

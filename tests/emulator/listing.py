@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from .errors import Unsupported
 
 ENCODING_SUFFIX = re.compile(r"(_e32|_e64)?(_dpp)?$")
+TABLE_ADDRESS = re.compile(r"(?<=, )([\w.]+)@rel32@(lo|hi)\+\d+")
 
 
 @dataclass
@@ -39,6 +40,19 @@ def parse(text):
     operands[-1], *modifiers = operands[-1].split(" ")
     pairs = (modifier.partition(":")[::2] for modifier in modifiers)
     return Instruction(ENCODING_SUFFIX.sub("", name, count=1), operands if rest else [], dict(pairs))
+
+
+def table_names(listing):
+    return {name for name, _ in TABLE_ADDRESS.findall(listing)}
+
+
+def linked(listing, addresses):
+    """A table's address is the program counter plus a distance. Here every counter is 0."""
+
+    def half(match):
+        return hex(addresses[match[1]] >> 32 * (match[2] == "hi") & 0xFFFFFFFF)
+
+    return TABLE_ADDRESS.sub(half, re.sub(r"s_getpc_b64 (.+)", r"s_mov_b64 \1, 0", listing))
 
 
 def kernel_lines(listing, name):

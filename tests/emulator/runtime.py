@@ -14,6 +14,7 @@ from rocm.bindings.hip import hipError_t
 
 from .code_object import MAGIC, CodeObject
 from .errors import EmulationError
+from .listing import linked, table_names
 from .memory import GlobalMemory
 from .program import Program
 from .scheduler import launch
@@ -41,6 +42,7 @@ def require(condition, error="hipErrorInvalidValue"):
 class Module:
     code: CodeObject
     listing: str
+    tables: list[int]
     functions: list[int]
 
 
@@ -225,7 +227,12 @@ class Runtime:
         require(ctypes.string_at(image, len(MAGIC)) == MAGIC, "hipErrorInvalidImage")
         code = CodeObject.at(image)
         require(code.target == self.card.target.partition(":")[0], "hipErrorNoBinaryForGpu")
-        self.create(output, Module(code, listing_of(code), []))
+        listing = listing_of(code)
+        # Each table is an allocation of its own, so that a read past its end is caught.
+        tables = {
+            name: self.memory.place(code.image[code.symbols[name]]).address for name in table_names(listing)
+        }
+        self.create(output, Module(code, linked(listing, tables), [*tables.values()], []))
 
     def hipModuleGetFunction(self, output, module, name):
         module, name = self.find(module, Module), ctypes.string_at(name).decode()
@@ -236,6 +243,8 @@ class Runtime:
     def hipModuleUnload(self, module):
         for function in self.find(module, Module).functions:
             self.destroy(function, Program)
+        for table in self.find(module, Module).tables:
+            self.memory.free(table)
         self.destroy(module, Module)
 
     def hipModuleLaunchKernel(self, function, *rest):

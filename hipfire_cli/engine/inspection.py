@@ -1,0 +1,94 @@
+"""What a model is and how it would be loaded, found without reading a weight."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from hipfire_cli.architectures.memory_plan import MemoryPlan
+from hipfire_cli.backends.select import open_backend
+from hipfire_cli.engine.api import check_limits
+from hipfire_cli.engine.loading import blueprints, find_files
+from hipfire_cli.errors import ModelError
+from hipfire_cli.settings import Settings
+from hipfire_cli.weights.gguf_file import GgufModel, shard_paths
+from hipfire_cli.weights.reporter import Reporter
+from hipfire_cli.weights.resolve import resolve_model
+
+LONGEST_LIST = 128
+
+
+@dataclass(frozen=True)
+class TypeShare:
+    type: str
+    tensors: int
+    weights: int
+    bytes: int
+
+
+@dataclass
+class Inspection:
+    """`head` is the file that holds it. A model with a `problem` cannot load, and may have no `memory`."""
+
+    name: str
+    architecture: str
+    files: list[str]
+    metadata: dict[str, object]
+    types: list[TypeShare]
+    head: str | None = None
+    draft: str | None = None
+    device: str | None = None
+    memory: MemoryPlan | None = None
+    problem: str | None = None
+
+
+def inspect_model(
+    settings: Settings,
+    *,
+    draft: str | Path | None,
+    context: int | None,
+    threads: int | None,
+    note: Callable[[str], None],
+) -> Inspection:
+    """Nothing is downloaded. A file that opens is described even if it cannot run."""
+    check_limits(context, threads)
+    reporter = Reporter(note)
+    target = resolve_model(settings.model, settings.data_directory, reporter, download=False)
+    file = target.model
+    metadata = {key: _brief(file.metadata.value(key)) for key in file.metadata.keys()}  # noqa: SIM118
+    paths = [str(path) for path in shard_paths(file.path)]
+    found = Inspection(target.name, file.architecture, paths, metadata, _types(file))
+    try:
+        files = find_files(draft, settings, reporter, target)
+        found.head = str(files.head.path) if files.head else None
+        found.draft = files.draft.name if files.draft else None
+        with closing(open_backend(settings.device, threads=threads, note=note)) as backend:
+            found.device = f"{backend.kind} ({backend.name})"
+            found.memory = blueprints(files, backend, settings, context, note)[0].plan
+        found.problem = found.memory.refusal
+    except ModelError as error:
+        found.problem = str(error)
+    return found
+
+
+def _brief(value: object) -> object:
+    """As JSON can hold it, and without the vocabulary."""
+    if isinstance(value, list | np.ndarray):
+        if len(value) > LONGEST_LIST:
+            return f"{len(value)} items"
+        return [_brief(item) for item in (value if isinstance(value, list) else value.tolist())]
+    return str(value) if isinstance(value, float) and not np.isfinite(value) else value
+
+
+def _types(file: GgufModel) -> list[TypeShare]:
+    sizes = defaultdict(list)
+    for tensor in file.tensors.values():
+        sizes[tensor.type].append(tensor.nbytes)
+    shares = (
+        TypeShare(type_.name, len(each), sum(each) // type_.block_bytes * type_.block_weights, sum(each))
+        for type_, each in sizes.items()
+    )
+    return sorted(shares, key=lambda share: -share.bytes)

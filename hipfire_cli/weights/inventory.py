@@ -78,7 +78,8 @@ def stored_in(repository: str, home: Path) -> Iterator[Stored]:
 
     target = converted_path(home, repository)
     converted = [path for path in (target, target.with_suffix(".partial")) if _is_conversion(path)]
-    source = paths((*checkpoint.DESCRIPTION_FILES, checkpoint.WEIGHTS_FILE))
+    weights = [name for name in copies if name.endswith(".safetensors")]
+    source = paths((*checkpoint.DESCRIPTION_FILES, checkpoint.TEMPLATE_FILE, *weights))
     if converted or any(map(cache.owns, source)):
         yield Stored(
             repository, DEFAULT_QUANT, target if is_converted(target) else None, source, [], converted

@@ -44,10 +44,11 @@ class Repository:
         if path := self.ready():
             return path
         for snapshot in self._cache.snapshots() if self._may_convert else ():
-            if checkpoint.is_checkpoint(files_in(snapshot)):
+            if _checkpoint_files(files_in(snapshot)):
                 return self._convert(snapshot, reporter)
         listing = hub.list_files(self.name)
-        if model_names(listing.files) or not checkpoint.is_checkpoint(listing.files):
+        sources = _checkpoint_files(listing.files)
+        if model_names(listing.files) or not sources:
             return self._download(listing, self._choose(listing.files), reporter, unasked)
         if not self._may_convert:
             raise ModelError(
@@ -56,7 +57,7 @@ class Repository:
         with tempfile.TemporaryDirectory() as folder:  # refuse before the big file
             fetch(listing.checked("config.json"), Path(folder, "config.json"))
             checkpoint.read_config(Path(folder, "config.json"), self.name)
-        wanted = [listing.checked(name) for name in (*checkpoint.DESCRIPTION_FILES, checkpoint.WEIGHTS_FILE)]
+        wanted = [listing.checked(name) for name in sources]
         return self._convert(download(wanted, reporter, unasked=unasked), reporter)
 
     def pull(self, reporter: Reporter) -> Path:
@@ -109,11 +110,17 @@ class Repository:
         quant = self._quant or (card.source.quant if card else None)
         offered, matching = model_names(names), model_names(names, quant)
         if not offered:
-            raise ModelError(
-                f"{self.name} holds neither a GGUF model nor a single-file safetensors checkpoint"
-            )
+            raise ModelError(f"{self.name} holds neither a GGUF model nor a whole safetensors checkpoint")
         if matching and (quant or len(matching) == 1 or has_quant(matching[0], DEFAULT_QUANT)):
             return matching[0]
         fault = f"has no {quant} file" if quant else "holds several models"
         labels = ", ".join(sorted(quant_label(name, offered) for name in offered))
         raise ModelError(f"{self.name} {fault}. Choose with {self.name}:QUANT from {labels}")
+
+
+def _checkpoint_files(names: Collection[str]) -> list[str]:
+    """What a conversion reads, or nothing if any is absent. The weights go last, as they complete it."""
+    weights = checkpoint.weight_files(names)
+    template = [checkpoint.TEMPLATE_FILE] if checkpoint.TEMPLATE_FILE in names else []
+    is_whole = weights and all(name in names for name in checkpoint.DESCRIPTION_FILES)
+    return [*checkpoint.DESCRIPTION_FILES, *template, *weights] if is_whole else []

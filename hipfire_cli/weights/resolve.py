@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.weights import checkpoint
 from hipfire_cli.weights.cards import MODELS_FOLDER, Card, card_for, cards
 from hipfire_cli.weights.file_names import model_names, sidecar_names
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
@@ -145,6 +144,6 @@ def _only_model_in(folder: Path) -> Path:
         return folder / found[0]
     if found:
         raise ModelError(f"{folder} holds {len(found)} models; name one of {', '.join(sorted(found)[:8])}")
-    if (folder / checkpoint.WEIGHTS_FILE).exists():
+    if any(folder.glob("*.safetensors")):
         raise ModelError(f"{folder} holds safetensors, not GGUF. Name it as owner/repo to have it converted")
     raise ModelError(f"{folder} holds no GGUF model")

@@ -5,12 +5,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+import safetensors.numpy
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from hipfire_cli.weights.convert import FORMAT_VERSION, FORMAT_VERSION_KEY, converted_path
 from tests.support import gguf_edit
 from tests.support.random_models import write_llama
-from tests.weights.test_convert import files  # noqa: F401 - a fixture
+from tests.weights.test_convert import WEIGHTS, files  # noqa: F401 - a fixture
 
 REPO, Q4, SIDECAR = "unsloth/Qwen3.8-Flash-Next-GGUF", "m-Q4_K_M.gguf", "MTP/mtp-m-Q8_0.gguf"
 
@@ -113,6 +114,19 @@ def test_a_conversion_goes_with_its_checkpoint(hipfire):
     size = listed(hipfire)["owner/dense:Q8_0"]["bytes"]
     assert size > path.stat().st_size and removed(hipfire, "owner/dense") == (size, 0)
     assert (path.exists(), cached_repositories(), list(listed(hipfire))) == (False, [], ["flash-next:tiny"])
+
+
+@pytest.mark.usefixtures("files")
+def test_a_sharded_checkpoint_comes_and_goes_with_its_template(hipfire, hub):
+    uploaded = hub.repositories["owner/dense"]
+    del uploaded["model.safetensors"]
+    uploaded |= {"tokenizer_config.json": b"{}", "chat_template.jinja": b"apart"}
+    for half in (0, 1):
+        weights = dict(list(WEIGHTS.items())[half::2])
+        uploaded[f"model-0000{half + 1}-of-00002.safetensors"] = safetensors.numpy.save(weights)
+    metadata, tensors = gguf_edit.read(hipfire("pull", "owner/dense", "--json").json["path"])
+    assert (metadata["tokenizer.chat_template"], len(tensors)) == ("apart", len(WEIGHTS))
+    assert removed(hipfire, "owner/dense")[1] == 0 and cached_repositories() == []
 
 
 @pytest.mark.usefixtures("files")

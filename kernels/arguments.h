@@ -50,9 +50,13 @@ constexpr int ROUTER_PARTS = 5;   // and one of the router's
 constexpr int LINEAR_SLICES = 8;  // waves in a block of these decode kernels
 constexpr int EXPERT_SLICES = 8;
 constexpr int ATTENTION_THREADS = 128;
+constexpr int TILED_QUERIES = 64;      // in a prefill block; half as many of the largest heads
 constexpr int ATTENTION_CHUNK = 64;    // tokens per softmax step, on the CPU too
 constexpr int DELTANET_THREADS = 512;  // at most
 constexpr int COLUMN_LANES = 8;        // share a column of the DeltaNet state
+constexpr int DELTANET_CHUNK = 32;
+constexpr int CHAIN_THREADS = 128;
+constexpr int CHAIN_COLUMNS = 32;
 constexpr int SCAN_THREADS = 128;
 constexpr int SCAN_ROWS = 8;
 constexpr int SELECT_THREADS = 512;
@@ -218,14 +222,14 @@ struct Experts {
   Matrix down[2];
   const half* x;
   Residual into;
-  float* logits;   // scratch [rows, ROUTER_PARTS, experts + 1], to be summed
-  u64* takers;     // decode scratch [rows, used + 1]
-  int* choices;    // scratch [rows, used + 1]
-  float* shares;   // scratch [rows, used + 1]
-  half* hidden;    // scratch [rows, used + 1, hidden_stride]
-  int* members;    // prefill scratch [experts + 1, rows]
-  int* counts;     // prefill scratch [experts + 1]
-  float* results;  // prefill scratch [rows, used + 1, width]
+  float* logits;  // scratch [rows, ROUTER_PARTS, experts + 1], to be summed
+  u64* takers;    // decode scratch [rows, used + 1]
+  int* choices;   // scratch [rows, used + 1]
+  float* shares;  // scratch [rows, used + 1]
+  half* hidden;   // scratch [rows, used + 1, hidden_stride]
+  int* members;   // prefill scratch [experts + 1, rows]
+  int* counts;    // prefill scratch [experts + 1]
+  half* results;  // prefill scratch [rows, used + 1, width], over HEADROOM
   int experts;
   int used;
   int hidden_stride;
@@ -240,7 +244,7 @@ struct DeltaNet {
   const float* norm;
   u8* state;            // the checkpoint, in the back end's own order
   float* state_scales;  // [value_heads, size] if the state is 8-bit, or null
-  float* prepared;      // prefill scratch [value_heads, rows + 2 * SCAN_ROWS, 3 * size + 4]
+  float* prepared;      // prefill scratch [value_heads, rows + 2 * DELTANET_CHUNK, 3 * size + 4]
   float* attended;      // prefill scratch [rows, value_heads, size]
   half* y;
   int size;
@@ -279,6 +283,7 @@ struct Attention {
   int rope_adjacent;  // 1 pairs dimension 2i with 2i + 1; 0 pairs i with i + rope_dims / 2
   int context;
   int splits;
+  int tiled;        // 1 in prefill: dense rows have their own kernel, and there is one split
   int index_heads;  // 0 is dense attention
   int index_size;
   int block;

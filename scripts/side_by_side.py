@@ -1,9 +1,11 @@
 """Time hipfire and llama.cpp on the same files and machine, and print the medians side by side.
 
     side_by_side.py LLAMA_BIN gpu BENCHMARK_MODEL
+    side_by_side.py LLAMA_BIN host BENCHMARK_MODEL --host-layers N
     side_by_side.py LLAMA_BIN cpu MODEL... [--draft SMALL_MODEL]
 
-LLAMA_BIN holds llama-bench and llama-server. With --draft, the last model is also run with that drafter.
+LLAMA_BIN holds llama-bench and llama-server. The host suite keeps N layers' experts in host memory. With
+--draft, the last model is also run with that drafter.
 """
 
 import argparse
@@ -22,10 +24,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from hipfire_cli.architectures.loader import Keys
 from hipfire_cli.architectures.model import MAX_ROWS
+from hipfire_cli.architectures.sizes import trunk_layers
 from hipfire_cli.cli.charts import check_plot, save_plot
 from hipfire_cli.engine import Engine
 from hipfire_cli.sampling.penalties import Penalties
+from hipfire_cli.weights.gguf_file import open_gguf
 
 HIPFIRE = [sys.executable, "-m", "hipfire_cli"]
 RUNS = 3
@@ -184,6 +189,33 @@ def hipfire_on_gpu(model: Path, device: str) -> None:
         record("Start to first token, s", "hipfire", time.perf_counter() - began)
 
 
+def both_with_host_experts(folder: Path, model: Path, device: str, host_layers: int) -> None:
+    """llama.cpp decodes those experts on the CPU; hipfire's GPU reads them over the bus."""
+    layers = trunk_layers(Keys(open_gguf(model)))
+    os.environ["HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS"] = str(layers - host_layers)
+    bench = *HIPFIRE, "bench", "-m", model, "--device", device, "--synthetic-acceptance", RATES, "--json"
+    (ours,) = output_of(*bench, "--runs", RUNS, "-n", TOKENS // 2, "-t", 0)["results"]
+    record("AR decode", "hipfire", *ours["ar"]["decode_tok_s"].values())
+    record("Greedy MTP, synthetic", "hipfire", *ours["speculative"]["decode_tok_s"].values())
+    lengths = 512, 2048
+    for rows, speeds in zip(lengths, fresh_pass_speeds(model, device, lengths, RUNS), strict=True):
+        record(f"Prefill {rows}", "hipfire", *speeds)
+
+    common = "-ngl", 99, "-fa", 1, "--n-cpu-moe", host_layers, "-t", len(os.sched_getaffinity(0))
+    theirs = llama_bench(folder, model, *common, "-r", RUNS, "-ub", 2048, "-p", "512,2048", "-n", 64)
+    record("AR decode", "llama.cpp", *theirs[0, 64, 0])
+    for rows in lengths:
+        record(f"Prefill {rows}", "llama.cpp", *theirs[rows, 0, 0])
+    with llama_server(
+        folder, model, *common, "--spec-type", "draft-mtp", "--spec-synth-rates", RATES
+    ) as server:
+        for run in range(RUNS):
+            speed = served_speed(
+                f"{server}/completion", prompt="def", n_predict=TOKENS // 2, seed=run, temperature=0
+            )
+            record("Greedy MTP, synthetic", "llama.cpp", speed)
+
+
 def both_on_cpu(folder: Path, model: Path) -> None:
     """The engines take turns, since a shared machine's speed drifts."""
     threads = "-t", len(os.sched_getaffinity(0))
@@ -282,16 +314,19 @@ def plot(path: Path, title: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("llama_bin", type=Path)
-    parser.add_argument("suite", choices=["gpu", "cpu"])
+    parser.add_argument("suite", choices=["gpu", "host", "cpu"])
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--device", default="auto", help="hipfire's GPU")
+    parser.add_argument("--host-layers", type=int, default=32)
     parser.add_argument("--draft", type=Path)
     parser.add_argument("--plot", type=Path, help="draw the gpu suite's decode speeds to this .svg file")
     args = parser.parse_args()
     check_plot(args.plot)
-    if args.suite == "gpu":
-        if len(args.models) > 1 or args.draft:
-            parser.error("the gpu suite takes one model, with its head inside")
+    if args.suite != "cpu" and (len(args.models) > 1 or args.draft):
+        parser.error(f"the {args.suite} suite takes one model, with its head inside")
+    if args.suite == "host":
+        both_with_host_experts(args.llama_bin, args.models[0], args.device, args.host_layers)
+    elif args.suite == "gpu":
         hipfire_on_gpu(args.models[0], args.device)
         llama_on_gpu(args.llama_bin, args.models[0])
         if args.plot:

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from hipfire_cli.architectures.loader import Keys, Loader
 
+HIGHEST_FREQUENCY = 1e6  # radians a position; trained models stay at or below 1
 MARGIN = 32  # positions made on either side of a pass, for the passes that follow
 
 
@@ -14,13 +15,18 @@ class Rope:
         rule = f"even and at most {head_size}"
         dimensions = keys.one_of("rope.dimension_count", range(2, head_size + 1, 2), rule, head_size)
         self.pairs, self.look_back = dimensions // 2, look_back
-        frequencies = keys.positive("rope.freq_base", 10000.0) ** (-np.arange(self.pairs) / self.pairs)
         scaling = keys.values.string("rope.scaling.type", "none")
-        keys.require(scaling in ("none", "linear"), f"rope.scaling.type = {scaling!r}", "none or linear")
-        if scaling == "linear":
-            frequencies /= keys.positive("rope.scaling.factor", 1.0)
-        if "rope_freqs" in load:
-            frequencies /= load.tensor("rope_freqs", (self.pairs,)).floats()
+        keys.require(scaling in ("none", "linear"), f"rope.scaling.type = {scaling[:40]!r}", "none or linear")
+        with np.errstate(all="ignore"):
+            frequencies = keys.positive("rope.freq_base", 10000.0) ** (-np.arange(self.pairs) / self.pairs)
+            if scaling == "linear":
+                frequencies /= keys.positive("rope.scaling.factor", 1.0)
+            if "rope_freqs" in load:
+                frequencies /= load.tensor("rope_freqs", (self.pairs,)).floats()
+        if not (abs(frequencies) < HIGHEST_FREQUENCY).all():
+            raise keys.refuse(
+                "its RoPE base, scaling factor or rope_freqs give a frequency that is out of range"
+            )
         self._turns = 1j * frequencies
         self._first, self._table = 0, np.empty((0, self.pairs, 2), np.float32)
 

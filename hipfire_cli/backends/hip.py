@@ -36,7 +36,10 @@ class HipDriver:
 
     def allocate_pinned(self, nbytes: int, *, read_only: bool = False) -> int:
         caching = self._hip.hipHostMallocNonCoherent if read_only else self._hip.hipHostMallocCoherent
-        return int(self._call("hipHostMalloc", nbytes, self._hip.hipHostMallocMapped | caching))
+        flags = (
+            self._hip.hipHostMallocMapped | caching
+        ) & 0xFFFFFFFF  # hip-python gives the top bit as negative
+        return int(self._call("hipHostMalloc", nbytes, flags))
 
     def free_pinned(self, address: int) -> None:
         self._call("hipHostFree", address)

@@ -95,7 +95,8 @@ def attention_store(
         y=plan.activations("attended", rows, layer.heads * layer.size),
         stride=projected.shape[1], size=layer.size, heads=layer.heads, kv_heads=layer.kv_heads,
         gated=layer.gated, rope_dims=2 * angles.shape[1], rope_adjacent=layer.rope_adjacent,
-        context=cache.context, splits=splits, block=block, rows=rows, eps=layer.eps, **index_fields,
+        context=cache.context, splits=splits, tiled=plan.prefill,
+        block=block, rows=rows, eps=layer.eps, **index_fields,
     )  # fmt: skip
     waves = layer.heads + 2 * layer.kv_heads + (indexer.heads + 1 if indexer else 0)
     launches = [Launch("attention_store", "attention_store", (waves, rows), WAVE)]
@@ -116,15 +117,15 @@ def attend(plan: Plan, stored: Arguments) -> Buffer:
             Launch("indexer", "index_score", (scoring_blocks, stored.rows), PLAIN_THREADS),
             Launch("indexer", "index_select", (stored.rows,), CONSTANTS["SELECT_THREADS"]),
         ]
-    head_runs = stored.kv_heads * divide_up(stored.heads // stored.kv_heads, TILE)
-    launches += [
-        Launch(
-            "attention",
-            f"attend_{stored.size}",
-            (stored.splits, head_runs, stored.rows),
-            CONSTANTS["ATTENTION_THREADS"],
-        ),
-        Launch("attention", "attention_merge", (stored.heads, stored.rows), stored.size),
-    ]
+    group, threads = stored.heads // stored.kv_heads, CONSTANTS["ATTENTION_THREADS"]
+    if stored.index_heads or not plan.prefill:
+        grid = stored.splits, stored.kv_heads * divide_up(group, TILE), stored.rows
+        launches.append(Launch("attention", f"attend_{stored.size}", grid, threads))
+    if plan.prefill:
+        queries = CONSTANTS["TILED_QUERIES"] // divide_up(stored.size, 128)
+        tiles = divide_up(stored.rows * group, queries), stored.kv_heads
+        launches.append(Launch("attention_prefill", f"attend_tiled_{stored.size}", tiles, threads))
+    else:
+        launches.append(Launch("attention", "attention_merge", (stored.heads, stored.rows), stored.size))
     plan.add("attend", stored, *launches)
     return plan.activations("attended", stored.rows, stored.heads * stored.size)

@@ -12,6 +12,8 @@ from hipfire_cli.ops.plan import Plan
 
 PARTS = 3  # query, key and value
 SCAN_THREADS = CONSTANTS["SCAN_THREADS"]
+CHUNK = CONSTANTS["DELTANET_CHUNK"]
+LARGEST_CHUNKED_HEAD = 128
 
 
 @dataclass(frozen=True)
@@ -51,19 +53,25 @@ def deltanet(plan: Plan, layer: DeltaNet, state: DeltaNetState, cursor: Buffer, 
     head_threads = min(size // 2 * CONSTANTS["COLUMN_LANES"], CONSTANTS["DELTANET_THREADS"])
     scratch = {}
     if plan.prefill:
-        prepared = heads, plan.capacity + 2 * CONSTANTS["SCAN_ROWS"], PARTS * size + 4
+        prepared = heads, plan.capacity + 2 * CHUNK, PARTS * size + 4
         scratch = {
             "prepared": plan.workspace.get("prepared", prepared, np.float32),
             "attended": plan.scratch("recalled", rows, (heads, size)),
         }
-        shapes = {
-            "prepare": ((heads, rows + DECODE_ROWS), PARTS * WAVE),
-            "scan": ((head_threads // SCAN_THREADS, heads), SCAN_THREADS),
-            "output": ((divide_up(rows * heads * WAVE, PLAIN_THREADS),), PLAIN_THREADS),
-        }
-        launches = [
-            Launch("deltanet_prefill", f"deltanet_{name}_{size}", *shape) for name, shape in shapes.items()
-        ]
+        positions = rows + DECODE_ROWS  # with those that may be replayed
+        if state.scales is None and size <= LARGEST_CHUNKED_HEAD:
+            family, shapes = "deltanet_chunks", {
+                "solve": ((heads, divide_up(positions, CHUNK)), 2 * size),
+                "chain": ((size // CONSTANTS["CHAIN_COLUMNS"], heads), CONSTANTS["CHAIN_THREADS"]),
+            }  # fmt: skip
+        else:
+            family, shapes = "deltanet_prefill", {
+                "prepare": ((heads, positions), PARTS * WAVE),
+                "scan": ((head_threads // SCAN_THREADS, heads), SCAN_THREADS),
+            }  # fmt: skip
+        launches = [Launch(family, f"deltanet_{name}_{size}", *shape) for name, shape in shapes.items()]
+        output_grid = (divide_up(rows * heads * WAVE, PLAIN_THREADS),)
+        launches.append(Launch("deltanet_prefill", f"deltanet_output_{size}", output_grid, PLAIN_THREADS))
         launches.append(remember(inputs))
     else:
         launches = [Launch("deltanet", f"deltanet_{size}", (heads + rows,), head_threads)]

@@ -65,7 +65,7 @@ def experts_into(plan: Plan, experts: Experts, x: Buffer, residual: Buffer, inje
         scratch = {
             "members": plan.scratch("members", rows, (count + 1,), np.int32),
             "counts": plan.workspace.get("counts", (count + 1,), np.int32),
-            "results": plan.scratch("expert results", rows, (slots, width)),
+            "results": plan.scratch("expert results", rows, (slots, width), np.float16),
         }
     else:
         launches = _decode_launches(experts, rows)

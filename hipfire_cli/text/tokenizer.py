@@ -14,6 +14,7 @@ __all__ = ["Tokenizer", "Vocabulary"]
 # A file names one end token, but chat models also end on the others of these that they have.
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
 _ADDED_KINDS = frozenset({TokenKind.CONTROL, TokenKind.USER_DEFINED})
+_LONGEST_CACHED_WORD = 256
 _CACHED_WORDS = 1 << 15
 _MAX_ADDED_CHARACTERS = 1 << 18  # they all go into one regular expression
 
@@ -63,7 +64,11 @@ class Tokenizer:
                 ids.append(self._added[piece])
             else:
                 for word in self._pre_tokenizer.words(piece):
-                    ids += self._encode_word(word)
+                    ids += (
+                        self._encode_word(word)
+                        if len(word) <= _LONGEST_CACHED_WORD
+                        else self._merge_word(word)
+                    )
         bos = self.vocabulary.bos_id
         if bos is not None and (self.adds_bos if add_bos is None else add_bos) and ids[:1] != [bos]:
             ids.insert(0, bos)

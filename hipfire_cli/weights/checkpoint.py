@@ -46,10 +46,6 @@ def weight_files(names: Collection[str]) -> list[str]:
     return sorted(shards) if set(shards.values()) == {len(shards)} else []
 
 
-def is_checkpoint(names: Collection[str]) -> bool:
-    return all(name in names for name in (*DESCRIPTION_FILES, WEIGHTS_FILE))
-
-
 def read_config(path: Path, name: str) -> dict[str, Any]:
     """The language model's part of config.json, if the converter supports it."""
     config = _read_json(path)

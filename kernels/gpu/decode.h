@@ -108,9 +108,6 @@ INLINE void swiglu_tile(const Matrix& gate, const Matrix& up, int expert, int fi
     emit(row, output, to_half(silu(sums.total(0, SLICES)) * sums.total(SLICES, SLICES)));
 }
 
-// Keeps an unnormalised residual of up to a million inside half precision.
-constexpr float HEADROOM = 16;
-
 // Adds into tile block_x() of the residual, by a block of DECODE_THREADS. A thread takes one row and output
 // of a stream or two. It fetches the first when it is made, so that the product hides the wait.
 struct StreamUpdate {

@@ -9,21 +9,23 @@
 enum Part { QUERY, KEY, VALUE, PART_COUNT };
 
 // What one value head's recurrence needs of one position.
-template <int SIZE>
+template <int SIZE, class Value = float>
 struct alignas(16) Prepared {
-  float parts[PART_COUNT][SIZE];
+  Value parts[PART_COUNT][SIZE];
   float beta, decay;
 };
 
-// One wave convolves one head's query, key or value at one position.
-template <int SIZE>
-INLINE void prepare(const DeltaNet& a, int first, int position, int head, int part, Prepared<SIZE>& target) {
+// One wave convolves one head's query, key or value at one position. Returns the lane's share, unrounded.
+template <int SIZE, class Value>
+INLINE auto prepare(const DeltaNet& a, int first, int position, int head, int part,
+                    Prepared<SIZE, Value>& target) {
   constexpr int PER_LANE = SIZE / WAVE, TAPS_IN_FLIGHT = SIZE > 128 ? 1 : 4;
   int channel = (part * a.key_heads + (part == VALUE ? head : head % a.key_heads)) * SIZE + lane_index();
   const float* row = history_row(a.inputs, first, position);
   float beta = row[head], alpha = row[a.value_heads + head], bias = a.decay_bias[head],
         rate = a.decay_rate[head];
-  float u[PER_LANE] = {}, squares = 0;
+  Vector<float, PER_LANE> u = 0;
+  float squares = 0;
   _Pragma("nounroll") for (int oldest = 0; oldest < a.taps; oldest += TAPS_IN_FLIGHT) {
     float inputs[TAPS_IN_FLIGHT][PER_LANE], weights[TAPS_IN_FLIGHT][PER_LANE];
     UNROLL for (int t = 0; t < TAPS_IN_FLIGHT; t++) {
@@ -47,12 +49,14 @@ INLINE void prepare(const DeltaNet& a, int first, int position, int head, int pa
     squares = fma(u[i], u[i], squares);
   }
   float scale = inverse_root(lanes_sum(squares) + L2_NORM_EPS) * (part == QUERY ? inverse_root(SIZE) : 1);
+  if (part != VALUE) u *= scale;
   UNROLL for (int i = 0; i < PER_LANE; i++)
-    target.parts[part][i * WAVE + lane_index()] = part == VALUE ? u[i] : u[i] * scale;
+    target.parts[part][i * WAVE + lane_index()] = u[i];
   if (part == VALUE && lane_index() == 0) {
     target.beta = sigmoid(beta);
     target.decay = exp(rate * softplus(alpha + bias));
   }
+  return u;
 }
 
 // A thread's share of one head's state, in registers. COLUMN_LANES neighbouring lanes share COLUMNS value
@@ -70,9 +74,17 @@ struct StateShare {
   INLINE int column(int c) const { return thread / COLUMN_LANES * COLUMNS + c; }
   // A wave's share is contiguous, so that its addresses differ only by small constants.
   template <class T>
-  INLINE T* stored(const DeltaNet& a, int c, int quad) const {
+  static INLINE T* stored(const DeltaNet& a, int head, int thread, int c, int quad) {
     T* mine = (T*)a.state + ((head * THREADS + thread / WAVE * WAVE) * COLUMNS * QUADS + thread % WAVE);
     return mine + (c * QUADS + quad) * WAVE;
+  }
+  template <class T>
+  INLINE T* stored(const DeltaNet& a, int c, int quad) const {
+    return stored<T>(a, head, thread, c, quad);
+  }
+  static INLINE float& stored_value(const DeltaNet& a, int head, u32 key, u32 column) {
+    int thread = column / COLUMNS * COLUMN_LANES + key / 4 % COLUMN_LANES;
+    return ((float*)stored<float4>(a, head, thread, column % COLUMNS, key / 4 / COLUMN_LANES))[key % 4];
   }
 
   template <class Visit>

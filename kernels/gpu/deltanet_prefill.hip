@@ -1,5 +1,6 @@
-// Gated DeltaNet for prefill. The convolution and the output run over all positions at once. The recurrence
-// runs over all value columns at once, since no column reads another.
+// Gated DeltaNet for prefill, position by position: for an 8-bit state, which is rounded after each, and for
+// heads too large for deltanet_chunks.hip. The convolution and the output run over all positions at once. The
+// recurrence runs over all value columns at once, since no column reads another.
 #include "deltanet.h"
 
 static_assert(SCAN_ROWS >= DECODE_ROWS);
@@ -18,45 +19,24 @@ INLINE void prepare_rows(const DeltaNet& a) {
   prepare(a, first, position, block_x(), wave_index(), prepared_rows<SIZE>(a, block_x())[block_y()]);
 }
 
-// Grid: shares of a head's columns, by heads. The next SCAN_ROWS are fetched while these are used.
+// Grid: shares of a head's columns, by heads.
 template <int SIZE>
 INLINE void scan(const DeltaNet& a) {
   constexpr int QUADS = SCAN_ROWS * sizeof(Prepared<SIZE>) / sizeof(float4);
-  constexpr int THREAD_QUADS = (QUADS + SCAN_THREADS - 1) / SCAN_THREADS;
   static SHARED Prepared<SIZE> batch[SCAN_ROWS];
   int head = block_y(), replay = a.inputs.cursor->replay, count = replay + a.inputs.row_count;
   StateShare<SIZE> state(a, head, block_x() * SCAN_THREADS + thread_index());
   if (a.inputs.cursor->position == replay) state.clear();
-  float4 fetched[THREAD_QUADS];
-  auto fetch = [&](int row) LAMBDA {
-    const float4* source = (const float4*)(prepared_rows<SIZE>(a, head) + row);
-    UNROLL for (int i = 0; i < THREAD_QUADS; i++)
-      fetched[i] = source[min(i * SCAN_THREADS + thread_index(), QUADS - 1)];
-  };
-  constexpr bool AHEAD = SIZE <= 128;  // the largest state leaves no registers for it
-  if (AHEAD) fetch(0);
   _Pragma("nounroll") for (int first = 0; first < count; first += SCAN_ROWS) {
-    if (!AHEAD) fetch(first);
-    UNROLL for (int i = 0; i < THREAD_QUADS; i++) {
-      if (i * SCAN_THREADS + thread_index() < QUADS)
-        ((float4*)batch)[i * SCAN_THREADS + thread_index()] = fetched[i];
-    }
-    if (AHEAD) fetch(min(first + SCAN_ROWS, count));
+    const float4* source = (const float4*)(prepared_rows<SIZE>(a, head) + first);
+    _Pragma("unroll 4") for (int i = thread_index(); i < QUADS; i += SCAN_THREADS)((float4*)batch)[i] =
+        source[i];
     sync_shared();
-    auto step = [&](int i) LAMBDA {
+    _Pragma("nounroll") for (int i = 0; i < min(SCAN_ROWS, count - first); i++) {
       int row = first + i - replay;
       float* attended = a.attended + ((i64)row * a.value_heads + head) * SIZE;
       state.apply(batch[i], state.template deltas<true>(batch[i], row >= 0, attended));
-    };
-    // Unrolled, one row's output overlaps the next row's dot products.
-    if (SIZE <= 128 && first + SCAN_ROWS <= count && !a.state_scales) {
-      UNROLL for (int i = 0; i < SCAN_ROWS; i++)
-        step(i);
-    } else {
-      _Pragma("nounroll") for (int i = 0; i < min(SCAN_ROWS, count - first); i++) {
-        step(i);
-        if (a.state_scales) state.round_to_bytes();
-      }
+      if (a.state_scales) state.round_to_bytes();
     }
     sync_shared();
   }

@@ -70,7 +70,7 @@ LEAN_KERNEL(PREFILL_THREADS, 3) experts_down_prefill(Experts a) {
     UNROLL for (int i = 0; i < product.COUNT; i++) {
       int output = block_x() * PREFILL_OUTPUTS + product.output(i);
       if (product.row(i) < count && output < down.outputs)
-        a.results[(i64)pairs[product.row(i)] * down.outputs + output] = product[i];
+        a.results[(i64)pairs[product.row(i)] * down.outputs + output] = to_half(product[i] * (1 / HEADROOM));
     }
   });
 }
@@ -81,7 +81,7 @@ KERNEL(PLAIN_THREADS) experts_sum_prefill(Experts a) {
   if (output >= width) return;
   float sum = 0;
   _Pragma("unroll 4") for (int pair = row * (a.used + 1); pair < (row + 1) * (a.used + 1); pair++) {
-    sum = fma(a.shares[pair], a.results[(i64)pair * width + output], sum);
+    sum = fma(a.shares[pair], (float)a.results[(i64)pair * width + output], sum);
   }
-  add_to_streams(a.into, row, output, sum);
+  add_to_streams(a.into, row, output, sum * HEADROOM);
 }

@@ -16,8 +16,7 @@ struct PrefillProduct {
   // Wide fragments leave registers for only one group ahead.
   static constexpr int STAGE_GROUPS = LANE_PIECES < 4 ? 2 : 1, ROW_PIECES = STAGE_GROUPS * GROUP / PIECE;
   static constexpr int THREAD_PIECES = ROWS * ROW_PIECES / PREFILL_THREADS;
-  // Padded so that the rows which a wave reads together lie in different banks.
-  static constexpr int STRIDE = STAGE_GROUPS * GROUP + (LANE_PIECES == 1 ? GROUP : PIECE);
+  static constexpr int STRIDE = STAGE_GROUPS * GROUP + ROW_PADDING;
 
   float8 sums[TILES][STEPS] = {};
 

@@ -88,6 +88,23 @@ INLINE InputFragment<ROWS> load_inputs(int first_row, int column, Input input) {
   return x;
 }
 
+// The same, for halves that take the place of a tile of weights.
+template <class Input>
+INLINE WeightFragment load_weights(int first_row, int column, Input input) {
+  WeightFragment w;
+  UNROLL for (int o = 0; o < LANE_OUTPUTS; o++) {
+    UNROLL for (int p = 0; p < LANE_PIECES; p++) {
+      w.at[o][p] =
+          input(first_row + lane_output(lane_index()) + o, column + lane_piece(lane_index(), p) * PIECE);
+    }
+  }
+  return w;
+}
+
+// Added to a row of halves in shared memory, so that the rows which a wave reads together lie in different
+// banks.
+constexpr int ROW_PADDING = LANE_PIECES == 1 ? GROUP : PIECE;
+
 INLINE half8 eight_halves(const half* at) { return *(const half8*)at; }
 
 // Rows of a [rows, stride] array from `first` on. Rows past the end repeat the last.

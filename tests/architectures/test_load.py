@@ -37,6 +37,7 @@ class Watched(CpuBackend):
         ({"qwen4exp.attention.compress_ratios": [0, 0, 0, 0]}, {}, "compress_ratios"),
         ({"qwen4exp.ple.head_offsets": [0, 0, 0, 0, 0, 0, 0, 16000]}, {}, "inside the table's 16256 rows"),
         ({"qwen4exp.rope.scaling.type": "yarn"}, {}, "yarn"),
+        ({"qwen4exp.rope.freq_base": np.float64(5e-324)}, {}, "frequency that is out of range"),
         ({}, {"blk.3.attn_v.weight": None}, "blk.3.attn_v.weight is missing"),
         (
             {},

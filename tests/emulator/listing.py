@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from .errors import Unsupported
 
 ENCODING_SUFFIX = re.compile(r"(_e32|_e64)?(_dpp)?$")
+FAR_BRANCH = re.compile(
+    r"s_getpc_b64 .+\n\.Lpost_getpc\d+:\n[^(]+\((\S+)-\.Lpost_getpc(?s:.+?)s_setpc_b64 .+"
+)
 TABLE_ADDRESS = re.compile(r"(?<=, )([\w.]+)@rel32@(lo|hi)\+\d+")
 
 
@@ -47,11 +50,12 @@ def table_names(listing):
 
 
 def linked(listing, addresses):
-    """A table's address is the program counter plus a distance. Here every counter is 0."""
+    """A table's or a far branch's address is the program counter, here always 0, plus a distance."""
 
     def half(match):
         return hex(addresses[match[1]] >> 32 * (match[2] == "hi") & 0xFFFFFFFF)
 
+    listing = FAR_BRANCH.sub(r"s_branch \1", listing)
     return TABLE_ADDRESS.sub(half, re.sub(r"s_getpc_b64 (.+)", r"s_mov_b64 \1, 0", listing))
 
 

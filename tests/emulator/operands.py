@@ -22,6 +22,8 @@ SIGN_MODIFIERS = [
 
 def register(text):
     """The file ("v" or "s"), first register, number of registers and half (0, 1 or None)."""
+    if text == "vcc":
+        return "s", SPECIAL["vcc_lo"], 2, None
     if text in SPECIAL:
         return "s", SPECIAL[text], 1, None
     if not (match := REGISTER.fullmatch(text)):

@@ -13,11 +13,17 @@ DECODED = 13
 
 
 @pytest.mark.parametrize(
-    ("size", "key_heads", "heads", "taps", "eight_bit"),
-    [(128, 2, 4, 4, False), (64, 1, 3, 2, False), (256, 1, 1, 4, False), (128, 1, 1, 4, True)],
+    ("size", "key_heads", "heads", "taps", "eight_bit", "prefilled"),
+    [
+        (128, 2, 4, 4, False, 37),
+        (64, 1, 3, 2, False, 99),
+        (256, 1, 1, 4, False, 37),
+        (128, 1, 1, 4, True, 37),
+        (64, 1, 1, 4, True, 12),
+    ],
 )
-def test_deltanet(rig, size, key_heads, heads, taps, eight_bit):
-    channels, prefilled = (2 * key_heads + heads) * size, 37
+def test_deltanet(rig, size, key_heads, heads, taps, eight_bit, prefilled):
+    channels = (2 * key_heads + heads) * size
     weights = (
         rig.normal(channels, taps),
         -rig.norm(heads) / 8,

@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 # NVIDIA cards need one more package.
-GPU_EXTRA := $(if $(shell command -v nvidia-smi),[cuda])
+NVIDIA_PACKAGE := $(if $(shell command -v nvidia-smi),cuda-bindings)
 
 # `make install` keeps its own environment, and links the command into a folder on the PATH.
 APP_DIR ?= $(or $(XDG_DATA_HOME),$(HOME)/.local/share)/hipfire/app
@@ -44,7 +44,7 @@ kernels: $(VENV)/run.stamp
 
 install:
 	$(PYTHON) -m venv "$(APP_DIR)"
-	"$(APP_DIR)/bin/python" $(PIP_INSTALL) ".$(GPU_EXTRA)"
+	"$(APP_DIR)/bin/python" $(PIP_INSTALL) ".[serve]" $(NVIDIA_PACKAGE)
 	mkdir -p "$(BINDIR)"
 	ln -sf "$(APP_DIR)/bin/hipfire" "$(BINDIR)/hipfire"
 	@case ":$$PATH:" in *":$(BINDIR):"*) ;; *) echo "Add $(BINDIR) to your PATH to run hipfire.";; esac
@@ -60,7 +60,7 @@ $(VENV)/run.stamp: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("hipfire needs Python 3.11 or later: make PYTHON=python3.12")'
 	@echo "Setting up $(VENV) and compiling the kernels. This takes a few minutes, once." >&2
 	@$(PYTHON) -m venv $(VENV)
-	@$(BIN)/python $(PIP_INSTALL) --editable ".[kernels]" $(if $(GPU_EXTRA),cuda-bindings) </dev/null
+	@$(BIN)/python $(PIP_INSTALL) --editable ".[kernels]" $(NVIDIA_PACKAGE) </dev/null
 	@touch $@
 
 $(VENV)/dev.stamp: $(VENV)/run.stamp

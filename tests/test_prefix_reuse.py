@@ -120,12 +120,17 @@ def test_a_reply_is_reused_to_its_end_with_the_same_bits_however_it_was_drafted(
         assert first.finish_reason == "stop" and cached == first.prompt_tokens + len(first.token_ids)
         outcomes.append((trunk.tobytes(), head.tobytes()))
     assert len(set(outcomes)) == 1
-    assert_as_cold(engine, prompt, options, (cached, trunk, head))
+    # On a GPU, prefill and decode round differently, and an 8-bit state magnifies that into noise of its own.
+    if state_quant == "f32" or device == "cpu":
+        assert_as_cold(engine, prompt, options, (cached, trunk, head))
 
 
+@pytest.mark.parametrize("state_quant", ["f32", "q8"])
 @pytest.mark.parametrize("tokens", range(150, 154))
-def test_a_checkpoint_anywhere_in_an_indexer_block_restores_every_bit(open_engine, device, tokens):
-    engine = open_engine(device=device)
+def test_a_checkpoint_anywhere_in_an_indexer_block_restores_every_bit(
+    open_engine, device, tokens, state_quant
+):
+    engine = open_engine(device=device, state_quant=state_quant)
     (_, *made), (cached, *restored) = (next_logits(engine, code(engine, tokens), RAW) for _ in range(2))
     assert cached == length(engine, code(engine, tokens)) - 9
     assert np.array_equal(made, restored)

@@ -43,11 +43,12 @@ constexpr int PREFETCH_BYTES = 1024, LINE_BYTES = 64;
 
 // Calls use(group, weights) for the groups from `begin` to `end` of a quad's rows.
 template <class Format, class Use>
-INLINE void each_group(const QuadRows& rows, size_t begin, size_t end, Use use) {
-  constexpr int STEP = BUNDLE<Format>, STEP_BYTES = Format::BYTES * STEP / BLOCK_GROUPS<Format>;
-  for (size_t first = begin; first < end; first += STEP) {
+INLINE void each_group(const QuadRows& rows, i64 begin, i64 end, Use use) {
+  constexpr int STEP = Format::TUNED ? BLOCK_GROUPS<Format> : 1,
+                STEP_BYTES = Format::BYTES * STEP / BLOCK_GROUPS<Format>;
+  for (i64 first = begin; first < end; first += STEP) {
     QuadBlock<Format> block(rows, first);
-    u32 inside = first % BLOCK_GROUPS<Format> & -STEP;
+    u32 inside = STEP > 1 ? 0 : first & (BLOCK_GROUPS<Format> - 1);
     UNROLL for (auto row : block.rows) {
       UNROLL for (int byte = 0; byte < STEP_BYTES; byte += LINE_BYTES)
         __builtin_prefetch(row.start + inside / STEP * STEP_BYTES + PREFETCH_BYTES + byte);
@@ -96,7 +97,7 @@ struct Sums {
 template <class Format, int ROWS>
 INLINE void multiply_floats(const u8* weights, int inputs, const Input* rows, float* y) {
   float8 sums[ROWS][2] = {};
-  for (size_t column = 0; column < (u32)inputs; column += GROUP) {
+  for (i64 column = 0; column < (u32)inputs; column += GROUP) {
     FileBlock<Format> block(weights, column / GROUP);
     __builtin_prefetch(block.start + PREFETCH_BYTES);
     UNROLL for (int i = 0; i < GROUP / 8; i++) {
@@ -116,7 +117,7 @@ NOT_INLINE void multiply_strip(const u8* weights, const Matrix& w, int outputs, 
     each_quad(weights, w, outputs, ROWS, y, [&](const QuadRows& starts) LAMBDA {
       Sums<ROWS> sums(rows);
       each_group<Format>(starts, 0, (u32)w.inputs / GROUP,
-                         [&](size_t group, const auto& quad) LAMBDA { quad.add(group, sums.x, sums.at); });
+                         [&](i64 group, const auto& quad) LAMBDA { quad.add(group, sums.x, sums.at); });
       return sums;
     });
   } else {
@@ -136,12 +137,12 @@ INLINE void in_runs(int first, int end, Use use) {
 constexpr int UNPACKED_GROUPS = 32;
 
 template <class Quad>
-NOT_INLINE void add_unpacked(const Quad* quads, size_t begin, size_t end, const Input* rows, int row_count,
+NOT_INLINE void add_unpacked(const Quad* quads, i64 begin, i64 end, const Input* rows, int row_count,
                              float8* totals) {
   in_runs(0, row_count, [&]<int ROWS>(int first) LAMBDA {
     Sums<ROWS> sums(rows + first);
     __builtin_memcpy(sums.at, totals + first, sizeof sums.at);
-    for (size_t group = begin; group < end; group++) quads[group - begin].add(group, sums.x, sums.at);
+    for (i64 group = begin; group < end; group++) quads[group - begin].add(group, sums.x, sums.at);
     __builtin_memcpy(totals + first, sums.at, sizeof sums.at);
   });
 }
@@ -154,10 +155,10 @@ NOT_INLINE void multiply_unpacked(const u8* weights, const Matrix& w, int output
   float8 totals[BLOCK_ROWS];
   each_quad(weights, w, outputs, row_count, y, [&](const QuadRows& starts) LAMBDA {
     __builtin_memset(totals, 0, row_count * sizeof(float8));
-    for (size_t begin = 0, groups = (u32)w.inputs / GROUP; begin < groups; begin += UNPACKED_GROUPS) {
-      size_t end = min(begin + UNPACKED_GROUPS, groups);
+    for (i64 begin = 0, groups = (u32)w.inputs / GROUP; begin < groups; begin += UNPACKED_GROUPS) {
+      i64 end = min(begin + UNPACKED_GROUPS, groups);
       each_group<Format>(starts, begin, end,
-                         [&](size_t group, const auto& quad) LAMBDA { quads[group - begin] = quad; });
+                         [&](i64 group, const auto& quad) LAMBDA { quads[group - begin] = quad; });
       add_unpacked(quads, begin, end, rows, row_count, totals);
     }
     return totals;

@@ -15,7 +15,7 @@ struct QuadBlock {
   using Edge = Format::Edge;
   FileBlock<Format> rows[QUAD];
 
-  INLINE QuadBlock(const QuadRows& starts, size_t group)
+  INLINE QuadBlock(const QuadRows& starts, u64 group)
       : rows{{starts[0], group}, {starts[1], group}, {starts[2], group}, {starts[3], group}} {}
 
   // Two cells are loaded together, and the compiler shares the work between them.
@@ -53,7 +53,7 @@ struct Quad {
   float8 offsets;  // of each half of the group
 
   template <int ROWS>
-  INLINE void add(size_t group, signed char* const (&x)[ROWS], float8 (&sums)[ROWS]) const {
+  INLINE void add(i64 group, signed char* const (&x)[ROWS], float8 (&sums)[ROWS]) const {
     UNROLL for (int span = 0; span < SPANS; span++) {
       Dots<SIGNED> dots[ROWS];
       UNROLL for (int cell = span * SPAN_CELLS; cell < (span + 1) * SPAN_CELLS; cell++) {

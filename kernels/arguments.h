@@ -60,7 +60,7 @@ constexpr int CHAIN_COLUMNS = 32;
 constexpr int SCAN_THREADS = 128;
 constexpr int SCAN_ROWS = 8;
 constexpr int SELECT_THREADS = 512;
-constexpr int INDEX_BLOCKS = 64;  // that share the scoring of one row
+constexpr int INDEX_BLOCKS = 256;  // that share the scoring of a row
 
 struct Matrix {
   const u8* data;

@@ -110,11 +110,12 @@ def attend(plan: Plan, stored: Arguments) -> Buffer:
     """The attended values of the rows just stored, gated if the layer is."""
     launches = []
     if stored.index_heads:
-        scoring_blocks = min(
-            divide_up(stored.context, stored.block * PLAIN_THREADS), CONSTANTS["INDEX_BLOCKS"]
-        )
+        tokens_per_block = stored.block * TILE * PLAIN_THREADS // WAVE
+        scoring_blocks = min(divide_up(stored.context, tokens_per_block), CONSTANTS["INDEX_BLOCKS"])
         launches += [
-            Launch("indexer", "index_score", (scoring_blocks, stored.rows), PLAIN_THREADS),
+            Launch(
+                "indexer", "index_score", (scoring_blocks, divide_up(stored.rows, DECODE_ROWS)), PLAIN_THREADS
+            ),
             Launch("indexer", "index_select", (stored.rows,), CONSTANTS["SELECT_THREADS"]),
         ]
     group, threads = stored.heads // stored.kv_heads, CONSTANTS["ATTENTION_THREADS"]

@@ -2,34 +2,36 @@
 // Rows that still fit the budget attend to everything, and both kernels return at once.
 #include "../attention_layout.h"
 #include "select.h"
+#include "tiles.h"
 
-// Grid: INDEX_BLOCKS that stride over the keys, by rows. A thread scores a key, four heads at a time.
+// Grid: INDEX_BLOCKS whose waves stride over tiles of keys, by runs of DECODE_ROWS rows.
 KERNEL(PLAIN_THREADS) index_score(Attention a) {
-  constexpr int HEADS = 4;
-  static SHARED float queries[MAX_INDEX_WIDTH];
-  int row = block_y(), blocks = complete_blocks(a, row), width = a.index_heads * a.index_size;
-  if (blocks <= a.budget || block_x() * PLAIN_THREADS >= blocks) return;
-  for (int i = thread_index(); i < width; i += PLAIN_THREADS) queries[i] = a.index_queries[row * width + i];
-  sync_shared();
-  for (int block = block_x() * PLAIN_THREADS + thread_index(); block < blocks;
-       block += INDEX_BLOCKS * PLAIN_THREADS) {
-    const half8* key = (const half8*)(a.block_keys + (i64)block * a.index_size);
-    float score = 0;
-    for (int first = 0; first < a.index_heads; first += HEADS) {
-      float dots[HEADS] = {};
-      _Pragma("unroll 4") for (int piece = 0; piece < a.index_size / 8; piece++) {
-        float8 k = __builtin_convertvector(key[piece], float8);
+  constexpr int WAVES = PLAIN_THREADS / WAVE, SUMS = DECODE_ROWS / 2, HEADS = 4;
+  int first_row = block_y() * DECODE_ROWS,
+      blocks = complete_blocks(a, min(first_row + DECODE_ROWS, a.rows) - 1);
+  if (blocks <= a.budget) return;
+  auto queries = rows_of(a.index_queries, a.index_heads * a.index_size, first_row, a.rows);
+  for (int first = (block_x() * WAVES + uniform(wave_index())) * TILE; first < blocks;
+       first += INDEX_BLOCKS * WAVES * TILE) {
+    float8 scores = 0;
+    for (int first_head = 0; first_head < a.index_heads; first_head += HEADS) {
+      float8 dots[HEADS] = {};
+      for (int column = 0; column < a.index_size; column += GROUP) {
+        WeightFragment keys = load_weights(first, column, rows_of(a.block_keys, a.index_size, 0, blocks));
         UNROLL for (int h = 0; h < HEADS; h++) {
-          const float4* query =
-              (const float4*)queries + min(first + h, a.index_heads - 1) * (a.index_size / 4) + piece * 2;
-          UNROLL for (int i = 0; i < 8; i++)
-            dots[h] = fma(k[i], query[i / 4][i % 4], dots[h]);
+          int head = min(first_head + h, a.index_heads - 1);
+          matrix_step(dots[h], keys, load_inputs<DECODE_ROWS>(0, head * a.index_size + column, queries));
         }
       }
-      UNROLL for (int h = 0; h < HEADS; h++)
-        score += first + h < a.index_heads ? max(dots[h], 0.0f) : 0;
+      UNROLL for (int h = 0; h < HEADS; h++) {
+        if (first_head + h < a.index_heads) scores += max<float8>(dots[h], 0);
+      }
     }
-    row_scores(a, row)[block] = score;
+    // A row's scores past its own blocks are never read.
+    UNROLL for (int s = 0; s < SUMS; s++) {
+      int row = first_row + sum_row(s), block = first + sum_output(s);
+      if (row < a.rows && block < blocks) row_scores(a, row)[block] = scores[s];
+    }
   }
 }
 

@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from .errors import Unsupported
 
 ENCODING_SUFFIX = re.compile(r"(_e32|_e64)?(_dpp)?$")
-FAR_BRANCH = re.compile(
-    r"s_getpc_b64 .+\n\.Lpost_getpc\d+:\n[^(]+\((\S+)-\.Lpost_getpc(?s:.+?)s_setpc_b64 .+"
-)
+FAR_BRANCH = re.compile(r"s_getpc_b64 .+\n\.Lpost_getpc\d+:\n(?s:.+?)\((\.\w+)-(?s:.+?)s_setpc_b64 .+")
 TABLE_ADDRESS = re.compile(r"(?<=, )([\w.]+)@rel32@(lo|hi)\+\d+")
 
 

@@ -4,11 +4,9 @@
 
 Input* inputs_over(Pool& pool, const half* x, int stride, int width, int rows) {
   Input* inputs = pool.scratch<Input>(rows);
-  int scale_bytes = divide_up(width / GROUP * sizeof(Input::Factors), GROUP) * GROUP,
-      row_bytes = scale_bytes + width;
-  auto* bytes = pool.scratch<signed char>((i64)rows * row_bytes);
+  InputGroup* groups = pool.scratch<InputGroup>((i64)rows * (width / GROUP));
   for (i64 row = 0; row < rows; row++)
-    inputs[row] = {(half*)x + row * stride, bytes + row * row_bytes + scale_bytes};
+    inputs[row] = {(half*)x + row * stride, groups + row * (width / GROUP)};
   return inputs;
 }
 
@@ -21,10 +19,11 @@ void quantize(const Input& row, int width) {
     half largest = bits<half>((short)__builtin_reduce_max(bits<Vector<short, GROUP>>(halves) & 0x7fff));
     float32 scaled = __builtin_convertvector(halves, float32) * (largest == 0 ? 0 : 127 / (float)largest);
     int32x32 codes = bits<int32x32>(scaled + ROUNDER) - bits<int>(ROUNDER);
-    store(row.codes + group * GROUP, __builtin_convertvector(codes, int8x32));
-    float scale = (float)largest / 127;
-    Input::factors(row.codes, group) = {
-        {__builtin_reduce_add(codes.lo) * scale, __builtin_reduce_add(codes.hi) * scale}, scale};
+    InputGroup& target = row.groups[group];
+    store(target.codes, __builtin_convertvector(codes, int8x32));
+    target.scale = (float)largest / 127;
+    target.sums[0] = __builtin_reduce_add(codes.lo) * target.scale;
+    target.sums[1] = __builtin_reduce_add(codes.hi) * target.scale;
   }
 }
 
@@ -81,15 +80,15 @@ INLINE void each_quad(const u8* weights, const Matrix& w, int outputs, int row_c
   }
 }
 
-// Some rows' codes, and their sums so far.
+// Some rows' inputs, and their sums so far.
 template <int ROWS>
 struct Sums {
-  signed char* x[ROWS];
+  const InputGroup* x[ROWS];
   float8 at[ROWS] = {};
 
   INLINE explicit Sums(const Input* rows) {
     UNROLL for (int r = 0; r < ROWS; r++)
-      x[r] = rows[r].codes;
+      x[r] = rows[r].groups;
   }
   INLINE float8 operator[](int row) const { return at[row]; }
 };
@@ -126,20 +125,20 @@ NOT_INLINE void multiply_strip(const u8* weights, const Matrix& w, int outputs, 
   }
 }
 
-// Calls use<ROWS>(first) for runs of up to DECODE_ROWS rows.
-template <int ROWS = DECODE_ROWS, class Use>
+// Calls use<ROWS>(first) for runs of up to ROWS rows.
+template <int ROWS, class Use>
 INLINE void in_runs(int first, int end, Use use) {
   for (; first + ROWS <= end; first += ROWS) use.template operator()<ROWS>(first);
   if constexpr (ROWS > 1) in_runs<ROWS - 1>(first, end, use);
 }
 
-// Few enough to stay in the first cache.
-constexpr int UNPACKED_GROUPS = 32;
+// Few enough to stay in the first cache, and in registers.
+constexpr int UNPACKED_GROUPS = 32, UNPACKED_ROWS = 4;
 
 template <class Quad>
 NOT_INLINE void add_unpacked(const Quad* quads, i64 begin, i64 end, const Input* rows, int row_count,
                              float8* totals) {
-  in_runs(0, row_count, [&]<int ROWS>(int first) LAMBDA {
+  in_runs<UNPACKED_ROWS>(0, row_count, [&]<int ROWS>(int first) LAMBDA {
     Sums<ROWS> sums(rows + first);
     __builtin_memcpy(sums.at, totals + first, sizeof sums.at);
     for (i64 group = begin; group < end; group++) quads[group - begin].add(group, sums.x, sums.at);
@@ -171,15 +170,16 @@ void multiply(const Matrix& w, int expert, int first_output, int outputs, const 
               Block& y) {
   const u8* weights = w.data + expert * w.expert_bytes + (i64)first_output * w.row_bytes;
   with_format(w.format, [&]<class Format>(Format) {
-    if constexpr (Format::BYTES >= Format::WEIGHTS) {  // nothing to unpack
-      in_runs(0, row_count, [&]<int ROWS>(int first) LAMBDA {
+    // Unpacking ahead pays from the second row on, except for weights that are whole bytes already.
+    constexpr int DIRECT_ROWS = Format::BYTES >= Format::WEIGHTS ? DECODE_ROWS : Format::TUNED;
+    if constexpr (Format::QUANTIZED) {
+      if (row_count > DIRECT_ROWS)
+        return multiply_unpacked<Format>(weights, w, outputs, rows, row_count, y[0]);
+    }
+    if constexpr (DIRECT_ROWS) {
+      in_runs<DIRECT_ROWS>(0, row_count, [&]<int ROWS>(int first) LAMBDA {
         multiply_strip<Format, ROWS>(weights, w, outputs, rows + first, y[first]);
       });
-    } else {
-      if constexpr (Format::TUNED) {
-        if (row_count == 1) return multiply_strip<Format, 1>(weights, w, outputs, rows, y[0]);
-      }
-      multiply_unpacked<Format>(weights, w, outputs, rows, row_count, y[0]);
     }
   });
 }

@@ -7,19 +7,17 @@
 #include "pool.h"
 #include "simd.h"
 
-// One row of activations, in the forms that the quantised and the float formats read.
+// All that a product reads of one group lies together, so that a row takes one register in the inner loop.
+struct alignas(8) InputGroup {
+  signed char codes[GROUP];
+  float sums[2];  // of the rounded values in each half
+  float scale;
+};
+
+// One row of activations, in the forms that the float and the quantised formats read.
 struct Input {
   half* halves;
-  signed char* codes;
-
-  // What each group has beside its codes.
-  struct Factors {
-    float sums[2];  // of the rounded values in each half
-    float scale;
-  };
-
-  // They run backwards from the codes, so that a row takes one register in the inner loop.
-  static INLINE Factors& factors(signed char* codes, i64 group) { return ((Factors*)codes)[-1 - group]; }
+  InputGroup* groups;
 };
 
 // Room to quantise `rows` rows of `width`, which stay where they are.

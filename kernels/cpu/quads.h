@@ -48,26 +48,26 @@ struct QuadBlock {
 template <bool SIGNED, int SPANS>
 struct Quad {
   static constexpr int CELLS = GROUP / 8, SPAN_CELLS = CELLS / SPANS;
-  int8x32 codes[CELLS];
+  Dots<SIGNED>::Weights codes[CELLS];
   float8 scales[SPANS];
   float8 offsets;  // of each half of the group
 
   template <int ROWS>
-  INLINE void add(i64 group, signed char* const (&x)[ROWS], float8 (&sums)[ROWS]) const {
+  INLINE void add(i64 group, const InputGroup* const (&x)[ROWS], float8 (&sums)[ROWS]) const {
     UNROLL for (int span = 0; span < SPANS; span++) {
       Dots<SIGNED> dots[ROWS];
       UNROLL for (int cell = span * SPAN_CELLS; cell < (span + 1) * SPAN_CELLS; cell++) {
         UNROLL for (int r = 0; r < ROWS; r++)
-          dots[r].add(codes[cell], bits<int8x32>(Longs(load<u64>(x[r] + group * GROUP + 8 * cell))));
+          dots[r].add(codes[cell], bits<int8x32>(Longs(load<u64>(x[r][group].codes + 8 * cell))));
       }
       UNROLL for (int r = 0; r < ROWS; r++) {
-        const Input::Factors& factors = Input::factors(x[r], group);
+        const InputGroup& input = x[r][group];
         float8 products = __builtin_convertvector(dots[r].total(), float8),
-               scale = scales[span] * factors.scale;
+               scale = scales[span] * input.scale;
         if (SIGNED || span) {
           sums[r] = multiply_add(products, scale, sums[r]);
         } else {
-          sums[r] += multiply_add(products, scale, offsets * bits<float8>(Longs(load<u64>(factors.sums))));
+          sums[r] += multiply_add(products, scale, offsets * bits<float8>(Longs(load<u64>(input.sums))));
         }
       }
     }
@@ -82,9 +82,9 @@ INLINE QuadOf<Format> unpack(QuadBlock<Format> block, u32 group) {
   constexpr int SPANS = GROUP / Format::SPAN;
   QuadOf<Format> quad;
   UNROLL for (int cell = 0; cell < quad.CELLS; cell++) {
-    quad.codes[cell] = bits<int8x32>(Format::codes(block, group, 8 * cell));
-    if constexpr (HasLevels<Format>)
-      quad.codes[cell] = look_up(quad.codes[cell], Format::LOW_LEVELS, Format::HIGH_LEVELS);
+    auto codes = bits<int8x32>(Format::codes(block, group, 8 * cell));
+    if constexpr (HasLevels<Format>) codes = look_up(codes, Format::LOW_LEVELS, Format::HIGH_LEVELS);
+    quad.codes[cell] = Dots<Format::SIGNED>::prepare(codes);
   }
   float8 offsets[SPANS];
   UNROLL for (int span = 0; span < SPANS; span++) {

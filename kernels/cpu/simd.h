@@ -42,48 +42,68 @@ INLINE float lanes_sum(float8 x) {
   return (four.x + four.z) + (four.y + four.w);
 }
 
-// Lane i sums products 4i to 4i + 3. `x` never holds -128.
-INLINE int32x8 dot_quads(int8x32 w, int8x32 x) {
-#if defined(__AVX2__)
-  // These instructions want one unsigned side, so the weights' signs move to the inputs.
-  __m256i magnitudes = _mm256_abs_epi8((__m256i)w), inputs = _mm256_sign_epi8((__m256i)x, (__m256i)w);
-#if defined(__AVX512VNNI__)
-  return (int32x8)_mm256_dpbusd_epi32(_mm256_setzero_si256(), magnitudes, inputs);
-#else
-  return (int32x8)_mm256_madd_epi16(_mm256_maddubs_epi16(magnitudes, inputs), _mm256_set1_epi16(1));
-#endif
-#elif defined(__ARM_FEATURE_DOTPROD)
-  int32x8 sums;
-  sums.lo = vdotq_s32(vdupq_n_s32(0), w.lo, x.lo);
-  sums.hi = vdotq_s32(vdupq_n_s32(0), w.hi, x.hi);
-  return sums;
-#else
-  using int16x32 = Vector<short, 32>;
-  int16x32 products = __builtin_convertvector(w, int16x32) * __builtin_convertvector(x, int16x32);
-  int32x8 pairs = bits<int32x8>(products.even + products.odd);
-  return (pairs << 16 >> 16) + (pairs >> 16);
-#endif
-}
-
-// Adds up `dot_quads`. Unsigned weights are small enough that the sums of pairs fit 16 bits.
+// Lane i sums products 4i to 4i + 3 of each `add`. `x` never holds -128.
 template <bool SIGNED>
-struct Dots {
-  int32x8 sums = 0;
+struct Dots;
 
-  INLINE void add(int8x32 w, int8x32 x) { sums += dot_quads(w, x); }
-  INLINE int32x8 total() const { return sums; }
+#if defined(__AVX2__)
+
+// These instructions want one unsigned side, so the weights' signs move to the inputs.
+template <>
+struct Dots<true> {
+  struct Weights {
+    __m256i signs, magnitudes;
+  };
+  __m256i sums = {};
+
+  static INLINE Weights prepare(int8x32 w) { return {(__m256i)w, _mm256_abs_epi8((__m256i)w)}; }
+  INLINE void add(const Weights& w, int8x32 x) {
+    __m256i inputs = _mm256_sign_epi8((__m256i)x, w.signs);
+#if defined(__AVX512VNNI__)
+    sums = _mm256_dpbusd_epi32(sums, w.magnitudes, inputs);
+#else
+    sums = _mm256_add_epi32(
+        sums, _mm256_madd_epi16(_mm256_maddubs_epi16(w.magnitudes, inputs), _mm256_set1_epi16(1)));
+#endif
+  }
+  INLINE int32x8 total() const { return (int32x8)sums; }
 };
 
-#if defined(__AVX2__)
+// Unsigned weights are small enough that the sums of pairs fit 16 bits.
 template <>
 struct Dots<false> {
+  using Weights = __m256i;
   __m256i pairs = {};
 
-  INLINE void add(int8x32 w, int8x32 x) {
-    pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16((__m256i)w, (__m256i)x));
+  static INLINE Weights prepare(int8x32 w) { return (__m256i)w; }
+  INLINE void add(Weights w, int8x32 x) {
+    pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(w, (__m256i)x));
   }
   INLINE int32x8 total() const { return (int32x8)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
 };
+
+#else
+
+template <bool SIGNED>
+struct Dots {
+  using Weights = int8x32;
+  int32x8 sums = 0;
+
+  static INLINE Weights prepare(int8x32 w) { return w; }
+  INLINE void add(Weights w, int8x32 x) {
+#if defined(__ARM_FEATURE_DOTPROD)
+    sums.lo = vdotq_s32(sums.lo, w.lo, x.lo);
+    sums.hi = vdotq_s32(sums.hi, w.hi, x.hi);
+#else
+    using int16x32 = Vector<short, 32>;
+    int16x32 products = __builtin_convertvector(w, int16x32) * __builtin_convertvector(x, int16x32);
+    int32x8 pairs = bits<int32x8>(products.even + products.odd);
+    sums += (pairs << 16 >> 16) + (pairs >> 16);
+#endif
+  }
+  INLINE int32x8 total() const { return sums; }
+};
+
 #endif
 
 // For each place, that byte of the sixteen in `low` and `high`.

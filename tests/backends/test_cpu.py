@@ -4,7 +4,9 @@ import pytest
 
 from hipfire_cli.backends.cpu import CpuBackend, runnable_builds
 from hipfire_cli.errors import DeviceError
+from hipfire_cli.ops.linear import linear
 from tests.architectures.passes import load, score
+from tests.ops.rig import TYPES_BY_NAME, Rig
 from tests.support.accuracy import TINY, TINY_SIDECAR, assert_within_limits, golden_ids
 
 
@@ -15,6 +17,19 @@ def test_each_build_is_accurate_and_row_exact(build):
     assert_within_limits(trunk, "trunk")
     assert_within_limits(head, "mtp")
     assert score(model, ids[:30], 1)[0].tobytes() == score(model, ids[:30], 7)[0].tobytes()
+
+
+@pytest.mark.parametrize("build", runnable_builds())
+def test_each_build_reads_every_format(build):
+    rig = Rig(CpuBackend(build=build))
+    x = rig.halves(13, 1280)
+    for type_name in TYPES_BY_NAME:
+        weight, values = rig.matrix(type_name, 41, 1280)
+        rig.check_rows(
+            lambda plan, rows, weight=weight: linear(plan, [weight], rig.activations(x[rows])),
+            x @ values.T,
+            rig.tolerance,
+        )
 
 
 def test_the_thread_count_changes_no_bit():

@@ -41,7 +41,7 @@ def usages(target: str) -> Iterator[Usage]:
 def table(target: str, rows: list[Usage]) -> Table:
     columns = (Column(header, justify="right") for header in HEADERS)
     shown = Table(
-        Column("module"),
+        Column("module", no_wrap=True),
         Column("kernel", no_wrap=True),
         *columns,
         title=target,
@@ -64,7 +64,7 @@ def main() -> None:
     if options.json:
         print(json.dumps(report, default=asdict))
     else:
-        Console().print(*(table(target, rows) for target, rows in report.items()))
+        Console(width=110).print(*(table(target, rows) for target, rows in report.items()))
 
 
 if __name__ == "__main__":

@@ -9,20 +9,15 @@ LLAMA_BIN holds llama-bench and llama-server. The host suite keeps N layers' exp
 """
 
 import argparse
-import json
 import os
-import socket
 import statistics
-import subprocess
 import sys
 import time
-import urllib.request
 from collections import defaultdict
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+
+from peer import llama_bench, llama_server, output_of, served_speed
 
 from hipfire_cli.architectures.loader import Keys
 from hipfire_cli.architectures.model import MAX_ROWS
@@ -43,7 +38,6 @@ DRAFT_PROMPT, DRAFT_TOKENS, DRAFT_DEPTHS = (
     96,
     (3, 5, 7),
 )
-SERVER_START_S = 300
 
 figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
 
@@ -51,66 +45,6 @@ figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(lis
 def record(case: str, engine: str, *values: float) -> None:
     figures[case][engine] += values
     print(f"{case}, {engine}:", *(f"{value:.4g}" for value in values), file=sys.stderr)
-
-
-def output_of(*command: object) -> Any:
-    words = [str(word) for word in command]
-    done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{' '.join(words)} failed:\n{done.stdout}{done.stderr[-2000:]}")
-    return json.loads(done.stdout)
-
-
-def llama_bench(folder: Path, model: Path, *flags: object) -> dict[tuple[int, int, int], list[float]]:
-    """Tokens a second, by prompt length, tokens generated and depth."""
-    tests = output_of(folder / "llama-bench", "-m", model, "-o", "json", *flags)
-    return {(test["n_prompt"], test["n_gen"], test["n_depth"]): test["samples_ts"] for test in tests}
-
-
-@contextmanager
-def llama_server(folder: Path, model: Path, *flags: object) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [
-        folder / "llama-server",
-        "-m",
-        model,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-        "-c",
-        4096,
-        "-np",
-        1,
-        *flags,
-    ]
-    with subprocess.Popen(
-        list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as server:
-        try:
-            deadline = time.monotonic() + SERVER_START_S
-            while not is_healthy(f"http://127.0.0.1:{port}/health"):
-                if server.poll() is not None or time.monotonic() > deadline:
-                    sys.exit("llama-server did not start")
-                time.sleep(0.05)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.kill()
-
-
-def is_healthy(url: str) -> bool:
-    with suppress(OSError), urllib.request.urlopen(url, timeout=5):
-        return True
-    return False
-
-
-def served_speed(url: str, **request: object) -> float:
-    body = json.dumps({"ignore_eos": True, "cache_prompt": False, **request}).encode()
-    with urllib.request.urlopen(
-        urllib.request.Request(url, body, {"Content-Type": "application/json"})
-    ) as reply:
-        return float(json.load(reply)["timings"]["predicted_per_second"])
 
 
 def pass_speeds(model: Path, device: str, row_counts: tuple[int, ...], repeats: int) -> list[list[float]]:
@@ -225,24 +159,8 @@ def both_on_cpu(folder: Path, model: Path) -> None:
         record(f"{model.stem}: AR", "llama.cpp", *theirs[0, 32, 0])
         record(f"{model.stem}: 4 rows", "llama.cpp", statistics.median(few[4, 0, 0]))
         record(f"{model.stem}: prefill 256", "llama.cpp", *theirs[256, 0, 0])
-        run = output_of(
-            *HIPFIRE,
-            "run",
-            "-m",
-            model,
-            "--device",
-            "cpu",
-            "--spec",
-            "off",
-            "--raw",
-            "-t",
-            0,
-            "-n",
-            32,
-            "--ignore-eos",
-            "--json",
-            "def",
-        )
+        plain = "--device", "cpu", "--spec", "off", "--raw", "-t", 0, "-n", 32, "--ignore-eos"
+        run = output_of(*HIPFIRE, "run", "-m", model, *plain, "--json", "def")
         record(f"{model.stem}: AR", "hipfire", run["timings"]["decode_tok_s"])
         record(
             f"{model.stem}: 4 rows", "hipfire", statistics.median(fresh_pass_speeds(model, "cpu", (4,), 9)[0])

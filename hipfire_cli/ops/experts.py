@@ -37,9 +37,8 @@ class FeedForward:
         """Copies to the device whatever of it lives in host memory."""
         matrices = self.gate, self.up, self.down
         # A merged gate and up share one transfer.
-        for transfer in {
-            id(matrix.transfer): matrix.transfer for matrix in matrices if matrix.transfer
-        }.values():
+        transfers = {id(matrix.transfer): matrix.transfer for matrix in matrices if matrix.transfer}
+        for transfer in transfers.values():
             copy(plan, *transfer)
         return FeedForward(*(matrix.landed() for matrix in matrices))
 

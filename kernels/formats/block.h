@@ -1,11 +1,12 @@
 // What the formats are written with.
 //
-// A format says how to read a block of weights, not where the block's bytes lie. It names bytes by their
-// offset in the file's block, and asks a `Block` for them:
-//   cell(byte)   eight bytes of the body, as two words
-//   edge(byte)   one `Edge` of what is outside the body, as a word
-//   pair(a, b)   a cell made of two such words
-//   byte_as_float(word, i)
+// A format says how to read a block of weights, not where the block's bytes lie. A block's body is one run of
+// whole 8-byte cells, and the rest, such as scales, is its edge. A format names bytes by their offset in the
+// file's block, and asks a `Block` for them:
+//   cell(byte)              eight bytes of the body, as two words
+//   edge(byte)              one `Edge` unit, as a word
+//   pair(a, b)              a cell made of two such words
+//   byte_as_float(word, i)  byte i of a word
 // The CPU's block stands for four rows at once, so its cells and words are vectors.
 #pragma once
 

@@ -1,8 +1,8 @@
-// Weights times activations, for every format and op.
+// The operands of the matrix instruction, for every format and op.
 //
 // On upload a matrix is cut into tiles of TILE rows, and the rows' blocks are interleaved cell by cell, with
 // their edges after them. A wave then reads one contiguous run per step. It widens the weights to half
-// precision in registers and hands them to the matrix instruction, which treats each input row alike: a row's
+// precision (widening.h) and hands them to the matrix instruction, which treats each input row alike: a row's
 // sums are the same bits whatever rows lie beside it.
 #pragma once
 

@@ -35,7 +35,6 @@ constexpr int MAX_RANK = 1024;
 constexpr int MAX_EXPERTS = 1024;
 constexpr int MAX_SLOTS = 32;  // experts per row, the shared one included
 constexpr int MAX_HEAD_SIZE = 256;
-constexpr int MAX_INDEX_WIDTH = 4096;
 constexpr int MAX_PENALTY_WINDOW = 1024;
 
 // GPU launch shapes.

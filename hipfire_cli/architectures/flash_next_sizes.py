@@ -5,6 +5,7 @@ from hipfire_cli.architectures.sizes import MAX_TAPS, ExpertSizes, HybridSizes
 from hipfire_cli.backends.abi import CONSTANTS, GROUP
 
 MAX_BLOCK = 64
+MAX_INDEX_WIDTH = 4096
 
 
 class FlashNextSizes(HybridSizes):
@@ -16,9 +17,7 @@ class FlashNextSizes(HybridSizes):
 
         index_sizes = range(GROUP, CONSTANTS["MAX_HEAD_SIZE"] + 1, GROUP)
         self.index_size = keys.one_of("attention.indexer.key_length", index_sizes, "32, 64, ... or 256")
-        self.index_heads = keys.size(
-            "attention.indexer.head_count", CONSTANTS["MAX_INDEX_WIDTH"] // self.index_size
-        )
+        self.index_heads = keys.size("attention.indexer.head_count", MAX_INDEX_WIDTH // self.index_size)
         self.blocks = _block_sizes(keys, self.layers)
         self.index_budget = keys.size("attention.indexer.top_k", 1 << 30, least=max(self.blocks))
 

@@ -36,9 +36,8 @@ class HipDriver:
 
     def allocate_pinned(self, nbytes: int, *, read_only: bool = False) -> int:
         caching = self._hip.hipHostMallocNonCoherent if read_only else self._hip.hipHostMallocCoherent
-        flags = (
-            self._hip.hipHostMallocMapped | caching
-        ) & 0xFFFFFFFF  # hip-python gives the top bit as negative
+        # hip-python gives the top bit as a negative number, and then refuses it.
+        flags = (self._hip.hipHostMallocMapped | caching) & 0xFFFFFFFF
         return int(self._call("hipHostMalloc", nbytes, flags))
 
     def free_pinned(self, address: int) -> None:

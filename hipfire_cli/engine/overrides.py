@@ -11,7 +11,7 @@ from hipfire_cli.errors import UsageError
 # Reuse is no flag: it would let one request's numbers depend on the one before.
 NAMES = tuple(field.name for field in fields(Options) if field.name != "reuse_prefix")
 
-_WHOLE_NUMBERS = {field.name for field in fields(Options) if field.type == int | None}
+WHOLE_NUMBERS = {field.name for field in fields(Options) if field.type == int | None}
 _LLAMA_CPP_NAMES = {"temp": "temperature", "n_predict": "max_tokens", "repeat_last_n": "penalty_window"}
 _UNSET_BY_MINUS_ONE = ("max_tokens", "seed")
 _LOADING = ("model", "device", "context", "ctx_size", "threads", "draft")
@@ -23,11 +23,16 @@ def override(options: Options, changes: Mapping[str, Any]) -> Options:
     values: dict[str, Any] = {}
     for spelling, value in changes.items():
         name = option_name(spelling)
-        if name in _WHOLE_NUMBERS and isinstance(value, float) and value.is_integer():
-            value = int(value)  # as a data frame writes a column that has gaps
+        if name in WHOLE_NUMBERS:
+            value = as_whole(value)
         if value is not None:
             values[name] = None if name in _UNSET_BY_MINUS_ONE and value == -1 else value
     return replace(options, **(_NO_TEMPLATE | values if values.get("raw") else values))
+
+
+def as_whole(value: Any) -> Any:
+    """JSON does not tell 20.0 from 20. Anything else is left for `Options` to judge."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def option_name(spelling: str) -> str:

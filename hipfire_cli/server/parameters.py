@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from hipfire_cli.engine.options import OptionError, Options
+from hipfire_cli.engine.overrides import WHOLE_NUMBERS, as_whole
 from hipfire_cli.server.errors import invalid, unsupported
 
 Body = Mapping[str, Any]
@@ -24,7 +25,6 @@ _OPTIONS = {
         *("stop", "ignore_eos", "spec", "mtp_k", "fixed_depth"),
     )
 }
-_WHOLE_NUMBERS = ("max_tokens", "penalty_window", "top_k", "seed", "mtp_k")
 
 # OpenAI's, llama.cpp's and vLLM's, each with the value that asks for nothing. Empty ones are allowed too.
 _UNSUPPORTED: dict[str, object] = {
@@ -91,13 +91,12 @@ def options_of(body: Body, defaults: Options) -> Options:
 
 
 def _translated(option: str, value: Any) -> Any:
-    """Other servers' ways to say no limit, no seed and no stop. JSON does not tell 20.0 from 20."""
+    """Other servers' ways to say no limit, no seed and no stop."""
     if option == "stop":
         return [stop for stop in (value if isinstance(value, list) else [value]) if stop != ""]
-    if option not in _WHOLE_NUMBERS:
+    if option not in WHOLE_NUMBERS:
         return value
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
+    value = as_whole(value)
     if value == -1 and option != "mtp_k":
         return {"top_k": 0, "penalty_window": 1 << 31}.get(option)
     return value % (1 << 64) if option == "seed" and type(value) is int and value < 0 else value

@@ -67,10 +67,12 @@ INLINE float block_inverse_rms(const float* x, int count, float eps) {
   return inverse_rms(block_sum(count / 4, squares), count, eps);
 }
 
-// y = x * scale * weight, by a block of PLAIN_THREADS. `count` is a multiple of 4.
-INLINE void write_normed(const float* x, float scale, const float* weight, int count, half* y) {
+// y = x * scale * weight, by a block of PLAIN_THREADS. `count` is a multiple of 4. `floats` may be `x`.
+INLINE void write_normed(const float* x, float scale, const float* weight, int count, half* y,
+                         float* floats = nullptr) {
   for (int i = thread_index(); i < count / 4; i += PLAIN_THREADS) {
     float4 v = ((const float4*)x)[i] * scale * ((const float4*)weight)[i];
     ((Vector<half, 4>*)y)[i] = {to_half(v.x), to_half(v.y), to_half(v.z), to_half(v.w)};
+    if (floats) ((float4*)floats)[i] = v;
   }
 }

@@ -4,11 +4,7 @@
 KERNEL(PLAIN_THREADS) norm(Norm a) {
   i64 at = (i64)block_x() * a.width;
   float scale = block_inverse_rms(a.x + at, a.width, a.eps);
-  for (int i = thread_index(); i < a.width; i += PLAIN_THREADS) {
-    float value = a.x[at + i] * scale * a.weight[i];
-    a.y[at + i] = to_half(value);
-    if (a.floats) a.floats[at + i] = value;
-  }
+  write_normed(a.x + at, scale, a.weight, a.width, a.y + at, a.floats ? a.floats + at : nullptr);
 }
 
 // The MTP head's input, per stream: the normed embedding, then that stream of the hidden state, normed whole.

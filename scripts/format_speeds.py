@@ -13,7 +13,7 @@ from hipfire_cli.backends.memory import HostMatrix, Matrix
 from hipfire_cli.backends.select import open_backend
 from hipfire_cli.ops.linear import linear
 from hipfire_cli.ops.plan import Plan, Workspace
-from hipfire_cli.weights.types import TYPES, TensorType
+from hipfire_cli.weights.tensor import TYPES, TensorType
 
 OUTPUTS, INPUTS = 16384, 2560
 COPIES = 8  # so that no cache holds the weights

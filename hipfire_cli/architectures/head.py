@@ -15,7 +15,7 @@ from hipfire_cli.ops.movement import low_bit_copy
 from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.select import select_best
 from hipfire_cli.sampling.candidates import Candidates
-from hipfire_cli.weights.types import Q4_0
+from hipfire_cli.weights.tensor import Q4_0
 
 DRAFT_CANDIDATES = 8
 

@@ -14,8 +14,8 @@ from hipfire_cli.backends import host
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.survey import Survey
 from hipfire_cli.errors import DeviceError, UsageError
+from hipfire_cli.reporter import format_size
 from hipfire_cli.weights.gguf_file import GgufModel
-from hipfire_cli.weights.reporter import format_size
 from hipfire_cli.weights.sidecar import check_sidecar, holds_head
 
 MAX_CONTEXT = 1 << 24

@@ -12,8 +12,7 @@ from hipfire_cli.ops.attention import Attention, AttentionCache
 from hipfire_cli.ops.deltanet import DeltaNet, DeltaNetState
 from hipfire_cli.ops.ple import Ple
 from hipfire_cli.weights.gguf_file import GgufModel
-from hipfire_cli.weights.table import Table
-from hipfire_cli.weights.tensor import Tensor
+from hipfire_cli.weights.tensor import Table, Tensor
 
 HEAD_SIZES = (64, 128, 256)
 MAX_WIDTH = 1 << 17

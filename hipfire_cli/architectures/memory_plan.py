@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from hipfire_cli.weights.reporter import format_size
+from hipfire_cli.reporter import format_size
 
 CONTEXT_STEP = 256  # a reduced context is a multiple of this
 # The default context shrinks to this before any expert leaves the device.

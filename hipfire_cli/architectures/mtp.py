@@ -13,7 +13,7 @@ from hipfire_cli.errors import ModelError
 from hipfire_cli.ops.linear import head_input, linear
 from hipfire_cli.ops.movement import expand
 from hipfire_cli.ops.plan import Plan
-from hipfire_cli.weights.table import Table
+from hipfire_cli.weights.tensor import Table
 
 
 class MtpHead:

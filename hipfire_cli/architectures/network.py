@@ -9,7 +9,7 @@ from hipfire_cli.architectures.ngrams import Ngrams
 from hipfire_cli.architectures.rope import Rope
 from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.ops.plan import Plan
-from hipfire_cli.weights.table import Table
+from hipfire_cli.weights.tensor import Table
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from hipfire_cli.architectures.sizes import ExpertSizes, HybridSizes
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.ops.movement import expand
 from hipfire_cli.ops.plan import Plan
-from hipfire_cli.weights.types import F32
+from hipfire_cli.weights.tensor import F32
 
 
 class Qwen35(Decoder):

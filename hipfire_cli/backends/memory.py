@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hipfire_cli.backends.abi import GROUP, TILE, Arguments, pack, round_up
-from hipfire_cli.weights.tensor import Tensor
-from hipfire_cli.weights.types import TensorType
+from hipfire_cli.weights.tensor import Tensor, TensorType
 
 Shape = tuple[int, ...]
 

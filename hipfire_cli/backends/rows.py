@@ -11,7 +11,7 @@ from hipfire_cli.backends.abi import pack
 from hipfire_cli.backends.artifacts import artifact
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.errors import ModelError
-from hipfire_cli.weights.table import Table
+from hipfire_cli.weights.tensor import Table
 
 
 @cache

@@ -81,7 +81,7 @@ def bench(
     from hipfire_cli.engine.api import overridden
     from hipfire_cli.measure.benchmark import benchmark
     from hipfire_cli.measure.cases import Job
-    from hipfire_cli.weights.reporter import Reporter
+    from hipfire_cli.reporter import Reporter
 
     if profile and plot:
         raise UsageError("--profile prints tables, so it takes no --plot.")

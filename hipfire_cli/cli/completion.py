@@ -41,7 +41,7 @@ def _described(command: Any) -> Command:
 
 
 def _values(command: Any, parameter: Any) -> Values:
-    from hipfire_cli.weights.cards import cards
+    from hipfire_cli.hub.cards import cards
 
     if parameter.name in _TAKE_A_MODEL:
         return Values(" ".join(cards()), files=command.name != "pull")

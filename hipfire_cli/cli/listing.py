@@ -37,7 +37,7 @@ def list_models(
       hipfire list --all
       hipfire list --json
     """
-    from hipfire_cli.weights.reporter import format_size
+    from hipfire_cli.reporter import format_size
 
     rows = list(_rows(Settings.from_environment(note=Terminal().warn).data_directory, everything))
     if as_json:
@@ -56,8 +56,9 @@ def list_models(
 
 
 def _rows(home: Path, everything: bool) -> Iterator[Row]:
-    from hipfire_cli.weights.cards import MODELS_FOLDER, cards
-    from hipfire_cli.weights.inventory import disk_size, stored_models
+    from hipfire_cli.hub.cards import MODELS_FOLDER, cards
+    from hipfire_cli.hub.inventory import stored_models
+    from hipfire_cli.weights.disk_space import disk_size
 
     for card in cards().values():
         if file := card.source.file:

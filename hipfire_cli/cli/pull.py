@@ -26,10 +26,11 @@ def pull(
       hipfire pull flash-next:UD-IQ4_XS
       hipfire pull Qwen/Qwen3-8B-GGUF:Q4_K_M
     """
+    from hipfire_cli.hub.resolve import pull_model
+    from hipfire_cli.reporter import Reporter, format_size
+    from hipfire_cli.weights.disk_space import disk_size
     from hipfire_cli.weights.gguf_file import shard_paths
-    from hipfire_cli.weights.inventory import disk_size
-    from hipfire_cli.weights.reporter import Reporter, format_size
-    from hipfire_cli.weights.resolve import find_sidecar, pull_model
+    from hipfire_cli.weights.sidecar import find_sidecar
 
     with Terminal(quiet=quiet) as terminal:
         home = Settings.from_environment(note=terminal.warn).data_directory

@@ -22,8 +22,8 @@ def remove(
       hipfire rm smollm2:360m
       hipfire rm flash-next:Q8_0 Qwen/Qwen3-8B-GGUF:Q4_K_M
     """
-    from hipfire_cli.weights.removal import find_removable, how_to_clear, remove_model
-    from hipfire_cli.weights.reporter import format_size
+    from hipfire_cli.hub.inventory import find_removable, how_to_clear, remove_model
+    from hipfire_cli.reporter import format_size
 
     terminal = Terminal()
     home = Settings.from_environment(note=terminal.warn).data_directory

@@ -79,7 +79,7 @@ def run(
 
 
 def _typed_prompt(prompt: str | None, prompt_flag: str | None, model: str | None) -> str:
-    from hipfire_cli.weights.resolve import names_a_model
+    from hipfire_cli.hub.resolve import names_a_model
 
     if prompt and model is None and names_a_model(prompt):
         command = f"hipfire run -m {shlex.quote(prompt)} {shlex.quote(prompt_flag or 'your prompt')}"

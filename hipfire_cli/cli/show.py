@@ -10,8 +10,8 @@ from hipfire_cli.cli import flags
 from hipfire_cli.cli.flag_groups import Loading
 from hipfire_cli.cli.terminal import Terminal, print_json, print_section
 from hipfire_cli.errors import UsageError
+from hipfire_cli.reporter import format_size
 from hipfire_cli.settings import Settings
-from hipfire_cli.weights.reporter import format_size
 
 if TYPE_CHECKING:
     from hipfire_cli.architectures.memory_plan import MemoryPlan

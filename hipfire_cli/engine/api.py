@@ -8,9 +8,9 @@ from typing import Self
 from hipfire_cli.engine.generation import Generation
 from hipfire_cli.engine.loading import find_files, load
 from hipfire_cli.engine.options import Options, check_range, check_spec
+from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.settings import Settings, Spec
 from hipfire_cli.text.chat_template import Message
-from hipfire_cli.weights.reporter import SILENT, Reporter
 
 _MOST_THREADS = 1024
 

@@ -13,10 +13,10 @@ from hipfire_cli.backends.select import open_backend
 from hipfire_cli.engine.api import check_limits
 from hipfire_cli.engine.loading import blueprints, find_files
 from hipfire_cli.errors import ModelError
+from hipfire_cli.hub.resolve import resolve_model
+from hipfire_cli.reporter import Reporter
 from hipfire_cli.settings import Settings
 from hipfire_cli.weights.gguf_file import GgufModel, shard_paths
-from hipfire_cli.weights.reporter import Reporter
-from hipfire_cli.weights.resolve import resolve_model
 
 LONGEST_LIST = 128
 

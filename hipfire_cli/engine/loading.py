@@ -15,6 +15,9 @@ from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.select import open_backend
 from hipfire_cli.engine.runtime import Runtime
 from hipfire_cli.errors import ModelError, UsageError
+from hipfire_cli.hub.cards import RowCosts
+from hipfire_cli.hub.resolve import Resolved, resolve_draft, resolve_model
+from hipfire_cli.reporter import Reporter
 from hipfire_cli.settings import Settings
 from hipfire_cli.speculation.cost_files import CostFile
 from hipfire_cli.speculation.costs import CostTable
@@ -22,10 +25,8 @@ from hipfire_cli.speculation.drafters import Drafter, HeadDrafter, ModelDrafter
 from hipfire_cli.speculation.speculator import Speculator
 from hipfire_cli.text.chat_template import ChatTemplate
 from hipfire_cli.text.tokenizer import Tokenizer
-from hipfire_cli.weights.cards import RowCosts
 from hipfire_cli.weights.gguf_file import GgufModel
-from hipfire_cli.weights.resolve import Reporter, Resolved, find_sidecar, resolve_draft, resolve_model
-from hipfire_cli.weights.sidecar import holds_head
+from hipfire_cli.weights.sidecar import find_sidecar, holds_head
 
 _DEFAULT_DRAFT_CONTEXT = 32768
 

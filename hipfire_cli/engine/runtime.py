@@ -7,6 +7,9 @@ from hipfire_cli.architectures.model import Model
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.engine.options import Options, sampler_of, with_defaults
 from hipfire_cli.errors import ContextError, UsageError
+from hipfire_cli.hub.cards import file_sampling
+from hipfire_cli.hub.resolve import Resolved
+from hipfire_cli.reporter import Reporter
 from hipfire_cli.sampling.candidates import POOL
 from hipfire_cli.sampling.sampler import Sampler
 from hipfire_cli.settings import Settings
@@ -18,8 +21,6 @@ from hipfire_cli.text.messages import Message, checked_messages
 from hipfire_cli.text.reply import OPEN_REASONING, opens_reasoning
 from hipfire_cli.text.tokenizer import Tokenizer
 from hipfire_cli.text.tool_prompts import Tool, spelt_out
-from hipfire_cli.weights.cards import file_sampling
-from hipfire_cli.weights.resolve import Reporter, Resolved
 
 
 @dataclass(frozen=True)

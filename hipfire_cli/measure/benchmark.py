@@ -7,7 +7,7 @@ from typing import Any
 
 from hipfire_cli.engine.loading import find_files
 from hipfire_cli.measure.cases import Case, Job, Sample, run_in_fresh_process
-from hipfire_cli.weights.reporter import Reporter
+from hipfire_cli.reporter import Reporter
 
 
 @dataclass(frozen=True)

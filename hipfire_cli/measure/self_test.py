@@ -15,10 +15,10 @@ import numpy as np
 from hipfire_cli.architectures.model import MAX_ROWS, Model
 from hipfire_cli.engine import Engine, Options
 from hipfire_cli.errors import HipfireError
+from hipfire_cli.hub.cards import MODELS_FOLDER
 from hipfire_cli.measure.checkup import Check
 from hipfire_cli.measure.scoring import score
 from hipfire_cli.settings import Settings
-from hipfire_cli.weights.cards import MODELS_FOLDER
 
 MODEL = "flash-next:tiny"
 REFERENCE = MODELS_FOLDER / "flash-next-tiny.golden.npz"

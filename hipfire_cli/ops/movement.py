@@ -6,7 +6,7 @@ from hipfire_cli.backends.abi import GROUP, PLAIN_THREADS, TILE, divide_up, pack
 from hipfire_cli.backends.base import Launch
 from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.ops.plan import Plan
-from hipfire_cli.weights.types import Q4_0, TensorType
+from hipfire_cli.weights.tensor import Q4_0, TensorType
 
 CELL_BYTES = 16
 

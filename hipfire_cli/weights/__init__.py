@@ -1,1 +1,1 @@
-"""Finding, fetching and reading model files."""
+"""Model files: reading GGUF, and converting safetensors checkpoints to it."""

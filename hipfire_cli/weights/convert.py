@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.weights import checkpoint
-from hipfire_cli.weights.checkpoint_tensors import HEAD_PROJECTION, Recipe, recipes
+from hipfire_cli.reporter import SILENT, Reporter
+from hipfire_cli.weights import hf_checkpoint
+from hipfire_cli.weights.disk_space import require_space
 from hipfire_cli.weights.gguf_file import open_gguf
-from hipfire_cli.weights.hub import require_space
-from hipfire_cli.weights.reporter import SILENT, Reporter
-from hipfire_cli.weights.types import F16, F32, Q8_0, TensorType
+from hipfire_cli.weights.tensor import F16, F32, Q8_0, TensorType
 
 # Raise this when the output changes, and older conversions are made again.
 FORMAT_VERSION = 1
@@ -25,8 +24,10 @@ _WEIGHTS_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
-class _Job:
-    recipe: Recipe
+class _OutputTensor:
+    """A tensor to write, and the safetensors file that holds its source."""
+
+    mapping: hf_checkpoint.TensorMapping
     file: Path
     source_shape: tuple[int, ...]
 
@@ -59,7 +60,10 @@ def is_converted(path: Path) -> bool:
 
 
 def convert(folder: Path, target: Path, name: str, reporter: Reporter = SILENT) -> None:
-    """`target` appears whole or not at all. A second process waits for the first and reuses its work."""
+    """Convert the checkpoint in `folder`.
+
+    `target` appears whole or not at all. A second process waits for the first and reuses its work.
+    """
     from filelock import FileLock
     from safetensors import SafetensorError
 
@@ -86,37 +90,41 @@ def convert(folder: Path, target: Path, name: str, reporter: Reporter = SILENT) 
 def _write(folder: Path, path: Path, name: str, reporter: Reporter) -> None:
     import gguf
 
-    config = checkpoint.read_config(folder / "config.json", name)
-    weights = checkpoint.weight_files([path.name for path in folder.iterdir()])
+    config = hf_checkpoint.read_config(folder / "config.json", name)
+    weights = hf_checkpoint.weight_files([path.name for path in folder.iterdir()])
     files = {tensor: folder / file for file in weights for tensor in _open(folder / file).keys()}  # noqa: SIM118
-    metadata = checkpoint.model_metadata(config, has_head=HEAD_PROJECTION in files)
-    metadata |= checkpoint.tokenizer_metadata(folder, config["vocab_size"])
+    metadata = hf_checkpoint.model_metadata(config, has_head=hf_checkpoint.HEAD_PROJECTION in files)
+    metadata |= hf_checkpoint.tokenizer_metadata(folder, config["vocab_size"])
     metadata |= {
         "general.name": name,
         "general.file_type": int(gguf.LlamaFileType.MOSTLY_Q8_0),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         FORMAT_VERSION_KEY: FORMAT_VERSION,
     }
-    jobs = []
-    for recipe in recipes(config, files):
-        shard = files[recipe.source]
-        jobs.append(_Job(recipe, shard, tuple(_open(shard).get_slice(recipe.source).get_shape())))
-    total, done = sum(job.nbytes for job in jobs), 0
+    outputs = []
+    for mapping in hf_checkpoint.tensor_mappings(config, files):
+        shard = files[mapping.source]
+        outputs.append(
+            _OutputTensor(mapping, shard, tuple(_open(shard).get_slice(mapping.source).get_shape()))
+        )
+    total, done = sum(output.nbytes for output in outputs), 0
     require_space(path.parent, total)
 
-    with closing(gguf.GGUFWriter(path, checkpoint.architecture_of(config))) as writer:
+    with closing(gguf.GGUFWriter(path, hf_checkpoint.architecture_of(config))) as writer:
         for key, value in metadata.items():
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)
-        for job in jobs:
-            raw_type = gguf.GGMLQuantizationType(job.type.id)
-            writer.add_tensor_info(job.recipe.name, job.shape, np.dtype(np.float32), job.nbytes, raw_type)
+        for output in outputs:
+            raw_type = gguf.GGMLQuantizationType(output.type.id)
+            writer.add_tensor_info(
+                output.mapping.name, output.shape, np.dtype(np.float32), output.nbytes, raw_type
+            )
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for job in jobs:
-            writer.write_tensor_data(job.recipe.row_order(_quantise(job)))
-            done += job.nbytes
+        for output in outputs:
+            writer.write_tensor_data(output.mapping.row_order(_quantise(output)))
+            done += output.nbytes
             reporter.progress(f"Converting {name}", done, total)
     with path.open("r+b") as file:
         os.fsync(file.fileno())
@@ -130,17 +138,17 @@ def _open(path: Path) -> Any:
     return safe_open(path, "numpy")
 
 
-def _quantise(job: _Job) -> np.ndarray:
+def _quantise(output: _OutputTensor) -> np.ndarray:
     import gguf
 
-    source, change = _open(job.file).get_slice(job.recipe.source), job.recipe.within_rows
-    if job.type == F32:
-        return change(np.asarray(source[:], np.float32).reshape(job.shape))
-    rows, width = job.shape
-    packed = np.empty((rows, job.type.row_bytes(width)), np.uint8)
+    source, change = _open(output.file).get_slice(output.mapping.source), output.mapping.within_rows
+    if output.type == F32:
+        return change(np.asarray(source[:], np.float32).reshape(output.shape))
+    rows, width = output.shape
+    packed = np.empty((rows, output.type.row_bytes(width)), np.uint8)
     step = max(1, _WEIGHTS_AT_ONCE // width)
     for start in range(0, rows, step):
         floats = np.ascontiguousarray(change(source[start : min(start + step, rows)].astype(np.float32)))
-        blocks = gguf.quantize(floats, gguf.GGMLQuantizationType(job.type.id))
+        blocks = gguf.quantize(floats, gguf.GGMLQuantizationType(output.type.id))
         packed[start : start + step] = blocks.view(np.uint8)
     return packed

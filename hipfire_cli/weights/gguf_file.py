@@ -5,11 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.weights.gguf_header import read_file
-from hipfire_cli.weights.metadata import Metadata
+from hipfire_cli.weights.gguf_header import Metadata, read_file
 from hipfire_cli.weights.tensor import Tensor
-
-__all__ = ["GgufModel", "Metadata", "Tensor", "open_gguf", "shard_paths"]
 
 _SHARD_NAME = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})\.gguf")
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
@@ -18,7 +15,7 @@ _LONGEST_ARCHITECTURE = 64
 
 @dataclass(frozen=True, eq=False)
 class GgufModel:
-    """`path` is the first shard, with symlinks unresolved; `tensors` holds those of every shard."""
+    """An opened model. `path` is its first shard, with symlinks unresolved; `tensors` covers all shards."""
 
     path: Path
     architecture: str

@@ -1,4 +1,7 @@
-"""Recognise an MTP sidecar, find the one that belongs to a model, and check that it fits."""
+"""MTP sidecars: GGUF files that hold only a model's multi-token prediction head.
+
+This recognises one, finds the one that belongs to a model (its trunk), and checks that it fits.
+"""
 
 import difflib
 import os
@@ -6,8 +9,8 @@ import re
 from pathlib import Path
 
 from hipfire_cli.errors import ModelError
+from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf, shard_paths
-from hipfire_cli.weights.reporter import SILENT, Reporter
 
 _SHARED_SIZES = (
     "embedding_length",
@@ -30,7 +33,7 @@ _READ = {
     *(f"nextn.{name}" for name in ("eh_proj", "fc_embd", "fc_hidden", "enorm", "hnorm", "shared_head_norm")),
     *(f"{mixer}_{part}" for mixer in _MIXERS for part in ("norm", "down", "up")),
 }
-# The trunk's own serve instead. `d2t` maps the rows of a shortened `output`.
+# Ignored, since the trunk's tensors are used instead. `d2t` maps the rows of a shortened `output`.
 _UNREAD = {"token_embd", "nextn.embed_tokens", "output", "nextn.shared_head_head", "output_norm", "d2t"}
 _BLOCK = re.compile(r"blk\.([0-9]{1,9})\.")
 _HEAD_PART = re.compile(r"(^|\.)(nextn|mtp)[._]")
@@ -46,7 +49,7 @@ def is_head_part(name: str) -> bool:
 
 
 def head_block(model: GgufModel) -> int | None:
-    """Judged by tensors, since some files declare a head that they lack."""
+    """The index of the MTP head's block. It is judged by tensors, as some files declare a head they lack."""
     blocks = {block_of(name) for name in model.tensors if ".nextn." in name}
     return min((block for block in blocks if block is not None), default=None)
 
@@ -64,7 +67,7 @@ def is_sidecar(model: GgufModel) -> bool:
 
 
 def check_sidecar(sidecar: GgufModel, trunk: GgufModel) -> None:
-    """By sizes and names. The tensors' shapes and types are checked as it loads."""
+    """Raise unless its sizes and tensor names fit `trunk`. Shapes and types are checked as it loads."""
     ours, theirs = _traits(sidecar), _traits(trunk)
     for trait, value in ours.items():
         if theirs.get(trait, value) != value:
@@ -114,7 +117,10 @@ def _traits(model: GgufModel) -> dict[str, object]:
 
 
 def _candidates(trunk: Path) -> list[Path]:
-    """Nearest first. In the Hugging Face cache, only the links have names and neighbours."""
+    """The files that may be sidecars, nearest first.
+
+    Both a link's folder and its target's are searched: in the Hugging Face cache, only links have names.
+    """
     paths = []
     for folder in (Path(os.path.normpath(trunk.absolute())).parent, trunk.resolve().parent):
         for place in (folder, folder / "MTP", folder.parent, folder.parent / "MTP"):
@@ -127,6 +133,6 @@ def _candidates(trunk: Path) -> list[Path]:
 
 
 def _likeness(sidecar: GgufModel, trunk: GgufModel) -> tuple[bool, float]:
-    """Sizes cannot tell fine-tunes apart, but names can."""
+    """A sort key for sidecars that all fit. Sizes cannot tell fine-tunes apart, but names can."""
     same_name = sidecar.metadata.string("general.name", "") == trunk.metadata.string("general.name", "")
     return same_name, difflib.SequenceMatcher(None, sidecar.path.name, trunk.path.name).ratio()

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from hipfire_cli.errors import ModelError
+from hipfire_cli.reporter import Reporter
 from hipfire_cli.weights.gguf_file import open_gguf
-from hipfire_cli.weights.reporter import Reporter
 from hipfire_cli.weights.sidecar import find_sidecar
-from hipfire_cli.weights.types import F16, TYPES
+from hipfire_cli.weights.tensor import F16, TYPES
 from tests.architectures.passes import load
 from tests.support.accuracy import TINY, TINY_SIDECAR
 from tests.support.engines import LONG, answer, shared_engines

@@ -5,7 +5,7 @@ import pytest
 
 from hipfire_cli.backends.cpu import CpuBackend
 from hipfire_cli.errors import DeviceError, ModelError, UsageError
-from hipfire_cli.weights.types import TYPES
+from hipfire_cli.weights.tensor import TYPES
 from tests.architectures.passes import load, score
 from tests.support.accuracy import TINY, TINY_SIDECAR
 from tests.support.gguf_edit import Packed, rewrite

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hipfire_cli.weights.types import BF16, F16, F32
+from hipfire_cli.weights.tensor import BF16, F16, F32
 from tests.architectures.passes import load, score
 from tests.support import reference
 from tests.support.accuracy import LIMITS, logit_errors

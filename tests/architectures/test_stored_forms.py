@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.weights.types import TYPES
+from hipfire_cli.weights.tensor import TYPES
 from tests.architectures.passes import load, score
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY, TINY_SIDECAR

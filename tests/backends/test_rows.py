@@ -3,9 +3,7 @@ import pytest
 
 from hipfire_cli.backends.rows import RowReader
 from hipfire_cli.errors import ModelError
-from hipfire_cli.weights.table import Table
-from hipfire_cli.weights.tensor import Tensor
-from hipfire_cli.weights.types import Q8_0
+from hipfire_cli.weights.tensor import Q8_0, Table, Tensor
 
 
 @pytest.mark.parametrize("count", [1, 64, 1025, 9001])

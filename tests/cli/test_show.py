@@ -1,7 +1,7 @@
 import numpy as np
 
 from hipfire_cli.backends.cpu import CpuBackend
-from hipfire_cli.weights.types import TYPES
+from hipfire_cli.weights.tensor import TYPES
 from tests.support.accuracy import TINY, TINY_SIDECAR
 from tests.support.gguf_edit import Packed, rewrite
 

@@ -22,7 +22,7 @@ from pathlib import Path
 from hipfire_cli.engine import Engine, Options
 from hipfire_cli.errors import HipfireError
 from hipfire_cli.settings import Settings
-from hipfire_cli.weights.types import F16
+from hipfire_cli.weights.tensor import F16
 from tests.fuzz.guards import guarded
 from tests.fuzz.mutations import mutate, requantise
 from tests.support.accuracy import TINY, TINY_SIDECAR

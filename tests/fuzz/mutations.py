@@ -8,7 +8,7 @@ import numpy as np
 
 from hipfire_cli.backends.abi import FORMATS
 from hipfire_cli.weights import gguf_header
-from hipfire_cli.weights.types import F32, TYPES
+from hipfire_cli.weights.tensor import F32, TYPES
 from tests.support import gguf_edit
 from tests.support.blocks import random_weights
 from tests.support.gguf_edit import Packed

@@ -9,8 +9,7 @@ import numpy as np
 from hipfire_cli.backends.abi import FORMATS, GROUP, TABLE_FORMATS, round_up
 from hipfire_cli.backends.memory import HostMatrix
 from hipfire_cli.ops.plan import Plan, Workspace
-from hipfire_cli.weights.tensor import Tensor
-from hipfire_cli.weights.types import TYPES
+from hipfire_cli.weights.tensor import TYPES, Tensor
 from tests.support.blocks import dequantize, random_weights
 
 EPS = 1e-6

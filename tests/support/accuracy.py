@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from hipfire_cli.weights.cards import MODELS_FOLDER
+from hipfire_cli.hub.cards import MODELS_FOLDER
 
 TINY = MODELS_FOLDER / "flash-next-tiny-Q8_0.gguf"
 TINY_SIDECAR = MODELS_FOLDER / "mtp-flash-next-tiny-Q8_0.gguf"

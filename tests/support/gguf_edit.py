@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from hipfire_cli.weights.gguf_header import read_file
-from hipfire_cli.weights.tensor import Q8_0_BLOCK
-from hipfire_cli.weights.types import BF16, F16, F32, Q8_0, TensorType
+from hipfire_cli.weights.tensor import BF16, F16, F32, Q8_0, Q8_0_BLOCK, TensorType
 
 _ALIGNMENT = 32
 _STRING, _ARRAY = 8, 9

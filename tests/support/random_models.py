@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from hipfire_cli.weights.types import Q8_0, TensorType
+from hipfire_cli.weights.tensor import Q8_0, TensorType
 from tests.support import gguf_edit
 from tests.support.random_metadata import flash_next_keys, hybrid_keys, model_metadata
 from tests.support.random_tensors import Tensors

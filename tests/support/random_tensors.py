@@ -7,7 +7,7 @@ import zlib
 
 import numpy as np
 
-from hipfire_cli.weights.types import F16, F32, TYPES
+from hipfire_cli.weights.tensor import F16, F32, TYPES
 from tests.support import gguf_edit
 from tests.support.random_metadata import table_sizes
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from hipfire_cli.weights.gguf_file import open_gguf
-from hipfire_cli.weights.types import BF16, F16, F32, Q8_0
+from hipfire_cli.weights.tensor import BF16, F16, F32, Q8_0
 
 
 def trunk_logits(path, ids) -> np.ndarray:

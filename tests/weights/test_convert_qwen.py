@@ -7,9 +7,9 @@ import pytest
 import safetensors.numpy
 
 from hipfire_cli.text.pre_tokenizers import PRE_TOKENIZERS
-from hipfire_cli.weights.checkpoint import weight_files
 from hipfire_cli.weights.convert import convert
 from hipfire_cli.weights.gguf_file import open_gguf
+from hipfire_cli.weights.hf_checkpoint import weight_files
 from tests.architectures.passes import load
 from tests.support.random_models import write_llama, write_qwen35
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.weights.gguf_file import open_gguf
-from hipfire_cli.weights.types import BF16, F16, F32, Q4_0, Q8_0, TYPES
+from hipfire_cli.weights.tensor import BF16, F16, F32, Q4_0, Q8_0, TYPES
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY
 from tests.support.gguf_edit import Packed, pack
@@ -194,7 +194,7 @@ def test_opening_a_model_imports_no_heavy_package():
     code = (
         "import sys, pathlib\n"
         "from hipfire_cli.text.tokenizer import Tokenizer\n"
-        "from hipfire_cli.weights.resolve import resolve_model\n"
+        "from hipfire_cli.hub.resolve import resolve_model\n"
         "Tokenizer.from_metadata(resolve_model('flash-next:tiny', pathlib.Path()).model.metadata)\n"
         "print({'gguf', 'huggingface_hub', 'safetensors', 'ml_dtypes', 'jinja2'} & set(sys.modules))"
     )

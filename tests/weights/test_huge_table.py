@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hipfire_cli.weights.types import Q8_0
+from hipfire_cli.weights.tensor import Q8_0
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY
 

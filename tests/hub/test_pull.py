@@ -13,9 +13,9 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.weights import download
-from hipfire_cli.weights.reporter import Reporter
-from hipfire_cli.weights.resolve import pull_model, resolve_model
+from hipfire_cli.hub import download
+from hipfire_cli.hub.resolve import pull_model, resolve_model
+from hipfire_cli.reporter import Reporter
 
 REPO, SIDECAR = "owner/repo", "MTP/mtp-m-Q8_0.gguf"
 FIRST, LAST = (f"Q8_0/m-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2))
@@ -57,7 +57,7 @@ def test_a_killed_download_is_not_a_model_and_resumes(hipfire, hub, total, tmp_p
             return b""
         return body
 
-    code = f"import hipfire_cli.weights.download as d; d.RANGE_BYTES = {RANGE}; import hipfire_cli.__main__"
+    code = f"import hipfire_cli.hub.download as d; d.RANGE_BYTES = {RANGE}; import hipfire_cli.__main__"
     environment = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": constants.HF_HUB_CACHE}
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     hub.on_download = kill

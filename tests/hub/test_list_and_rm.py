@@ -9,9 +9,9 @@ import safetensors.numpy
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from hipfire_cli.weights.convert import FORMAT_VERSION, FORMAT_VERSION_KEY, converted_path
+from tests.hub.test_convert import WEIGHTS, files  # noqa: F401 - a fixture
 from tests.support import gguf_edit
 from tests.support.random_models import write_llama
-from tests.weights.test_convert import WEIGHTS, files  # noqa: F401 - a fixture
 
 REPO, Q4, SIDECAR = "unsloth/Qwen3.8-Flash-Next-GGUF", "m-Q4_K_M.gguf", "MTP/mtp-m-Q8_0.gguf"
 

@@ -7,10 +7,10 @@ import pytest
 import safetensors.numpy
 
 from hipfire_cli.errors import ModelError
+from hipfire_cli.hub.resolve import resolve_model
+from hipfire_cli.reporter import Reporter
 from hipfire_cli.text.tokenizer import Tokenizer
 from hipfire_cli.weights.convert import FORMAT_VERSION, FORMAT_VERSION_KEY
-from hipfire_cli.weights.reporter import Reporter
-from hipfire_cli.weights.resolve import resolve_model
 from tests.support import gguf_edit
 
 CONFIG = {

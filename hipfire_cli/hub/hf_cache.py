@@ -1,7 +1,7 @@
-"""One repository's folder in the Hugging Face cache, and the record of what hipfire put there.
+"""The Hugging Face cache: one repository's folder in it, and the record of what hipfire put there.
 
 `snapshots/REVISION/NAME` links to `blobs/DIGEST`. Other tools share both, so hipfire deletes a path only if
-its record has it, with the modification time that it still has.
+the record lists it with its present modification time.
 """
 
 import json
@@ -27,7 +27,7 @@ def files_in(folder: Path) -> list[str]:
 
 
 class HubCache:
-    """Change it only inside `locked`."""
+    """One repository's folder. Change it only inside `locked`."""
 
     def __init__(self, repository: str) -> None:
         self.folder = _root() / f"{_PREFIX}{repository.replace('/', '--')}"
@@ -59,6 +59,7 @@ class HubCache:
         return copies
 
     def owns(self, path: Path) -> bool:
+        """Whether hipfire wrote `path`, and nothing has replaced it since."""
         if not os.path.lexists(path):
             return False
         recorded = self._record().get(self._key(path))
@@ -77,7 +78,7 @@ class HubCache:
             ) from error
 
     def drop_stale_partials(self, name: str, digest: str) -> None:
-        """A download cannot be finished once the file has been uploaded anew."""
+        """Delete unfinished downloads of earlier uploads of `name`, which can no longer be finished."""
         for folder in self._own.glob("partial/*/"):
             if folder.name != digest:
                 (folder / name).unlink(missing_ok=True)
@@ -97,12 +98,12 @@ class HubCache:
         self._move(link, path)
 
     def set_main(self, revision: str) -> None:
-        """Tools that work offline find a repository's files by this."""
+        """Point `refs/main` at `revision`. Tools that work offline find a repository's files by it."""
         self._write(self._main, revision)
         _prune(self._own / "partial")
 
     def delete(self, paths: Iterable[Path]) -> int:
-        """Those that are hipfire's, and its blobs that nothing links to any more. Returns the bytes freed."""
+        """Delete those `paths` that are hipfire's, then its unlinked blobs. Returns the bytes freed."""
         freed = sum(_unlink(path) for path in paths if self.owns(path))
         linked = {path.readlink().name for path in self.folder.glob("snapshots/**/*") if path.is_symlink()}
         orphans = [blob for blob in self.folder.glob("blobs/*") if blob.name not in linked]
@@ -118,7 +119,7 @@ class HubCache:
         return freed
 
     def _move(self, source: Path, target: Path) -> None:
-        """It is recorded first, so that a crash leaves nothing of hipfire's unclaimed."""
+        """Record `target` before moving it, so that a crash leaves no file of hipfire's unrecorded."""
         record = self._record() | {self._key(target): source.lstat().st_mtime_ns}
         self._write(self._own / _RECORD, json.dumps(record, indent=1))
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -142,7 +143,7 @@ class HubCache:
 
 @contextmanager
 def exclusive(path: Path, when_busy: Callable[[], None]) -> Iterator[None]:
-    """If another process has the lock, call `when_busy`, and wait unless that raises."""
+    """A file lock. If another process has it, call `when_busy`, and wait unless that raises."""
     from filelock import FileLock, Timeout
 
     lock = FileLock(path)

@@ -1,4 +1,7 @@
-"""Pick a model's files out of a listing by their names alone. Uploads get renamed, so match by pattern."""
+"""The naming conventions of GGUF files, by which a listing is sorted into models, sidecars and the rest.
+
+Uploads get renamed, so files are matched by pattern.
+"""
 
 import re
 from collections.abc import Collection, Iterable

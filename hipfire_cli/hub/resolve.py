@@ -1,27 +1,16 @@
-"""Turn what `-m` and `--draft` accept into opened models."""
+"""Model resolution: from what `-m` and `--draft` accept (a path, a card or a repository) to an open file."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.weights.cards import MODELS_FOLDER, Card, card_for, cards
-from hipfire_cli.weights.file_names import model_names, sidecar_names
+from hipfire_cli.hub.cards import MODELS_FOLDER, Card, ModelName, card_for, cards, parse_name, unknown_name
+from hipfire_cli.hub.file_names import model_names, sidecar_names
+from hipfire_cli.hub.repository import Repository
+from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
-from hipfire_cli.weights.names import Named, parse_name, unknown_name
-from hipfire_cli.weights.reporter import SILENT, Reporter
-from hipfire_cli.weights.repository import Repository
-from hipfire_cli.weights.sidecar import check_sidecar, find_sidecar, is_sidecar
-
-__all__ = [
-    "Reporter",
-    "Resolved",
-    "find_sidecar",
-    "names_a_model",
-    "pull_model",
-    "resolve_draft",
-    "resolve_model",
-]
+from hipfire_cli.weights.sidecar import check_sidecar, is_sidecar
 
 PREFERRED_MODEL = "flash-next"
 FALLBACK_MODEL = "smollm2:360m"
@@ -35,7 +24,7 @@ _NOT_MODELS = {
 
 @dataclass(frozen=True)
 class Resolved:
-    """`name` is what to call the model in output: its card's name, its repository or its path."""
+    """An opened model. `name` is what output calls it: its card's name, its repository or its path."""
 
     name: str
     model: GgufModel
@@ -114,11 +103,11 @@ def _resolve(reference: str, home: Path, reporter: Reporter, download: bool) -> 
     raise unknown_name(reference, takes_paths=True)
 
 
-def _locate(named: Named, home: Path, reporter: Reporter, download: bool) -> Path:
+def _locate(named: ModelName, home: Path, reporter: Reporter, download: bool) -> Path:
     if named.source.file:
         return MODELS_FOLDER / named.source.file
     repository = Repository(named.source, home)
-    path = repository.obtain(reporter, unasked=named.name) if download else repository.ready()
+    path = repository.obtain(reporter, implicit=named.name) if download else repository.ready()
     if not path:
         raise ModelError(f"{named.name} is not downloaded. Fetch it with: hipfire pull {named.name}")
     return path

@@ -1,5 +1,10 @@
-"""The named models: a TOML card each, with a source, sampling defaults and published row costs."""
+"""Model cards, and the names that refer to models: `CARD[:quant]` and `owner/repo[:quant]`.
 
+A card is a TOML file in `models/` with a model's source, sampling defaults and published timings.
+"""
+
+import difflib
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,12 +12,19 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from hipfire_cli.weights.gguf_file import GgufModel, Metadata
+from hipfire_cli.errors import ModelError
+from hipfire_cli.hub.file_names import QUANT
+from hipfire_cli.weights.gguf_file import GgufModel
+from hipfire_cli.weights.gguf_header import Metadata
 
 _PACKAGE = Path(__file__).parents[1]
 MODELS_FOLDER = _PACKAGE / "_models" if (_PACKAGE / "_models").is_dir() else _PACKAGE.parent / "models"
 
 _SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p"}
+
+_REPOSITORY = re.compile(
+    r"((https://)?(hf|huggingface)\.co/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>[\w.-]+))?"
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +39,7 @@ class Source:
 
 @dataclass(frozen=True)
 class RowCosts:
-    """A window of n rows takes base_ms + per_row_ms * (n - 1), drafting included."""
+    """A linear fit of decode time: n rows take base_ms + per_row_ms * (n - 1), drafting included."""
 
     base_ms: float
     per_row_ms: float
@@ -35,7 +47,7 @@ class RowCosts:
 
 @dataclass(frozen=True)
 class Card:
-    """Sampling tables are keyed like the flags: `temperature`, `top_k`, `presence_penalty` and so on."""
+    """A named model. Its sampling tables are keyed like the flags: `temperature`, `top_k` and so on."""
 
     name: str
     description: str
@@ -61,7 +73,7 @@ def cards() -> Mapping[str, Card]:
 
 
 def card_for(model: GgufModel) -> Card | None:
-    """The card of the very model if it has one, else that of its architecture."""
+    """The model's own card if it has one, else that of its architecture."""
     family = [card for card in cards().values() if card.architecture == model.architecture and not card.like]
     by_name = {card.general_name: card for card in family}
     return by_name.get(model.metadata.string("general.name", "")) or by_name.get(None)
@@ -81,3 +93,39 @@ def _card(table: dict[str, Any]) -> Card:
     source = Source(**table.pop("source"))
     row_costs = {target: RowCosts(**fit) for target, fit in table.pop("row_costs", {}).items()}
     return Card(**table, source=source, row_costs=row_costs)
+
+
+@dataclass(frozen=True)
+class ModelName:
+    """A parsed name, and where its model comes from."""
+
+    name: str
+    source: Source
+    card: Card | None = None
+
+
+def parse_name(text: str) -> ModelName | None:
+    if card := cards().get(text.lower()):
+        return ModelName(card.name, card.source, card)
+    name, _, quant = text.rpartition(":")
+    card = cards().get(name.lower())
+    if card and card.source.repository and re.fullmatch(QUANT, quant, re.IGNORECASE):
+        return ModelName(f"{card.name}:{quant}", Source(repository=card.source.repository, quant=quant), card)
+    match = _REPOSITORY.fullmatch(text)
+    if match and not match["repository"].lower().endswith(".gguf"):
+        return ModelName(text, Source(repository=match["repository"], quant=match["quant"]))
+    return None
+
+
+def unknown_name(text: str, *, takes_paths: bool = False) -> ModelError:
+    nearest = difflib.get_close_matches(text.lower(), cards(), n=1)
+    hint = f"Did you mean {nearest[0]}? " if nearest else ""
+    fault, paths = ("neither a file nor", "a GGUF path, ") if takes_paths else ("not", "")
+    return ModelError(
+        f"{text!r} is {fault} a known model. {hint}"
+        f"Use {paths}owner/repo[:quant], or one of {', '.join(cards())}"
+    )
+
+
+def card_of(repository: str) -> Card | None:
+    return next((card for card in cards().values() if card.source.repository == repository), None)

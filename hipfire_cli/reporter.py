@@ -1,4 +1,4 @@
-"""How slow work in this layer reports to whoever draws the screen."""
+"""Callbacks through which slow work reports notes and progress, and sizes as the user reads them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Reporter:
-    """`note` takes a line for the user; `progress` takes a task's label, its bytes done and its total."""
+    """`note` takes a line for the user; `progress` takes a task's label, how much is done and its total."""
 
     note: Callable[[str], None] = lambda message: None
     progress: Callable[[str, int, int], None] = lambda label, done, total: None

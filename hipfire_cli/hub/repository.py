@@ -1,15 +1,13 @@
-"""From a repository and a quantisation to a GGUF on disk."""
+"""A Hugging Face repository as a source of one GGUF: found in the cache, downloaded, or converted."""
 
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.weights import checkpoint, hub
-from hipfire_cli.weights.cards import Source
-from hipfire_cli.weights.convert import convert, converted_path, is_converted
-from hipfire_cli.weights.download import download, fetch
-from hipfire_cli.weights.file_names import (
+from hipfire_cli.hub.cards import Source, card_of
+from hipfire_cli.hub.download import Listing, download, fetch, is_offline, list_files
+from hipfire_cli.hub.file_names import (
     DEFAULT_QUANT,
     has_quant,
     model_names,
@@ -17,13 +15,14 @@ from hipfire_cli.weights.file_names import (
     shard_names,
     sidecar_names,
 )
-from hipfire_cli.weights.hub_cache import HubCache, files_in
-from hipfire_cli.weights.names import card_of
-from hipfire_cli.weights.reporter import Reporter
+from hipfire_cli.hub.hf_cache import HubCache, files_in
+from hipfire_cli.reporter import Reporter
+from hipfire_cli.weights import hf_checkpoint
+from hipfire_cli.weights.convert import convert, converted_path, is_converted
 
 
 class Repository:
-    """Conversions are kept under `home`."""
+    """One quantisation of one repository. Conversions are kept under `home`."""
 
     def __init__(self, source: Source, home: Path) -> None:
         assert source.repository
@@ -39,37 +38,37 @@ class Repository:
             return found[0] / found[1]
         return self._converted if self._may_convert and is_converted(self._converted) else None
 
-    def obtain(self, reporter: Reporter, *, unasked: str | None) -> Path:
-        """Uses the network only for what is not there yet. `unasked` is as for `download`."""
+    def obtain(self, reporter: Reporter, *, implicit: str | None) -> Path:
+        """The model's path, after fetching and converting what is missing. `implicit` is `download`'s."""
         if path := self.ready():
             return path
         for snapshot in self._cache.snapshots() if self._may_convert else ():
             if _checkpoint_files(files_in(snapshot)):
                 return self._convert(snapshot, reporter)
-        listing = hub.list_files(self.name)
+        listing = list_files(self.name)
         sources = _checkpoint_files(listing.files)
         if model_names(listing.files) or not sources:
-            return self._download(listing, self._choose(listing.files), reporter, unasked)
+            return self._download(listing, self._choose(listing.files), reporter, implicit)
         if not self._may_convert:
             raise ModelError(
                 f"{self.name} holds safetensors, which convert to Q8_0 only. Leave out ':{self._quant}'"
             )
         with tempfile.TemporaryDirectory() as folder:  # refuse before the big file
             fetch(listing.checked("config.json"), Path(folder, "config.json"))
-            checkpoint.read_config(Path(folder, "config.json"), self.name)
+            hf_checkpoint.read_config(Path(folder, "config.json"), self.name)
         wanted = [listing.checked(name) for name in sources]
-        return self._convert(download(wanted, reporter, unasked=unasked), reporter)
+        return self._convert(download(wanted, reporter, implicit=implicit), reporter)
 
     def pull(self, reporter: Reporter) -> Path:
         """Like `obtain`, but of any size, and a GGUF that is here is brought up to date."""
         found = self._cached(self._quant)
         if not found:
-            return self.obtain(reporter, unasked=None)
+            return self.obtain(reporter, implicit=None)
         snapshot, model = found
-        if hub.is_offline():
+        if is_offline():
             reporter.note("HF_HUB_OFFLINE is set, so the hub was not asked for a newer upload.")
             return snapshot / model
-        listing = hub.list_files(self.name)
+        listing = list_files(self.name)
         if self._quant or model not in listing.files:  # uploads get renamed, and split differently
             model = self._choose(listing.files)
         return self._download(listing, model, reporter, None)
@@ -87,15 +86,15 @@ class Repository:
         convert(snapshot, self._converted, self.name.partition("/")[2], reporter)
         return self._converted
 
-    def _download(self, listing: hub.Listing, model: str, reporter: Reporter, unasked: str | None) -> Path:
+    def _download(self, listing: Listing, model: str, reporter: Reporter, implicit: str | None) -> Path:
         # The sidecar goes first: once the model's shards are there, the download counts as done.
         names = [shard for name in (*sidecar_names(listing.files)[:1], model) for shard in shard_names(name)]
-        snapshot = download([listing.checked(name) for name in names], reporter, unasked=unasked)
+        snapshot = download([listing.checked(name) for name in names], reporter, implicit=implicit)
         self._drop_earlier_upload(snapshot, shard_names(model), reporter)
         return snapshot / model
 
     def _drop_earlier_upload(self, snapshot: Path, shards: list[str], reporter: Reporter) -> None:
-        """Only if its contents differ: a path that the user has noted survives a mere new revision."""
+        """Delete it only if its contents differ, so that a known path survives a mere new revision."""
         copies = self._cache.copies()
         earlier = {
             path: snapshot / name for name in shards for path in copies[name] if path != snapshot / name
@@ -120,7 +119,7 @@ class Repository:
 
 def _checkpoint_files(names: Collection[str]) -> list[str]:
     """What a conversion reads, or nothing if any is absent. The weights go last, as they complete it."""
-    weights = checkpoint.weight_files(names)
-    template = [checkpoint.TEMPLATE_FILE] if checkpoint.TEMPLATE_FILE in names else []
-    is_whole = weights and all(name in names for name in checkpoint.DESCRIPTION_FILES)
-    return [*checkpoint.DESCRIPTION_FILES, *template, *weights] if is_whole else []
+    weights = hf_checkpoint.weight_files(names)
+    template = [hf_checkpoint.TEMPLATE_FILE] if hf_checkpoint.TEMPLATE_FILE in names else []
+    is_whole = weights and all(name in names for name in hf_checkpoint.DESCRIPTION_FILES)
+    return [*hf_checkpoint.DESCRIPTION_FILES, *template, *weights] if is_whole else []

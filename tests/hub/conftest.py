@@ -1,12 +1,12 @@
 import pytest
 from huggingface_hub import constants
 
-from hipfire_cli.weights import download
-from hipfire_cli.weights.reporter import Reporter
+from hipfire_cli.hub import download
+from hipfire_cli.reporter import Reporter
 from tests.cli.conftest import _environment, hipfire  # noqa: F401 - fixtures
+from tests.hub.mock_hub import MockHub
 from tests.support import gguf_edit
 from tests.support.random_models import sidecar_path, write_flash_next
-from tests.weights.mock_hub import MockHub
 
 
 @pytest.fixture

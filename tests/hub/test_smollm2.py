@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hipfire_cli.engine import Engine, Options
+from hipfire_cli.hub.download import HubError
+from hipfire_cli.hub.hf_cache import HubCache
+from hipfire_cli.hub.resolve import resolve_model
 from hipfire_cli.settings import Settings
 from hipfire_cli.text.chat_template import ChatTemplate
 from hipfire_cli.text.tokenizer import Tokenizer
-from hipfire_cli.weights import hub
-from hipfire_cli.weights.hub_cache import HubCache
-from hipfire_cli.weights.resolve import resolve_model
 from tests.support.reference import trunk_logits
 
 pytestmark = pytest.mark.hub
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.hub
 def resolved(tmp_path_factory):
     try:
         resolved = resolve_model("smollm2:135m", tmp_path_factory.mktemp("home"))
-    except hub.HubError as error:
+    except HubError as error:
         if os.environ.get("CI") == "true" and isinstance(error.__cause__, errors.HfHubHTTPError):
             raise
         pytest.skip(f"needs huggingface.co: {error}")

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hipfire_cli.weights.types import F32, TYPES
+from hipfire_cli.weights.tensor import F32, TYPES
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY, TINY_SIDECAR
 from tests.support.engines import CLOSE

@@ -4,8 +4,9 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.weights.file_names import model_names, quant_label
-from hipfire_cli.weights.resolve import find_sidecar, resolve_model
+from hipfire_cli.hub.file_names import model_names, quant_label
+from hipfire_cli.hub.resolve import resolve_model
+from hipfire_cli.weights.sidecar import find_sidecar
 
 FLASH_NEXT = "unsloth/Qwen3.8-Flash-Next-GGUF"
 

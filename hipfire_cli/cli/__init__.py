@@ -1,1 +1,1 @@
-"""The commands, a file each, and their rendering."""
+"""The command line: the commands, their flags and their output."""

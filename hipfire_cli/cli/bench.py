@@ -1,4 +1,4 @@
-"""`hipfire bench`: AR beside speculation."""
+"""`hipfire bench`: the speed of plain (autoregressive, AR) decoding beside that of speculative decoding."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, replace
@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 from typer import Option
 
 from hipfire_cli.cli import flags
-from hipfire_cli.cli.flag_groups import Sampling
-from hipfire_cli.cli.flags import MODEL, SPECULATION
+from hipfire_cli.cli.flags import MODEL, SPECULATION, SamplingFlags
 from hipfire_cli.cli.prompt_input import read_text
 from hipfire_cli.cli.terminal import Terminal, print_json
 from hipfire_cli.errors import UsageError
@@ -44,13 +43,13 @@ def bench(
         list[str] | None,
         Option("-m", "--model", help=f"{flags.MODEL_HELP} Repeatable.", rich_help_panel=MODEL),
     ] = None,
-    device: flags.Device = None,
-    context: flags.Context = None,
-    threads: flags.Threads = None,
-    draft: flags.Draft = None,
-    sampler: Sampling,
-    spec: flags.Drafter = None,
-    mtp_k: flags.MtpK = None,
+    device: flags.DeviceFlag = None,
+    context: flags.ContextFlag = None,
+    threads: flags.ThreadsFlag = None,
+    draft: flags.DraftFlag = None,
+    sampler: SamplingFlags,
+    spec: flags.SpecFlag = None,
+    mtp_k: flags.MtpKFlag = None,
     fixed_depth: Annotated[
         bool | None,
         Option(
@@ -64,9 +63,9 @@ def bench(
             rich_help_panel=SPECULATION,
         ),
     ] = None,
-    plot: flags.Plot = None,
-    quiet: flags.Quiet = False,
-    as_json: flags.Json = False,
+    plot: flags.PlotFlag = None,
+    quiet: flags.QuietFlag = False,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Compare plain and speculative decoding, greedy and sampled.
 
@@ -136,7 +135,7 @@ def bench(
 
 
 def _profile(jobs: Sequence["Job"], terminal: Terminal, as_json: bool) -> None:
-    from hipfire_cli.cli.profile_report import print_profile
+    from hipfire_cli.cli.bench_report import print_profile
     from hipfire_cli.measure.profile import profile
 
     profiles = []

@@ -1,4 +1,4 @@
-"""A benchmark's results as tables and charts."""
+"""What `hipfire bench` prints: tables and charts of its speeds, or of each op's time with `--profile`."""
 
 import itertools
 import sys
@@ -12,7 +12,8 @@ from rich.table import Column, Table
 from hipfire_cli.cli.charts import bar_chart, save_plot
 from hipfire_cli.cli.terminal import console
 from hipfire_cli.measure.benchmark import Comparison, Side, Spread
-from hipfire_cli.text.terminal import neutralise
+from hipfire_cli.measure.profile import PassProfile, Profile
+from hipfire_cli.text.control_characters import neutralise
 
 _STYLES = {"AR": "blue", "mtp": "green", "model": "green", "ngram": "green"}
 
@@ -57,7 +58,7 @@ def plot(results: Sequence[Comparison], path: Path) -> None:
 
 def _speeds(cases: Sequence[Comparison]) -> Table:
     numbers = ("prefill\ntok/s", "decode\ntok/s", "speed-up", "GB/s", "tokens/\nwindow")
-    table = table_of(["case", ""], numbers, ["kept, by\ndepth"])
+    table = _table(["case", ""], numbers, ["kept, by\ndepth"])
     for case in cases:
         for side in _sides(case):
             drafted = side is case.speculative
@@ -76,7 +77,7 @@ def _speeds(cases: Sequence[Comparison]) -> Table:
 
 
 def _window_times(cases: Sequence[Comparison]) -> Table:
-    table = table_of(["case"], ("drafts", "window ms", f"{cases[0].cost_source} ms", "error"), [])
+    table = _table(["case"], ("drafts", "window ms", f"{cases[0].cost_source} ms", "error"), [])
     for case in cases:
         label = _label(case)
         for window in itertools.chain.from_iterable(side.windows for side in _sides(case)):
@@ -89,8 +90,8 @@ def _window_times(cases: Sequence[Comparison]) -> Table:
     return table
 
 
-def table_of(before: Sequence[str], numbers: Sequence[str], after: Sequence[str]) -> Table:
-    """On a narrow screen a cell folds, and never loses digits."""
+def _table(before: Sequence[str], numbers: Sequence[str], after: Sequence[str]) -> Table:
+    """A table with `numbers` aligned right. On a narrow screen a cell folds, and never loses digits."""
     columns = [
         Column(header, justify="right" if header in numbers else "left", overflow="fold")
         for header in (*before, *numbers, *after)
@@ -113,3 +114,33 @@ def _label(case: Comparison) -> str:
 def _spread(spread: Spread, digits: int) -> str:
     median, low, high = (f"{value:.{digits}f}" for value in astuple(spread))
     return median if low == high else f"{median}\n{low}-{high}"
+
+
+def print_profile(profile: Profile) -> None:
+    screen = console(sys.stdout)
+    screen.print(neutralise(f"{profile.model} on {profile.device}, on random tokens"), style="bold")
+    for one in profile.passes:
+        total_ms, total_bytes = sum(op.ms for op in one.ops), sum(op.bytes for op in one.ops)
+        table = _table(["op"], ("calls", "launches", "ms", "share", "weights MB", "GB/s"), [])
+        rows = [
+            (op.op, op.calls, op.launches, op.ms, op.bytes) for op in sorted(one.ops, key=lambda op: -op.ms)
+        ]
+        rows.append(
+            (
+                "all",
+                sum(op.calls for op in one.ops),
+                sum(op.launches for op in one.ops),
+                total_ms,
+                total_bytes,
+            )
+        )
+        for name, calls, launches, ms, nbytes in rows:
+            traffic = (f"{nbytes / 1e6:.1f}", f"{nbytes / ms / 1e6:.1f}") if nbytes else ()
+            table.add_row(name, str(calls), str(launches), f"{ms:.3f}", f"{ms / total_ms:.0%}", *traffic)
+        screen.print(_pass_heading(one), table)
+
+
+def _pass_heading(one: PassProfile) -> str:
+    experts = f", {one.distinct_experts:.1f} distinct experts a layer" if one.distinct_experts else ""
+    kind = "Prefill" if one.prefill else "Decode"
+    return f"{kind} of {one.rows} row{'s' * (one.rows > 1)} at depth {one.depth}{experts}"

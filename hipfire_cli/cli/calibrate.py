@@ -1,11 +1,11 @@
-"""`hipfire calibrate`: measure what windows cost here, for the chooser to use."""
+"""`hipfire calibrate`: time verification and drafting on this device, so that speculation can be priced."""
 
 import sys
 from functools import partial
 from typing import TYPE_CHECKING
 
 from hipfire_cli.cli import flags
-from hipfire_cli.cli.flag_groups import Loading
+from hipfire_cli.cli.flags import ModelFlags
 from hipfire_cli.cli.terminal import Terminal, console, print_json
 from hipfire_cli.settings import Settings
 
@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 
 def calibrate(
-    loading: Loading,
-    plot: flags.Plot = None,
-    quiet: flags.Quiet = False,
-    as_json: flags.Json = False,
+    loading: ModelFlags,
+    plot: flags.PlotFlag = None,
+    quiet: flags.QuietFlag = False,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Time passes of 1 to 8 rows and a draft step, and save them for later runs.
 

@@ -29,7 +29,7 @@ def bar_chart(bars: Sequence[tuple[str, str, float]], styles: Mapping[str, str])
 
 
 def check_plot(path: Path | None) -> None:
-    """Fails now, not after minutes of measuring."""
+    """Refuse a bad `--plot` now, not after minutes of measuring."""
     if path is None:
         return
     if path.suffix.lower() not in _IMAGE_TYPES:

@@ -19,7 +19,7 @@ def doctor(
         int, Option(min=FEWEST_TOKENS, max=REFERENCE_TOKENS, help="How much of the reference text to use.")
     ] = REFERENCE_TOKENS,
     timeout: Annotated[int, Option(min=1, max=86400, help="Seconds to wait for each device.")] = 600,
-    as_json: flags.Json = False,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """List devices and runtimes, and test each device on the built-in model.
 

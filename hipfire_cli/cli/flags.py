@@ -1,12 +1,24 @@
-"""The flags that several commands share."""
+"""The flags that several commands share, singly and in groups.
 
+A group is a dataclass, which a command takes as one parameter; `expand_groups` shows Typer its fields.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from hipfire_cli.settings import Spec
+from hipfire_cli.cli.terminal import Terminal
+from hipfire_cli.settings import Settings, Spec
 
+if TYPE_CHECKING:
+    from hipfire_cli.engine import Engine, Options
+
+# The panels of --help.
 MODEL = "Model"
 PROMPT = "Prompt"
 SAMPLING = "Sampling"
@@ -15,11 +27,10 @@ OUTPUT = "Output"
 
 MODEL_HELP = "A GGUF path, a built-in name such as smollm2:360m or flash-next:tiny, or owner/repo:quant."
 
-Model = Annotated[str | None, Option("-m", "--model", help=MODEL_HELP, rich_help_panel=MODEL)]
-Device = Annotated[
+DeviceFlag = Annotated[
     str | None, Option(help="auto, hip, cuda or cpu; hip:1 picks a card.", rich_help_panel=MODEL)
 ]
-Context = Annotated[
+ContextFlag = Annotated[
     int | None,
     Option(
         "-c",
@@ -29,59 +40,152 @@ Context = Annotated[
         rich_help_panel=MODEL,
     ),
 ]
-Threads = Annotated[int | None, Option(help="Threads of the CPU back end.", rich_help_panel=MODEL)]
-Draft = Annotated[
+ThreadsFlag = Annotated[int | None, Option(help="Threads of the CPU back end.", rich_help_panel=MODEL)]
+DraftFlag = Annotated[
     str | None,
     Option(help="An MTP sidecar, or a smaller model with the same vocabulary.", rich_help_panel=MODEL),
 ]
 
-Temperature = Annotated[
-    float | None,
-    Option("-t", "--temperature", "--temp", help="From 0 (greedy) to 2.", rich_help_panel=SAMPLING),
-]
-TopK = Annotated[
-    int | None, Option(help="Keep this many candidates, at most 64; 0 keeps 64.", rich_help_panel=SAMPLING)
-]
-TopP = Annotated[
-    float | None, Option(help="Keep the likeliest tokens up to this mass.", rich_help_panel=SAMPLING)
-]
-MinP = Annotated[
-    float | None, Option(help="Drop tokens under this share of the likeliest.", rich_help_panel=SAMPLING)
-]
-Seed = Annotated[int | None, Option(help="Make a sampled reply repeatable.", rich_help_panel=SAMPLING)]
-RepeatPenalty = Annotated[
-    float | None, Option(help="Scale down the logits of recent tokens; 1 is none.", rich_help_panel=SAMPLING)
-]
-PresencePenalty = Annotated[
-    float | None, Option(help="Subtract this from each recent token's logit.", rich_help_panel=SAMPLING)
-]
-FrequencyPenalty = Annotated[
-    float | None, Option(help="Subtract this for each recent appearance.", rich_help_panel=SAMPLING)
-]
-PenaltyWindow = Annotated[
-    int | None,
-    Option(
-        "--penalty-window",
-        "--repeat-last-n",
-        help="How many tokens count as recent: 128 by default, 0 for no penalties.",
-        rich_help_panel=SAMPLING,
-    ),
-]
 
-Drafter = Annotated[
+SpecFlag = Annotated[
     Spec | None,
     Option(
         help="The drafter. auto takes --draft, else the MTP head, else n-grams.", rich_help_panel=SPECULATION
     ),
 ]
-MtpK = Annotated[
+MtpKFlag = Annotated[
     int | None, Option(help="Most drafts in a window: 1 to 7, 3 by default.", rich_help_panel=SPECULATION)
 ]
 FIXED_DEPTH_HELP = "Always draft --mtp-k tokens: no chooser, takeover or floor."
 
-Plot = Annotated[Path | None, Option(help="Also draw the chart to this .svg file.", rich_help_panel=OUTPUT)]
-Json = Annotated[bool, Option("--json", help="Print one line of JSON.", rich_help_panel=OUTPUT)]
-Quiet = Annotated[
+PlotFlag = Annotated[
+    Path | None, Option(help="Also draw the chart to this .svg file.", rich_help_panel=OUTPUT)
+]
+JsonFlag = Annotated[bool, Option("--json", help="Print one line of JSON.", rich_help_panel=OUTPUT)]
+QuietFlag = Annotated[
     bool,
     Option("-q", "--quiet", help="Hide reasoning, progress and statistics.", rich_help_panel=OUTPUT),
 ]
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    """Which model to load, and onto what."""
+
+    model: Annotated[str | None, Option("-m", "--model", help=MODEL_HELP, rich_help_panel=MODEL)] = None
+    device: DeviceFlag = None
+    context: ContextFlag = None
+    threads: ThreadsFlag = None
+    draft: DraftFlag = None
+
+    def open(self, spec: Spec | None, settings: Settings, terminal: Terminal) -> "Engine":
+        from hipfire_cli.engine import Engine
+
+        engine = Engine(
+            **asdict(self), spec=spec, settings=settings, note=terminal.warn, progress=terminal.progress
+        )
+        terminal.inform(f"{engine.model} on {engine.device}")
+        return engine
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    """The sampler's settings."""
+
+    temperature: Annotated[
+        float | None,
+        Option("-t", "--temperature", "--temp", help="From 0 (greedy) to 2.", rich_help_panel=SAMPLING),
+    ] = None
+    top_k: Annotated[
+        int | None,
+        Option(help="Keep this many candidates, at most 64; 0 keeps 64.", rich_help_panel=SAMPLING),
+    ] = None
+    top_p: Annotated[
+        float | None, Option(help="Keep the likeliest tokens up to this mass.", rich_help_panel=SAMPLING)
+    ] = None
+    min_p: Annotated[
+        float | None, Option(help="Drop tokens under this share of the likeliest.", rich_help_panel=SAMPLING)
+    ] = None
+    seed: Annotated[
+        int | None,
+        Option(help="Make a sampled reply repeatable.", rich_help_panel=SAMPLING),
+    ] = None
+    repeat_penalty: Annotated[
+        float | None,
+        Option(help="Scale down the logits of recent tokens; 1 is none.", rich_help_panel=SAMPLING),
+    ] = None
+    presence_penalty: Annotated[
+        float | None, Option(help="Subtract this from each recent token's logit.", rich_help_panel=SAMPLING)
+    ] = None
+    frequency_penalty: Annotated[
+        float | None, Option(help="Subtract this for each recent appearance.", rich_help_panel=SAMPLING)
+    ] = None
+    penalty_window: Annotated[
+        int | None,
+        Option(
+            "--penalty-window",
+            "--repeat-last-n",
+            help="How many tokens count as recent: 128 by default, 0 for no penalties.",
+            rich_help_panel=SAMPLING,
+        ),
+    ] = None
+
+    def options(self, **more: Any) -> "Options":
+        from hipfire_cli.engine import Options
+        from hipfire_cli.engine.overrides import override
+
+        return override(Options(), asdict(self) | more)
+
+
+@dataclass(frozen=True)
+class ReplyFlags(SamplingFlags):
+    """The sampler's settings, and the other flags that shape a reply."""
+
+    system: Annotated[str | None, Option(help="The system message.", rich_help_panel=PROMPT)] = None
+    think: Annotated[
+        bool | None, Option("--think/--no-think", help="Reason before answering.", rich_help_panel=PROMPT)
+    ] = None
+    reasoning_effort: Annotated[
+        str | None, Option(help="Flash-Next takes xhigh, medium or low.", rich_help_panel=PROMPT)
+    ] = None
+    spec: SpecFlag = None
+    mtp_k: MtpKFlag = None
+    fixed_depth: Annotated[
+        bool, Option("--fixed-depth", help=FIXED_DEPTH_HELP, rich_help_panel=SPECULATION)
+    ] = False
+    max_tokens: Annotated[
+        int | None,
+        Option(
+            "-n", "--max-tokens", "--n-predict", help="Stop after this many tokens.", rich_help_panel=OUTPUT
+        ),
+    ] = None
+    stop: Annotated[
+        list[str] | None, Option(help="End the answer before this text. Repeatable.", rich_help_panel=OUTPUT)
+    ] = None
+    ignore_eos: Annotated[
+        bool, Option("--ignore-eos", help="Treat stop tokens as ordinary ones.", rich_help_panel=OUTPUT)
+    ] = False
+
+
+def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """The same command, taking the fields of each dataclass parameter in that parameter's place."""
+    groups: dict[str, Any] = {}
+    flat: dict[str, inspect.Parameter] = {}
+    for name, parameter in inspect.signature(command, eval_str=True).parameters.items():
+        if is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            flat |= dict(inspect.signature(groups[name]).parameters)
+        else:
+            flat[name] = parameter
+
+    @functools.wraps(command)
+    def call(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field: values.pop(field) for field in group.__dataclass_fields__})
+        command(**values)
+
+    call.__annotations__ = {name: parameter.annotation for name, parameter in flat.items()}
+    call.__dict__["__signature__"] = inspect.Signature(
+        [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat.values()]
+    )
+    return call

@@ -1,15 +1,17 @@
-"""The `hipfire` command: its subcommands, and the one place where a failure becomes a message."""
+"""The `hipfire` command: its subcommands, their help, and the one place where a failure becomes a message."""
 
 import contextlib
+import inspect
 import io
 import itertools
 import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from hipfire_cli import __version__
 from hipfire_cli.cli import (
@@ -18,17 +20,14 @@ from hipfire_cli.cli import (
     chat,
     completion,
     doctor,
-    listing,
-    pull,
-    remove,
+    manage_models,
     run,
     score,
     serve,
     show,
 )
-from hipfire_cli.cli.flag_groups import expanded
-from hipfire_cli.cli.help import CommandWithExamples
-from hipfire_cli.cli.terminal import print_json, report_error
+from hipfire_cli.cli.flags import expand_groups
+from hipfire_cli.cli.terminal import console, print_json, report_error
 from hipfire_cli.errors import HipfireError, UsageError
 from hipfire_cli.settings import Settings
 
@@ -38,10 +37,10 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run,
     "chat": chat.chat,
     "serve": serve.serve,
-    "pull": pull.pull,
-    "list": listing.list_models,
+    "pull": manage_models.pull,
+    "list": manage_models.list_models,
     "show": show.show,
-    "rm": remove.remove,
+    "rm": manage_models.remove,
     "score": score.score,
     "bench": bench.bench,
     "calibrate": calibrate.calibrate,
@@ -49,9 +48,33 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "completion": completion.completion,
 }
 
+
+class CommandWithExamples(TyperCommand):
+    """A command whose `--help` ends with examples.
+
+    Its docstring's last paragraph is `Examples:`, and then a shell command on each line.
+    """
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        prose, _, examples = inspect.cleandoc(self.help or "").partition("\n\nExamples:\n")
+        # Typer would keep the source's line breaks, and add its own.
+        self.help = "\n\n".join(" ".join(paragraph.split()) for paragraph in prose.split("\n\n"))
+        self.examples = [line.strip() for line in examples.splitlines()]
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        """The examples get no box and no line breaks, so that they can be copied."""
+        super().format_help(ctx, formatter)
+        if self.examples:
+            out = console(sys.stdout)
+            out.print("\n Examples:", style="bold")
+            for example in self.examples:
+                out.print(f"   {example}", soft_wrap=True)
+
+
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 for name, command in _COMMANDS.items():
-    app.command(name, cls=CommandWithExamples)(expanded(command))
+    app.command(name, cls=CommandWithExamples)(expand_groups(command))
 
 
 def _print_version(asked: bool) -> None:

@@ -1,26 +1,29 @@
-"""`hipfire run`: one prompt in, one streamed answer out."""
+"""`hipfire run`: answer one prompt as a stream, or a batch of prompts as JSON Lines."""
 
+import json
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from hipfire_cli.cli import flags
-from hipfire_cli.cli.flag_groups import Loading, Replying
-from hipfire_cli.cli.flags import PROMPT, SPECULATION
+from hipfire_cli.cli.flags import PROMPT, SPECULATION, ModelFlags, ReplyFlags
 from hipfire_cli.cli.prompt_input import open_input, read_text
 from hipfire_cli.cli.terminal import Terminal, print_json
-from hipfire_cli.errors import UsageError
+from hipfire_cli.errors import HipfireError, UsageError
 from hipfire_cli.settings import Settings
 
 if TYPE_CHECKING:
-    from hipfire_cli.engine import Engine, Generation, Options
+    from hipfire_cli.engine import Engine, Generation, Options, Result
+    from hipfire_cli.engine.batch import Outcome
+    from hipfire_cli.speculation.window import Window
     from hipfire_cli.text.messages import Message
+    from hipfire_cli.text.tokenizer import Tokenizer
 
 
 def run(
@@ -28,7 +31,7 @@ def run(
     prompt: Annotated[
         str | None, Argument(help="The prompt. Piped input is the prompt, or follows this one.")
     ] = None,
-    loading: Loading,
+    loading: ModelFlags,
     prompt_flag: Annotated[
         str | None, Option("-p", "--prompt", help="The same as PROMPT.", rich_help_panel=PROMPT)
     ] = None,
@@ -47,12 +50,12 @@ def run(
         ),
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Skip the chat template.", rich_help_panel=PROMPT)] = False,
-    replying: Replying,
+    replying: ReplyFlags,
     trace: Annotated[
         bool, Option("--trace", help="Show each window on stderr.", rich_help_panel=SPECULATION)
     ] = False,
-    quiet: flags.Quiet = False,
-    as_json: flags.Json = False,
+    quiet: flags.QuietFlag = False,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Answer a prompt, or a batch of them.
 
@@ -101,30 +104,27 @@ def _joined(typed: str, piped: str) -> str:
 def _generate(
     engine: "Engine", tracer: Terminal | None, prompt: "str | Sequence[Message]", options: "Options"
 ) -> "Generation":
-    from hipfire_cli.cli.run_report import trace_line
     from hipfire_cli.engine import Generation
 
     runtime = engine._runtime
-    on_window = (lambda window: tracer.line(trace_line(window, runtime.tokenizer))) if tracer else None
+    on_window = (lambda window: tracer.line(_trace_line(window, runtime.tokenizer))) if tracer else None
     return Generation(runtime, runtime.request(prompt, options), on_window)
 
 
 def _answer_batch(
     load: Callable[[], "Engine"], file: Path, options: "Options", terminal: Terminal, *, trace: bool
 ) -> None:
-    from hipfire_cli.cli.run_batch import print_outcomes
     from hipfire_cli.engine.batch import run_batch
     from hipfire_cli.text.prompt_file import decode_lines
 
     with open_input(file) as stream, load() as engine:
         generate = partial(_generate, engine, terminal if trace else None)
-        print_outcomes(run_batch(generate, decode_lines(stream), options), terminal)
+        _print_outcomes(run_batch(generate, decode_lines(stream), options), terminal)
 
 
 def _answer(
     engine: "Engine", text: str, options: "Options", terminal: Terminal, *, trace: bool, as_json: bool
 ) -> None:
-    from hipfire_cli.cli.run_report import report
 
     generation = _generate(engine, terminal if trace else None, text, options)
     # Where the trace and the reply share a screen, the reply waits, so that neither cuts into the other.
@@ -140,4 +140,76 @@ def _answer(
     elif held or not result.text:
         terminal.answer(result.text)
     terminal.end_line()
-    report(result, generation._retirement, terminal)
+    _report(result, generation._retirement, terminal)
+
+
+def _print_outcomes(outcomes: Iterable["Outcome"], terminal: Terminal) -> None:
+    """A line of JSON for each request, then a summary. The exit status is that of the first failure."""
+    answered, cut, failures = 0, 0, []
+    for outcome in outcomes:
+        print_json(outcome.as_json())
+        if isinstance(outcome.result, HipfireError):
+            failures.append(outcome.result.exit_code)
+            terminal.warn(f"Line {outcome.line} failed. {outcome.result}")
+        else:
+            answered += 1
+            cut += outcome.result.finish_reason == "length"
+    if not (answered or failures):
+        terminal.warn("The batch holds no requests.")
+    if cut:
+        terminal.warn(f'Replies cut short, with a finish_reason of "length": {cut} of {answered}.')
+    terminal.inform(f"{answered} answered | {len(failures)} failed")
+    if failures:
+        raise Exit(failures[0])
+
+
+def _trace_line(window: "Window", tokenizer: "Tokenizer") -> str:
+    """A line of `--trace`. Drafts are + if kept and - if not; the model's own token follows the arrow."""
+
+    def spelt(token: int) -> str:
+        return json.dumps(tokenizer.decode([token]), ensure_ascii=False)
+
+    drafts = [
+        f"{'+' if at < window.accepted else '-'}{spelt(token)}" for at, token in enumerate(window.drafts)
+    ]
+    counts = f"{window.source:<5} kept {window.accepted}/{len(drafts)} {window.ms:7.2f} ms"
+    return f"{counts}  {' '.join([*drafts, '->', spelt(window.emitted[-1])])}"
+
+
+def _report(result: "Result", retirement: str | None, terminal: Terminal) -> None:
+    if warning := _warning(result):
+        terminal.warn(warning)
+    terminal.inform(_statistics(result, retirement))
+
+
+def _warning(result: "Result") -> str | None:
+    only_reasoned = result.reasoning and not result.text
+    if result.finish_reason == "stop":
+        return (
+            "The answer is empty: the model stopped while thinking. Try --no-think."
+            if only_reasoned
+            else None
+        )
+    count = len(result.token_ids)
+    if count == result.settings["max_tokens"]:
+        limit, flag = f"the limit of {count} tokens", "-n"
+    else:
+        limit, flag = f"the context of {result.settings['context']} tokens", "-c"
+    if only_reasoned:
+        return f"The answer is empty: thinking used up {limit}. Raise {flag}, or use --no-think."
+    return f"The reply was cut short by {limit}. {flag} raises it."
+
+
+def _statistics(result: "Result", retirement: str | None) -> str:
+    timings, speculation = result.timings, result.speculation
+    parts = [
+        f"{len(result.token_ids)} tokens at {timings.decode_tok_s:.1f} tok/s",
+        f"prompt {result.prompt_tokens} at {timings.prefill_tok_s:.0f} tok/s",
+        f"load {timings.load_s:.1f} s",
+    ]
+    if speculation.drafted:
+        kept = f"kept {speculation.accepted} of {speculation.drafted} drafts"
+        parts.append(f"{speculation.mode} {kept} in {speculation.windows} windows")
+    if retirement:
+        parts.append(f"{speculation.mode} retired, as {retirement}")
+    return " | ".join(parts)

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from hipfire_cli.cli import flags
-from hipfire_cli.cli.flag_groups import Loading
+from hipfire_cli.cli.flags import ModelFlags
 from hipfire_cli.cli.prompt_input import read_text
 from hipfire_cli.cli.terminal import Terminal, print_json
 from hipfire_cli.errors import UsageError
@@ -25,9 +25,9 @@ def score(
         Option(min=1, help="Tokens in a pass; 1 to 8 use the decode kernels. By default, prefill."),
     ] = None,
     head: Annotated[bool, Option("--head", help="Score the MTP head, with its full logits.")] = False,
-    loading: Loading,
-    quiet: flags.Quiet = False,
-    as_json: flags.Json = False,
+    loading: ModelFlags,
+    quiet: flags.QuietFlag = False,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Measure the perplexity of a text, and save its logits.
 

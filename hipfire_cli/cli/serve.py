@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 from typer import Option
 
 from hipfire_cli.cli import flags
-from hipfire_cli.cli.flag_groups import Loading, Replying
+from hipfire_cli.cli.flags import ModelFlags, ReplyFlags
 from hipfire_cli.cli.terminal import Terminal, print_json
 from hipfire_cli.errors import HipfireError, UsageError
 from hipfire_cli.settings import Settings
@@ -34,10 +34,10 @@ def serve(
         int, Option(min=0, help="How many requests may wait; more get 429.", rich_help_panel=SERVER)
     ] = 16,
     max_body: Annotated[int, Option(min=1, help="The largest request, in MiB.", rich_help_panel=SERVER)] = 8,
-    loading: Loading,
-    replying: Replying,
-    quiet: flags.Quiet = False,
-    as_json: flags.Json = False,
+    loading: ModelFlags,
+    replying: ReplyFlags,
+    quiet: flags.QuietFlag = False,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Serve the model over an OpenAI-compatible HTTP API.
 

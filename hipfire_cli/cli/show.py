@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument
 
 from hipfire_cli.cli import flags
-from hipfire_cli.cli.flag_groups import Loading
+from hipfire_cli.cli.flags import ModelFlags
 from hipfire_cli.cli.terminal import Terminal, print_json, print_section
 from hipfire_cli.errors import UsageError
 from hipfire_cli.reporter import format_size
@@ -20,10 +20,10 @@ VALUE_COLUMNS = 60
 
 
 def show(
-    loading: Loading,
+    loading: ModelFlags,
     name: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as -m.")] = None,
-    spec: flags.Drafter = None,
-    as_json: flags.Json = False,
+    spec: flags.SpecFlag = None,
+    as_json: flags.JsonFlag = False,
 ) -> None:
     """Describe a model, and how it would fit the device, without loading it.
 

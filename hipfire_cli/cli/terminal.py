@@ -1,4 +1,4 @@
-"""Everything that a command shows. Stdout holds the result alone; the rest goes to stderr."""
+"""Output to the terminal: answers, JSON, warnings and progress. Stdout holds the result, stderr the rest."""
 
 import json
 import os
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NoReturn, Self, TextIO
 
 from rich.console import Console
 
-from hipfire_cli.text.terminal import neutralise
+from hipfire_cli.text.control_characters import neutralise
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -46,7 +46,7 @@ def print_section(title: str, rows: list[tuple[str, str]]) -> None:
 
 
 def print_json(content: object) -> None:
-    """A terminal gets ASCII, so that model text cannot reach it as control codes."""
+    """One line of JSON. A terminal gets ASCII, so that model text cannot reach it as control codes."""
     print(json.dumps(content, ensure_ascii=sys.stdout.isatty()).translate(_UNICODE_LINE_BREAKS), flush=True)
 
 
@@ -55,7 +55,7 @@ def report_error(message: str) -> None:
 
 
 class Terminal:
-    """A command's stderr. `quiet` hides everything but warnings."""
+    """A command's messages, progress bar and streamed reply. `quiet` leaves only warnings and the answer."""
 
     def __init__(self, *, quiet: bool = False) -> None:
         self.quiet = quiet

@@ -10,7 +10,7 @@ from hipfire_cli.engine.loading import find_files, load
 from hipfire_cli.engine.options import Options, check_range, check_spec
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.settings import Settings, Spec
-from hipfire_cli.text.chat_template import Message
+from hipfire_cli.text.messages import Message
 
 _MOST_THREADS = 1024
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from hipfire_cli.engine import Piece, Result
 from hipfire_cli.server.orders import Order
-from hipfire_cli.text.tool_calls import CallStream, ToolCall
+from hipfire_cli.text.tool_calls import ToolCall, ToolCallParser
 
 Json = dict[str, Any]
 
@@ -23,7 +23,7 @@ class Reply:
             "created": int(time.time()),
             "model": model,
         }
-        self._parser = CallStream(order.schemas) if order.schemas else None
+        self._parser = ToolCallParser(order.schemas) if order.schemas else None
         self._content: list[str] = []
         self._calls: list[Json] = []
 

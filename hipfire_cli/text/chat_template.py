@@ -1,15 +1,12 @@
-"""Turn messages into the prompt that a model was trained to continue."""
+"""The chat template: the Jinja program in a model file that turns messages into the model's prompt."""
 
 import re
 from collections.abc import Mapping, Sequence
 
 from hipfire_cli.errors import ModelError, UsageError
+from hipfire_cli.text.control_characters import neutralise
 from hipfire_cli.text.messages import Message
-from hipfire_cli.text.terminal import neutralise
-from hipfire_cli.text.tokenizer import Tokenizer
-from hipfire_cli.text.vocabulary import MetadataSource
-
-__all__ = ["FALLBACK_NOTE", "ChatTemplate", "Message"]
+from hipfire_cli.text.tokenizer import MetadataSource, Tokenizer
 
 FALLBACK_NOTE = "This model has no chat template, so ChatML is used. --raw sends the prompt as it is."
 
@@ -20,7 +17,7 @@ _CHATML = (
 
 
 class ChatTemplate:
-    """With no source it is ChatML and `is_fallback` is true: show the user `FALLBACK_NOTE`.
+    """A model's template. With no source it is ChatML and `is_fallback` is true: show `FALLBACK_NOTE`.
 
     It is compiled on first use, so a model with a broken template still runs raw prompts.
     """
@@ -65,7 +62,7 @@ class ChatTemplate:
             **{name: value for name, value in options.items() if value is not None},
         }
         try:
-            return sandbox.render(sandbox.compile_template(self.source), variables)
+            return sandbox.compile_template(self.source).render(variables)
         except sandbox.Refusal as refusal:
             raise UsageError(f"the model's chat template refuses this request: {_brief(refusal)}") from None
         except Exception as error:  # a template is a program, and can fail in any way

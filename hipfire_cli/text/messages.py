@@ -1,4 +1,4 @@
-"""Check a conversation, and put it in the form that chat templates expect."""
+"""Chat messages in OpenAI's format: checking them, and normalising them for a chat template."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -12,7 +12,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 def checked_messages(messages: object) -> list[Message]:
-    """Each gets one text as its content. Keys that we do not know are left for the template."""
+    """The messages, each with one string as its content. Unknown keys are left for the template."""
     if not isinstance(messages, Iterable) or isinstance(messages, str | bytes | Mapping):
         raise UsageError(f"The messages must be a list, but they are {_kind(messages)}.")
     checked = [_checked(message, f"messages[{index}]") for index, message in enumerate(messages)]

@@ -1,4 +1,4 @@
-"""Turn generated token ids into reasoning and answer text, as soon as each piece is certain."""
+"""Streaming detokenisation: generated ids become reasoning and answer text, cut at any stop string."""
 
 import codecs
 from collections.abc import Sequence
@@ -15,6 +15,8 @@ OPEN_REASONING, CLOSE_REASONING = "<think>", "</think>"
 
 @dataclass(frozen=True)
 class Piece:
+    """A fragment of a streamed reply that no later token can change."""
+
     kind: Kind
     text: str
 

@@ -1,7 +1,7 @@
-"""Run a template that came in a model file: no access to Python, and limits on time, memory and output.
+"""A sandbox for the Jinja templates in model files, with limits on time, memory and output.
 
-Jinja's sandbox sees to the first. But one filter, method or comparison can take any time or memory, even
-while the template is compiled, so it runs in a process of its own, which the system holds to the limits.
+Jinja's own sandbox keeps Python out of reach. But one filter, method or comparison can take any time or
+memory, even during compilation, so a template runs in a subprocess that the system holds to the limits.
 """
 
 import json
@@ -29,39 +29,37 @@ class Refusal(TemplateError):
     """The template called `raise_exception`: it does not accept these messages or options."""
 
 
-class Template:
-    """Its process starts on first use, and again after one that was stopped."""
+class SandboxedTemplate:
+    """A template with its own subprocess, which starts on first use and again after it was killed."""
 
     def __init__(self, source: str) -> None:
         self._source = source
         self._lock = threading.Lock()
-        self._worker: _Worker | None = None
+        self._renderer: _Renderer | None = None
 
     def render(self, variables: Mapping[str, object]) -> str:
         request = json.dumps([self._source, variables], default=_plain)
         with self._lock:
-            # A worker is kept only once it has answered, so that Ctrl-C leaves no stale answer behind.
-            worker, self._worker = self._worker, None
-            worker = worker if worker and worker.is_running() else _Worker()
-            outcome, text = worker.ask(request)
-            self._worker = worker
+            # A renderer is kept only once it has answered, so that Ctrl-C leaves no stale answer behind.
+            renderer, self._renderer = self._renderer, None
+            renderer = renderer if renderer and renderer.is_running() else _Renderer()
+            outcome, text = renderer.ask(request)
+            self._renderer = renderer
         if outcome != "text":
             raise Refusal(text) if outcome == "refusal" else TemplateError(text)
         return str(text)
 
 
 @lru_cache(maxsize=4)
-def compile_template(source: str) -> Template:
-    return Template(source)
+def compile_template(source: str) -> SandboxedTemplate:
+    return SandboxedTemplate(source)
 
 
-def render(template: Template, variables: Mapping[str, object]) -> str:
-    return template.render(variables)
+class _Renderer:
+    """The subprocess that runs `sandbox_process.py`."""
 
-
-class _Worker:
     def __init__(self) -> None:
-        script, limits = Path(__file__).with_name("sandbox_worker.py"), [MAX_BYTES, MAX_SECONDS, MAX_LENGTH]
+        script, limits = Path(__file__).with_name("sandbox_process.py"), [MAX_BYTES, MAX_SECONDS, MAX_LENGTH]
         self._process = subprocess.Popen(
             [sys.executable, "-S", "-P", script, json.dumps(limits)],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
@@ -73,7 +71,7 @@ class _Worker:
         weakref.finalize(self, _stop, self._process)
 
     def is_running(self) -> bool:
-        """In a forked child it is not, since that cannot wait for its parent's process."""
+        """False in a forked child too, which cannot wait for its parent's subprocess."""
         return self._process.poll() is None
 
     def ask(self, request: str) -> list[str]:

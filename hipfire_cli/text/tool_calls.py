@@ -1,17 +1,34 @@
-"""Find the tool calls in an answer as it streams. Qwen writes them as XML or as JSON, inside one tag."""
+"""A streaming parser for the tool calls in a model's answer.
 
+Qwen writes a call as XML or as JSON, inside one tag. XML has only text, so there the tool's JSON schema says
+whether 42 is a number.
+"""
+
+import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from hipfire_cli.text.reply import unfinished_at
-from hipfire_cli.text.tool_values import properties, strict_json, typed
 
 OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
 
 _FUNCTION = re.compile(r"<function=([^<>\n]+)>(.*)</function>", re.DOTALL)
 _PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>(.*?)</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
+
+_TYPES: dict[str, tuple[type, ...]] = {
+    "string": (str,),
+    "integer": (int,),
+    "number": (int, float),
+    "boolean": (bool,),
+    "null": (type(None),),
+    "array": (list,),
+    "object": (dict,),
+}
+# Templates write earlier calls with Python's spellings, and models follow them.
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 @dataclass(frozen=True)
@@ -20,7 +37,7 @@ class ToolCall:
     arguments: dict[str, Any]
 
 
-class CallStream:
+class ToolCallParser:
     """`push` the answer's text, then `finish`. The outcome never depends on where the text was cut.
 
     A call is given only once it is whole, so that one which is malformed can still be given as text.
@@ -58,7 +75,7 @@ class CallStream:
         return found + self._release(len(self._held[: unfinished_at(self._held, [OPEN_CALL])].rstrip()))
 
     def _take_calls(self, start: int, final: bool) -> list[ToolCall]:
-        """An argument may itself spell the closing tag, and a reply may end without one."""
+        """Parse and consume the open call. An argument may spell the closing tag, and a reply may lack it."""
         while (end := self._held.find(CLOSE_CALL, max(start, self._searched))) >= 0 or final:
             calls = _parse(self._held[start : end if end >= 0 else None].strip(), self._schemas)
             if calls:
@@ -77,19 +94,19 @@ class CallStream:
 
 
 def _parse(body: str, schemas: Mapping[str, object]) -> list[ToolCall]:
-    """None at all, if any part is malformed."""
+    """The calls in one tag, or none at all if any part is malformed."""
     try:
         if function := _FUNCTION.fullmatch(body):
             name = function[1].strip()
             return [ToolCall(name, _xml_arguments(function[2].strip(), schemas.get(name)))]
-        parsed = strict_json(body)
+        parsed = _strict_json(body)
         return [_json_call(call) for call in (parsed if isinstance(parsed, list) else [parsed])]
     except ValueError:
         return []
 
 
 def _xml_arguments(text: str, schema: object) -> dict[str, Any]:
-    declared, values, at = properties(schema), {}, 0
+    declared, values, at = _properties(schema), {}, 0
     while at < len(text):
         parameter = _PARAMETER.match(text, at)
         if not parameter or parameter[1].strip() in values:
@@ -105,7 +122,68 @@ def _xml_arguments(text: str, schema: object) -> dict[str, Any]:
 def _json_call(call: object) -> ToolCall:
     if isinstance(call, dict) and isinstance(name := call.get("name"), str) and name:
         arguments = call.get("arguments", call.get("parameters", {} if len(call) == 1 else None))
-        arguments = strict_json(arguments) if isinstance(arguments, str) else arguments
+        arguments = _strict_json(arguments) if isinstance(arguments, str) else arguments
         if isinstance(arguments, dict):
             return ToolCall(name, arguments)
     raise ValueError("not a name with arguments")
+
+
+def _strict_json(text: str) -> Any:
+    """Raises ValueError for whatever could not be written as JSON again. Strings may hold line breaks."""
+    try:
+        return json.loads(text, strict=False, parse_float=_finite, parse_constant=_finite)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def _properties(schema: object) -> Mapping[str, object]:
+    found = schema.get("properties") if isinstance(schema, Mapping) else None
+    return found if isinstance(found, Mapping) else {}
+
+
+def typed(text: str, schema: object, root: object) -> Any:
+    """An XML argument's value: its text, unless that reads as another type that `schema` allows.
+
+    A `$ref` starts at `root`.
+    """
+    try:
+        value = _strict_json(_PYTHON_WORDS.get(text.strip(), text))
+    except ValueError:
+        return text
+    allowed = _allowed_types(schema, root)
+    if isinstance(value, float) and value.is_integer() and int in allowed and float not in allowed:
+        return int(value)
+    return value if not isinstance(value, str) and (type(value) in allowed or not allowed) else text
+
+
+def _allowed_types(schema: object, root: object) -> set[type]:
+    """The Python types that a JSON schema allows. Empty if it does not say."""
+    allowed: set[type] = set()
+    pending, seen = [schema], set()
+    while pending:
+        node = pending.pop()
+        if not isinstance(node, Mapping) or id(node) in seen:
+            continue
+        seen.add(id(node))
+        allowed.update(kind for name in _listed(node, "type") for kind in _TYPES.get(str(name), ()))
+        allowed.update(map(type, _listed(node, "enum")), [type(node["const"])] if "const" in node else [])
+        pending += [part for key in ("anyOf", "oneOf", "allOf") for part in _listed(node, key)]
+        pending += [_referred(str(path), root) for path in _listed(node, "$ref")]
+    return allowed
+
+
+def _listed(node: Mapping[str, object], key: str) -> list[object]:
+    value = node.get(key, [])
+    return value if isinstance(value, list) else [value]
+
+
+def _referred(path: str, node: object) -> object:
+    for key in path.split("/")[1:]:
+        node = node.get(key) if isinstance(node, Mapping) else None
+    return node
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a JSON number")
+    return number

@@ -1,4 +1,4 @@
-"""What a prompt says of tools beyond what the model's own template does."""
+"""Prompt text for tool calling: the start of a forced call, and a fallback for templates without tools."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ def call_opening(name: str | None, *, xml: bool) -> str:
 
 
 def spelt_out(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-    """For a template that knows no tools: they, their calls and their results all become plain text."""
+    """The messages with tools, calls and results as plain text, for a template that knows no tools."""
     plain = [_plain(message) for message in messages]
     if tools:
         system = [str(plain.pop(0)["content"])] if plain[0]["role"] == "system" else []

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from hipfire_cli.cli.chat.history import PrivateHistory
+from hipfire_cli.cli.chat.editor import InputHistory
 from tests.support.scripted_model import write_scripted_model
 
 ASK = "Write close: Close the file."
@@ -84,7 +84,7 @@ def test_a_bad_command_changes_nothing(chat, tmp_path):
 
 
 def test_history_is_private_and_survives_damage(tmp_path):
-    history = PrivateHistory(tmp_path / "new", pytest.fail)
+    history = InputHistory(tmp_path / "new", pytest.fail)
     history.store_string("one\né")
     (file,) = (tmp_path / "new").iterdir()
     file.write_bytes(file.read_bytes() + b'\n\xff\n{"version": 2, "text": "later"}\n{"version": 1, "te')
@@ -93,7 +93,7 @@ def test_history_is_private_and_survives_damage(tmp_path):
     assert file.stat().st_mode & 0o777 == 0o600
 
     warnings = []
-    unwritable = PrivateHistory(file, warnings.append)
+    unwritable = InputHistory(file, warnings.append)
     unwritable.store_string("a")
     unwritable.store_string("b")
     assert len(warnings) == 1 and not list(unwritable.load_history_strings())
@@ -130,7 +130,5 @@ def test_in_a_terminal(tmp_path, no_color):
             os.close(ours)
             os.close(theirs)
     assert (tmp_path / "chat.md").read_text().startswith("## User\n\none\n/two\nthree\n\n## Assistant\n\n*é")
-    assert (
-        list(PrivateHistory(tmp_path / "home", pytest.fail).load_history_strings())[1] == "one\n/two\nthree"
-    )
+    assert list(InputHistory(tmp_path / "home", pytest.fail).load_history_strings())[1] == "one\n/two\nthree"
     assert b"\x1b[2J" not in screen and bool(re.search(rb"\x1b\[[\d;]*[1-9]m", screen)) == (not no_color)

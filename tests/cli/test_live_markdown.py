@@ -9,8 +9,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from hipfire_cli.cli.chat import live_markdown
-from hipfire_cli.cli.chat.live_markdown import LiveMarkdown
-from hipfire_cli.cli.chat.markdown import render
+from hipfire_cli.cli.chat.live_markdown import LiveMarkdown, render
 
 HEIGHT = 6
 FUNCTION = 'def f(x):\n    """One.\n\n    Two.\n    """\n    return x + 1  # 你好\n\n\n'

@@ -5,7 +5,7 @@ import string
 
 import numpy as np
 
-from hipfire_cli.text.bpe import spell
+from hipfire_cli.text.tokenizer import spell
 
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"]
 

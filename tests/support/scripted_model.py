@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from hipfire_cli.text.tokenizer import Tokenizer
-from hipfire_cli.text.vocabulary import TokenKind
+from hipfire_cli.text.tokenizer import Tokenizer, TokenKind
 from hipfire_cli.weights.gguf_file import open_gguf
 from tests.support import gguf_edit
 from tests.support.random_metadata import SPECIALS

@@ -7,9 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hipfire_cli.errors import ModelError, UsageError
-from hipfire_cli.text import bpe
-from hipfire_cli.text.pre_tokenizers import PRE_TOKENIZERS
-from hipfire_cli.text.tokenizer import Tokenizer, Vocabulary
+from hipfire_cli.text.tokenizer import PRE_TOKENIZERS, Tokenizer, Vocabulary, merge_pairs
 from hipfire_cli.weights.gguf_file import open_gguf
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY
@@ -65,8 +63,8 @@ def test_words(name, words):
 
 
 def test_merging_goes_by_rank_then_from_the_left():
-    assert bpe.merge(list("abc"), {"b c": 0, "a b": 1}) == ["a", "bc"]
-    assert bpe.merge(list("aaaaa"), {"a a": 0, "aa a": 1}) == ["aa", "aaa"]
+    assert merge_pairs(list("abc"), {"b c": 0, "a b": 1}) == ["a", "bc"]
+    assert merge_pairs(list("aaaaa"), {"a a": 0, "aa a": 1}) == ["aa", "aaa"]
 
 
 def test_one_long_word_is_not_quadratic(tokenizer):

@@ -4,8 +4,7 @@ import itertools
 
 import pytest
 
-from hipfire_cli.text.tool_calls import CallStream, ToolCall
-from hipfire_cli.text.tool_values import typed
+from hipfire_cli.text.tool_calls import ToolCall, ToolCallParser, typed
 
 SCHEMAS = {"f": {"properties": {"a": {"type": "string"}, "b": {"type": "number"}}}}
 
@@ -22,7 +21,7 @@ def read(text):
     """Also checks that it is the same however the text is cut."""
     outcomes = []
     for step in (len(text), 1, 2, 5, 13):
-        stream = CallStream(SCHEMAS)
+        stream = ToolCallParser(SCHEMAS)
         parts = [part for at in range(0, len(text), step) for part in stream.push(text[at : at + step])]
         groups = itertools.groupby(parts + stream.finish(), type)
         outcomes.append([x for kind, run in groups for x in (["".join(run)] if kind is str else run)])
@@ -86,7 +85,7 @@ def test_a_sound_call_after_a_malformed_one_is_found():
 
 
 def test_text_is_given_as_soon_as_it_is_certain():
-    stream = CallStream(SCHEMAS)
+    stream = ToolCallParser(SCHEMAS)
     assert [stream.push(text) for text in ("a <to", "p> ", xml(""))] == [
         ["a"],
         [" <top>"],

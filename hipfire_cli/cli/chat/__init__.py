@@ -5,22 +5,21 @@ from typing import Annotated
 from typer import Exit, Option
 
 from hipfire_cli.cli import flags
-from hipfire_cli.cli.flag_groups import Loading, Replying
-from hipfire_cli.cli.flags import OUTPUT, PROMPT
+from hipfire_cli.cli.flags import OUTPUT, PROMPT, ModelFlags, ReplyFlags
 from hipfire_cli.settings import Settings
 
 
 def chat(
     *,
-    loading: Loading,
-    replying: Replying,
+    loading: ModelFlags,
+    replying: ReplyFlags,
     no_history: Annotated[
         bool, Option("--no-history", help="Do not read or save what is typed.", rich_help_panel=PROMPT)
     ] = False,
     plain: Annotated[
         bool, Option("--plain", help="Show replies as written, not as Markdown.", rich_help_panel=OUTPUT)
     ] = False,
-    quiet: flags.Quiet = False,
+    quiet: flags.QuietFlag = False,
     as_json: Annotated[
         bool, Option("--json", help="Print a line of JSON for each reply.", rich_help_panel=OUTPUT)
     ] = False,

@@ -1,29 +1,67 @@
-"""Reading entries from a person: line editing, history and pasted text."""
+"""The chat's line editor: key bindings, tab completion, pasted text, and recall of earlier input."""
 
+import json
+import os
 import sys
 import termios
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.filters import is_searching
-from prompt_toolkit.history import InMemoryHistory
+from prompt_toolkit.history import History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
-from hipfire_cli.cli.chat.commands import COMMANDS, SETTINGS
-from hipfire_cli.cli.chat.history import PrivateHistory
 from hipfire_cli.cli.chat.screen import Screen
+
+_HISTORY_VERSION = 1
+_RECALLED = 1000
 
 _INPUT_MODES, _LOCAL_MODES = 0, 3
 
 
-def typed_entries(history_folder: Path | None, screen: Screen) -> Generator[str, None, None]:
-    """Ends at Ctrl-D."""
+class InputHistory(History):
+    """What was typed in earlier chats: a JSON Lines file that only its owner can read.
+
+    Entries are only appended, in one write each, so several chats can share the file.
+    """
+
+    def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
+        super().__init__()
+        self._path = folder / "chat-history.jsonl"
+        self._warn: Callable[[str], None] | None = warn
+
+    def load_history_strings(self) -> Iterator[str]:
+        """Newest first. A line that is damaged, or of another version, is passed over."""
+        with suppress(OSError), self._path.open("rb") as file:
+            for line in reversed(deque(file, _RECALLED)):
+                with suppress(ValueError, RecursionError):
+                    match json.loads(line):
+                        case {"version": version, "text": str(text)} if version == _HISTORY_VERSION:
+                            yield text
+
+    def store_string(self, string: str) -> None:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with open(self._path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                # The break comes first, so that an entry cut short by a full disk spoils no other.
+                file.write(b"\n" + json.dumps({"version": _HISTORY_VERSION, "text": string}).encode())
+        except OSError as error:
+            if self._warn:
+                self._warn(f"What you type is not being saved: {self._path}: {error.strerror}.")
+            self._warn = None
+
+
+def typed_entries(
+    history_folder: Path | None, screen: Screen, completions: Callable[[str], list[str]]
+) -> Generator[str, None, None]:
+    """Each entry that the user types, until Ctrl-D. `completions` gives Tab's offers for the text so far."""
     warnings: list[str] = []  # They wait until the editor has let go of the screen.
     output = create_output(sys.stdout if sys.stdout.isatty() else sys.stderr)
     editor: PromptSession[str] = PromptSession(
@@ -31,14 +69,14 @@ def typed_entries(history_folder: Path | None, screen: Screen) -> Generator[str,
         multiline=True,
         prompt_continuation="  ",
         key_bindings=_key_bindings(),
-        history=PrivateHistory(history_folder, warnings.append) if history_folder else InMemoryHistory(),
+        history=InputHistory(history_folder, warnings.append) if history_folder else InMemoryHistory(),
         input_processors=[TabsProcessor(char1=" ", char2=" ")],
-        completer=WordCompleter(lambda: _completions(editor.default_buffer.text), sentence=True),
+        completer=WordCompleter(lambda: completions(editor.default_buffer.text), sentence=True),
         complete_style=CompleteStyle.READLINE_LIKE,
         enable_suspend=True,
         output=output,
     )
-    with _keys_held():
+    with _type_ahead_kept():
         while True:
             output.write("\n")
             output.flush()
@@ -61,10 +99,6 @@ def typed_entries(history_folder: Path | None, screen: Screen) -> Generator[str,
                 output.flush()
 
 
-def _completions(typed: str) -> list[str]:
-    return [f"/set {name}" for name in SETTINGS] if typed.startswith("/set ") else list(COMMANDS)
-
-
 def _key_bindings() -> KeyBindings:
     keys = KeyBindings()
 
@@ -81,7 +115,7 @@ def _key_bindings() -> KeyBindings:
 
 
 @contextmanager
-def _keys_held() -> Iterator[None]:
+def _type_ahead_kept() -> Iterator[None]:
     """Keys pressed during a reply wait for the editor as they are, and are not echoed into the reply."""
     before, held = termios.tcgetattr(sys.stdin), termios.tcgetattr(sys.stdin)
     held[_INPUT_MODES] &= ~termios.ICRNL

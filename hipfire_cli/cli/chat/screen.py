@@ -9,7 +9,7 @@ from rich.table import Column, Table
 
 from hipfire_cli.cli.chat.live_markdown import LiveMarkdown
 from hipfire_cli.cli.terminal import Terminal, console
-from hipfire_cli.text.terminal import neutralise
+from hipfire_cli.text.control_characters import neutralise
 
 
 class Stopped(Exception):
@@ -17,7 +17,7 @@ class Stopped(Exception):
 
 
 class Screen(Terminal):
-    """Where stdout can be redrawn, replies are Markdown. Anywhere else they appear as `run`'s do."""
+    """A chat's terminal. Where stdout can be redrawn, replies are Markdown; elsewhere they are as `run`'s."""
 
     def __init__(self, *, quiet: bool, markdown: bool) -> None:
         super().__init__(quiet=quiet)
@@ -74,7 +74,7 @@ class Screen(Terminal):
 
     @contextmanager
     def replying(self) -> Iterator[None]:
-        """Ctrl-C waits for `check_stop`, where no pass or redraw is half done. A second does not wait."""
+        """Defer Ctrl-C until `check_stop`, where no pass or redraw is half done. A second does not wait."""
 
         def on_interrupt(*_: object) -> None:
             self.check_stop()

@@ -1,47 +1,65 @@
-"""The chat's loop: read an entry, then obey it or answer it."""
+"""The chat's read-eval-print loop, and its slash commands."""
 
-from collections.abc import Iterable
+import json
+import os
+import re
+from collections.abc import Callable, Iterable
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
-from hipfire_cli.cli.chat import commands
 from hipfire_cli.cli.chat.screen import Screen, Stopped
 from hipfire_cli.cli.prompt_input import open_input
 from hipfire_cli.cli.terminal import print_json
-from hipfire_cli.engine import Result
+from hipfire_cli.engine import Options, Result
 from hipfire_cli.engine.conversation import Conversation, Turn
+from hipfire_cli.engine.overrides import NAMES, option_name, override
 from hipfire_cli.errors import ContextError, ModelError, UsageError
 from hipfire_cli.text.prompt_file import check_decoded, decode_lines
+
+_SETTINGS = tuple(name for name in NAMES if name != "raw")
+
+_COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.DOTALL)  # so that /etc/hosts is a message
+_ALIASES = {"/?": "/help", "/quit": "/exit", "/bye": "/exit"}
+_SWITCH_WORDS = {"on": True, "off": False}
+_KEYS = {
+    "Alt-Enter, Ctrl-J": "Start a new line",
+    "Up, Ctrl-R": "Recall or search what you typed",
+    "Ctrl-C": "Stop the reply, or clear the line",
+    "Ctrl-D": "Leave",
+}
 
 
 @dataclass
 class Session:
+    """One chat: each entry is a slash command to run or a message to answer."""
+
     conversation: Conversation
     screen: Screen
     as_json: bool
 
     def run(self, history_folder: Path | None) -> int:
-        """The exit status. A script learns of the first entry that failed; a person has seen it."""
+        """Chat until the input ends. The exit status is a script's first failure, and 0 for a person."""
         if not self.screen.interactive:
-            return self._follow(line.rstrip("\n") for line in decode_lines(open_input(Path("-"))))
+            return self._handle(line.rstrip("\n") for line in decode_lines(open_input(Path("-"))))
         from hipfire_cli.cli.chat.editor import typed_entries
 
         self.screen.inform("/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.")
-        with closing(typed_entries(history_folder, self.screen)) as entries:
-            self._follow(entries)
+        with closing(typed_entries(history_folder, self.screen, _completions)) as entries:
+            self._handle(entries)
         return 0
 
-    def _follow(self, entries: Iterable[str]) -> int:
+    def _handle(self, entries: Iterable[str]) -> int:
         status = 0
         for entry in filter(str.strip, entries):
             try:
                 check_decoded(entry)
-                if commands.is_command(entry):
-                    commands.obey(self, entry)
+                if _COMMAND.fullmatch(entry):
+                    _run_command(self, entry)
                 else:
                     self.answer(entry)
-            except commands.Leave:
+            except _Exit:
                 break
             except (UsageError, ModelError) as error:
                 kept = isinstance(error, ContextError) and self.screen.interactive
@@ -89,3 +107,112 @@ class Session:
             f"prompt {result.prompt_tokens}, {result.cached_tokens} cached | "
             f"context {(result.prompt_tokens + count) / context:.0%} full"
         )
+
+
+class _Exit(Exception):
+    """The user is done."""
+
+
+class _SlashCommand(NamedTuple):
+    action: Callable[[Session, str], None]
+    arguments: str
+    help: str
+
+
+def _completions(typed: str) -> list[str]:
+    return [f"/set {name}" for name in _SETTINGS] if typed.startswith("/set ") else list(_COMMANDS)
+
+
+def _run_command(session: Session, entry: str) -> None:
+    name, *rest = entry.strip().split(maxsplit=1)
+    command = _COMMANDS.get(_ALIASES.get(name, name))
+    if command is None:
+        raise UsageError(f"{name} is not a command; see /help. To send it as a message, start with a space.")
+    if rest and not command.arguments:
+        raise UsageError(f"{name} takes nothing after it.")
+    command.action(session, "".join(rest))
+
+
+def _help(session: Session, _: str) -> None:
+    usages = {f"{name} {command.arguments}": command.help for name, command in _COMMANDS.items()}
+    session.screen.table(usages | _KEYS)
+
+
+def _clear(session: Session, _: str) -> None:
+    session.conversation.keep(0)
+    session.screen.inform("The conversation starts afresh.")
+
+
+def _last_question(session: Session) -> str:
+    if not session.conversation.turns:
+        raise UsageError("There is no exchange yet.")
+    return session.conversation.turns[-1].question
+
+
+def _retry(session: Session, _: str) -> None:
+    session.answer(_last_question(session), replace_last=True)
+
+
+def _undo(session: Session, _: str) -> None:
+    question = _last_question(session)
+    session.conversation.keep(len(session.conversation.turns) - 1)
+    session.screen.inform(f"Took back {question!r:.60} and its reply.")
+
+
+def _set(session: Session, text: str) -> None:
+    conversation, names = session.conversation, _SETTINGS
+    options = conversation.options
+    if text:
+        spelling, *value = text.split(maxsplit=1)
+        name = option_name(spelling.lstrip("-").replace("-", "_"))
+        if name not in _SETTINGS:
+            raise UsageError(f"A conversation cannot use {name}.")
+        options, names = replace(options, **{name: getattr(Options(), name)}), (name,)
+        if value:
+            options = override(options, {name: _value(name, value[0])})
+    filled = conversation.configure(options)
+    session.screen.table({name: _spelt(getattr(filled, name)) for name in names})
+
+
+def _value(name: str, text: str) -> object:
+    """What `/set` was given: JSON, or else bare text."""
+    if name == "system" or (name == "stop" and not text.startswith(('"', "["))):
+        return text
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text if name == "spec" else _SWITCH_WORDS.get(text, text)
+
+
+def _spelt(value: object) -> str:
+    return "default" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _save(session: Session, name: str) -> None:
+    if not name:
+        raise UsageError("/save needs a file name, as in /save chat.md")
+    sections = [("System", session.conversation.options.system)]
+    for turn in session.conversation.turns:
+        sections += [("User", turn.question), ("Reasoning", turn.reasoning), ("Assistant", turn.answer)]
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path.expanduser raises on an unknown user
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write("\n".join(f"## {title}\n\n{text}\n" for title, text in sections if text))
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}. Save under another name.") from None
+    session.screen.inform(f"Saved to {path}")
+
+
+def _exit(session: Session, _: str) -> None:
+    raise _Exit
+
+
+_COMMANDS = {
+    "/clear": _SlashCommand(_clear, "", "Start a new conversation"),
+    "/retry": _SlashCommand(_retry, "", "Answer the last message again"),
+    "/undo": _SlashCommand(_undo, "", "Take back the last exchange"),
+    "/set": _SlashCommand(_set, "[NAME [VALUE]]", "Show, reset or change settings, as in /set think off"),
+    "/save": _SlashCommand(_save, "FILE", "Write the conversation as Markdown"),
+    "/help": _SlashCommand(_help, "", "Show this"),
+    "/exit": _SlashCommand(_exit, "", "Leave"),
+}

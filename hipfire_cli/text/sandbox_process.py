@@ -1,4 +1,4 @@
-"""The process in which `sandbox.py` has a template rendered: a line of JSON in, a line of JSON out.
+"""The sandbox's subprocess, which renders templates: a line of JSON in, a line of JSON out.
 
 It runs as a script, and imports nothing of hipfire's, so that it starts quickly.
 """

@@ -1,4 +1,4 @@
-"""Make model text safe to write to a terminal."""
+"""Replace the control characters in untrusted text, so that it is safe to write to a terminal."""
 
 _CONTROL_PICTURES = 0x2400
 _REPLACEMENTS: dict[int, str] = {

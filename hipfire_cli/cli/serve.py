@@ -53,8 +53,7 @@ def serve(
         raise UsageError("--api-key is empty. Give a key, or leave the flag out.")
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise HipfireError("Serving needs FastAPI and uvicorn: pip install 'hipfire-cli[serve]'")
-    from hipfire_cli.server.config import Config
-    from hipfire_cli.server.listener import listening
+    from hipfire_cli.server.app import Config, listening
 
     with Terminal(quiet=quiet) as terminal:
         settings = Settings.from_environment(note=terminal.warn)

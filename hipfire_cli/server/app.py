@@ -1,33 +1,109 @@
-"""The routes."""
+"""The HTTP server: its settings, its socket and its routes.
+
+HTTP is spoken on a thread of its own, so that the model stays with the caller's thread.
+"""
 
 import asyncio
+import errno
+import ipaddress
+import os
+import socket
+import threading
 import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 
+import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
+from hipfire_cli.engine import Options
+from hipfire_cli.errors import HipfireError, UsageError
 from hipfire_cli.server import guards
-from hipfire_cli.server.config import Config
-from hipfire_cli.server.errors import CLIENT_LEFT, ApiError
-from hipfire_cli.server.exchange import Exchange, JsonResponse
-from hipfire_cli.server.orders import Order, order_of
-from hipfire_cli.server.replies import Json
+from hipfire_cli.server.api_error import CLIENT_LEFT, ApiError
+from hipfire_cli.server.preparation import PreparedRequest, prepare_request
+from hipfire_cli.server.responses import CompletionResponse, Json, JsonResponse
 from hipfire_cli.server.worker import Worker
+
+_GRACE_S = 2
 
 _ROUTES = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
 _MOST_NOTES = 32
 
 
-def create_app(worker: Worker, config: Config, *, loopback: bool) -> FastAPI:
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """The flags of `hipfire serve`. `log` is given a line for each request, and `note` each warning."""
+
+    host: str
+    port: int
+    api_key: str | None = field(repr=False)
+    origins: Sequence[str]
+    queue: int
+    body_bytes: int
+    defaults: Options
+    log: Callable[[str], None]
+    note: Callable[[str], None]
+    keep_alive_s: float = 5.0
+
+
+@contextmanager
+def listening(config: Config) -> Iterator[tuple[str, Worker]]:
+    """Listen, and yield the URL and the worker. Requests get 503 until the caller starts that."""
+    with _bind(config.host, config.port) as listener:
+        address, port, *_ = listener.getsockname()
+        loopback = ipaddress.ip_address(address).is_loopback
+        if not (loopback or config.api_key):
+            config.note("Anyone who can reach this machine can use the server. --api-key prevents that.")
+        worker = Worker(config.queue, config.log)
+        server = uvicorn.Server(
+            uvicorn.Config(
+                _create_app(worker, config, loopback=loopback),
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                log_level="error",
+            )
+        )
+        thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+        thread.start()
+        try:
+            yield f"http://{f'[{address}]' if ':' in address else address}:{port}", worker
+        finally:
+            worker.stop()
+            server.should_exit = True
+            thread.join(_GRACE_S)  # A client that has stalled is not waited for.
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        # Of a name's addresses IPv4 goes first, since every client tries that.
+        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+    except (socket.gaierror, UnicodeError):
+        raise UsageError(f"--host {host!r} is not an address or a known name.") from None
+    try:
+        listener = socket.create_server(address, family=family)
+    except OSError as error:
+        remedy = "Check --host." if error.errno == errno.EADDRNOTAVAIL else "Choose another with --port."
+        reason = os.strerror(error.errno or 0).lower()
+        raise HipfireError(f"Cannot listen on {host}, port {port}: {reason}. {remedy}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+    return listener
+
+
+def _create_app(worker: Worker, config: Config, *, loopback: bool) -> FastAPI:
     async def check_source(request: Request) -> None:
-        guards.check_source(request, config, loopback=loopback)
+        guards.check_origin(request, config.origins)
+        if loopback and not config.api_key:
+            guards.check_host(request, config.host)
 
     async def refuse(request: Request, error: Exception) -> Response:
         refusal = _api_error(request, error)
-        if refusal.status < CLIENT_LEFT:  # The worker reports what befalls a job.
+        if refusal.status < CLIENT_LEFT:  # The worker reports how a queued request ends.
             config.log(f"{refusal.status} | {refusal}")
         return JsonResponse(refusal.body, refusal.status, refusal.headers)
 
@@ -55,19 +131,19 @@ def _version_1(worker: Worker, config: Config) -> APIRouter:
     async def check_key(request: Request) -> None:
         guards.check_key(request, config.api_key)
 
-    async def prepare(data: bytes, chat: bool) -> Order:
-        order = await asyncio.wrap_future(
-            preparer.submit(lambda: order_of(worker.runtime, data, config.defaults, chat=chat))
+    async def prepare(data: bytes, chat: bool) -> PreparedRequest:
+        prepared = await asyncio.wrap_future(
+            preparer.submit(lambda: prepare_request(worker.runtime, data, config.defaults, chat=chat))
         )
-        for name in (f"{name!r:.60}" for name in order.ignored):
+        for name in (f"{name!r:.60}" for name in prepared.ignored):
             if name not in noted and len(noted) < _MOST_NOTES:
                 noted.add(name)
                 config.note(f"A request has the unknown parameter {name}, which is ignored.")
-        return order
+        return prepared
 
     async def complete(request: Request, *, chat: bool) -> Response:
         data = await guards.read_body(request, config.body_bytes)
-        return Exchange(worker, partial(prepare, data, chat), config.keep_alive_s)
+        return CompletionResponse(worker, partial(prepare, data, chat), config.keep_alive_s)
 
     def description() -> Json:
         runtime = worker.runtime

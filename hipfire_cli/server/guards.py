@@ -1,26 +1,30 @@
-"""Who may use the server, and how much they may send."""
+"""Access control for the server: checks of a request's origin, host name, API key and size."""
 
 import hmac
 import ipaddress
 import re
+from collections.abc import Sequence
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from hipfire_cli.server.config import Config
-from hipfire_cli.server.errors import ApiError, client_left
+from hipfire_cli.server.api_error import ApiError, client_left
 
 _LOCAL_NAMES = re.compile(r"(.+\.)?localhost|host\.(docker|containers)\.internal|")
 
 
-def check_source(request: Request, config: Config, *, loopback: bool) -> None:
-    """Any web page can make a browser send to loopback, and can point a name of its own there."""
+def check_origin(request: Request, origins: Sequence[str]) -> None:
+    """Against cross-site requests: any web page can make a browser send to loopback."""
     origin = request.headers.get("origin")
-    if origin is not None and not {origin, "*"} & set(config.origins):
+    if origin is not None and not {origin, "*"} & set(origins):
         message = f"Requests from web pages are refused. --allow-origin {origin:.100} admits this one."
         raise ApiError(403, "origin_not_allowed", message)
+
+
+def check_host(request: Request, own_name: str) -> None:
+    """Against DNS rebinding: a web page can point a name of its own at loopback."""
     host = re.sub(r":\d+$", "", request.headers.get("host", "")).strip("[]").lower()
-    if loopback and not config.api_key and not (host == config.host.lower() or _is_local(host)):
+    if not (host == own_name.lower() or _is_local(host)):
         message = (
             f"The host name {host:.100} is refused. Use the server's address, or start it with --api-key."
         )
@@ -28,7 +32,7 @@ def check_source(request: Request, config: Config, *, loopback: bool) -> None:
 
 
 def _is_local(host: str) -> bool:
-    """An address cannot be pointed anywhere else."""
+    """Whether no outsider controls what `host` means. An IP address cannot be pointed elsewhere."""
     try:
         ipaddress.ip_address(host)
     except ValueError:
@@ -45,7 +49,7 @@ def check_key(request: Request, key: str | None) -> None:
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    """A chunked body declares no length, so it is counted as it comes."""
+    """The body, if it is within `limit`. A chunked one declares no length, so it is counted as it comes."""
     too_large = ApiError(413, "body_too_large", f"The body is over {limit:,} bytes. --max-body raises that.")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large

@@ -1,4 +1,4 @@
-"""The queue between the HTTP thread and the one thread that runs the model."""
+"""The request queue, and the worker that runs its requests on the model's thread."""
 
 import threading
 import traceback
@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from hipfire_cli.engine import Engine, Generation, Options, Piece, Result
 from hipfire_cli.engine.runtime import Request, Runtime
 from hipfire_cli.errors import DeviceError, HipfireError
-from hipfire_cli.server.errors import ApiError
+from hipfire_cli.server.api_error import ApiError
 
 Event = Piece | Result | ApiError
 
@@ -18,8 +18,8 @@ _SIGNAL_CHECK_S = 1.0  # A signal that reached another thread does not end a wai
 
 
 @dataclass(eq=False)
-class Job:
-    """`emit` is called on the worker's thread with each piece, and last with a result or an error."""
+class QueuedRequest:
+    """A request whose `emit` gets each piece, then a result or an error, on the worker's thread."""
 
     request: Request
     emit: Callable[[Event], None]
@@ -31,14 +31,14 @@ class _Cancelled(Exception):
 
 
 class Worker:
-    """Requests run in the order of their arrival. `most_waiting` do so besides the one that is running."""
+    """Runs requests one at a time, in order of arrival. Up to `most_waiting` may wait meanwhile."""
 
     def __init__(self, most_waiting: int, log: Callable[[str], None]) -> None:
         self._most_waiting, self._log = most_waiting, log
         self._runtime: Runtime | None = None
         self._admitted = 0
-        self._waiting: deque[Job] = deque()
-        self._running: Job | None = None
+        self._waiting: deque[QueuedRequest] = deque()
+        self._running: QueuedRequest | None = None
         self._stopped = False
         self._changed = threading.Condition()
 
@@ -52,8 +52,8 @@ class Worker:
         return self._runtime
 
     @contextmanager
-    def place(self) -> Iterator[None]:
-        """A request holds one from before it is parsed until it is answered. For the HTTP thread alone."""
+    def admitted(self) -> Iterator[None]:
+        """Hold a slot in the queue, from before parsing until the answer. For the HTTP thread alone."""
         if self._admitted > self._most_waiting:
             message = f"The queue of {self._most_waiting} requests is full. Try again, or raise --queue."
             raise ApiError(429, "queue_full", message)
@@ -64,45 +64,45 @@ class Worker:
             self._admitted -= 1
 
     @contextmanager
-    def queued(self, job: Job) -> Iterator[None]:
-        """Leaving the block cancels whatever is left of the job."""
+    def queued(self, queued: QueuedRequest) -> Iterator[None]:
+        """Add a request to the queue. Leaving the block cancels whatever is left of it."""
         with self._changed:
             if self._stopped:
                 raise _shutting_down()
-            self._waiting.append(job)
+            self._waiting.append(queued)
             self._changed.notify()
         try:
             yield
         finally:
             with self._changed:
-                job.cancelled = True
-                if job in self._waiting:
-                    self._waiting.remove(job)
+                queued.cancelled = True
+                if queued in self._waiting:
+                    self._waiting.remove(queued)
 
     def start(self, engine: Engine) -> None:
         """From now on requests are admitted."""
         engine.generate(".", Options(raw=True, max_tokens=1, reuse_prefix=True)).result()  # Warms up.
         runtime = engine._runtime
-        runtime.reporter = replace(runtime.reporter, progress=self._check_wanted)
+        runtime.reporter = replace(runtime.reporter, progress=self._check_cancelled)
         self._runtime = runtime
 
     def run(self) -> None:
-        """Until `stop`, an interrupt, or a failure of the device, from which there is no way back."""
+        """Serve until `stop`, an interrupt, or a failure of the device, which cannot be recovered from."""
         runtime = self.runtime
-        while job := self._next():
-            self._answer(runtime, job)
+        while queued := self._next():
+            self._answer(runtime, queued)
 
     def stop(self) -> None:
         with self._changed:
             self._stopped = True
-            for job in filter(None, [self._running, *self._waiting]):
-                job.cancelled = True
-                job.emit(_shutting_down())
+            for queued in filter(None, [self._running, *self._waiting]):
+                queued.cancelled = True
+                queued.emit(_shutting_down())
             self._running = None
             self._waiting.clear()
             self._changed.notify()
 
-    def _next(self) -> Job | None:
+    def _next(self) -> QueuedRequest | None:
         with self._changed:
             self._running = None
             while not (self._waiting or self._stopped):
@@ -110,28 +110,28 @@ class Worker:
             self._running = None if self._stopped else self._waiting.popleft()
             return self._running
 
-    def _check_wanted(self, *_: object) -> None:
-        """After each chunk of a prompt and each window of a reply."""
+    def _check_cancelled(self, *_: object) -> None:
+        """Called after each chunk of a prompt and each window of a reply."""
         if not self._running or self._running.cancelled:
             raise _Cancelled
 
-    def _answer(self, runtime: Runtime, job: Job) -> None:
+    def _answer(self, runtime: Runtime, queued: QueuedRequest) -> None:
         try:
-            generation = Generation(runtime, job.request, self._check_wanted)
+            generation = Generation(runtime, queued.request, self._check_cancelled)
             for piece in generation:
-                job.emit(piece)
+                queued.emit(piece)
             result = generation.result()
         except _Cancelled:
-            self._log(f"cancelled | prompt {len(job.request.ids)}")
+            self._log(f"cancelled | prompt {len(queued.request.ids)}")
         except Exception as error:
             known = isinstance(error, HipfireError)
             message = str(error) if known else f"{error!r}. This is a bug in hipfire."
-            job.emit(ApiError(500, getattr(error, "code", "internal_error"), message))
+            queued.emit(ApiError(500, getattr(error, "code", "internal_error"), message))
             if isinstance(error, DeviceError):
                 raise
             self._log(f"failed | {traceback.format_exc() if runtime.settings.debug else message}")
         else:
-            job.emit(result)
+            queued.emit(result)
             self._log(_statistics(result))
 
 

@@ -189,3 +189,20 @@ def test_other_routes_say_which_there_are(client, served):
     with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
         client.embeddings.create(model="", input="a")
     assert served.ask(CHAT)[0] == 405
+
+
+@pytest.mark.parametrize(
+    ("sent", "param", "complaint"),
+    [
+        ({"stream_options": {"include_usage": 1}}, "stream_options.include_usage", "must be true or false"),
+        ({"reasoning": {"effort": 1}}, "reasoning.effort", "must be a string"),
+        ({"thinking": {"budget_tokens": 9}}, "thinking.budget_tokens", "is not supported"),
+        ({"repeat_last_n": -5}, "repeat_last_n", "must be a whole number"),
+        ({"tools": [{"function": {"name": "a"}}, []]}, "tools[1]", "must be an object"),
+        ({"tool_choice": {"function": {"name": "a b"}}}, "tool_choice.function.name", "must be a name"),
+        ({"messages": [*user("a"), {"role": "robot", "content": ""}]}, "messages[1].role", "must be one of"),
+    ],
+)
+def test_a_fault_is_named_by_its_path_as_it_was_spelt(served, sent, param, complaint):
+    error = served.ask(CHAT, BODY | sent)[1]["error"]
+    assert error["param"] == param and error["message"].startswith(f"{param} {complaint}")

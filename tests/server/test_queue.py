@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from hipfire_cli.errors import DeviceError, ModelError
-from hipfire_cli.server.worker import Job, Worker
+from hipfire_cli.server.worker import QueuedRequest, Worker
 from tests.support.engines import CLOSE, GREEDY, answer
 from tests.support.servers import CHAT, PATIENCE_S, openai, serving, user, wait_until
 
@@ -135,6 +135,9 @@ def test_a_device_failure_is_reported_and_ends_the_worker(open_engine, monkeypat
     monkeypatch.setattr(runtime, "reporter", runtime.reporter)  # The worker replaces it.
     worker.start(open_engine())
     monkeypatch.setattr(runtime.model, "_run", fail)
-    with worker.queued(Job(runtime.request("a", GREEDY), events.append)), pytest.raises(DeviceError):
+    with (
+        worker.queued(QueuedRequest(runtime.request("a", GREEDY), events.append)),
+        pytest.raises(DeviceError),
+    ):
         worker.run()
     assert [(event.status, event.code) for event in events] == [(500, "device_error")]

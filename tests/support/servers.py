@@ -10,13 +10,12 @@ from dataclasses import dataclass, field
 import pytest
 
 from hipfire_cli.engine import Options
-from hipfire_cli.server.config import Config
 
 openai = pytest.importorskip("openai")
 pytest.importorskip("fastapi")
 pytest.importorskip("uvicorn")
 
-from hipfire_cli.server.listener import listening  # noqa: E402
+from hipfire_cli.server.app import Config, listening  # noqa: E402
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 PATIENCE_S = 60

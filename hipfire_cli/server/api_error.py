@@ -1,4 +1,4 @@
-"""Failures, in the shape that OpenAI's clients expect."""
+"""HTTP errors, in the shape that OpenAI's clients expect."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ CLIENT_LEFT = 499  # nginx's status for a request that nobody waits for any more
 
 
 class ApiError(Exception):
-    """`param` names the field of the request that is at fault."""
+    """An error response. `param` names the field of the request that is at fault."""
 
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -27,12 +27,3 @@ class ApiError(Exception):
 
 def client_left() -> ApiError:
     return ApiError(CLIENT_LEFT, "client_left", "The client closed its connection.")
-
-
-def invalid(param: str, complaint: str) -> ApiError:
-    return ApiError(400, "invalid_value", f"{param} {complaint}.", param)
-
-
-def unsupported(param: str, remedy: str = "Leave it out.") -> ApiError:
-    message = f"{param} is not supported, and ignoring it would change the result. {remedy}"
-    return ApiError(400, "unsupported_parameter", message, param)

@@ -1,0 +1,120 @@
+"""From a request's body to a tokenised prompt. Whatever can be refused is refused here, before the queue."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+from hipfire_cli.engine.options import Options
+from hipfire_cli.engine.runtime import Request, Runtime
+from hipfire_cli.errors import ContextError, HipfireError, UsageError
+from hipfire_cli.server.api_error import ApiError
+from hipfire_cli.server.schemas import ChatBody, TextBody
+from hipfire_cli.text.messages import Message
+from hipfire_cli.text.reply import CLOSE_REASONING, opens_reasoning
+from hipfire_cli.text.tool_calls import CLOSE_CALL
+from hipfire_cli.text.tool_prompts import Tool, call_opening
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# OpenAI has more levels than Flash-Next's template takes.
+_NEAREST_EFFORT = {"minimal": "low", "high": "xhigh", "max": "xhigh"}
+
+
+@dataclass(frozen=True)
+class PreparedRequest:
+    """The engine's request, and how to answer it."""
+
+    request: Request
+    chat: bool
+    opening: str  # the start of the answer, where the prompt holds that
+    schemas: dict[str, object]  # of each tool's parameters; with none, no calls are looked for
+    stream: bool
+    stream_usage: bool
+    ignored: list[str]  # the unknown parameters
+
+
+def prepare_request(runtime: Runtime, data: bytes, defaults: Options, *, chat: bool) -> PreparedRequest:
+    try:
+        body, ignored = (ChatBody if chat else TextBody).parse(data, runtime.tokenizer.size)
+        if isinstance(body, ChatBody):
+            tools: Sequence[Tool] = [] if body.tool_choice == "none" else body.tools
+            request, opening = _chat_request(runtime, body, tools, body.options(defaults))
+        else:
+            tools, opening, request = [], "", _text_request(runtime, body.prompt, body.options(defaults))
+    except ContextError as error:
+        # Agents look for these words, to know that they should shorten the conversation.
+        message = f"This model's maximum context length is {runtime.model.context} tokens. {error}"
+        raise ApiError(400, error.code, message, "messages" if chat else "prompt") from None
+    except HipfireError as error:
+        raise ApiError(400, error.code, str(error)) from None
+    except RecursionError:
+        raise ApiError(400, "invalid_json", "The body is nested too deeply.") from None
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+    return PreparedRequest(request, chat, opening, schemas, body.stream, bool(body.include_usage), ignored)
+
+
+def _text_request(runtime: Runtime, prompt: str | list[int], options: Options) -> Request:
+    options = replace(options, raw=True, system=None, think=None, reasoning_effort=None)
+    if isinstance(prompt, str):
+        return runtime.prepare(_without_surrogates(prompt), options)
+    return runtime.prepare(runtime.tokenizer.decode(prompt), options, prompt)
+
+
+def _chat_request(
+    runtime: Runtime, body: ChatBody, tools: Sequence[Tool], options: Options
+) -> tuple[Request, str]:
+    """The request, and the opening of a forced tool call, with which its prompt ends."""
+    named = None if isinstance(body.tool_choice, str) else body.tool_choice.name
+    forced, opening = named or body.tool_choice == "required", ""
+    if forced:  # The call is begun for the model, which leaves no place for reasoning before it.
+        options = replace(options, think=False)
+    if named or not body.parallel_tool_calls:
+        options = replace(options, stop=(*options.stop, CLOSE_CALL))
+    text = _rendered(runtime, _template_messages(body.messages), options, tools, body.chat_template_kwargs)
+    if forced:
+        text += f"\n{CLOSE_REASONING}\n\n" if opens_reasoning(text) else ""
+        name = tools[0]["function"]["name"] if len(tools) == 1 else named
+        opening = call_opening(name, xml=runtime.template.writes_xml_calls)
+    return runtime.prepare(_without_surrogates(text + opening), options), opening
+
+
+def _template_messages(sent: Sequence[Message]) -> list[Message]:
+    """With the names that templates know. They take one system message, so those at the start are joined."""
+    messages: list[Message] = []
+    for message in sent:
+        reasoning = message.get("reasoning")
+        renamed = {"reasoning_content": reasoning} if isinstance(reasoning, str) else {}
+        role = "system" if message["role"] == "developer" else message["role"]
+        messages.append({**renamed, **message, "role": role})
+    system = [str(message["content"]) for message in takewhile(lambda m: m["role"] == "system", messages)]
+    if len(system) > 1:
+        messages[: len(system)] = [{"role": "system", "content": "\n\n".join(system)}]
+    return messages
+
+
+def _rendered(
+    runtime: Runtime,
+    messages: list[Message],
+    options: Options,
+    tools: Sequence[Tool],
+    variables: Mapping[str, object],
+) -> str:
+    """The prompt. What OpenAI allows and the template refuses is put in the nearest form that it takes."""
+    if messages[0]["role"] == "system":
+        options = replace(options, system=None)
+    effort = options.reasoning_effort
+    nearest = replace(options, reasoning_effort=_NEAREST_EFFORT.get(effort or "", effort))
+    one_system = [
+        {**message, "role": "user"} if index and message["role"] == "system" else message
+        for index, message in enumerate(messages)
+    ]
+    for attempt in (messages, options), (messages, nearest), (one_system, options):
+        with suppress(UsageError):
+            return runtime.render(*attempt, tools, variables)
+    return runtime.render(one_system, nearest, tools, variables)
+
+
+def _without_surrogates(text: str) -> str:
+    """Clients cut strings in mid-emoji, and to refuse the half would end that conversation for good."""
+    return _SURROGATE.sub("\ufffd", text)

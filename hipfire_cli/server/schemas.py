@@ -1,0 +1,293 @@
+"""The bodies of the two completion requests, as pydantic models.
+
+They take OpenAI's parameters, and the spellings of llama.cpp and vLLM. Null is the same as leaving one out.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+
+from hipfire_cli.engine.options import OptionError, Options
+from hipfire_cli.engine.overrides import WHOLE_NUMBERS, as_whole
+from hipfire_cli.errors import UsageError
+from hipfire_cli.server.api_error import ApiError
+from hipfire_cli.text.messages import checked_messages
+
+T = TypeVar("T")
+Object = dict[str, Any]
+
+# Each has the value that asks for nothing, which is allowed. So are empty values.
+_UNSUPPORTED: dict[str, object] = {
+    **dict.fromkeys(("n", "best_of", "typical_p", "tfs_z", "length_penalty"), 1),
+    **dict.fromkeys(
+        (
+            *("logprobs", "top_logprobs", "prompt_logprobs", "n_probs", "logit_bias", "echo", "suffix"),
+            *("functions", "audio", "web_search_options", "lora", "documents", "chat_template"),
+            *("grammar", "json_schema", "structured_outputs", "guided_json", "guided_regex"),
+            *("guided_choice", "guided_grammar", "allowed_token_ids", "bad_words", "stop_token_ids"),
+            *("top_a", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "samplers"),
+            *("min_tokens", "use_beam_search", "no_repeat_ngram_size", "include_stop_str_in_output"),
+            *("truncate_prompt_tokens", "continue_final_message", "thinking_budget"),
+        )
+    ),
+    "response_format": {"type": "text"},
+    "function_call": "none",
+    "modalities": ["text"],
+    "verbosity": "medium",
+    "top_n_sigma": -1,
+    "add_generation_prompt": True,
+}
+_WITHOUT_EFFECT = (
+    *("model", "store", "user", "metadata", "service_tier", "safety_identifier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention"),
+)
+_ROLES = ("developer", "system", "user", "assistant", "tool")
+_NAME = re.compile(r"[^\s<>]+")
+# By pydantic's error type.
+_COMPLAINTS = {
+    "missing": "is required",
+    "bool_type": "must be true or false",
+    "string_type": "must be a string",
+    "dict_type": "must be an object",
+    "list_type": "must be an array",
+}
+
+
+class _UnsupportedError(ValueError):
+    """A value is valid in the API, but hipfire cannot honour it. The message is the remedy."""
+
+
+def _api_error(error: ValidationError) -> ApiError:
+    """The first fault, with its field spelt as in `tools[0].function.name`."""
+    fault = error.errors()[0]
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"])[1:]
+    cause = fault.get("ctx", {}).get("error")
+    if isinstance(cause, _UnsupportedError):
+        return _unsupported_parameter(param, str(cause))
+    complaint = cause or _COMPLAINTS.get(fault["type"], f"is not valid: {fault['msg']}")
+    return ApiError(400, "invalid_value", f"{param} {complaint}.", param)
+
+
+def _unsupported_parameter(param: str, remedy: str) -> ApiError:
+    message = f"{param} is not supported, and ignoring it would change the result. {remedy}"
+    return ApiError(400, "unsupported_parameter", message, param)
+
+
+def _rule(
+    holds: Callable[[Any], object], message: str, error: type[ValueError] = ValueError
+) -> AfterValidator:
+    def check(value: T) -> T:
+        if not holds(value):
+            raise error(message)
+        return value
+
+    return AfterValidator(check)
+
+
+def _shaped_as(model: type[BaseModel]) -> AfterValidator:
+    """Keeps the object as it was sent, since a chat template shows its keys in their order."""
+    return AfterValidator(lambda sent: model.model_validate(sent) and sent)
+
+
+def _nested(*path: str) -> Any:
+    return Field(None, validation_alias=AliasPath(*path))
+
+
+def _spelt(*names: str) -> Any:
+    """Of several that are given, the first wins."""
+    return Field(None, validation_alias=AliasChoices(*names))
+
+
+def _engine_option(value: Any, info: ValidationInfo) -> Any:
+    """Translate other servers' ways to say no limit, no seed and no stop. `Options` knows the ranges."""
+    name = str(info.field_name)
+    if name == "stop":
+        value = [stop for stop in (value if isinstance(value, list) else [value]) if stop != ""]
+    elif name in WHOLE_NUMBERS:
+        value = as_whole(value)
+        if value == -1 and name != "mtp_k":
+            value = {"top_k": 0, "penalty_window": 1 << 31}.get(name)
+        elif name == "seed" and type(value) is int and value < 0:
+            value %= 1 << 64
+    try:
+        Options(**{name: value})
+    except OptionError as error:
+        raise ValueError(error.complaint) from None
+    return value
+
+
+_Option = Annotated[T | None, BeforeValidator(_engine_option)]
+_NoBudget = Annotated[Any, _rule(lambda budget: not budget, "Use reasoning_effort.", _UnsupportedError)]
+_ToolName = Annotated[str, _rule(_NAME.fullmatch, "must be a name, without spaces or angle brackets")]
+# Every piece of a reply is searched for the start of each stop string.
+_FEW_STOPS = _rule(
+    lambda stops: len(stops) <= 64 and all(len(stop) <= 256 for stop in stops),
+    "can have at most 64 strings of 256 characters",
+)
+
+
+class RequestBody(BaseModel, strict=True):
+    """What both endpoints take. Each `_Option` sets the field of `Options` that has its name."""
+
+    stream: bool = False
+    stream_options: Object | None = None
+    include_usage: bool | None = _nested("stream_options", "include_usage")
+
+    stop: Annotated[_Option[list[str]], _FEW_STOPS] = None
+    ignore_eos: _Option[bool] = None
+    fixed_depth: _Option[bool] = None
+    reuse_prefix: _Option[bool] = _spelt("cache_prompt")
+    max_tokens: _Option[int] = _spelt("max_completion_tokens", "max_tokens", "n_predict")
+    temperature: _Option[float] = None
+    top_k: _Option[int] = None
+    top_p: _Option[float] = None
+    min_p: _Option[float] = None
+    seed: _Option[int] = None
+    repeat_penalty: _Option[float] = _spelt("repeat_penalty", "repetition_penalty")
+    presence_penalty: _Option[float] = None
+    frequency_penalty: _Option[float] = None
+    penalty_window: _Option[int] = _spelt("penalty_window", "repeat_last_n")
+    mtp_k: _Option[int] = None
+    spec: _Option[str] = None
+
+    @classmethod
+    def parse(cls, data: bytes, vocabulary_size: int) -> tuple[Self, list[str]]:
+        """The body, and the names in it that are unknown. Raises ApiError."""
+        try:  # Pydantic's own parser refuses half of a surrogate pair, which clients do send.
+            sent = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise ApiError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
+        if not isinstance(sent, dict):
+            raise ApiError(400, "invalid_json", "The body must be a JSON object.")
+        for name, neutral in _UNSUPPORTED.items():
+            if sent.get(name) and sent[name] != neutral:
+                raise _unsupported_parameter(
+                    name, f"Leave it out{f', or send {json.dumps(neutral)}' if neutral else ''}."
+                )
+        known: list[object] = [*_UNSUPPORTED, *_WITHOUT_EFFECT]
+        for name, field in cls.model_fields.items():
+            alias = field.validation_alias
+            known += alias.choices if isinstance(alias, AliasChoices) else [alias or name]
+        try:
+            given = {name: value for name, value in sent.items() if value is not None}
+            body = cls.model_validate(given, context={"vocabulary_size": vocabulary_size})
+        except ValidationError as error:
+            raise _api_error(error) from None
+        return body, sorted(name for name in sent if name not in known)
+
+    def options(self, defaults: Options) -> Options:
+        names = self.model_fields_set & RequestBody.model_fields.keys() & vars(defaults).keys()
+        return replace(defaults, **{name: getattr(self, name) for name in names})
+
+
+class TextBody(RequestBody):
+    """`POST /v1/completions`."""
+
+    prompt: str | list[int]
+
+    @field_validator("prompt", mode="plain")
+    @classmethod
+    def _one_prompt(cls, prompt: Any, info: ValidationInfo) -> Any:
+        if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+            if len(prompt) > 1:
+                raise _UnsupportedError("It can hold one prompt: send a request for each.")
+            prompt = prompt[0]
+        size = (info.context or {})["vocabulary_size"]
+        are_ids = isinstance(prompt, list) and all(type(id_) is int and 0 <= id_ < size for id_ in prompt)
+        if not (are_ids or isinstance(prompt, str)):
+            raise ValueError(f"must be a string, or an array of token ids below {size}")
+        return prompt
+
+
+class _FunctionTool(BaseModel, strict=True):
+    type: Annotated[Any, _rule(lambda kind: kind == "function", "Only function is.", _UnsupportedError)] = (
+        None
+    )
+    function: Object | None = None
+    parameters: Object | None = _nested("function", "parameters")
+    name: _ToolName = Field(validation_alias=AliasPath("function", "name"))
+
+
+class _ChatMessage(BaseModel):
+    role: Annotated[str, _rule(_ROLES.__contains__, f"must be one of {', '.join(_ROLES)}")]
+
+
+class ChatBody(RequestBody):
+    """`POST /v1/chat/completions`. Every server spells thinking differently, and so do their clients."""
+
+    chat_template_kwargs: Object = {}
+    thinking: Object | None = None
+    reasoning: Object | None = None
+    budget_tokens: _NoBudget = _nested("thinking", "budget_tokens")
+    reasoning_tokens: _NoBudget = _nested("reasoning", "max_tokens")
+    reasoning_effort: str | None = None
+    nested_effort: str | None = _nested("reasoning", "effort")
+    template_effort: str | None = _nested("chat_template_kwargs", "reasoning_effort")
+    thinking_type: str | None = _nested("thinking", "type")
+    think: bool | None = None
+    enable_thinking: bool | None = None
+    template_thinking: bool | None = _nested("chat_template_kwargs", "enable_thinking")
+    reasoning_enabled: bool | None = _nested("reasoning", "enabled")
+
+    tools: list[Annotated[Object, _shaped_as(_FunctionTool)]] = []
+    tool_choice: str | _FunctionTool = "auto"
+    parallel_tool_calls: bool = True
+    messages: list[Annotated[Object, _shaped_as(_ChatMessage)]]
+
+    @field_validator("nested_effort", "template_effort", mode="before")
+    @classmethod
+    def _unless_overridden(cls, effort: object, info: ValidationInfo) -> object:
+        return None if info.data.get("reasoning_effort") or info.data.get("nested_effort") else effort
+
+    @field_validator("tool_choice", mode="plain")
+    @classmethod
+    def _among_the_tools(cls, choice: object, info: ValidationInfo) -> object:
+        names = [tool["function"]["name"] for tool in info.data.get("tools", ())]
+        if isinstance(choice, dict):
+            choice = _FunctionTool.model_validate(choice)
+            if choice.name not in names:
+                raise ValueError(f"names {choice.name!r:.80}, which is not among the tools")
+        elif choice not in ("auto", "none", "required"):
+            raise ValueError("must be auto, none, required or a function")
+        elif choice == "required" and not names:
+            raise ValueError("requires a call, but there are no tools")
+        return choice
+
+    @field_validator("parallel_tool_calls", mode="before")
+    @classmethod
+    def _if_it_applies(cls, parallel: object, info: ValidationInfo) -> object:
+        applies = info.data.get("tools") and info.data.get("tool_choice") in ("auto", "required")
+        return parallel if applies else True
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _as_text(cls, messages: object) -> object:
+        try:
+            return checked_messages(messages)
+        except UsageError as error:
+            raise ValueError(f"is not valid: {str(error).rstrip('.')}") from None
+
+    def options(self, defaults: Options) -> Options:
+        effort = self.reasoning_effort or self.nested_effort or self.template_effort
+        switches = [
+            *(self.think, self.enable_thinking, self.template_thinking, self.reasoning_enabled),
+            self.thinking_type != "disabled" if self.thinking_type else None,
+            effort != "none" if effort else None,
+        ]
+        think = next((switch for switch in switches if switch is not None), defaults.think)
+        effort = None if effort == "none" else effort or defaults.reasoning_effort
+        return replace(super().options(defaults), think=think, reasoning_effort=effort)

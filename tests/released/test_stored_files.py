@@ -1,0 +1,62 @@
+"""Files that hipfire 0.1.0 wrote, one for each version of each stored format. Never write them again.
+
+The model is a one-layer `llama` with random weights, converted from `owner/dense` on the mock hub. The
+download is the cache's folder after that model was pulled as `owner/dense-GGUF`.
+"""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from hipfire_cli.cli.chat.editor import InputHistory
+from hipfire_cli.weights.convert import FORMAT_VERSION_KEY
+from hipfire_cli.weights.gguf_file import open_gguf
+from tests.hub.test_list_and_rm import listed, removed
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(autouse=True)
+def _no_requests(hub):
+    yield
+    assert hub.requests == []
+
+
+def test_a_converted_model_generates_without_being_converted_again(hipfire, tmp_path):
+    released, path = HERE / "converted_model_1.gguf", tmp_path / "home/models/owner/dense-Q8_0.gguf"
+    path.parent.mkdir(parents=True)
+    shutil.copyfile(released, path)
+    model = open_gguf(path)
+    assert model.metadata.integer(FORMAT_VERSION_KEY) == 1 and len(model.tensors) == 11
+    assert all(tensor.floats().any() for tensor in model.tensors.values())
+
+    outcome = hipfire("run", "-m", "owner/dense", "-t", 0, "-n", 8, "--ignore-eos", "--json", "abc")
+    assert outcome.json["token_ids"] == [48, 161, 15, 134, 36, 186, 78, 118], "as that release gave"
+    assert "Converting" not in outcome.err and path.read_bytes() == released.read_bytes()
+    assert listed(hipfire)["owner/dense:Q8_0"]["state"] == "ready"
+
+
+def test_a_download_record_lets_its_model_be_listed_and_removed(hipfire):
+    folder, name = Path(constants.HF_HUB_CACHE, "models--owner--dense-GGUF"), "owner/dense-GGUF:Q8_0"
+    shutil.copytree(HERE / "download_record_1", folder, symlinks=True)
+    # Git keeps no modification times, and they are how the record knows its files.
+    assert not listed(hipfire)[name]["removable"]
+    for file, written_ns in json.loads((folder / ".hipfire/downloads-v1.json").read_text()).items():
+        os.utime(folder / file, ns=(written_ns, written_ns), follow_symlinks=False)
+
+    row = listed(hipfire)[name]
+    assert (row["state"], row["removable"], row["bytes"]) == ("ready", True, 67168)
+    assert hipfire("run", "-m", name, "-n", 1, "abc").status == 0
+    assert removed(hipfire, name) == (67168, 0) and not folder.exists()
+
+
+def test_a_chat_history_is_recalled_and_continued(tmp_path):
+    shutil.copyfile(HERE / "chat_history_1.jsonl", tmp_path / "chat-history.jsonl")
+    history = InputHistory(tmp_path, pytest.fail)
+    history.store_string("new")
+    typed = ["Write close: Close the file.", "/set think off", "two lines,\ncafé 🙂", "new"]
+    assert list(history.load_history_strings()) == typed[::-1]

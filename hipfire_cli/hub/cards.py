@@ -28,7 +28,7 @@ _REPOSITORY = re.compile(
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """Either a `file` that ships beside the cards, or a `repository` on huggingface.co."""
 
     file: str | None = None
@@ -52,7 +52,7 @@ class Card:
     name: str
     description: str
     architecture: str
-    source: Source
+    source: ModelSource
     like: str | None = None  # another upload of the same model, whose card fills the gaps in this one
     general_name: str | None = None  # if set, the card fits only files with this `general.name`
     max_tokens: int | None = None
@@ -90,7 +90,7 @@ def file_sampling(metadata: Metadata) -> dict[str, float]:
 
 
 def _card(table: dict[str, Any]) -> Card:
-    source = Source(**table.pop("source"))
+    source = ModelSource(**table.pop("source"))
     row_costs = {target: RowCosts(**fit) for target, fit in table.pop("row_costs", {}).items()}
     return Card(**table, source=source, row_costs=row_costs)
 
@@ -100,7 +100,7 @@ class ModelName:
     """A parsed name, and where its model comes from."""
 
     name: str
-    source: Source
+    source: ModelSource
     card: Card | None = None
 
 
@@ -110,10 +110,12 @@ def parse_name(text: str) -> ModelName | None:
     name, _, quant = text.rpartition(":")
     card = cards().get(name.lower())
     if card and card.source.repository and re.fullmatch(QUANT, quant, re.IGNORECASE):
-        return ModelName(f"{card.name}:{quant}", Source(repository=card.source.repository, quant=quant), card)
+        return ModelName(
+            f"{card.name}:{quant}", ModelSource(repository=card.source.repository, quant=quant), card
+        )
     match = _REPOSITORY.fullmatch(text)
     if match and not match["repository"].lower().endswith(".gguf"):
-        return ModelName(text, Source(repository=match["repository"], quant=match["quant"]))
+        return ModelName(text, ModelSource(repository=match["repository"], quant=match["quant"]))
     return None
 
 

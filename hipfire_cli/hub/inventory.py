@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.hub.cards import Source, card_of, parse_name, unknown_name
+from hipfire_cli.hub.cards import ModelSource, card_of, parse_name, unknown_name
 from hipfire_cli.hub.file_names import (
     DEFAULT_QUANT,
     has_quant,
@@ -72,7 +72,7 @@ def stored_in(repository: str, home: Path) -> Iterator[StoredModel]:
     sidecars = paths(shard for name in sidecar_names(copies) for shard in shard_names(name))
     for name in model_names(copies):
         quant = quant_label(name, copies)
-        path = Repository(Source(repository=repository, quant=quant), home).ready()
+        path = Repository(ModelSource(repository=repository, quant=quant), home).ready()
         yield StoredModel(repository, quant, path, paths(shard_names(name)), sidecars, [])
 
     target = converted_path(home, repository)

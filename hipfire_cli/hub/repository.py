@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.hub.cards import Source, card_of
+from hipfire_cli.hub.cards import ModelSource, card_of
 from hipfire_cli.hub.download import Listing, download, fetch, is_offline, list_files
 from hipfire_cli.hub.file_names import (
     DEFAULT_QUANT,
@@ -24,7 +24,7 @@ from hipfire_cli.weights.convert import convert, converted_path, is_converted
 class Repository:
     """One quantisation of one repository. Conversions are kept under `home`."""
 
-    def __init__(self, source: Source, home: Path) -> None:
+    def __init__(self, source: ModelSource, home: Path) -> None:
         assert source.repository
         self.name = source.repository
         self._cache = HubCache(self.name)

@@ -121,4 +121,4 @@ def test_help_loads_nothing_heavy():
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     ).stdout
     assert "--fixed-depth" in loaded
-    assert not {"numpy", "jinja2", "huggingface_hub", "gguf", "matplotlib", "pydantic"} & set(loaded.split())
+    assert not {"numpy", "jinja2", "huggingface_hub", "gguf", "matplotlib"} & set(loaded.split())

@@ -2,6 +2,11 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+# The kernels to compile: see `scripts/build_kernels.py --help`.
+TARGETS ?= local
+BUILD := $(BIN)/python scripts/build_kernels.py
+# pip would hide the compiler's progress, so the kernels are compiled apart.
+INSTALL_EDITABLE := HIPFIRE_BUILD_TARGETS=none $(BIN)/python $(PIP_INSTALL) --editable
 # NVIDIA cards need one more package.
 NVIDIA_PACKAGE := $(if $(shell command -v nvidia-smi),cuda-bindings)
 
@@ -20,10 +25,12 @@ run: kernels
 	@echo '    $(BIN)/hipfire run "Why is the sky blue?"'
 	@echo 'Give -m a GGUF path to run your own file. `make install` puts hipfire on your PATH.'
 
-test: $(VENV)/dev.stamp kernels
+test: $(VENV)/dev.stamp
+	@$(BUILD) $(TARGETS) cpu gfx1151
 	$(BIN)/pytest
 
-test-emulated: $(VENV)/dev.stamp kernels
+test-emulated: $(VENV)/dev.stamp
+	@$(BUILD) usual
 	$(BIN)/pytest -m emulated --numprocesses auto
 
 KERNEL_SOURCES = $(wildcard kernels/*.h kernels/*/*)
@@ -40,29 +47,29 @@ format: $(VENV)/dev.stamp
 	@$(BIN)/clang-format -i $(KERNEL_SOURCES)
 
 kernels: $(VENV)/run.stamp
-	@$(BIN)/python scripts/build_kernels.py
+	@$(BUILD) $(TARGETS)
 
-install:
+install: kernels
 	$(PYTHON) -m venv "$(APP_DIR)"
-	"$(APP_DIR)/bin/python" $(PIP_INSTALL) ".[serve]" $(NVIDIA_PACKAGE)
+	HIPFIRE_BUILD_TARGETS="$(TARGETS)" "$(APP_DIR)/bin/python" $(PIP_INSTALL) ".[serve]" $(NVIDIA_PACKAGE)
 	mkdir -p "$(BINDIR)"
 	ln -sf "$(APP_DIR)/bin/hipfire" "$(BINDIR)/hipfire"
 	@case ":$$PATH:" in *":$(BINDIR):"*) ;; *) echo "Add $(BINDIR) to your PATH to run hipfire.";; esac
 
 wheel: $(VENV)/dev.stamp
-	$(BIN)/python scripts/build_kernels.py all
-	$(BIN)/hatchling build -t wheel
+	@$(BUILD) all
+	HIPFIRE_BUILD_TARGETS=all $(BIN)/hatchling build -t wheel
 
 clean:
 	rm -rf $(VENV) dist hipfire_cli/_kernels
 
 $(VENV)/run.stamp: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("hipfire needs Python 3.11 or later: make PYTHON=python3.12")'
-	@echo "Setting up $(VENV) and compiling the kernels. This takes a few minutes, once." >&2
+	@echo "Setting up $(VENV). This takes about a minute, once." >&2
 	@$(PYTHON) -m venv $(VENV)
-	@$(BIN)/python $(PIP_INSTALL) --editable ".[kernels]" $(NVIDIA_PACKAGE) </dev/null
+	@$(INSTALL_EDITABLE) ".[kernels]" $(NVIDIA_PACKAGE) </dev/null
 	@touch $@
 
 $(VENV)/dev.stamp: $(VENV)/run.stamp
-	@$(BIN)/python $(PIP_INSTALL) --editable ".[dev]" </dev/null
+	@$(INSTALL_EDITABLE) ".[dev]" </dev/null
 	@touch $@

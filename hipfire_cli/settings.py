@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from hipfire_cli.errors import UsageError
+from hipfire_cli.kernel_files import CONSTANTS
 
 Spec = Literal["auto", "off", "mtp", "ngram", "model"]
 
-MAX_DEPTH = 7
+MAX_DEPTH = CONSTANTS["DECODE_ROWS"] - 1  # a pass also has the row of the last emitted token
 DEFAULT_DEPTH = 3
 _LONGEST_MATCH = 64
 _MOST_LAYERS = 1024
@@ -59,7 +60,7 @@ class Settings:
                     values[key] = parse(text.strip())
                 except ValueError as expected:
                     raise UsageError(f"{name}={text!r} is not valid. Use {expected}.") from None
-            elif name.startswith(_PREFIX) and name not in _VARIABLES and note:
+            elif name.startswith(_PREFIX) and name not in (*_VARIABLES, _BUILD_VARIABLE) and note:
                 note(f"{name} is not a setting and has no effect. The nearest is {_nearest(name)}.")
         return cls(**values)
 
@@ -119,6 +120,7 @@ def _device(text: str) -> str:
 
 
 _PREFIX = "HIPFIRE_"
+_BUILD_VARIABLE = "HIPFIRE_BUILD_TARGETS"  # read only while installing
 _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "HIPFIRE_MODEL": ("model", str),
     "HIPFIRE_DEVICE": ("device", _device),

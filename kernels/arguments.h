@@ -1,5 +1,6 @@
 // What Python and the kernels must agree on: sizes, weight formats, and one argument struct per op.
-// Python reads this file to pack launches (backends/abi.py), so keep to one plain declaration a line.
+// Python reads this file to pack launches (hipfire_cli/kernel_files.py), so keep to one plain declaration a
+// line.
 #pragma once
 
 typedef _Float16 half;
@@ -25,7 +26,12 @@ typedef unsigned long long u64;
 constexpr int WAVE = 32;
 constexpr int GROUP = 32;  // inputs per matrix step; every matrix is padded to a multiple
 constexpr int TILE = 16;   // outputs per matrix step
-constexpr int DECODE_ROWS = 8;
+// The most rows in a decode pass. Every limit on drafts follows from it.
+constexpr int DECODE_ROWS = 16;
+// The GPU's decode products are built for this many rows too, which takes fewer registers and gives the same
+// bits.
+constexpr int NARROW_ROWS = 8;
+constexpr int TAP_SLOTS = 32;     // positions whose taps a sequence keeps
 constexpr int BUNDLE_GROUPS = 4;  // no product over 256-weight blocks starts or ends inside a run of these
 
 constexpr int MAX_SEGMENTS = 5;
@@ -58,6 +64,7 @@ constexpr int CHAIN_THREADS = 128;
 constexpr int CHAIN_COLUMNS = 32;
 constexpr int SCAN_THREADS = 128;
 constexpr int SCAN_ROWS = 8;
+constexpr int DELTANET_SEQUENCES = 2;  // that run side by side in decode; more would not fit a GPU at once
 constexpr int SELECT_THREADS = 512;
 constexpr int INDEX_BLOCKS = 256;  // that share the scoring of a row
 
@@ -77,22 +84,49 @@ struct Segments {
   int outputs;
 };
 
-// Where a pass stands. It lives in device memory, so that one recorded plan serves every position.
-struct Cursor {
-  int position;    // of row 0
-  int replay;      // rows accepted since the DeltaNet checkpoint
-  int source_row;  // the hidden state that the head's row 0 reads
+// An op's rows: `fixed` in decode. One prefill plan serves every length, so there it is `per_token` *
+// *tokens.
+struct RowCount {
+  const int* tokens;  // null in decode
+  int per_token;
+  int fixed;
 };
 
-// Values by absolute position: this pass's from `rows`, earlier ones from `ring`, zero before position 0.
-struct History {
-  const Cursor* cursor;
+// One sequence's rows in a pass, which are neighbours, and where that sequence keeps its memory.
+struct Span {
+  i64 state;   // the address of what later tokens overwrite
+  i64 cache;   // and of what grows by position
+  i64 taps;    // [taps, TAP_SLOTS, residual width]
+  i64 source;  // the tapped rows that a drafter's network reads
+  int rows;
+  int first_row;   // within the pass
+  int position;    // of the first row
+  int replay;      // rows accepted since the stored DeltaNet state
+  int capacity;    // of the cache, in positions
+  int source_row;  // row i reads row (source_row + i) & source_mask of `source`
+  int source_mask;
+  float repeat;
+  float presence;
+  float frequency;
+  int penalty_window;  // 0 is off
+  int history_start;   // in Select's `history`
+  int history_end;     // for the first row; row i sees i more
+};
+
+// It lives in device memory, so that one recorded plan serves any sequences at any positions.
+struct RowTable {
+  const Span* spans;  // one for each row in decode, and one for all rows in prefill
+  RowCount rows;
+};
+
+// Values by position: this pass's from `rows`, earlier ones from a ring buffer in the sequence's state.
+struct Ring {
+  RowTable table;
   const float* rows;
-  float* ring;
+  i64 offset;  // in the state
   int stride;  // of `rows`
   int width;
   int slots;  // a power of two
-  int row_count;
 };
 
 // values[row, s] += inject[row, s] * an op's output. With `next_norm`, a GPU decode pass also writes what the
@@ -105,11 +139,11 @@ struct Residual {
   float* squares;  // scratch [rows, streams, width / TILE]
   int streams;
   int width;
-  int rows;
+  RowCount rows;
 };
 
 // Not an op: the host calls it.
-struct RowRead {
+struct TableRead {
   const i64* rows;
   u8* target;  // [count, row_bytes]
   i64 start;   // of the table in the file
@@ -122,6 +156,15 @@ struct Copy {
   const u8* source;
   u8* target;
   int cells;  // of 16 bytes
+};
+
+// Keeps the residual for a drafter: the latest rows in each sequence's taps, and all of them in `chunk`.
+struct Tap {
+  RowTable table;
+  const float* residual;
+  float* chunk;  // or null
+  int index;
+  int width;
 };
 
 // File-order rows to the GPU's tile order.
@@ -149,7 +192,7 @@ struct Expand {
   int parts;
   int copies;
   int stride;
-  int rows;
+  RowCount rows;
   float scale;
 };
 
@@ -159,20 +202,18 @@ struct Norm {
   half* y;
   float* floats;  // the result unrounded, or null. It may be `x`
   int width;
-  int rows;
+  RowCount rows;
   float eps;
 };
 
 struct HeadInput {
-  const Cursor* cursor;
+  RowTable table;          // whose sources are [any, streams, width]
   const float* embedding;  // [rows, width]
-  const float* hidden;     // [any, streams, width]
   const float* embedding_norm;
   const float* hidden_norm;
   half* y;  // [rows, streams, 2 * width]
   int width;
   int streams;
-  int rows;
   float eps;
 };
 
@@ -181,15 +222,16 @@ struct Linear {
   const half* x;
   float* y;  // only scratch if there is a residual to add into
   Residual into;
-  int rows;
+  RowCount rows;
 };
 
 struct Rescore {
   Matrix weights;
-  const half* x;  // one row
-  const int* ids;
+  const half* x;
+  const int* ids;  // [rows, count]
   float* logits;
   int count;
+  int rows;
 };
 
 struct Swiglu {
@@ -198,7 +240,7 @@ struct Swiglu {
   const half* x;
   half* y;
   int stride;  // of y
-  int rows;
+  RowCount rows;
 };
 
 struct Mixer {
@@ -222,7 +264,7 @@ struct Experts {
   const half* x;
   Residual into;
   float* logits;  // scratch [rows, ROUTER_PARTS, experts + 1], to be summed
-  u64* takers;    // decode scratch [rows, used + 1]
+  u8* slot_maps;  // decode scratch [rows, used + 1, DECODE_ROWS]
   int* choices;   // scratch [rows, used + 1]
   float* shares;  // scratch [rows, used + 1]
   half* hidden;   // scratch [rows, used + 1, hidden_stride]
@@ -232,67 +274,67 @@ struct Experts {
   int experts;
   int used;
   int hidden_stride;
-  int rows;
+  RowCount rows;
 };
 
 struct DeltaNet {
-  History inputs;  // each row: beta, alpha, q, k, v, and past `width` the gate
+  Ring inputs;  // each row: beta, alpha, q, k, v, and past `width` the gate
   const float* conv;
   const float* decay_rate;
   const float* decay_bias;
   const float* norm;
-  u8* state;            // the checkpoint, in the back end's own order
-  float* state_scales;  // [value_heads, size] if the state is 8-bit, or null
-  float* prepared;      // prefill scratch [value_heads, rows + 2 * DELTANET_CHUNK, 3 * size + 4]
-  float* attended;      // prefill scratch [rows, value_heads, size]
+  i64 state;         // the offset of [value_heads, size, size], in the back end's own order
+  i64 state_scales;  // and of [value_heads, size], if the state is 8-bit
+  float* prepared;   // prefill scratch [value_heads, rows + DELTANET_CHUNK, 3 * size + 4]
+  float* attended;   // prefill scratch [rows, value_heads, size]
   half* y;
   int size;
   int key_heads;
   int value_heads;
   int taps;
-  int commits;    // 1: the checkpoint moves past these rows
+  int eight_bit;
   int silu_gate;  // 0: a sigmoid
   float eps;
 };
 
 struct Attention {
-  const Cursor* cursor;
+  RowTable table;
   const float* projected;  // each row: queries (each followed by its gate), keys, values, indexer inputs
   const float* query_norm;
   const float* key_norm;
-  const float* angles;  // [position - (block - 1) onwards, rope_dims / 2, cos and sin]
-  half* queries;        // [rows, heads, size]
-  half* keys;           // [kv_heads, context, size]
-  half* values;
-  float* partials;  // scratch [rows, heads, splits, size + 2]
+  const float* angles;        // for each row's position: [rope_dims / 2, cos and sin]
+  const float* block_angles;  // for block - 1 positions before it
+  half* queries;              // [rows, heads, size]
+  float* partials;            // scratch [rows, heads, splits, size + 2]
   half* y;
-  History index_inputs;  // raw indexer keys
+  Ring index_inputs;  // raw indexer keys
   const float* index_query_norm;
   const float* index_key_norm;
   half* index_queries;  // [rows, index_heads, index_size]
-  half* block_keys;     // [context / block, index_size]
-  float* scores;        // scratch [rows, context / block]
+  float* scores;        // scratch [rows, most_blocks]
   int* selected;        // scratch [rows, budget]
-  int stride;           // of `projected`
+  int keys;             // [kv_heads, capacity, size], at this offset times the capacity in the cache
+  int values;
+  int block_keys;  // [capacity / block, index_size]
+  int stride;      // of `projected`
+  int angle_stride;
   int size;
   int heads;
   int kv_heads;
   int gated;
   int rope_dims;
   int rope_adjacent;  // 1 pairs dimension 2i with 2i + 1; 0 pairs i with i + rope_dims / 2
-  int context;
-  int splits;
-  int tiled;        // 1 in prefill: dense rows have their own kernel, and there is one split
+  int most_blocks;
+  int splits;       // 1 in prefill
   int index_heads;  // 0 is dense attention
   int index_size;
   int block;
   int budget;  // in blocks
-  int rows;
   float eps;
 };
 
 struct Ple {
-  History normed;          // the convolution's input, [rows, streams * width]
+  Ring normed;             // the convolution's input, [rows, streams * width]
   float* normed_rows;      // the same rows, to write
   const float* projected;  // each row: a key per stream, then the value
   const float* key_norm;
@@ -307,17 +349,9 @@ struct Ple {
   float eps;
 };
 
-struct Penalty {
-  float repeat;
-  float presence;
-  float frequency;
-  int window;  // 0 is off
-  int known;   // tokens that row 0 sees; row i sees i more
-  int tokens[MAX_PENALTY_WINDOW + DECODE_ROWS];
-};
-
 struct Select {
-  const Penalty* penalty;  // or null
+  const Span* spans;  // for each row, or null for no penalties
+  const int* history;
   float* logits;
   int* slice_ids;       // scratch [rows, slices, count]
   float* slice_logits;  // scratch [rows, slices, count]

@@ -3,8 +3,22 @@
 
 #include "common.h"
 
-INLINE int complete_blocks(const Attention& a, int row) { return (a.cursor->position + row + 1) / a.block; }
-INLINE float* row_scores(const Attention& a, int row) { return a.scores + (i64)row * (a.context / a.block); }
+INLINE int complete_blocks(const Attention& a, int row) {
+  return (position_of(span_of(a.table, row), row) + 1) / a.block;
+}
+INLINE float* row_scores(const Attention& a, int row) { return a.scores + (i64)row * a.most_blocks; }
+
+// One layer's part of a sequence's cache.
+struct LayerCache {
+  half *keys, *values, *block_keys;
+  i64 head_stride;
+
+  INLINE LayerCache(const Attention& a, const Span& span) {
+    auto part = [&](i64 offset) LAMBDA { return at_address<half>(span.cache + offset * span.capacity); };
+    keys = part(a.keys), values = part(a.values), block_keys = part(a.block_keys);
+    head_stride = (i64)span.capacity * a.size;
+  }
+};
 
 // `size` sums, then the largest score and the total weight.
 INLINE float* partial_of(const Attention& a, int row, int head, int split) {
@@ -13,11 +27,12 @@ INLINE float* partial_of(const Attention& a, int row, int head, int split) {
 
 // The tokens that one row attends to, in position order: its selected blocks, then the tail.
 struct Visible {
+  LayerCache cache;
   const int* selected;
   int block, from_blocks, tail_start, count;
 
-  INLINE Visible(const Attention& a, int row) {
-    int seen = a.cursor->position + row + 1;
+  INLINE Visible(const Attention& a, int row) : cache(a, span_of(a.table, row)) {
+    int seen = position_of(span_of(a.table, row), row) + 1;
     bool sparse = a.index_heads && seen / a.block > a.budget;
     selected = a.selected + row * a.budget;
     block = a.block;

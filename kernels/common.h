@@ -9,6 +9,7 @@
 #else
 #define INLINE __attribute__((always_inline)) inline
 #define TABLE inline constexpr
+#define EXPORT extern "C" __attribute__((visibility("default")))
 #endif
 #define UNROLL _Pragma("unroll")
 #define LAMBDA __attribute__((always_inline))
@@ -53,24 +54,77 @@ INLINE u32 order_key(float x) {
   return x != x ? ~0u : word >> 31 ? ~word : word | 1u << 31;
 }
 
-INLINE float* ring_slot(const History& h, int position) {
-  return h.ring + (i64)(position & (h.slots - 1)) * h.width;
+INLINE bool is_prefill(RowCount rows) { return rows.tokens; }
+INLINE int count_of(RowCount rows) { return is_prefill(rows) ? rows.per_token * *rows.tokens : rows.fixed; }
+
+INLINE Span span_of(const RowTable& table, int row) { return table.spans[is_prefill(table.rows) ? 0 : row]; }
+INLINE int position_of(const Span& span, int row) { return span.position + row - span.first_row; }
+INLINE int end_row(const Span& span) { return span.first_row + span.rows; }
+
+// A GPU's compiler must be told that an address from a table is in global memory.
+template <class T>
+INLINE T* at_address(i64 address) {
+#if defined(__HIP__) || defined(__CUDA__)
+  return (T*)(T __attribute__((address_space(1)))*)address;
+#else
+  return (T*)address;
+#endif
 }
 
-// `first` is the cursor's position. Before position 0 the row exists but holds nothing.
-INLINE const float* history_row(const History& h, int first, int position) {
-  return position >= first ? h.rows + (i64)(position - first) * h.stride : ring_slot(h, position);
+// One sequence's part of a Ring.
+struct RingView {
+  const float* rows;
+  float* ring;
+  int first, stride, width, mask;
+
+  INLINE RingView(const Ring& r, const Span& span)
+      : rows(r.rows + span.first_row * r.stride),
+        ring(at_address<float>(span.state + r.offset)),
+        first(span.position),
+        stride(r.stride),
+        width(r.width),
+        mask(r.slots - 1) {}
+
+  INLINE float* slot(int position) const { return ring + (i64)(position & mask) * width; }
+
+  // Before position 0 the row exists but holds nothing.
+  INLINE const float* row(int position) const {
+    return position >= first ? rows + (i64)(position - first) * stride : slot(position);
+  }
+};
+
+static_assert(TAP_SLOTS >= 2 * DECODE_ROWS && !(TAP_SLOTS & (TAP_SLOTS - 1)));
+
+// False if a later row of the pass takes this row's slot.
+INLINE bool keeps_tap(const Tap& a, int row) { return row + TAP_SLOTS >= end_row(span_of(a.table, row)); }
+
+INLINE float* tap_slot(const Tap& a, int row) {
+  Span span = span_of(a.table, row);
+  return at_address<float>(span.taps) +
+         (i64)(a.index * TAP_SLOTS + position_of(span, row) % TAP_SLOTS) * a.width;
 }
 
-INLINE float history_value(const History& h, int first, int position, int column) {
-  float value = history_row(h, first, position)[column];
-  return position < 0 ? 0.0f : value;
+// The tapped hidden state that a row of the MTP head takes.
+INLINE const float* source_of(const HeadInput& a, int row) {
+  Span span = span_of(a.table, row);
+  i64 source_row = (span.source_row + row - span.first_row) & span.source_mask;
+  return at_address<const float>(span.source) + source_row * a.streams * a.width;
 }
 
-// The same roundings as sampling/penalties.py.
-INLINE float penalized(const Penalty& p, float logit, int count) {
-  logit = logit > 0 ? logit / p.repeat : logit * p.repeat;
-  return logit - (count * p.frequency + p.presence);
+// The tokens that a row is penalised for.
+struct PenaltyWindow {
+  int begin, end;
+
+  INLINE PenaltyWindow(const Span& span, int row) {
+    end = span.history_end + row - span.first_row;
+    begin = max(span.history_start, end - span.penalty_window);
+  }
+};
+
+// The same roundings as sampling.py.
+INLINE float penalized(const Span& span, float logit, int count) {
+  logit = logit > 0 ? logit / span.repeat : logit * span.repeat;
+  return logit - (count * span.frequency + span.presence);
 }
 
 // How often tokens[at] occurs in [begin, end), or 0 if `at` is not its first place.

@@ -4,7 +4,9 @@ Each product is rebuilt only when its source, the headers that it includes, or i
 """
 
 import argparse
+import ctypes
 import hashlib
+import itertools
 import os
 import platform
 import re
@@ -12,8 +14,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -21,13 +23,21 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = ROOT / "kernels"
-MATRIX_HEADER = SOURCES / "gpu" / "widening.h"
+# A source that includes one of these headers is built a second time, with that macro; see arguments.h.
+VARIANTS = {"wide": "decode.h", "slim": "widening.h"}
 OUTPUT = ROOT / "hipfire_cli" / "_kernels"
 
 AMD_TARGETS = ["gfx1151", "gfx1201", "gfx1100"]
 # Built for a release, on request, or when this machine has the chip.
 OTHER_AMD_TARGETS = ["gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1152", "gfx1153", "gfx1200"]
 ALL_TARGETS = ["cpu", "ptx", *AMD_TARGETS, *OTHER_AMD_TARGETS]
+GROUPS = {
+    "local": "only what this machine runs",
+    "usual": f"cpu, ptx, {', '.join(AMD_TARGETS)} and this machine's AMD chips",
+    "all": "every target",
+    "none": "nothing",
+}
+NVIDIA_DEVICES = [Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so")]
 AMD_DEVICES = Path("/sys/class/kfd/kfd/topology/nodes")
 CPU_MODELS = {
     "x86_64": {
@@ -71,10 +81,7 @@ class Job:
         present = all((self.folder / product).exists() for product in self.products)
         return present and self.stamp.exists() and self.stamp.read_text() == self.fingerprint()
 
-    def run(self) -> bool:
-        """Build if stale, and say whether it was."""
-        if self.is_current():
-            return False
+    def run(self) -> None:
         fingerprint = self.fingerprint()
         self.folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.folder) as work:
@@ -85,7 +92,6 @@ class Job:
             for product in self.products:
                 Path(work, product).replace(self.folder / product)
         self.stamp.write_text(fingerprint)
-        return True
 
 
 def with_headers(sources: Iterable[Path]) -> set[Path]:
@@ -98,14 +104,20 @@ def with_headers(sources: Iterable[Path]) -> set[Path]:
     return found
 
 
-def gpu_module(source: Path, slim: bool) -> tuple[str, list[str]]:
-    """Its name and flags. arguments.h says what a slim one is."""
-    return (f"{source.stem}_slim", [*COMMON_FLAGS, "-DSLIM"]) if slim else (source.stem, COMMON_FLAGS)
+def variants_of(source: Path) -> list[tuple[str, ...]]:
+    headers = {path.name for path in with_headers([source])}
+    names = [name for name, header in VARIANTS.items() if header in headers]
+    return [chosen for count in range(len(names) + 1) for chosen in itertools.combinations(names, count)]
 
 
-def amd_job(source: Path, target: str, output: Path, slim: bool = False) -> Job:
+def gpu_module(source: Path, variant: Sequence[str]) -> tuple[str, list[str]]:
+    """Its name and flags."""
+    return "_".join([source.stem, *variant]), [*COMMON_FLAGS, *(f"-D{name.upper()}" for name in variant)]
+
+
+def amd_job(source: Path, target: str, output: Path, variant: Sequence[str] = ()) -> Job:
     """clang cannot spawn its linker from ziglang, so go by way of the listing, and keep it."""
-    name, flags = gpu_module(source, slim)
+    name, flags = gpu_module(source, variant)
     listing, code_object = f"{name}.s", f"{name}.hsaco"
     device = ["-x", "hip", "--offload-device-only", "--no-gpu-bundle-output", f"--offload-arch={target}"]
     no_sdk = ["-nogpulib", "-nogpuinc", "-mcode-object-version=5", "-fuse-cuid=none"]
@@ -119,9 +131,9 @@ def amd_job(source: Path, target: str, output: Path, slim: bool = False) -> Job:
     return Job(output / target, name, [source], commands, [listing, code_object])
 
 
-def ptx_job(source: Path, output: Path, slim: bool) -> Job:
+def ptx_job(source: Path, output: Path, variant: Sequence[str]) -> Job:
     """The PTX version is pinned, or clang would take it from any CUDA toolkit that it finds."""
-    name, flags = gpu_module(source, slim)
+    name, flags = gpu_module(source, variant)
     product = f"{name}.ptx"
     device = ["-x", "cuda", "--cuda-device-only", "--cuda-gpu-arch=sm_80", "--cuda-path=/nonexistent"]
     no_sdk = ["-nocudainc", "-nocudalib", "-Xclang", "-target-feature", "-Xclang", "+ptx80"]
@@ -129,13 +141,28 @@ def ptx_job(source: Path, output: Path, slim: bool) -> Job:
     return Job(output / "ptx", name, [source], [command], [product])
 
 
-def cpu_job(level: str, machine: str, output: Path) -> Job:
-    sources, product = sorted((SOURCES / "cpu").glob("*.cpp")), f"{level}.so"
+def library_job(folder: str, name: str, level: str, output: Path) -> Job:
+    """The sources in `folder`, as a shared library for processors of this `level`."""
+    sources, product, machine = sorted((SOURCES / folder).glob("*.cpp")), f"{name}.so", host_machine()
     system = "macos" if sys.platform == "darwin" else "linux-gnu.2.17"
     target = ["-target", f"{machine}-{system}", f"-mcpu={CPU_MODELS[machine][level]}"]
     library = ["-shared", "-fPIC", "-s", "-fno-rtti", "-fno-math-errno", "-fvisibility=hidden"]
     command = ["cc", *target, *library, *COMMON_FLAGS, *map(str, sources), "-o", product]
-    return Job(output / "cpu", level, sources, [command], [product])
+    return Job(output / "cpu", name, sources, [command], [product])
+
+
+def host_job(output: Path) -> Job:
+    """The small library that every back end needs."""
+    return library_job("host", "host", "portable", output)
+
+
+def best_cpu_job(output: Path) -> Job:
+    if not (host := host_job(output)).is_current():
+        host.run()
+    ask = ctypes.CDLL(str(host.folder / host.products[0])).runnable_builds
+    ask.restype = ctypes.c_char_p
+    level = ask().decode().split()[0]
+    return library_job("cpu", level, level, output)
 
 
 def host_machine() -> str:
@@ -145,8 +172,8 @@ def host_machine() -> str:
     return machine
 
 
-def everyday_targets(devices: Path = AMD_DEVICES) -> list[str]:
-    """The usual targets and this machine's own AMD chips, which the driver numbers: 110501 is gfx1151."""
+def amd_chips(devices: Path = AMD_DEVICES) -> list[str]:
+    """This machine's own, which the driver numbers: 110501 is gfx1151."""
     present = set()
     for properties in devices.glob("*/properties"):
         with suppress(OSError):  # a container may see a device that it may not read
@@ -154,50 +181,92 @@ def everyday_targets(devices: Path = AMD_DEVICES) -> list[str]:
                 r"gfx_target_version (\d+)(\d\d)(\d\d)", properties.read_text()
             ):
                 present.add(f"gfx{major}{int(minor):x}{int(step):x}")
-    return [target for target in ALL_TARGETS if target in present or target not in OTHER_AMD_TARGETS]
+    return [target for target in ALL_TARGETS if target in present]
+
+
+def local_gpus(devices: Path = AMD_DEVICES) -> list[str]:
+    return ["ptx"] * any(path.exists() for path in NVIDIA_DEVICES) + amd_chips(devices)
+
+
+def usual_targets(devices: Path = AMD_DEVICES) -> list[str]:
+    return list(dict.fromkeys(["cpu", "ptx", *AMD_TARGETS, *amd_chips(devices)]))
 
 
 def jobs_for(target: str, output: Path) -> list[Job]:
+    """`target` may also be one of GROUPS."""
+    if target in GROUPS:
+        members = {"local": local_gpus(), "usual": usual_targets(), "all": ALL_TARGETS, "none": []}[target]
+        own = [host_job(output), best_cpu_job(output)] if target == "local" else []
+        return own + [job for member in members for job in jobs_for(member, output)]
     if target not in ALL_TARGETS:
-        raise BuildError(f"unknown target {target}: use all, or any of {', '.join(ALL_TARGETS)}")
+        raise BuildError(f"unknown target {target}: use any of {', '.join([*GROUPS, *ALL_TARGETS])}")
     if target == "cpu":
-        return [cpu_job(level, host_machine(), output) for level in CPU_MODELS[host_machine()]]
-    modules = [(source, False) for source in sorted((SOURCES / "gpu").glob("*.hip"))]
-    modules += [(source, True) for source, _ in modules if MATRIX_HEADER in with_headers([source])]
+        levels = CPU_MODELS[host_machine()]
+        return [host_job(output), *(library_job("cpu", level, level, output) for level in levels)]
+    sources = sorted((SOURCES / "gpu").glob("*.hip"))
+    modules = [(source, variant) for source in sources for variant in variants_of(source)]
     if target == "ptx":
-        return [ptx_job(source, output, slim) for source, slim in modules]
-    return [amd_job(source, target, output, slim) for source, slim in modules]
+        return [ptx_job(source, output, variant) for source, variant in modules]
+    return [amd_job(source, target, output, variant) for source, variant in modules]
 
 
-def build(targets: Sequence[str] = (), output: Path = OUTPUT) -> int:
-    """Returns how many products were compiled."""
-    jobs = [job for target in targets or everyday_targets() for job in jobs_for(target, output)]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        compiled = sum(pool.map(Job.run, jobs))
-    # A renamed source must not leave its old kernels behind to be loaded.
-    names = {(job.folder, job.name) for job in jobs}
-    for folder in {job.folder for job in jobs}:
-        for path in folder.iterdir():
-            if path.is_file() and (folder, path.stem) not in names:
+def build(
+    targets: Sequence[str], output: Path = OUTPUT, progress: Callable[[int, int], None] = lambda *_: None
+) -> list[Path]:
+    """Returns the targets' products. `progress` gets the count of files compiled, and of all that must be."""
+    jobs = {job.stamp: job for target in targets for job in jobs_for(target, output)}.values()
+    stale = [job for job in jobs if not job.is_current()]
+    if stale:
+        progress(0, len(stale))
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        for done, finished in enumerate(as_completed([pool.submit(job.run) for job in stale]), 1):
+            finished.result()
+            progress(done, len(stale))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    remove_outdated(output)
+    output.mkdir(exist_ok=True)
+    header = shutil.copyfile(SOURCES / "arguments.h", output / "arguments.h")
+    return [header, *(job.folder / product for job in jobs for product in job.products)]
+
+
+def remove_outdated(output: Path) -> None:
+    """Kernels from older sources, or from a source that is gone, must not stay behind to be loaded."""
+    for folder in filter(Path.exists, (output / target for target in ALL_TARGETS)):
+        jobs = jobs_for(folder.name, output)
+        current = {job.name for job in jobs if job.is_current()}
+        # A GPU needs all of its modules, and the CPU only one of its builds.
+        if folder.name != "cpu" and len(current) < len(jobs):
+            shutil.rmtree(folder)
+        for path in folder.glob("*.*"):
+            if path.stem not in current:
                 path.unlink()
-    # Nor may a target that was once built on request stay behind with older arguments.
-    for target in OTHER_AMD_TARGETS:
-        if (output / target).exists() and not all(job.is_current() for job in jobs_for(target, output)):
-            shutil.rmtree(output / target)
-    shutil.copyfile(SOURCES / "arguments.h", output / "arguments.h")
-    return compiled
 
 
 def main() -> None:
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    groups = "; ".join(f"{name} is {meaning}" for name, meaning in GROUPS.items())
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("targets", nargs="*", help=f"all, or any of {', '.join(ALL_TARGETS)}")
+    parser.add_argument("targets", nargs="*", default=["usual"], help=f"{', '.join(ALL_TARGETS)}; {groups}")
     targets = parser.parse_args().targets
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    bar = Progress("Compiling kernels", *columns, console=Console(stderr=True))
+    task = bar.add_task("")
+
+    def show(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        bar.start()
+
     try:
-        compiled = build(ALL_TARGETS if "all" in targets else targets)
+        build(targets, progress=show)
     except BuildError as error:
         sys.exit(str(error))
-    if compiled:
-        print(f"Compiled {compiled} kernel files.", file=sys.stderr)
+    finally:
+        if bar.live.is_started:
+            bar.stop()
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ import numpy as np
 
 from hipfire_cli.backends.abi import FORMATS
 from hipfire_cli.backends.base import Backend
+from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.backends.memory import HostMatrix, Matrix
-from hipfire_cli.backends.select import open_backend
 from hipfire_cli.ops.linear import linear
 from hipfire_cli.ops.plan import Plan, Workspace
 from hipfire_cli.weights.tensor import TYPES, TensorType
@@ -33,7 +33,7 @@ def seconds_each(workspace: Workspace, matrices: list[Matrix], rows: int, *, pre
     x = backend.upload(np.random.default_rng(1).normal(size=(rows, INPUTS)).astype(np.float16))
     for matrix in matrices[:1] if prefill else 3 * matrices:
         linear(plan, [matrix], x)
-    start, times = backend.compile(plan.steps, reused=True), []
+    start, times = backend.compile(plan.steps, graph=True), []
     for _ in range(1 + REPEATS):
         began = time.perf_counter()
         start()

@@ -19,12 +19,11 @@ from pathlib import Path
 
 from peer import llama_bench, llama_server, output_of, served_speed
 
-from hipfire_cli.architectures.loader import Keys
-from hipfire_cli.architectures.model import MAX_ROWS
-from hipfire_cli.architectures.sizes import trunk_layers
+from hipfire_cli.backends.abi import DECODE_ROWS
 from hipfire_cli.cli.charts import check_plot, save_plot
 from hipfire_cli.engine import Engine
-from hipfire_cli.sampling.penalties import Penalties
+from hipfire_cli.families.sizes import Keys, trunk_layers
+from hipfire_cli.runtime.feed import Span
 from hipfire_cli.weights.gguf_file import open_gguf
 
 HIPFIRE = [sys.executable, "-m", "hipfire_cli"]
@@ -50,17 +49,17 @@ def record(case: str, engine: str, *values: float) -> None:
 def pass_speeds(model: Path, device: str, row_counts: tuple[int, ...], repeats: int) -> list[list[float]]:
     """Tokens a second from an empty context, after a warm-up, as llama-bench times them."""
     with Engine(model, device=device, spec="off") as engine:
-        target, speeds = engine._runtime.model, []
+        target, sequence, speeds = engine.loaded.runner, engine.loaded.sequence, []
         for rows in row_counts:
             times = []
             for repeat in range(1 + repeats):
                 ids = [(7919 * (repeat * rows + row) + 1000) % target.vocabulary for row in range(rows)]
-                target.reset()
+                sequence.rewind(0)
                 began = time.perf_counter()
-                prefilled = rows - 1 if rows > MAX_ROWS else 0
+                prefilled = rows - 1 if rows > DECODE_ROWS else 0
                 for start in range(0, prefilled, target.chunk_rows):
-                    target.prefill(ids[start : min(start + target.chunk_rows, prefilled)])
-                target.candidates(ids[prefilled:], Penalties(), ())
+                    target.prefill(Span(sequence, ids[start : min(start + target.chunk_rows, prefilled)]))
+                target.candidates(Span(sequence, ids[prefilled:]))
                 times.append(time.perf_counter() - began)
             speeds.append([rows / seconds for seconds in times[1:]])
         return speeds

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from hipfire_cli.backends.select import open_backend
+from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.errors import DeviceError
 
 

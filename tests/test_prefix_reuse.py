@@ -7,16 +7,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hipfire_cli.architectures import checkpoints
-from hipfire_cli.architectures.checkpoints import MOST_CHECKPOINTS
+from hipfire_cli.decoding import loop
+from hipfire_cli.decoding.loop import TurnTokens, turn_boundaries
 from hipfire_cli.engine import Engine, Options
 from hipfire_cli.errors import DeviceError, UsageError
+from hipfire_cli.runtime import sequence
+from hipfire_cli.runtime.sequence import MOST_CHECKPOINTS
 from hipfire_cli.settings import Settings
-from hipfire_cli.speculation import reuse
-from hipfire_cli.speculation.reuse import Markers, landmarks
 from tests.support import gguf_edit
 from tests.support.accuracy import LIMITS, TINY, TINY_SIDECAR, golden_ids, logit_error
 from tests.support.engines import CLOSE, GREEDY, answer, shared_engines
+from tests.support.passes import Reader
 from tests.support.random_models import write_llama
 
 REUSING = replace(GREEDY, reuse_prefix=True, max_tokens=60)
@@ -47,7 +48,7 @@ def said(role, content):
 
 
 def code(engine, tokens):
-    tokenizer = engine._runtime.tokenizer
+    tokenizer = engine.loaded.tokenizer
     ids = [token for token in golden_ids().tolist() if token not in tokenizer._added.values()]
     return tokenizer.decode(itertools.islice(itertools.cycle(ids), tokens))
 
@@ -57,24 +58,35 @@ def turn(text):
 
 
 def length(engine, text):
-    return len(engine._runtime.tokenizer.encode(text))
+    return len(engine.loaded.tokenizer.encode(text))
+
+
+def positions_read(runner, monkeypatch):
+    """A list that gets the position of each later pass."""
+    read, real = [], runner._run
+
+    def run(recorded, spans, **keywords):
+        read.append(spans[0].sequence.position)
+        return real(recorded, spans, **keywords)
+
+    monkeypatch.setattr(runner, "_run", run)
+    return read
 
 
 def next_logits(engine, prompt, options):
     """A request's cached tokens, and the trunk's and head's logits for 64 tokens after its prompt."""
-    runtime = engine._runtime
-    model, request = runtime.model, runtime.request(prompt, options)
+    model, request = Reader.of(engine), engine.loaded.request(prompt, options)
     generation = engine.generate(prompt, replace(options, max_tokens=1))
     cached = generation.result().cached_tokens
     assert model.position == len(request.ids)
     ids, trunk, head = golden_ids()[100:165].tolist(), [], []
     if not options.reuse_prefix:
-        model.head.absorb(generation.result().token_ids)
+        model.mtp.observe(model.sequence)
     ids[0] = generation.result().token_ids[0]
     for start in range(0, 64, 8):
         trunk.append(model.logits(ids[start : start + 8]))
         model.commit(8)
-        head.append(model.head.logits(ids[start + 1 : start + 9], prefill=False))
+        head.append(model.head_logits(ids[start + 8]))
     return cached, np.concatenate(trunk), np.concatenate(head)
 
 
@@ -93,9 +105,7 @@ def test_the_second_turn_of_2000_tokens_reads_only_what_is_new(open_engine, devi
     first = answer(engine, REUSING, messages)
     assert first.prompt_tokens > 2000 and first.cached_tokens == 0
 
-    model, read = engine._runtime.model, []
-    real = model._run
-    monkeypatch.setattr(model, "_run", lambda *pass_: read.append(model.position) or real(*pass_))
+    read = positions_read(engine.loaded.runner, monkeypatch)
     # The template drops the reply's empty reasoning, so the reply is new text from its opening on.
     messages += [said("assistant", first.text), said("user", SPLIT)]
     warm = next_logits(engine, messages, REUSING)
@@ -103,7 +113,12 @@ def test_the_second_turn_of_2000_tokens_reads_only_what_is_new(open_engine, devi
     assert_as_cold(engine, messages, REUSING, warm)
 
 
-SPECULATION = {"off": {"spec": "off"}, "auto": {}, "deep": {"mtp_k": 7, "fixed_depth": True}}
+SPECULATION = {
+    "off": {"spec": "off"},
+    "auto": {},
+    "deep": {"mtp_k": 7, "fixed_depth": True},
+    "wide": {"mtp_k": 15, "fixed_depth": True},
+}
 
 
 @pytest.mark.parametrize("state_quant", ["f32", "q8"])
@@ -174,7 +189,7 @@ def test_a_seeded_request_sent_twice_gets_the_same_reply(open_engine, device, ll
 def test_without_the_option_nothing_is_reused_or_allocated(tmp_path):
     with Engine("flash-next:tiny", device="cpu", settings=Settings(home=tmp_path)) as engine:
         assert [answer(engine, max_tokens=3).cached_tokens for _ in range(2)] == [0, 0]
-        assert not engine._runtime.model.checkpoints._slots
+        assert not engine.loaded.sequence.checkpoints
         answer(engine, REUSING, max_tokens=3)
         assert answer(engine, max_tokens=3, prompt=SPLIT).cached_tokens == 0
         assert answer(engine, REUSING, max_tokens=3).cached_tokens == 0, (
@@ -186,7 +201,7 @@ def test_a_model_without_recurrent_state_rewinds_to_any_token(open_engine, devic
     engine = open_engine(llama, device)
     answer(engine, RAW, "0123456789" * 4)
     second = answer(engine, RAW, "0123456789" * 2 + "9876")
-    assert second.cached_tokens == 19 and not engine._runtime.model.checkpoints._slots
+    assert second.cached_tokens == 19 and not engine.loaded.sequence.checkpoints
     if device == "cpu":
         assert (
             second.token_ids == answer(engine, RAW, "0123456789" * 2 + "9876", reuse_prefix=False).token_ids
@@ -199,21 +214,19 @@ def test_a_draft_model_resumes_too(open_engine, llama, family, monkeypatch):
     engine, options = open_engine(path, draft=path), replace(REUSING, max_tokens=12, fixed_depth=True)
     messages = [said("user", "0123456789" * 10)]
     messages += [said("assistant", answer(engine, options, messages).text), said("user", SPLIT)]
-    small, read = engine._runtime.speculator.drafter._model, []
-    real = small._run
-    monkeypatch.setattr(small, "_run", lambda *pass_: read.append(small.position) or real(*pass_))
+    read = positions_read(engine.loaded.speculator.drafter.runner, monkeypatch)
     second = answer(engine, options, messages)
     assert second.cached_tokens - 8 <= min(read) and second.cached_tokens > 100
     assert second.speculation.accepted == second.speculation.drafted > 0, "it is the target's twin"
 
 
-def test_checkpoints_are_bounded_and_the_landmarks_outlast_the_rest(open_engine):
+def test_checkpoints_are_bounded_and_the_turn_boundaries_outlast_the_rest(open_engine):
     engine = open_engine()
     start = f"<|im_start|>system\n{SPLIT}<|im_end|>\n<|im_start|>user\n{CLOSE}"
     prompt = f"{start}<|im_end|>\n{OPENING}"
     for step in range(2 * MOST_CHECKPOINTS):
         prompt += f"{answer(engine, RAW, prompt, max_tokens=2).text}<|im_end|>\n{turn(step)}"
-    assert len(engine._runtime.model.checkpoints._slots) == MOST_CHECKPOINTS
+    assert len(engine.loaded.sequence.checkpoints) == MOST_CHECKPOINTS
     rewritten = f"{start}<|im_end|>\n<|im_start|>assistant\npass<|im_end|>\n{turn(SPLIT)}"
     assert assert_as_cold(engine, rewritten, RAW) == length(engine, start)
 
@@ -226,9 +239,9 @@ def test_without_memory_for_checkpoints_requests_run_cold(tmp_path, monkeypatch,
     with Engine("flash-next:tiny", device="cpu", settings=Settings(home=tmp_path)) as engine:
         expected = answer(engine, max_tokens=8).token_ids
         if lack == "little memory":
-            monkeypatch.setattr(checkpoints, "available_memory", lambda: 1 << 20)
+            monkeypatch.setattr(sequence, "available_memory", lambda: 1 << 20)
         else:
-            monkeypatch.setattr(checkpoints, "copy", refuse)
+            monkeypatch.setattr(sequence, "copy", refuse)
         results = [answer(engine, REUSING, max_tokens=8) for _ in range(2)]
     assert [(result.cached_tokens, result.token_ids) for result in results] == [(0, expected)] * 2
 
@@ -238,7 +251,7 @@ def test_a_long_prompt_that_is_given_up_is_not_all_lost(tmp_path, monkeypatch):
         if label == "Reading the prompt" and done == 200 and total > 300:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(reuse, "_STRIDE", 100)
+    monkeypatch.setattr(loop, "_STRIDE", 100)
     settings = Settings(home=tmp_path)
     with Engine("flash-next:tiny", device="cpu", settings=settings, progress=interrupt) as engine:
         with pytest.raises(KeyboardInterrupt):
@@ -254,7 +267,7 @@ def test_an_interrupt_after_any_pass_or_copy_leaves_the_engine_sound(open_engine
     prompts = [shared + turn(text) for text in (CLOSE, "Write read: Read a line.")]
     options = replace(RAW, max_tokens=4, fixed_depth=True)
     expected = [answer(engine, options, prompt, reuse_prefix=False) for prompt in prompts]
-    library, countdown = engine._runtime.backend._library, [-1]
+    library, countdown = engine.loaded.backend._library, [-1]
     real = library.pool_run
 
     def run_then_interrupt(*arguments):
@@ -302,5 +315,5 @@ def test_a_closed_generation_has_no_result_and_its_prompt_is_kept(open_engine):
         ("ss|" + "r" * 40, {2, 34}),
     ],
 )
-def test_landmarks(prompt, expected):
-    assert landmarks(prompt.encode(), Markers(b"|", ord("<"))) == expected
+def test_turn_boundaries(prompt, expected):
+    assert turn_boundaries(prompt.encode(), TurnTokens(b"|", ord("<"))) == expected

@@ -4,22 +4,22 @@ import ctypes
 import re
 from typing import Any
 
-from hipfire_cli.backends.artifacts import artifact
+from hipfire_cli.kernel_files import CONSTANTS, HEADER
 
-_HEADER = re.sub(r"//.*", "", artifact("arguments.h").read_text())
 _FIELD = re.compile(r"(?:const )?(\w+)(\*?) (\w+)(?:\[(.+)\])?;")
 _SCALARS = {"int": ctypes.c_int32, "i64": ctypes.c_int64, "float": ctypes.c_float}
 
-CONSTANTS = {name: int(value) for name, value in re.findall(r"constexpr int (\w+) = (\d+);", _HEADER)}
 FORMATS, TABLE_FORMATS, SLIM_FORMATS = (
     {int(type_id): name for name, type_id in re.findall(r"ROW\((\w+), (\d+)\)", rows)}
-    for rows in _HEADER.split("#define")[1:]
+    for rows in HEADER.split("#define")[1:]
 )
 
 WAVE = CONSTANTS["WAVE"]
 GROUP = CONSTANTS["GROUP"]
 TILE = CONSTANTS["TILE"]
 DECODE_ROWS = CONSTANTS["DECODE_ROWS"]
+NARROW_ROWS = CONSTANTS["NARROW_ROWS"]
+TAP_SLOTS = CONSTANTS["TAP_SLOTS"]
 PLAIN_THREADS = CONSTANTS["PLAIN_THREADS"]
 
 
@@ -31,7 +31,7 @@ class Arguments(ctypes.Structure):
 
 def _read_structs() -> dict[str, type[Arguments]]:
     structs: dict[str, type[Arguments]] = {}
-    for name, body in re.findall(r"struct (\w+) \{(.*?)\};", _HEADER, re.DOTALL):
+    for name, body in re.findall(r"struct (\w+) \{(.*?)\};", HEADER, re.DOTALL):
         fields = []
         for type_name, pointer, field, length in _FIELD.findall(body):
             kind: Any = ctypes.c_void_p if pointer else _SCALARS.get(type_name) or structs[type_name]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -11,12 +11,23 @@ from hipfire_cli.backends.abi import Arguments
 from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape
 
 
-class Launch(NamedTuple):
-    """One GPU kernel from `family`.hip. It takes its step's arguments unless it has its own."""
+class PerToken(NamedTuple):
+    """An axis of a prefill's grid, sized at launch: each token has `items`, and a block takes `per_block`."""
 
-    family: str
+    items: int
+    per_block: int
+    most: int = 1 << 31
+
+
+GridAxis = int | PerToken
+
+
+class Launch(NamedTuple):
+    """One GPU kernel from a compiled `module`. It takes its step's arguments unless it has its own."""
+
+    module: str
     kernel: str
-    grid: tuple[int, ...]
+    grid: tuple[GridAxis, ...]
     threads: int
     arguments: Arguments | None = None
 
@@ -29,8 +40,9 @@ class Step(NamedTuple):
     launches: Sequence[Launch]
 
 
-# Starts its steps. They are done when the back end's `wait` returns.
-Program = Callable[[], None]
+class Program(Protocol):
+    def __call__(self, tokens: int = ...) -> None:
+        """Starts its steps, which are done when the back end's `wait` returns. `tokens` sizes their grids."""
 
 
 class Backend(ABC):
@@ -66,14 +78,14 @@ class Backend(ABC):
     def download(self, buffer: Buffer) -> NDArray[Any]: ...
 
     @abstractmethod
-    def compile(self, steps: Sequence[Step], *, reused: bool) -> Program:
-        """`reused` says that the program will run often enough to be worth a graph."""
+    def compile(self, steps: Sequence[Step], *, graph: bool) -> Program:
+        """`graph` says that the program will run often enough to be worth one."""
 
     def wait(self) -> None:  # noqa: B027
         """Until every program started so far has finished."""
 
     def check_replay(self, probe: Callable[[], NDArray[np.float32]]) -> None:  # noqa: B027
-        """Make sure that reused programs compute what `probe` computes without them."""
+        """Make sure that graphs compute what `probe` computes without them."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -12,15 +12,14 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from hipfire_cli.backends import host
-from hipfire_cli.backends.artifacts import artifact
 from hipfire_cli.backends.base import Backend, Program, Step
 from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape
 from hipfire_cli.errors import DeviceError
+from hipfire_cli.kernel_files import FOLDER, kernel_file
 
 
 def _load(build: str) -> ctypes.CDLL:
-    library = ctypes.CDLL(str(artifact("cpu", f"{build}.so")))
-    library.runnable_builds.restype = ctypes.c_char_p
+    library = ctypes.CDLL(str(kernel_file("cpu", f"{build}.so")))
     library.pool_open.restype = ctypes.c_void_p
     library.pool_run.restype = ctypes.c_bool
     return library
@@ -28,8 +27,14 @@ def _load(build: str) -> ctypes.CDLL:
 
 def runnable_builds() -> list[str]:
     """The builds of the kernels that this processor can run, best first."""
-    names: bytes = _load("portable").runnable_builds()
+    names: bytes = host.library().runnable_builds()
     return names.decode().split()
+
+
+def _best_build() -> str:
+    """An installation may have been compiled for one processor alone."""
+    builds = runnable_builds()
+    return next((build for build in builds if (FOLDER / "cpu" / f"{build}.so").exists()), builds[0])
 
 
 def _buffer_over(array: NDArray[Any]) -> Buffer:
@@ -42,7 +47,7 @@ class CpuBackend(Backend):
 
     def __init__(self, threads: int | None = None, build: str | None = None) -> None:
         threads = threads or host.usable_cores()
-        self.target = build or runnable_builds()[0]
+        self.target = build or _best_build()
         self.name = f"{host.processor_name()}, {self.target}, {threads} thread{'s' * (threads > 1)}"
         self._library = _load(self.target)
         self._pool = ctypes.c_void_p(self._library.pool_open(threads))
@@ -82,13 +87,13 @@ class CpuBackend(Backend):
         ctypes.memmove(array.ctypes.data, buffer.address, buffer.nbytes)
         return array
 
-    def compile(self, steps: Sequence[Step], *, reused: bool) -> Program:
+    def compile(self, steps: Sequence[Step], *, graph: bool) -> Program:
         table = (ctypes.c_void_p * 2 * len(steps))()
         for entry, step in zip(table, steps, strict=True):
             entry[0] = ctypes.cast(getattr(self._library, f"op_{step.op}"), ctypes.c_void_p)
             entry[1] = ctypes.addressof(step.arguments)
 
-        def run() -> None:
+        def run(tokens: int = 1) -> None:
             if not self._stop.alive:
                 raise DeviceError("the CPU back end is closed")
             started = time.perf_counter()

@@ -6,6 +6,7 @@ from typing import Any
 
 from hipfire_cli.backends.driver import BoundLaunch, Handle, NoRuntimeError
 from hipfire_cli.errors import DeviceError
+from hipfire_cli.kernel_files import built_targets, how_to_build
 
 OLDEST_CAPABILITY = 8  # the matrix instruction that the kernels use
 
@@ -26,6 +27,10 @@ class CudaDriver:
         if self._attribute("COMPUTE_CAPABILITY_MAJOR") < OLDEST_CAPABILITY:
             raise DeviceError(
                 f"{self.name} is too old: the kernels need compute capability {OLDEST_CAPABILITY}.0"
+            )
+        if self.target not in built_targets():
+            raise DeviceError(
+                f"this installation has no kernels for {self.name}: {how_to_build(self.target)}"
             )
         self._context = self._call("cuDevicePrimaryCtxRetain", self._device)
         self.activate()

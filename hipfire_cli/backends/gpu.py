@@ -1,28 +1,98 @@
-"""The GPU back end, over either vendor's driver. A reused plan replays as one graph."""
+"""The GPU back end, over either vendor's driver. A decode plan replays as one graph."""
 
 import ctypes
 import math
+import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from hipfire_cli.backends.abi import GROUP, PLAIN_THREADS, TILE, Arguments, divide_up, pack, round_up
-from hipfire_cli.backends.artifacts import artifact
-from hipfire_cli.backends.base import Backend, Launch, Program, Step
+from hipfire_cli.backends.base import Backend, GridAxis, Launch, Program, Step
 from hipfire_cli.backends.driver import BoundLaunch, Driver, Handle
+from hipfire_cli.backends.host import usable_cores
 from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape
-from hipfire_cli.backends.staging import STAGE_BYTES, Staging, from_array
-from hipfire_cli.errors import DeviceError
+from hipfire_cli.errors import DeviceError, ModelError
+from hipfire_cli.kernel_files import kernel_file
+
+STAGE_BYTES = 32 << 20
+READ_BYTES = 2 << 20  # one thread's share of a stage
+MAX_READERS = 16
+
+Bytes = NDArray[np.uint8]
+# Fills an array with the source's bytes from an offset on.
+Fill = Callable[[int, Bytes], None]
+
+
+def from_array(source: Bytes) -> Fill:
+    return lambda offset, target: np.copyto(target, source[offset : offset + len(target)])
+
+
+class Staging:
+    """Transfers through a bounded pair of pinned buffers.
+
+    Copying straight from a mapped file can hang the HIP runtime, and would pin the whole model.
+    """
+
+    def __init__(self, driver: Driver, stages: list[tuple[Buffer, Bytes]]) -> None:
+        self._driver = driver
+        self._stages = stages
+        self._readers = ThreadPoolExecutor(min(usable_cores(), MAX_READERS))
+
+    def from_file(self, path: Path, start: int, *, drop_cache: bool) -> Fill:
+        def fill(offset: int, target: Bytes) -> None:
+            with path.open("rb", buffering=0) as file:
+
+                def read(at: int) -> int:
+                    return os.preadv(file.fileno(), [target[at : at + READ_BYTES].data], start + offset + at)
+
+                if sum(self._readers.map(read, range(0, len(target), READ_BYTES))) != len(target):
+                    raise ModelError(f"{path} was cut short while it was being loaded")
+                if drop_cache:
+                    os.posix_fadvise(file.fileno(), start + offset, len(target), os.POSIX_FADV_DONTNEED)
+
+        return fill
+
+    def stream(self, fill: Fill, nbytes: int, unit: int = 1) -> Iterator[tuple[int, Buffer]]:
+        """Offsets and pinned pieces of whole units to queue. Each is filled while the last one moves."""
+        step = STAGE_BYTES // unit * unit
+        for offset in range(0, nbytes, step):
+            self._stages.reverse()
+            (pinned, array), size = self._stages[0], min(step, nbytes - offset)
+            fill(offset, array[:size])
+            self._driver.synchronize()
+            yield offset, pinned[:size]
+
+    def download(self, source: Buffer, target: Bytes) -> None:
+        pinned, array = self._stages[0]
+        for offset in range(0, len(target), STAGE_BYTES):
+            piece = target[offset : offset + STAGE_BYTES]
+            self._driver.copy_to_host(pinned.address, source.address + offset, len(piece))
+            self._driver.synchronize()
+            piece[:] = array[: len(piece)]
+
+    def close(self) -> None:
+        self._readers.shutdown()
 
 
 class _Lease:
     """Stands for one resource of the driver's for as long as something refers to it."""
+
+
+def _sized(grid: tuple[GridAxis, ...], tokens: int) -> tuple[int, int, int]:
+    x, y, z, *_ = (
+        axis if isinstance(axis, int) else min(divide_up(tokens * axis.items, axis.per_block), axis.most)
+        for axis in (*grid, 1, 1)
+    )
+    return x, y, z
 
 
 class GpuBackend(Backend):
@@ -135,15 +205,14 @@ class GpuBackend(Backend):
         return array
 
     def _bind(self, launch: Launch, arguments: Arguments) -> BoundLaunch:
-        key = launch.family, launch.kernel
+        key = launch.module, launch.kernel
         if key not in self._kernels:
-            if launch.family not in self._modules:
-                image = artifact(self.target, launch.family + self._driver.module_suffix).read_bytes()
-                self._modules[launch.family] = self._driver.load_module(image)
-            self._kernels[key] = self._driver.find_kernel(self._modules[launch.family], launch.kernel)
-        x, y, z, *_ = *launch.grid, 1, 1
+            if launch.module not in self._modules:
+                image = kernel_file(self.target, launch.module + self._driver.module_suffix).read_bytes()
+                self._modules[launch.module] = self._driver.load_module(image)
+            self._kernels[key] = self._driver.find_kernel(self._modules[launch.module], launch.kernel)
         parameters = ctypes.pointer(launch.arguments or arguments)
-        return BoundLaunch(self._kernels[key], (x, y, z), launch.threads, parameters)
+        return BoundLaunch(self._kernels[key], _sized(launch.grid, 1), launch.threads, parameters)
 
     def _capture(self, launches: Sequence[BoundLaunch]) -> tuple[Handle, _Lease]:
         self._driver.begin_capture()
@@ -155,17 +224,23 @@ class GpuBackend(Backend):
             lease = self._lease(partial(self._driver.free_graph, graph))
         return graph, lease
 
-    def compile(self, steps: Sequence[Step], *, reused: bool) -> Program:
+    def compile(self, steps: Sequence[Step], *, graph: bool) -> Program:
         self._activate()
         launches = [self._bind(launch, step.arguments) for step in steps for launch in step.launches]
-        capture = cache(partial(self._capture, launches))
+        grids = [launch.grid for step in steps for launch in step.launches]
+        distinct_grids, capture = set(grids), cache(lambda tokens: self._capture(list(sized(tokens))))
 
-        def run() -> None:
+        def sized(tokens: int) -> Iterator[BoundLaunch]:
+            sizes = {grid: _sized(grid, tokens) for grid in distinct_grids}
+            for (kernel, _, threads, parameters), grid in zip(launches, grids, strict=True):
+                yield BoundLaunch(kernel, sizes[grid], threads, parameters)
+
+        def run(tokens: int = 1) -> None:
             self._activate()
-            if reused and self.graphs:
-                self._driver.launch_graph(capture()[0])
+            if graph and self.graphs:
+                self._driver.launch_graph(capture(tokens)[0])
             else:
-                for launch in launches:
+                for launch in sized(tokens):
                     self._driver.launch(launch)
 
         return run

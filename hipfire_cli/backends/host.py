@@ -1,10 +1,29 @@
-"""Facts about the machine that Python runs on."""
+"""The machine that Python runs on: its processor and memory, and the tables that stay on its disk."""
 
+import ctypes
 import os
 import platform
 import re
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hipfire_cli.backends.abi import pack
+from hipfire_cli.backends.memory import Buffer
+from hipfire_cli.errors import ModelError
+from hipfire_cli.kernel_files import kernel_file
+from hipfire_cli.weights.tensor import Table
+
+
+@cache
+def library() -> ctypes.CDLL:
+    """The native code in kernels/host, which every back end uses."""
+    loaded = ctypes.CDLL(str(kernel_file("cpu", "host.so")))
+    loaded.runnable_builds.restype = ctypes.c_char_p
+    return loaded
 
 
 def _read(path: str) -> str:
@@ -37,3 +56,22 @@ def available_memory() -> int:
         available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     limit = _read("/sys/fs/cgroup/memory.max").strip()
     return min(available, int(limit)) if limit.isdigit() else available
+
+
+class TableReader:
+    """Fills the start of `target`, which is host memory, with rows in their stored type."""
+
+    def __init__(self, table: Table, target: Buffer) -> None:
+        self._rows = np.zeros(target.nbytes // table.row_bytes, np.uint64)
+        self._table = table
+        self._arguments = pack(
+            "TableRead", rows=self._rows.ctypes.data, target=target, start=table.offset,
+            file=table.descriptor, row_bytes=table.row_bytes,
+        )  # fmt: skip
+        self._call, self._pointer = library().read_rows, ctypes.byref(self._arguments)
+
+    def read(self, rows: list[int] | NDArray[np.uint64]) -> None:
+        self._rows[: len(rows)] = rows
+        self._arguments.count = len(rows)
+        if not self._call(self._pointer):
+            raise ModelError(f"{self._table.path} was cut short or became unreadable while it was in use")

@@ -15,7 +15,7 @@ from hipfire_cli.errors import UsageError
 from hipfire_cli.settings import DEFAULT_DEPTH, MAX_DEPTH, Settings
 
 if TYPE_CHECKING:
-    from hipfire_cli.measure.cases import Job
+    from hipfire_cli.measure.cases import BenchmarkSpec
 
 T = TypeVar("T")
 
@@ -79,7 +79,7 @@ def bench(
     from hipfire_cli.cli.charts import check_plot
     from hipfire_cli.engine.api import overridden
     from hipfire_cli.measure.benchmark import benchmark
-    from hipfire_cli.measure.cases import Job
+    from hipfire_cli.measure.cases import BenchmarkSpec
     from hipfire_cli.reporter import Reporter
 
     if profile and plot:
@@ -103,7 +103,7 @@ def bench(
         texts = {"synthetic": "Synthetic."} if rates else _prompts(prompts, files or [], terminal)
         references: Sequence[str | None] = models if models else (None,)
         jobs = [
-            Job(
+            BenchmarkSpec(
                 overridden(settings, model, device, spec),
                 context,
                 threads,
@@ -134,7 +134,7 @@ def bench(
         bench_report.plot(results, plot)
 
 
-def _profile(jobs: Sequence["Job"], terminal: Terminal, as_json: bool) -> None:
+def _profile(jobs: Sequence["BenchmarkSpec"], terminal: Terminal, as_json: bool) -> None:
     from hipfire_cli.cli.bench_report import print_profile
     from hipfire_cli.measure.profile import profile
 
@@ -142,7 +142,7 @@ def _profile(jobs: Sequence["Job"], terminal: Terminal, as_json: bool) -> None:
     for job in jobs:
         with job.open_engine(terminal.warn) as engine:
             drafts = job.options.mtp_k or job.settings.mtp_k or DEFAULT_DEPTH
-            profiles.append(profile(engine._runtime, job.depths, drafts))
+            profiles.append(profile(engine.loaded, job.depths, drafts))
     if as_json:
         print_json({"profiles": [asdict(one) for one in profiles]})
     else:
@@ -151,7 +151,7 @@ def _profile(jobs: Sequence["Job"], terminal: Terminal, as_json: bool) -> None:
 
 
 def _prompts(names: str | None, files: list[Path], terminal: Terminal) -> dict[str, str]:
-    from hipfire_cli.measure.prompts import PROMPTS
+    from hipfire_cli.measure.workloads import PROMPTS
 
     chosen = _names("--prompts", names, PROMPTS) if names is not None else () if files else PROMPTS
     texts = {name: PROMPTS[name] for name in chosen}

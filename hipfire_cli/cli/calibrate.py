@@ -10,7 +10,7 @@ from hipfire_cli.cli.terminal import Terminal, console, print_json
 from hipfire_cli.settings import Settings
 
 if TYPE_CHECKING:
-    from hipfire_cli.speculation.costs import CostTable
+    from hipfire_cli.decoding.costs import CostTable
 
 
 def calibrate(
@@ -19,13 +19,14 @@ def calibrate(
     quiet: flags.QuietFlag = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Time passes of 1 to 8 rows and a draft step, and save them for later runs.
+    """Time passes of every row count and a draft step, and save them for later runs.
 
     Examples:
         hipfire calibrate -m flash-next:tiny
         hipfire calibrate -m smollm2:1.7b --draft smollm2:135m --plot costs.svg
     """
     from hipfire_cli.cli.charts import check_plot, save_plot
+    from hipfire_cli.decoding.costs import BASIC_ROWS
     from hipfire_cli.measure import calibration
 
     check_plot(plot)
@@ -34,7 +35,7 @@ def calibrate(
         loading.open("auto", Settings.from_environment(note=terminal.warn), terminal) as engine,
     ):
         table = calibration.calibrate(engine, partial(terminal.progress, "Timing windows"))
-        path = engine._runtime.cost_file.path
+        path = engine.loaded.cost_file.path
 
     depths = range(len(table.rows_ms))
     if plot:
@@ -51,11 +52,10 @@ def calibrate(
         {
             "model": engine.model,
             "device": engine.device,
-            "rows_ms": table.rows_ms,
-            "draft_ms": table.draft_ms,
+            **table.as_json(),
             "base_ms": base_ms,
             "per_row_ms": per_row_ms,
-            "break_even_tokens": [table.break_even(depth) for depth in depths[1:]],
+            "break_even_tokens": [table.break_even(depth) for depth in range(1, BASIC_ROWS)],
             "path": str(path),
         }
     )

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from hipfire_cli.cli.terminal import Terminal
-from hipfire_cli.settings import Settings, Spec
+from hipfire_cli.settings import DEFAULT_DEPTH, MAX_DEPTH, Settings, Spec
 
 if TYPE_CHECKING:
     from hipfire_cli.engine import Engine, Options
@@ -54,7 +54,11 @@ SpecFlag = Annotated[
     ),
 ]
 MtpKFlag = Annotated[
-    int | None, Option(help="Most drafts in a window: 1 to 7, 3 by default.", rich_help_panel=SPECULATION)
+    int | None,
+    Option(
+        help=f"Most drafts in a window: 1 to {MAX_DEPTH}, {DEFAULT_DEPTH} by default.",
+        rich_help_panel=SPECULATION,
+    ),
 ]
 FIXED_DEPTH_HELP = "Always draft --mtp-k tokens: no chooser, takeover or floor."
 
@@ -132,7 +136,7 @@ class SamplingFlags:
 
     def options(self, **more: Any) -> "Options":
         from hipfire_cli.engine import Options
-        from hipfire_cli.engine.overrides import override
+        from hipfire_cli.engine.options import override
 
         return override(Options(), asdict(self) | more)
 

@@ -79,7 +79,7 @@ for name, command in _COMMANDS.items():
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from hipfire_cli.backends.artifacts import built_targets
+        from hipfire_cli.kernel_files import built_targets
 
         print(f"hipfire {__version__} (kernels: {', '.join(built_targets()) or 'none'})")
         raise typer.Exit

@@ -19,9 +19,9 @@ from hipfire_cli.errors import HipfireError, UsageError
 from hipfire_cli.settings import Settings
 
 if TYPE_CHECKING:
+    from hipfire_cli.decoding.window import Window
     from hipfire_cli.engine import Engine, Generation, Options, Result
     from hipfire_cli.engine.batch import Outcome
-    from hipfire_cli.speculation.window import Window
     from hipfire_cli.text.messages import Message
     from hipfire_cli.text.tokenizer import Tokenizer
 
@@ -106,9 +106,9 @@ def _generate(
 ) -> "Generation":
     from hipfire_cli.engine import Generation
 
-    runtime = engine._runtime
-    on_window = (lambda window: tracer.line(_trace_line(window, runtime.tokenizer))) if tracer else None
-    return Generation(runtime, runtime.request(prompt, options), on_window)
+    loaded = engine.loaded
+    on_window = (lambda window: tracer.line(_trace_line(window, loaded.tokenizer))) if tracer else None
+    return Generation(loaded, loaded.request(prompt, options), on_window)
 
 
 def _answer_batch(
@@ -140,7 +140,7 @@ def _answer(
     elif held or not result.text:
         terminal.answer(result.text)
     terminal.end_line()
-    _report(result, generation._retirement, terminal)
+    _report(result, generation.retirement, terminal)
 
 
 def _print_outcomes(outcomes: Iterable["Outcome"], terminal: Terminal) -> None:

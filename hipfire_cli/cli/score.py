@@ -12,7 +12,7 @@ from hipfire_cli.cli.flags import ModelFlags
 from hipfire_cli.cli.prompt_input import read_text
 from hipfire_cli.cli.terminal import Terminal, print_json
 from hipfire_cli.errors import UsageError
-from hipfire_cli.settings import Settings
+from hipfire_cli.settings import MAX_DEPTH, Settings
 
 
 def score(
@@ -22,7 +22,9 @@ def score(
     logits: Annotated[Path | None, Option(help="Save the float32 logits to this .npy file.")] = None,
     rows: Annotated[
         int | None,
-        Option(min=1, help="Tokens in a pass; 1 to 8 use the decode kernels. By default, prefill."),
+        Option(
+            min=1, help=f"Tokens in a pass; 1 to {MAX_DEPTH + 1} use the decode kernels. By default, prefill."
+        ),
     ] = None,
     head: Annotated[bool, Option("--head", help="Score the MTP head, with its full logits.")] = False,
     loading: ModelFlags,

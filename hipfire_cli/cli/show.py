@@ -14,7 +14,7 @@ from hipfire_cli.reporter import format_size
 from hipfire_cli.settings import Settings
 
 if TYPE_CHECKING:
-    from hipfire_cli.architectures.memory_plan import MemoryPlan
+    from hipfire_cli.runtime.memory_plan import MemoryPlan
 
 VALUE_COLUMNS = 60
 

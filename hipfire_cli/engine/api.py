@@ -1,4 +1,4 @@
-"""A loaded model."""
+"""The engine: the public face of a loaded model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Self
 
 from hipfire_cli.engine.generation import Generation
-from hipfire_cli.engine.loading import find_files, load
 from hipfire_cli.engine.options import Options, check_range, check_spec
+from hipfire_cli.engine.startup import find_files, load
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.settings import Settings, Spec
 from hipfire_cli.text.messages import Message
@@ -39,26 +39,27 @@ class Engine:
         settings = overridden(settings or Settings.from_environment(note=note), model, device, spec)
         reporter = Reporter(note, progress)
         files = find_files(draft, settings, reporter)
-        self._runtime = load(files, settings, context=context, threads=threads, reporter=reporter)
+        # Below the stable API: for hipfire's own commands, server and measurements.
+        self.loaded = load(files, settings, context=context, threads=threads, reporter=reporter)
 
     @property
     def model(self) -> str:
-        return self._runtime.source.name
+        return self.loaded.source.name
 
     @property
     def device(self) -> str:
-        return self._runtime.device
+        return self.loaded.device
 
     @property
     def context(self) -> int:
-        return self._runtime.model.context
+        return self.loaded.runner.context
 
     def generate(self, prompt: str | Sequence[Message], options: Options | None = None) -> Generation:
         """Checks the request now; it runs as it is read. Messages have a `role` and a `content`."""
-        return Generation(self._runtime, self._runtime.request(prompt, options or Options()))
+        return Generation(self.loaded, self.loaded.request(prompt, options or Options()))
 
     def close(self) -> None:
-        self._runtime.close()
+        self.loaded.close()
 
     def __enter__(self) -> Self:
         return self

@@ -5,10 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from hipfire_cli.engine.generation import Generation
-from hipfire_cli.engine.options import Options
-from hipfire_cli.engine.overrides import override
-from hipfire_cli.engine.result import Result
+from hipfire_cli.engine.generation import Generation, Result
+from hipfire_cli.engine.options import Options, override
 from hipfire_cli.errors import HipfireError, ModelError, UsageError
 from hipfire_cli.text.messages import Message, checked_messages
 from hipfire_cli.text.prompt_file import check_decoded

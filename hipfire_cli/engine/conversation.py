@@ -7,8 +7,8 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 from hipfire_cli.engine.api import Engine
+from hipfire_cli.engine.generation import Result
 from hipfire_cli.engine.options import Options
-from hipfire_cli.engine.result import Result
 from hipfire_cli.errors import ContextError
 from hipfire_cli.text.messages import Message
 from hipfire_cli.text.reply import Piece
@@ -37,7 +37,7 @@ class Conversation:
 
     def configure(self, options: Options) -> Options:
         """Takes `options` if the model and its template accept them. Returns them with their defaults."""
-        filled = self.engine._runtime.request("?", options).options
+        filled = self.engine.loaded.request("?", options).options
         self.options = options
         return filled
 
@@ -75,7 +75,7 @@ class Conversation:
 
     def _length(self, messages: list[Message]) -> float:
         try:
-            return len(self.engine._runtime.request(messages, self.options).ids)
+            return len(self.engine.loaded.request(messages, self.options).ids)
         except ContextError:
             return math.inf
 

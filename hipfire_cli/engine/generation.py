@@ -1,18 +1,58 @@
-"""One request in flight: the loop's windows, cut where AR would stop, as text."""
+"""One request in flight: the loop's windows, cut where AR would stop, as text and then as a result."""
 
 import random
 import time
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
+from typing import Any, Literal
 
-from hipfire_cli.engine.result import Result, Speculation, Timings
-from hipfire_cli.engine.runtime import Request, Runtime
+from hipfire_cli.decoding.costs import CostSource
+from hipfire_cli.decoding.verification import Verifier
+from hipfire_cli.decoding.window import Tally, Window
+from hipfire_cli.engine.loaded_model import LoadedModel, Request
 from hipfire_cli.errors import UsageError
 from hipfire_cli.settings import DEFAULT_DEPTH
-from hipfire_cli.speculation.verification import Referee
-from hipfire_cli.speculation.window import Tally, Window
 from hipfire_cli.text.reply import Piece, ReplyStream
+
+
+@dataclass(frozen=True)
+class Timings:
+    load_s: float
+    prefill_tok_s: float
+    decode_tok_s: float
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """`windows` counts every pass after the prompt, the n-gram and AR ones too."""
+
+    mode: str  # "off", or the drafter's name
+    windows: int
+    drafted: int
+    accepted: int
+    acceptance_by_depth: list[float]
+    ngram_windows: int
+    ar_windows: int
+    mtp_retired: bool
+    cost_source: CostSource
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished request. `dataclasses.asdict` of it is what `hipfire run --json` prints."""
+
+    text: str
+    reasoning: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length"]
+    prompt_tokens: int
+    model: str
+    device: str
+    settings: dict[str, Any]
+    timings: Timings
+    speculation: Speculation
+    cached_tokens: int = 0  # of `prompt_tokens`, those that were not read again
 
 
 class Generation:
@@ -23,23 +63,23 @@ class Generation:
 
     def __init__(
         self,
-        runtime: Runtime,
+        loaded: LoadedModel,
         request: Request,
         on_window: Callable[[Window], None] | None = None,
-        referee: Referee | None = None,
+        verifier: Verifier | None = None,
     ) -> None:
         options = request.options
-        self._runtime, self._request, self._on_window = runtime, request, on_window
-        self._referee = referee or Referee(request.sampler, random.Random(options.seed).random)
+        self._loaded, self._request, self._on_window = loaded, request, on_window
+        self._verifier = verifier or Verifier(request.sampler, random.Random(options.seed).random)
         self._reply = ReplyStream(
-            runtime.tokenizer, request.text, options.stop, split_reasoning=not options.raw
+            loaded.tokenizer, request.text, options.stop, split_reasoning=not options.raw
         )
-        self._stop_ids = frozenset() if options.ignore_eos else runtime.tokenizer.stop_ids
+        self._stop_ids = frozenset() if options.ignore_eos else loaded.tokenizer.stop_ids
         self._token_ids: list[int] = []
         self._stop_token: list[int] = []  # empty until one is met
         self._cached_tokens = 0
         self._tally = Tally()
-        self._retirement: str | None = None
+        self.retirement: str | None = None  # why the drafter was retired, once the reply has ended
         self._result: Result | None = None
         self._pieces = self._run()
 
@@ -59,25 +99,24 @@ class Generation:
         self._pieces.close()
 
     def _run(self) -> Generator[Piece, None, None]:
-        runtime, request, clock = self._runtime, self._request, time.perf_counter
-        claim, began = runtime.claim(), clock()
+        loaded, request, clock = self._loaded, self._request, time.perf_counter
+        claim, began = loaded.claim(reuse=request.options.reuse_prefix), clock()
         replayable = request.sampler.temperature > 0 and request.options.seed is not None
-        reusing = request.options.reuse_prefix
-        loop = runtime.speculator.loop(
-            request.strategy, self._referee, replayable=replayable, reusing=reusing
+        reuse = loaded.turn_tokens if request.options.reuse_prefix else None
+        loop = loaded.speculator.loop(
+            loaded.sequence, request.strategy, self._verifier, replayable=replayable, reuse=reuse
         )
-        runtime.load_s += clock() - began  # Warming up is part of starting, and happens once.
+        loaded.load_s += clock() - began  # Warming up is part of starting, and happens once.
 
-        began, progress = clock(), partial(runtime.reporter.progress, "Reading the prompt")
-        if reusing:
-            self._cached_tokens = loop.resume(request.ids, runtime.markers, progress)
-        else:
-            loop.prefill(request.ids, progress)
+        began = clock()
+        self._cached_tokens = loop.prefill(
+            request.ids, partial(loaded.reporter.progress, "Reading the prompt")
+        )
         prefill_s = clock() - began
 
-        room = runtime.model.context - len(request.ids)
+        room = loaded.runner.context - len(request.ids)
         decode_s, began = 0.0, clock()
-        for window in loop.decode(request.ids, min(request.options.max_tokens or room, room)):
+        for window in loop.decode(min(request.options.max_tokens or room, room)):
             pieces = self._take(window)
             decode_s += clock() - began  # The time that the reader takes is not ours.
             if self._on_window:
@@ -85,12 +124,12 @@ class Generation:
             yield from pieces
             if self._stopped:
                 break
-            runtime.check_claim(claim)
+            loaded.check_claim(claim)
             began = clock()
 
-        self._retirement = loop.policy.retirement
-        if reusing and runtime.holds(claim):
-            loop.keep_reply([*request.ids, *self._token_ids, *self._stop_token], window)
+        self.retirement = loop.policy.retirement
+        if reuse and loaded.holds(claim):
+            loop.keep_reply(len(request.ids) + len(self._token_ids) + len(self._stop_token))
         pieces = self._reply.finish()
         self._result = self._summarise(prefill_s, decode_s)
         yield from pieces
@@ -114,7 +153,7 @@ class Generation:
         return pieces
 
     def _summarise(self, prefill_s: float, decode_s: float) -> Result:
-        runtime, request, tally, strategy = self._runtime, self._request, self._tally, self._request.strategy
+        loaded, request, tally, strategy = self._loaded, self._request, self._tally, self._request.strategy
         prefilled = len(request.ids) - 1 - self._cached_tokens
         decoded = len(self._token_ids) + len(self._stop_token)
         return Result(
@@ -123,25 +162,25 @@ class Generation:
             token_ids=self._token_ids,
             finish_reason="stop" if self._stopped else "length",
             prompt_tokens=len(request.ids),
-            model=runtime.source.name,
-            device=runtime.device,
+            model=loaded.source.name,
+            device=loaded.device,
             settings={
                 **asdict(request.options),
-                "mtp_k": strategy.depth or strategy.ngram_depth or request.options.mtp_k or DEFAULT_DEPTH,
-                "context": runtime.model.context,
-                "state_quant": runtime.settings.state_quant,
+                "mtp_k": strategy.depth or strategy.free_depth or request.options.mtp_k or DEFAULT_DEPTH,
+                "context": loaded.runner.context,
+                "state_quant": loaded.settings.state_quant,
             },
-            timings=Timings(runtime.load_s, prefilled / prefill_s, decoded / decode_s),
+            timings=Timings(loaded.load_s, prefilled / prefill_s, decoded / decode_s),
             speculation=Speculation(
                 mode=strategy.mode,
                 windows=tally.windows,
                 drafted=sum(tally.drafted),
                 accepted=sum(tally.accepted),
                 acceptance_by_depth=tally.acceptance_by_depth,
-                ngram_windows=tally.ngram_windows,
+                ngram_windows=tally.free_windows,
                 ar_windows=tally.ar_windows,
-                mtp_retired=self._retirement is not None,
-                cost_source=runtime.speculator.table.source,
+                mtp_retired=self.retirement is not None,
+                cost_source=loaded.speculator.table.source,
             ),
             cached_tokens=self._cached_tokens,
         )

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from hipfire_cli.architectures.memory_plan import MemoryPlan
-from hipfire_cli.backends.select import open_backend
+from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.engine.api import check_limits
-from hipfire_cli.engine.loading import blueprints, find_files
+from hipfire_cli.engine.startup import blueprints, find_files
 from hipfire_cli.errors import ModelError
 from hipfire_cli.hub.resolve import resolve_model
 from hipfire_cli.reporter import Reporter
+from hipfire_cli.runtime.memory_plan import MemoryPlan
 from hipfire_cli.settings import Settings
 from hipfire_cli.weights.gguf_file import GgufModel, shard_paths
 

@@ -1,13 +1,13 @@
-"""What a request may set, checked before anything is loaded, and how the rest is filled in."""
+"""A request's options: how they are checked, changed by name, and filled in with defaults."""
 
+import difflib
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, get_args
 
 from hipfire_cli.errors import UsageError
-from hipfire_cli.sampling.penalties import Penalties
-from hipfire_cli.sampling.sampler import Sampler
+from hipfire_cli.sampling import Penalties, Sampler
 from hipfire_cli.settings import MAX_DEPTH, Spec
 
 _SAMPLING_DEFAULTS = {"temperature": 0.8, "top_k": 20, "top_p": 0.95, "min_p": 0.0}
@@ -139,3 +139,44 @@ def sampler_of(filled: Any) -> Sampler:
         filled.repeat_penalty, filled.presence_penalty, filled.frequency_penalty, filled.penalty_window
     )
     return Sampler(filled.temperature, filled.top_k, filled.top_p, filled.min_p, penalties)
+
+
+# Reuse is no flag: it would let one request's numbers depend on the one before.
+NAMES = tuple(field.name for field in fields(Options) if field.name != "reuse_prefix")
+
+WHOLE_NUMBERS = {field.name for field in fields(Options) if field.type == int | None}
+_LLAMA_CPP_NAMES = {"temp": "temperature", "n_predict": "max_tokens", "repeat_last_n": "penalty_window"}
+_UNSET_BY_MINUS_ONE = ("max_tokens", "seed")
+_LOADING = ("model", "device", "context", "ctx_size", "threads", "draft")
+_NO_TEMPLATE: dict[str, Any] = {"system": None, "think": None, "reasoning_effort": None}
+
+
+def override(options: Options, changes: Mapping[str, Any]) -> Options:
+    """Changes options by their flags' names, as a batch line or a chat command does.
+
+    None changes nothing. `raw` drops the template's options, unless `changes` holds them too.
+    """
+    values: dict[str, Any] = {}
+    for spelling, value in changes.items():
+        name = option_name(spelling)
+        if name in WHOLE_NUMBERS:
+            value = as_whole(value)
+        if value is not None:
+            values[name] = None if name in _UNSET_BY_MINUS_ONE and value == -1 else value
+    return replace(options, **(_NO_TEMPLATE | values if values.get("raw") else values))
+
+
+def as_whole(value: Any) -> Any:
+    """JSON does not tell 20.0 from 20. Anything else is left for `Options` to judge."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def option_name(spelling: str) -> str:
+    name = _LLAMA_CPP_NAMES.get(spelling, spelling)
+    if name in _LOADING:
+        raise UsageError(f"{name!r} is fixed when the model loads. Use --{name.replace('_', '-')} instead.")
+    if name not in NAMES:
+        nearest = difflib.get_close_matches(name.lower(), NAMES, n=1)
+        hint = f"Did you mean {nearest[0]}?" if nearest else f"The settings are {', '.join(NAMES)}."
+        raise UsageError(f"{name!r} is not a setting. {hint}")
+    return name

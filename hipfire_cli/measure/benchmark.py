@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hipfire_cli.engine.loading import find_files
-from hipfire_cli.measure.cases import Case, Job, Sample, run_in_fresh_process
+from hipfire_cli.engine.startup import find_files
+from hipfire_cli.measure.cases import BenchmarkSpec, Case, Sample, run_in_fresh_process
 from hipfire_cli.reporter import Reporter
 
 
@@ -70,7 +70,7 @@ class Comparison:
     same_ids: bool | None
 
 
-def benchmark(jobs: Sequence[Job], runs: int, reporter: Reporter) -> list[Comparison]:
+def benchmark(jobs: Sequence[BenchmarkSpec], runs: int, reporter: Reporter) -> list[Comparison]:
     """One job for each model. Models take turns within each run."""
     said: set[str] = set()
 
@@ -90,7 +90,10 @@ def benchmark(jobs: Sequence[Job], runs: int, reporter: Reporter) -> list[Compar
 
 
 def _collect(
-    jobs: Sequence[Job], runs: int, note: Callable[[str], None], progress: Callable[[str, int, int], None]
+    jobs: Sequence[BenchmarkSpec],
+    runs: int,
+    note: Callable[[str], None],
+    progress: Callable[[str, int, int], None],
 ) -> list[list[Sample]]:
     samples: list[list[Sample]] = [[] for _ in jobs]
     total = runs * sum(len(job.cases) * len(job.sides) for job in jobs)
@@ -103,7 +106,7 @@ def _collect(
     return samples
 
 
-def _compare(job: Job, case: Case, samples: list[Sample]) -> Comparison:
+def _compare(job: BenchmarkSpec, case: Case, samples: list[Sample]) -> Comparison:
     plain = [sample for sample in samples if not sample.speculative]
     drafted = [sample for sample in samples if sample.speculative]
     pairs = [(ours.result, ar.result) for ours, ar in zip(drafted, plain, strict=False)]

@@ -11,14 +11,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from hipfire_cli.decoding.window import Window
 from hipfire_cli.engine import Engine, Generation, Options, Result
-from hipfire_cli.engine.runtime import Request, Runtime
+from hipfire_cli.engine.loaded_model import LoadedModel, Request
 from hipfire_cli.errors import ContextError, DeviceError, HipfireError, UsageError
 from hipfire_cli.measure.profile import mean_distinct_experts
-from hipfire_cli.measure.prompts import filler_text
-from hipfire_cli.measure.synthetic import SyntheticReferee, distinct_tokens
+from hipfire_cli.measure.workloads import SyntheticVerifier, distinct_tokens, filler_text
 from hipfire_cli.settings import Settings
-from hipfire_cli.speculation.window import Window
 
 # One more than 512, since the last token of a prompt is decoded, not prefilled.
 _SYNTHETIC_PROMPT_TOKENS = 513
@@ -35,7 +34,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Job:
+class BenchmarkSpec:
     """`settings` holds the model, the device and the drafter. `rates` makes the verdicts synthetic."""
 
     settings: Settings
@@ -68,7 +67,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Sample:
-    """Window times go by depth, for the native drafter if there is one, else for n-grams."""
+    """Window times go by depth, for the main drafter if there is one, else for n-grams."""
 
     case: Case
     speculative: bool
@@ -80,7 +79,7 @@ class Sample:
     predicted_ms: dict[int, float]
 
 
-def run_in_fresh_process(job: Job, number: int, note: Callable[[str], None]) -> Iterator[Sample]:
+def run_in_fresh_process(job: BenchmarkSpec, number: int, note: Callable[[str], None]) -> Iterator[Sample]:
     # Its own session keeps Ctrl-C from reaching it; it is stopped from here.
     with subprocess.Popen(
         [sys.executable, "-P", "-c", f"import {__name__} as cases; cases.serve()"],
@@ -125,71 +124,73 @@ def serve() -> None:
         send(error)
 
 
-def run_cases(job: Job, number: int, note: Callable[[str], None]) -> Iterator[Sample]:
+def run_cases(job: BenchmarkSpec, number: int, note: Callable[[str], None]) -> Iterator[Sample]:
     """AR and speculation take turns to go first, by the run's `number`, so that drift favours neither."""
     with job.open_engine(note) as engine:
-        runtime = engine._runtime
+        loaded = engine.loaded
         sides = job.sides[::-1] if number % 2 else job.sides
-        requests = [(case, side, _request(runtime, job, case, side)) for case in job.cases for side in sides]
-        _warm_up(runtime, job, {(side, case.sampling): request for case, side, request in requests})
+        requests = [(case, side, _request(loaded, job, case, side)) for case in job.cases for side in sides]
+        _warm_up(loaded, job, {(side, case.sampling): request for case, side, request in requests})
         for case, side, request in requests:
-            yield _sample(runtime, job, case, side, request)
+            yield _sample(loaded, job, case, side, request)
 
 
-def _warm_up(runtime: Runtime, job: Job, kinds: dict[tuple[bool, str], Request]) -> None:
+def _warm_up(loaded: LoadedModel, job: BenchmarkSpec, kinds: dict[tuple[bool, str], Request]) -> None:
     """A short request of each kind, so that no case pays for a first use. One real prefill is enough."""
     prompt_tokens = _SYNTHETIC_PROMPT_TOKENS
     for kind in sorted(kinds, reverse=True):
         options = replace(kinds[kind].options, max_tokens=_WARM_UP_TOKENS)
-        _time(runtime, job, replace(kinds[kind], ids=kinds[kind].ids[-prompt_tokens:], options=options))
+        _time(loaded, job, replace(kinds[kind], ids=kinds[kind].ids[-prompt_tokens:], options=options))
         prompt_tokens = _WARM_UP_TOKENS
 
 
-def _request(runtime: Runtime, job: Job, case: Case, speculative: bool) -> Request:
+def _request(loaded: LoadedModel, job: BenchmarkSpec, case: Case, speculative: bool) -> Request:
     options = replace(job.options, ignore_eos=True, think=False, spec=None if speculative else "off")
     if case.sampling == "greedy":
         options = replace(options, temperature=0)
-    request = runtime.request(job.prompts[case.prompt], options)
+    request = loaded.request(job.prompts[case.prompt], options)
     prompt_tokens = case.depth + (_SYNTHETIC_PROMPT_TOKENS if job.rates else len(request.ids))
-    if (needed := prompt_tokens + (options.max_tokens or 0)) > runtime.model.context:
+    if (needed := prompt_tokens + (options.max_tokens or 0)) > loaded.runner.context:
         raise ContextError(
-            f"The {case.prompt} case needs {needed} tokens, but the context holds {runtime.model.context}. "
+            f"The {case.prompt} case needs {needed} tokens, but the context holds {loaded.runner.context}. "
             "Lower --depth or -n, or raise -c."
         )
-    if job.rates and job.settings.spec != "off" and not runtime.speculator.drafter:
+    if job.rates and job.settings.spec != "off" and not loaded.speculator.drafter:
         raise UsageError("--synthetic-acceptance needs an MTP head or a draft model to do the drafting.")
     if job.rates:
-        ids = list(itertools.islice(distinct_tokens(runtime.model.vocabulary, seed=1), prompt_tokens))
+        ids = list(itertools.islice(distinct_tokens(loaded.runner.vocabulary, seed=1), prompt_tokens))
     else:
         filler = (
-            runtime.tokenizer.encode(filler_text()[: _CHARACTERS_A_TOKEN * case.depth]) if case.depth else []
+            loaded.tokenizer.encode(filler_text()[: _CHARACTERS_A_TOKEN * case.depth]) if case.depth else []
         )
         ids = [*itertools.islice(itertools.cycle(filler), case.depth), *request.ids]
     return replace(request, ids=ids)
 
 
-def _time(runtime: Runtime, job: Job, request: Request) -> tuple[Result, list[Window], float]:
+def _time(loaded: LoadedModel, job: BenchmarkSpec, request: Request) -> tuple[Result, list[Window], float]:
     """Also the share of the time, after the first window, that was not spent waiting for kernels."""
-    referee = None
+    verifier = None
     if job.rates:
-        referee = SyntheticReferee(
-            request.sampler, job.rates, distinct_tokens(runtime.model.vocabulary, seed=2)
+        verifier = SyntheticVerifier(
+            request.sampler, job.rates, distinct_tokens(loaded.runner.vocabulary, seed=2)
         )
     windows: list[Window] = []
     marks: list[tuple[float, float]] = []
 
     def record(window: Window) -> None:
         windows.append(window)
-        marks.append((time.perf_counter(), runtime.backend.waited_s))
+        marks.append((time.perf_counter(), loaded.backend.waited_s))
 
-    result = Generation(runtime, request, record, referee).result()
+    result = Generation(loaded, request, record, verifier).result()
     elapsed, waited = (last - first for first, last in zip(marks[0], marks[-1], strict=True))
     return result, windows, 1 - waited / elapsed if elapsed else 0.0
 
 
-def _sample(runtime: Runtime, job: Job, case: Case, speculative: bool, request: Request) -> Sample:
-    result, windows, host_share = _time(runtime, job, request)
-    mode, table = result.speculation.mode, runtime.speculator.table
+def _sample(
+    loaded: LoadedModel, job: BenchmarkSpec, case: Case, speculative: bool, request: Request
+) -> Sample:
+    result, windows, host_share = _time(loaded, job, request)
+    mode, table = result.speculation.mode, loaded.speculator.table
     times = defaultdict(list)
     for window in windows:
         if window.source == ("ar" if mode == "off" else mode):
@@ -199,9 +200,9 @@ def _sample(runtime: Runtime, job: Job, case: Case, speculative: bool, request: 
     }
     predicted_ms = {depth: table.window_ms(depth, free_drafts=mode == "ngram") for depth in window_ms}
     passes_per_s = result.timings.decode_tok_s * len(windows) / len(result.token_ids)
-    gb_s = runtime.model.token_bytes * passes_per_s / 1e9
+    gb_s = loaded.runner.network.token_bytes * passes_per_s / 1e9
     rows = 1 + max(len(window.drafts) for window in windows)
-    experts = mean_distinct_experts(runtime.backend, runtime.model, rows) if job.rates else None
+    experts = mean_distinct_experts(loaded, rows) if job.rates else None
     return Sample(
         case,
         speculative,

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hipfire_cli.architectures.model import Model
 from hipfire_cli.backends.abi import Arguments
 from hipfire_cli.backends.base import Backend, Step
 from hipfire_cli.backends.memory import Matrix
-from hipfire_cli.engine.runtime import Runtime
+from hipfire_cli.engine.loaded_model import LoadedModel
 from hipfire_cli.errors import ContextError
-from hipfire_cli.measure.synthetic import distinct_tokens
+from hipfire_cli.measure.workloads import distinct_tokens
+from hipfire_cli.runtime.feed import Span
 
 _REPEATS = 5
 _PREFILL_ROWS = 512
@@ -51,58 +51,57 @@ class Profile:
     passes: list[PassProfile]
 
 
-def profile(runtime: Runtime, depths: Sequence[int], drafts: int) -> Profile:
+def profile(loaded: LoadedModel, depths: Sequence[int], drafts: int) -> Profile:
     """At each depth: an AR step, the pass that verifies `drafts` tokens, and a prefill."""
-    model, passes = runtime.model, []
+    runner, passes = loaded.runner, []
     for depth in depths:
-        room = model.context - depth
+        room = runner.context - depth
         if room <= drafts:
             raise ContextError(
-                f"Depth {depth} leaves no room in a context of {model.context}. Lower --depth, or raise -c."
+                f"Depth {depth} leaves no room in a context of {runner.context}. Lower --depth, or raise -c."
             )
-        kinds = [(1, False), (drafts + 1, False), (min(_PREFILL_ROWS, model.chunk_rows, room), True)]
-        passes += [_profile_pass(runtime.backend, model, rows, depth, prefill) for rows, prefill in kinds]
-    return Profile(runtime.source.name, runtime.device, passes)
+        kinds = [(1, False), (drafts + 1, False), (min(_PREFILL_ROWS, runner.chunk_rows, room), True)]
+        passes += [_profile_pass(loaded, rows, depth, prefill) for rows, prefill in kinds]
+    return Profile(loaded.source.name, loaded.device, passes)
 
 
-def _profile_pass(backend: Backend, model: Model, rows: int, depth: int, prefill: bool) -> PassProfile:
+def _profile_pass(loaded: LoadedModel, rows: int, depth: int, prefill: bool) -> PassProfile:
     """Each kind of op is timed over all layers at once, so that its weights are as cold as in a pass."""
-    steps = _steps_on_distinct_tokens(model, rows, depth, prefill)
-    experts = list(_distinct_experts(backend, steps))
+    backend, steps = loaded.backend, _steps_on_distinct_tokens(loaded, rows, depth, prefill)
+    experts = list(_distinct_experts(backend, steps, rows))
     kinds: dict[str, list[tuple[Step, int]]] = defaultdict(list)
     for step, chosen in zip(steps, experts, strict=True):
         nbytes = sum(w.nbytes * min(chosen or 1, w.experts) for w in _matrices(step.arguments))
         kinds[_label(step)].append((step, nbytes))
     ops = []
     for label, members in kinds.items():
-        ms, nbytes = _time(backend, [step for step, _ in members]), sum(nbytes for _, nbytes in members)
+        ms, nbytes = _time(backend, [step for step, _ in members], rows), sum(nbytes for _, nbytes in members)
         launches = len(members) if backend.kind == "cpu" else sum(len(step.launches) for step, _ in members)
         ops.append(OpTime(label, len(members), launches, ms, nbytes, nbytes / ms / 1e6))
-    model.reset()
     return PassProfile(prefill, rows, depth, _mean(experts), ops)
 
 
-def mean_distinct_experts(backend: Backend, model: Model, rows: int) -> float | None:
+def mean_distinct_experts(loaded: LoadedModel, rows: int) -> float | None:
     """How many routed experts a layer reads for a window of distinct tokens."""
-    experts = list(_distinct_experts(backend, _steps_on_distinct_tokens(model, rows, 0, prefill=False)))
-    model.reset()
-    return _mean(experts)
+    steps = _steps_on_distinct_tokens(loaded, rows, 0, prefill=False)
+    return _mean(list(_distinct_experts(loaded.backend, steps, rows)))
 
 
-def _steps_on_distinct_tokens(model: Model, rows: int, depth: int, prefill: bool) -> Sequence[Step]:
-    tokens = distinct_tokens(model.vocabulary, seed=3)
-    model.reset()
-    while model.position < depth:
-        model.prefill(list(itertools.islice(tokens, min(model.chunk_rows, depth - model.position))))
-    return model.steps(list(itertools.islice(tokens, rows)), prefill=prefill)
+def _steps_on_distinct_tokens(loaded: LoadedModel, rows: int, depth: int, prefill: bool) -> Sequence[Step]:
+    runner, sequence = loaded.runner, loaded.sequence
+    ids = list(itertools.islice(distinct_tokens(runner.vocabulary, seed=3), depth + rows))
+    loaded.claim()
+    for start in range(0, depth, runner.chunk_rows):
+        runner.prefill(Span(sequence, ids[start : min(start + runner.chunk_rows, depth)]))
+    return runner.steps(Span(sequence, ids[depth:]), prefill=prefill)
 
 
-def _distinct_experts(backend: Backend, steps: Sequence[Step]) -> Iterator[int]:
+def _distinct_experts(backend: Backend, steps: Sequence[Step], rows: int) -> Iterator[int]:
     """For each step, or 0. The layers share their scratch, so the pass is run again a step at a time."""
     for step in steps:
-        backend.compile([step], reused=False)()
+        backend.compile([step], graph=False)(rows)
         choices = step.arguments.operands.get("choices")
-        yield len(np.unique(backend.download(choices))) - 1 if choices else 0
+        yield len(np.unique(backend.download(choices[:rows]))) - 1 if choices else 0
 
 
 def _mean(experts: list[int]) -> float | None:
@@ -124,11 +123,11 @@ def _label(step: Step) -> str:
     return f"linear {weights.outputs} x {weights.part[0].inputs}"
 
 
-def _time(backend: Backend, steps: Sequence[Step]) -> float:
-    start, times = backend.compile(steps, reused=True), []
+def _time(backend: Backend, steps: Sequence[Step], rows: int) -> float:
+    start, times = backend.compile(steps, graph=True), []
     for _ in range(1 + _REPEATS):
         began = time.perf_counter()
-        start()
+        start(rows)
         backend.wait()
         times.append(1000 * (time.perf_counter() - began))
     return statistics.median(times[1:])

@@ -12,12 +12,14 @@ from pathlib import Path
 
 import numpy as np
 
-from hipfire_cli.architectures.model import MAX_ROWS, Model
+from hipfire_cli.backends.abi import DECODE_ROWS, NARROW_ROWS
 from hipfire_cli.engine import Engine, Options
 from hipfire_cli.errors import HipfireError
 from hipfire_cli.hub.cards import MODELS_FOLDER
 from hipfire_cli.measure.checkup import Check
 from hipfire_cli.measure.scoring import score
+from hipfire_cli.runtime.feed import Span
+from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.settings import Settings
 
 MODEL = "flash-next:tiny"
@@ -43,7 +45,7 @@ def checks(device: str, tokens: int) -> Iterator[Check]:
         yield Check("load", True, " ".join(notes) or engine.device)
         for name, part, rows in (
             ("prefill", "trunk", None),
-            ("decode", "trunk", MAX_ROWS),
+            ("decode", "trunk", NARROW_ROWS),
             ("MTP head", "mtp", None),
         ):
             with tempfile.TemporaryDirectory() as folder:
@@ -52,7 +54,7 @@ def checks(device: str, tokens: int) -> Iterator[Check]:
             yield accuracy(
                 name, logits, reference[f"{part}_ids"], reference[f"{part}_logprobs"], LIMITS[part]
             )
-        yield row_exactness(engine._runtime.model, ids)
+        yield row_exactness(engine.loaded.runner, ids)
         yield _speculation(engine, max(len(ids) // REFERENCE_TOKENS_PER_REPLY_TOKEN, 3))
 
 
@@ -69,20 +71,22 @@ def accuracy(
     return Check(name, all(error <= limit for error, _, limit in measured), f"error {detail}")
 
 
-def row_exactness(model: Model, ids: list[int]) -> Check:
+def row_exactness(runner: Runner, ids: list[int]) -> Check:
     """A card's matrix unit must not let one row's sums depend on the rows beside it."""
-    prompt, rows = ids[:-MAX_ROWS], ids[-MAX_ROWS:]
-    model.reset()
-    for start in range(0, len(prompt), model.chunk_rows):
-        model.prefill(prompt[start : start + model.chunk_rows])
-    together = {count: model.logits(rows[:count]).tobytes() for count in range(2, MAX_ROWS + 1)}
+    prompt, rows = ids[:-DECODE_ROWS], ids[-DECODE_ROWS:]
+    sequence = runner.new_sequence(len(ids))
+    for start in range(0, len(prompt), runner.chunk_rows):
+        runner.prefill(Span(sequence, prompt[start : start + runner.chunk_rows]))
+    together = {
+        count: runner.logits(Span(sequence, rows[:count])).tobytes() for count in range(2, DECODE_ROWS + 1)
+    }
     alone = b""
     for token in rows:
-        alone += model.logits([token]).tobytes()
-        model.commit(1)
+        alone += runner.logits(Span(sequence, [token])).tobytes()
+        sequence.commit(1)
     if differing := [str(count) for count, logits in together.items() if not alone.startswith(logits)]:
         return Check("rows", False, f"passes of {', '.join(differing)} rows differ from passes of one")
-    return Check("rows", True, f"passes of 2 to {MAX_ROWS} rows equal passes of one, byte for byte")
+    return Check("rows", True, f"passes of 2 to {DECODE_ROWS} rows equal passes of one, byte for byte")
 
 
 def _speculation(engine: Engine, tokens: int) -> Check:

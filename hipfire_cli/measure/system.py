@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from importlib import metadata
 
 from hipfire_cli import __version__
-from hipfire_cli.backends import hip_runtime, host
-from hipfire_cli.backends.artifacts import built_targets
+from hipfire_cli.backends import hip, host
 from hipfire_cli.backends.cuda import CudaDriver
 from hipfire_cli.backends.driver import NoRuntimeError
 from hipfire_cli.errors import DeviceError, UsageError
+from hipfire_cli.kernel_files import built_targets
 
 PACKAGES = ("numpy", "hip-python", "cuda-bindings")
 VARIABLES = re.compile(r"(HIPFIRE|HIP|HSA|ROCM|ROCR|GPU)_\w+|CUDA_VISIBLE_DEVICES")
@@ -96,7 +96,7 @@ def _installed() -> Iterator[tuple[str, str]]:
 
 
 def _add_hip(system: System) -> None:
-    runtime = hip_runtime.Runtime()
+    runtime = hip.HipRuntime()
     version = runtime.version()
     system.runtimes["hip"] = f"HIP {version}, {runtime.library}"
     for card in runtime.cards():

@@ -5,22 +5,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hipfire_cli.backends.abi import CONSTANTS, PLAIN_THREADS, TILE, WAVE, divide_up, pack
-from hipfire_cli.backends.base import Launch
-from hipfire_cli.backends.memory import Buffer, Matrix, Shape
+from hipfire_cli.backends.abi import DECODE_ROWS, PLAIN_THREADS, TILE, WAVE, divide_up, pack
+from hipfire_cli.backends.base import GridAxis, Launch, PerToken
+from hipfire_cli.backends.memory import Buffer, Matrix
+from hipfire_cli.kernel_files import CONSTANTS
 from hipfire_cli.ops.linear import (
     DECODE_THREADS,
     PREFILL_OUTPUTS,
     PREFILL_ROWS,
     PREFILL_THREADS,
     SWIGLU_THREADS,
-    built_for,
+    module_for,
     output_blocks,
     segments,
 )
 from hipfire_cli.ops.movement import copy
 from hipfire_cli.ops.plan import Plan
-from hipfire_cli.ops.residual import streams_of
+from hipfire_cli.ops.residual import Residual
 
 ROUTER_PARTS = CONSTANTS["ROUTER_PARTS"]
 # With this many choices for each expert, few go unused, and one bulk copy beats reading them over the bus.
@@ -55,75 +56,72 @@ class Experts:
         return max(self.routed.down.inputs, self.shared.down.inputs)
 
 
-def experts_into(plan: Plan, experts: Experts, x: Buffer, residual: Buffer, inject: Buffer | None) -> None:
-    (rows, _, width), count, slots = residual.shape, experts.routed.down.experts, experts.used + 1
-    in_bulk = plan.prefill and rows * experts.used >= BULK_CHOICES * count
+def experts_into(plan: Plan, experts: Experts, x: Buffer, residual: Residual, inject: Buffer | None) -> None:
+    (rows, _, width), count, slots = residual.values.shape, experts.routed.down.experts, experts.used + 1
+    on_host = experts.routed.down.transfer is not None
+    in_bulk = plan.prefill and on_host and plan.has_tokens(divide_up(BULK_CHOICES * count, experts.used))
     both = experts.routed.streamed(plan) if in_bulk else experts.routed, experts.shared
     if plan.prefill:
-        launches = _prefill_launches(experts, rows)
+        launches = _prefill_launches(plan, experts, rows)
         scratch = {
-            "members": plan.scratch("members", rows, (count + 1,), np.int32),
-            "counts": plan.workspace.get("counts", (count + 1,), np.int32),
-            "results": plan.scratch("expert results", rows, (slots, width), np.float16),
+            "members": plan.scratch(rows, (count + 1,), np.int32),
+            "counts": plan.buffer((count + 1,), np.int32),
+            "results": plan.scratch(rows, (slots, width), np.float16),
         }
     else:
-        launches = _decode_launches(experts, rows)
-        scratch = {"takers": plan.scratch("takers", rows, (slots,), np.uint64)}
+        launches = _decode_launches(plan, experts, rows)
+        scratch = {"slot_maps": plan.scratch(rows, (slots, DECODE_ROWS), np.uint8)}
     arguments = pack(
         "Experts", router=segments(experts.router), gate=[part.gate for part in both],
         up=[part.up for part in both], down=[part.down for part in both], x=x,
-        into=streams_of(plan, residual, inject),
-        logits=plan.scratch("router logits", rows, (ROUTER_PARTS, count + 1)),
-        choices=plan.scratch("choices", rows, (slots,), np.int32),
-        shares=plan.scratch("shares", rows, (slots,)),
-        hidden=plan.activations("expert hidden", rows, slots * experts.hidden_width),
-        experts=count, used=experts.used, hidden_stride=experts.hidden_width, rows=rows,
+        into=residual.arguments(plan, inject),
+        logits=plan.scratch(rows, (ROUTER_PARTS, count + 1)),
+        choices=plan.scratch(rows, (slots,), np.int32),
+        shares=plan.scratch(rows, (slots,)),
+        hidden=plan.activations(rows, slots * experts.hidden_width),
+        experts=count, used=experts.used, hidden_stride=experts.hidden_width, rows=plan.count(rows),
         **scratch,
     )  # fmt: skip
     plan.add("experts", arguments, *launches)
 
 
-def _decode_launches(experts: Experts, rows: int) -> list[Launch]:
-    shapes = {
+def _decode_launches(plan: Plan, experts: Experts, rows: int) -> list[Launch]:
+    shapes: dict[str, tuple[tuple[GridAxis, ...], int]] = {
         "router": ((output_blocks(experts.router, TILE), ROUTER_PARTS), DECODE_THREADS),
         "route": ((1,), rows * WAVE),
         "up": ((experts.hidden_width // TILE, rows * (experts.used + 1)), SWIGLU_THREADS),
         "down": ((experts.routed.down.outputs // TILE,), DECODE_THREADS),
     }
-    return _launches(experts, "experts", "decode", shapes)
+    return _launches(plan, experts, "experts", shapes)
 
 
-def _prefill_launches(experts: Experts, rows: int) -> list[Launch]:
-    width, lists, row_blocks = (
-        experts.routed.down.outputs,
-        experts.routed.down.experts + 1,
-        divide_up(rows, PREFILL_ROWS),
-    )
-    by_expert = min(row_blocks, CONSTANTS["EXPERT_ROW_BLOCKS"]), lists
-    shapes = {
+def _prefill_launches(plan: Plan, experts: Experts, rows: int) -> list[Launch]:
+    width, lists = experts.routed.down.outputs, experts.routed.down.experts + 1
+    by_expert = PerToken(1, PREFILL_ROWS, CONSTANTS["EXPERT_ROW_BLOCKS"]), lists
+    shapes: dict[str, tuple[tuple[GridAxis, ...], int]] = {
         "router": (
-            (row_blocks, output_blocks(experts.router, PREFILL_OUTPUTS), ROUTER_PARTS),
+            (plan.blocks(rows, PREFILL_ROWS), output_blocks(experts.router, PREFILL_OUTPUTS), ROUTER_PARTS),
             PREFILL_THREADS,
         ),
-        "route": ((rows,), WAVE),
+        "route": ((plan.blocks(rows),), WAVE),
         "group": ((lists,), PLAIN_THREADS),
         "up": ((divide_up(experts.hidden_width, PREFILL_OUTPUTS), *by_expert), PREFILL_THREADS),
         "down": ((divide_up(width, PREFILL_OUTPUTS), *by_expert), PREFILL_THREADS),
-        "sum": ((divide_up(width, PLAIN_THREADS), rows), PLAIN_THREADS),
+        "sum": ((divide_up(width, PLAIN_THREADS), plan.blocks(rows)), PLAIN_THREADS),
     }
-    return _launches(experts, "experts_prefill", "prefill", shapes)
+    return _launches(plan, experts, "experts_prefill", shapes)
 
 
 def _launches(
-    experts: Experts, family: str, phase: str, shapes: Mapping[str, tuple[Shape, int]]
+    plan: Plan, experts: Experts, source: str, shapes: Mapping[str, tuple[tuple[GridAxis, ...], int]]
 ) -> list[Launch]:
-    routed, shared = experts.routed, experts.shared
+    routed, shared, phase = experts.routed, experts.shared, "prefill" if plan.prefill else "decode"
     reads = {
         "router": experts.router,
         "up": [routed.gate, routed.up, shared.gate, shared.up],
         "down": [routed.down, shared.down],
     }
     return [
-        Launch(built_for(family, *reads.get(name, ())), f"experts_{name}_{phase}", *shape)
+        Launch(module_for(plan, source, *reads.get(name, ())), f"experts_{name}_{phase}", *shape)
         for name, shape in shapes.items()
     ]

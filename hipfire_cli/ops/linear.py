@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from hipfire_cli.backends.abi import (
-    CONSTANTS,
     DECODE_ROWS,
+    NARROW_ROWS,
     PLAIN_THREADS,
     SLIM_FORMATS,
     TILE,
@@ -15,8 +15,9 @@ from hipfire_cli.backends.abi import (
 )
 from hipfire_cli.backends.base import Launch
 from hipfire_cli.backends.memory import Buffer, Matrix
+from hipfire_cli.kernel_files import CONSTANTS
 from hipfire_cli.ops.plan import Plan
-from hipfire_cli.ops.residual import streams_of
+from hipfire_cli.ops.residual import Residual
 
 PREFILL_THREADS = CONSTANTS["PREFILL_THREADS"]
 PREFILL_OUTPUTS = CONSTANTS["PREFILL_OUTPUTS"]
@@ -30,9 +31,15 @@ def segments(weights: Sequence[Matrix]) -> Arguments:
     return pack("Segments", part=list(weights), count=len(weights), outputs=sum(w.outputs for w in weights))
 
 
-def built_for(family: str, *weights: Matrix) -> str:
-    """The smallest build of a family's kernels that can read these."""
-    return f"{family}_slim" if all(w.type.id in SLIM_FORMATS for w in weights) else family
+def built_rows(plan: Plan) -> int:
+    """Of the build of the decode kernels that this plan uses."""
+    return NARROW_ROWS if plan.rows <= NARROW_ROWS else DECODE_ROWS
+
+
+def module_for(plan: Plan, source: str, *weights: Matrix) -> str:
+    """The smallest build of a kernel source that takes this plan's rows and can read these weights."""
+    wide = not plan.prefill and built_rows(plan) > NARROW_ROWS
+    return source + "_wide" * wide + "_slim" * all(w.type.id in SLIM_FORMATS for w in weights)
 
 
 def output_blocks(weights: Sequence[Matrix], outputs_per_block: int) -> int:
@@ -43,87 +50,104 @@ def linear(plan: Plan, weights: Sequence[Matrix], x: Buffer, y: Buffer | None = 
     """The products of matrices that share the input `x`, side by side, as floats."""
     rows, parts = len(x), segments(weights)
     if y is None:
-        y = plan.scratch("projected", rows, (parts.outputs,))
-    grid = output_blocks(weights, TILE), divide_up(rows, DECODE_ROWS)
+        y = plan.scratch(rows, (parts.outputs,))
+    grid = output_blocks(weights, TILE), divide_up(rows, built_rows(plan))
     launch = (
-        _prefill_launch(weights, rows)
+        _prefill_launch(plan, weights, rows)
         if plan.prefill
-        else Launch(built_for("linear", *weights), "linear_decode", grid, LINEAR_THREADS)
+        else Launch(module_for(plan, "linear", *weights), "linear_decode", grid, LINEAR_THREADS)
     )
-    plan.add("linear", pack("Linear", weights=parts, x=x, y=y, rows=rows), launch)
+    plan.add("linear", pack("Linear", weights=parts, x=x, y=y, rows=plan.count(rows)), launch)
     return y
 
 
 def linear_into(
-    plan: Plan, weight: Matrix, x: Buffer, residual: Buffer, inject: Buffer | None = None
+    plan: Plan, weight: Matrix, x: Buffer, residual: Residual, inject: Buffer | None = None
 ) -> None:
     """residual[row, stream] += inject[row, stream] * (weight · x[row])."""
     rows, width = len(x), weight.outputs
     if plan.prefill:
         add = Launch(
-            built_for("linear_prefill", weight),
+            module_for(plan, "linear_prefill", weight),
             "linear_add_prefill",
-            (divide_up(width, PLAIN_THREADS), rows),
+            (divide_up(width, PLAIN_THREADS), plan.blocks(rows)),
             PLAIN_THREADS,
         )
-        launches = [_prefill_launch([weight], rows), add]
+        launches = [_prefill_launch(plan, [weight], rows), add]
     else:
         launches = [
-            Launch(built_for("linear", weight), "linear_add_decode", (width // TILE,), DECODE_THREADS)
+            Launch(module_for(plan, "linear", weight), "linear_add_decode", (width // TILE,), DECODE_THREADS)
         ]
-    y, into = plan.scratch("products", rows, (width,)), streams_of(plan, residual, inject)
-    plan.add("linear", pack("Linear", weights=segments([weight]), x=x, y=y, into=into, rows=rows), *launches)
+    y, into = plan.scratch(rows, (width,)), residual.arguments(plan, inject)
+    plan.add(
+        "linear",
+        pack("Linear", weights=segments([weight]), x=x, y=y, into=into, rows=plan.count(rows)),
+        *launches,
+    )
 
 
-def _prefill_launch(weights: Sequence[Matrix], rows: int) -> Launch:
-    grid = divide_up(rows, PREFILL_ROWS), output_blocks(weights, PREFILL_OUTPUTS)
-    return Launch(built_for("linear_prefill", *weights), "linear_prefill", grid, PREFILL_THREADS)
+def _prefill_launch(plan: Plan, weights: Sequence[Matrix], rows: int) -> Launch:
+    grid = plan.blocks(rows, PREFILL_ROWS), output_blocks(weights, PREFILL_OUTPUTS)
+    return Launch(module_for(plan, "linear_prefill", *weights), "linear_prefill", grid, PREFILL_THREADS)
 
 
 def rescore(plan: Plan, weight: Matrix, x: Buffer, ids: Buffer, logits: Buffer) -> None:
-    """Only the outputs `ids` of weight · x, for one row."""
+    """Only the outputs `ids` of weight · x, for each row."""
     count = ids.shape[-1]
-    arguments = pack("Rescore", weights=weight, x=x, ids=ids, logits=logits, count=count)
-    plan.add("rescore", arguments, Launch(built_for("linear", weight), "rescore", (count,), LINEAR_THREADS))
+    arguments = pack("Rescore", weights=weight, x=x, ids=ids, logits=logits, count=count, rows=len(x))
+    plan.add(
+        "rescore",
+        arguments,
+        Launch(module_for(plan, "linear", weight), "rescore", (count, len(x)), LINEAR_THREADS),
+    )
 
 
 def swiglu(plan: Plan, gate: Matrix, up: Matrix, x: Buffer) -> Buffer:
     """silu(gate · x) * (up · x)."""
     rows = len(x)
-    y = plan.activations("swiglu", rows, gate.outputs)
+    y = plan.activations(rows, gate.outputs)
     if plan.prefill:
-        grid = divide_up(rows, PREFILL_ROWS), divide_up(gate.outputs, PREFILL_OUTPUTS)
-        launch = Launch(built_for("linear_prefill", gate, up), "swiglu_prefill", grid, PREFILL_THREADS)
+        grid = plan.blocks(rows, PREFILL_ROWS), divide_up(gate.outputs, PREFILL_OUTPUTS)
+        launch = Launch(module_for(plan, "linear_prefill", gate, up), "swiglu_prefill", grid, PREFILL_THREADS)
     else:
         launch = Launch(
-            built_for("linear", gate, up), "swiglu_decode", (divide_up(gate.outputs, TILE),), SWIGLU_THREADS
+            module_for(plan, "linear", gate, up),
+            "swiglu_decode",
+            (divide_up(gate.outputs, TILE),),
+            SWIGLU_THREADS,
         )
-    plan.add("swiglu", pack("Swiglu", gate=gate, up=up, x=x, y=y, stride=y.shape[1], rows=rows), launch)
+    plan.add(
+        "swiglu", pack("Swiglu", gate=gate, up=up, x=x, y=y, stride=y.shape[1], rows=plan.count(rows)), launch
+    )
     return y
 
 
 def norm(plan: Plan, x: Buffer, weight: Buffer, eps: float, *, in_place: bool = False) -> Buffer:
     """rms(x) * weight. `in_place` also leaves it in `x`."""
     rows, width = len(x), len(weight)
-    y = plan.activations("normed", rows, width)
+    y = plan.activations(rows, width)
     floats = x if in_place else None
-    arguments = pack("Norm", x=x, weight=weight, y=y, floats=floats, width=width, rows=rows, eps=eps)
-    plan.add("norm", arguments, Launch("norm", "norm", (rows,), PLAIN_THREADS))
+    arguments = pack(
+        "Norm", x=x, weight=weight, y=y, floats=floats, width=width, rows=plan.count(rows), eps=eps
+    )
+    plan.add("norm", arguments, Launch("norm", "norm", (plan.blocks(rows),), PLAIN_THREADS))
     return y
 
 
 def head_input(
-    plan: Plan, cursor: Buffer, embedding: Buffer, hidden: Buffer, norms: tuple[Buffer, Buffer], eps: float
+    plan: Plan, embedding: Buffer, streams: int, norms: tuple[Buffer, Buffer], eps: float
 ) -> Buffer:
     """For each row and stream: the normed embedding, then that stream of the normed hidden state.
 
-    Row 0 takes `hidden[cursor.source_row]`, normed over all its streams at once.
+    The hidden states are each span's `source`, normed over all their streams at once.
     """
-    rows, (_, streams, width) = len(embedding), hidden.shape
-    y = plan.activations("head input", rows, streams * 2 * width)
+    rows, width = embedding.shape
+    y = plan.activations(rows, streams * 2 * width)
     arguments = pack(
-        "HeadInput", cursor=cursor, embedding=embedding, hidden=hidden, embedding_norm=norms[0],
-        hidden_norm=norms[1], y=y, width=width, streams=streams, rows=rows, eps=eps,
+        "HeadInput", table=plan.table(), embedding=embedding, embedding_norm=norms[0],
+        hidden_norm=norms[1], y=y, width=width, streams=streams, eps=eps,
     )  # fmt: skip
-    plan.add("head_input", arguments, Launch("norm", "head_input", (rows, streams), PLAIN_THREADS))
+    plan.add(
+        "head_input", arguments, Launch("norm", "head_input", (plan.blocks(rows), streams), PLAIN_THREADS)
+    )
     return y.reshape(rows * streams, 2 * width)

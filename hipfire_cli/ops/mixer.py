@@ -2,21 +2,22 @@
 
 from dataclasses import dataclass
 
-from hipfire_cli.backends.abi import CONSTANTS, GROUP, PLAIN_THREADS, TILE, divide_up, pack, round_up
+from hipfire_cli.backends.abi import GROUP, PLAIN_THREADS, TILE, divide_up, pack
 from hipfire_cli.backends.base import Launch
 from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.errors import ModelError
+from hipfire_cli.kernel_files import CONSTANTS
 from hipfire_cli.ops.linear import (
     DECODE_THREADS,
     PREFILL_OUTPUTS,
     PREFILL_ROWS,
     PREFILL_THREADS,
-    built_for,
+    module_for,
     output_blocks,
     segments,
 )
 from hipfire_cli.ops.plan import Plan
-from hipfire_cli.ops.residual import streams_of, weigh_in_last_op
+from hipfire_cli.ops.residual import Residual
 
 PARTS = CONSTANTS["MIXER_PARTS"]
 BUNDLE_INPUTS = CONSTANTS["BUNDLE_GROUPS"] * GROUP
@@ -31,47 +32,50 @@ class Mixer:
     eps: float
 
 
-def mix(plan: Plan, mixer: Mixer, residual: Buffer) -> tuple[Buffer, Buffer | None]:
+def mix(plan: Plan, mixer: Mixer, residual: Residual) -> tuple[Buffer, Buffer | None]:
     """The layer's input, and the weight with which its output joins each stream."""
-    rows, streams, width = residual.shape
+    rows, streams, width = residual.values.shape
     if width % BUNDLE_INPUTS and any(part.type.block_weights > BUNDLE_INPUTS for part in mixer.down):
         raise ModelError(
             f"a mixer with 256-weight blocks needs a width that is a multiple of {BUNDLE_INPUTS}, not {width}"
         )
     down = segments(mixer.down)
-    x = plan.activations("mixed", rows, width)
-    inject = plan.scratch("inject", rows, (streams,)) if down.outputs > mixer.rank else None
-    partials = (PARTS, down.outputs) if plan.prefill else (down.outputs, round_up(streams, 4))
-    source = streams_of(plan, residual)
+    x = plan.activations(rows, width)
+    inject = plan.scratch(rows, (streams,)) if down.outputs > mixer.rank else None
+    partials = (
+        plan.scratch(rows, (PARTS, down.outputs))
+        if plan.prefill
+        else plan.scratch(rows, (down.outputs, streams), pad_to=4)
+    )
+    source = residual.arguments(plan)
     source.next_norm = mixer.norm.address
     arguments = pack(
         "Mixer", down=down, up=mixer.up, residual=source, x=x, inject=inject,
-        partials=plan.scratch(f"partials of {streams}", rows, partials, zeroed=True),
-        inverse_rms=plan.scratch("inverse rms", rows, (streams,)),
-        low_rank=plan.activations("low rank", rows, mixer.rank), rank=mixer.rank, eps=mixer.eps,
+        partials=partials, inverse_rms=plan.scratch(rows, (streams,)),
+        low_rank=plan.activations(rows, mixer.rank), rank=mixer.rank, eps=mixer.eps,
     )  # fmt: skip
     if plan.prefill:
-        down_grid = divide_up(rows, PREFILL_ROWS), output_blocks(mixer.down, PREFILL_OUTPUTS), PARTS
-        up_grid = divide_up(rows, CONSTANTS["MIXER_PREFILL_ROWS"]), divide_up(width, PREFILL_OUTPUTS)
+        down_grid = plan.blocks(rows, PREFILL_ROWS), output_blocks(mixer.down, PREFILL_OUTPUTS), PARTS
+        up_grid = plan.blocks(rows, CONSTANTS["MIXER_PREFILL_ROWS"]), divide_up(width, PREFILL_OUTPUTS)
         shapes = {
-            "norm": ((rows, streams), PLAIN_THREADS),
+            "norm": ((plan.blocks(rows), streams), PLAIN_THREADS),
             "down": (down_grid, PREFILL_THREADS),
-            "activate": ((divide_up(down.outputs, PLAIN_THREADS), rows), PLAIN_THREADS),
+            "activate": ((divide_up(down.outputs, PLAIN_THREADS), plan.blocks(rows)), PLAIN_THREADS),
             "up": (up_grid, PREFILL_THREADS),
         }
-        family = built_for("mixer_prefill", *mixer.down, mixer.up)
-        launches = [Launch(family, f"mixer_{name}_prefill", *shape) for name, shape in shapes.items()]
+        module = module_for(plan, "mixer_prefill", *mixer.down, mixer.up)
+        launches = [Launch(module, f"mixer_{name}_prefill", *shape) for name, shape in shapes.items()]
     else:
         grids = {
             "weigh": (width // TILE,),
             "down": (output_blocks(mixer.down, TILE), streams),
             "up": (width // TILE,),
         }
-        if weigh_in_last_op(plan, residual, mixer.norm):
+        if residual.weigh_in_last_op(plan, mixer.norm):
             del grids["weigh"]
-        family = built_for("mixer", *mixer.down, mixer.up)
+        module = module_for(plan, "mixer", *mixer.down, mixer.up)
         launches = [
-            Launch(family, f"mixer_{name}_decode", grid, DECODE_THREADS) for name, grid in grids.items()
+            Launch(module, f"mixer_{name}_decode", grid, DECODE_THREADS) for name, grid in grids.items()
         ]
     plan.add("mixer", arguments, *launches)
     return x, inject

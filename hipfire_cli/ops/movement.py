@@ -11,11 +11,22 @@ from hipfire_cli.weights.tensor import Q4_0, TensorType
 CELL_BYTES = 16
 
 
-def copy(plan: Plan, source: Buffer, target: Buffer) -> None:
-    """Of whole cells."""
-    cells = source.nbytes // CELL_BYTES
-    launch = Launch("movement", "copy", (divide_up(cells, PLAIN_THREADS),), PLAIN_THREADS)
-    plan.add("copy", pack("Copy", source=source, target=target, cells=cells), launch)
+def copy(plan: Plan, source: Buffer, target: Buffer, *, by_row: bool = False) -> None:
+    """Of whole cells. `by_row` lets a prefill leave out the rows that it has no tokens for."""
+    block_bytes = PLAIN_THREADS * CELL_BYTES
+    blocks = plan.blocks(source.nbytes, block_bytes) if by_row else divide_up(source.nbytes, block_bytes)
+    arguments = pack("Copy", source=source, target=target, cells=divide_up(source.nbytes, CELL_BYTES))
+    plan.add("copy", arguments, Launch("movement", "copy", (blocks,), PLAIN_THREADS))
+
+
+def tap(plan: Plan, residual: Buffer, index: int, chunk: Buffer | None = None) -> None:
+    """Keep the last rows of each sequence as its tap number `index`, and every row in `chunk`."""
+    rows, streams, width = residual.shape
+    arguments = pack(
+        "Tap", table=plan.table(), residual=residual, chunk=chunk, index=index, width=streams * width
+    )
+    grid = divide_up(streams * width, 4 * PLAIN_THREADS), plan.blocks(rows)
+    plan.add("tap", arguments, Launch("movement", "tap", grid, PLAIN_THREADS))
 
 
 def expand(plan: Plan, source: Buffer, type_: TensorType, target: Buffer, scale: float = 1) -> None:
@@ -28,10 +39,10 @@ def expand(plan: Plan, source: Buffer, type_: TensorType, target: Buffer, scale:
     copies = target.shape[1] if len(target.shape) == 3 else 1
     arguments = pack(
         "Expand", source=source, format=type_.id, part_bytes=part_bytes, part_width=width, parts=parts,
-        copies=copies, stride=copies * target.shape[-1], rows=rows, scale=scale,
+        copies=copies, stride=copies * target.shape[-1], rows=plan.count(rows), scale=scale,
         **{"halves" if target.dtype == np.float16 else "floats": target},
     )  # fmt: skip
-    grid = divide_up(parts * divide_up(width, 8), PLAIN_THREADS), rows
+    grid = divide_up(parts * divide_up(width, 8), PLAIN_THREADS), plan.blocks(rows)
     plan.add("expand", arguments, Launch("movement", "expand", grid, PLAIN_THREADS))
 
 

@@ -1,52 +1,111 @@
-"""A plan: ops recorded once for a row count, then replayed."""
+"""A plan: the ops of one forward pass, recorded once for a shape and then replayed."""
 
-from collections.abc import Callable
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hipfire_cli.backends.abi import DECODE_ROWS, GROUP, Arguments, round_up
-from hipfire_cli.backends.base import Backend, Launch, Step
+from hipfire_cli.backends.abi import DECODE_ROWS, GROUP, STRUCTS, Arguments, divide_up, pack, round_up
+from hipfire_cli.backends.base import Backend, GridAxis, Launch, PerToken, Program, Step
 from hipfire_cli.backends.memory import Buffer, Shape
+
+SPAN = np.dtype(STRUCTS["Span"])
+
+
+class ScratchKind(NamedTuple):
+    """Buffers of one kind can stand in for each other. The last axis has `padding` zeros after it."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    padding: int
 
 
 class Workspace:
-    """Scratch buffers by name and shape. Plans and layers share them, as only one runs at a time."""
+    """A pool of scratch buffers. Plans share it, as only one runs at a time."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self._buffers: dict[tuple[str, Shape, Any], Buffer] = {}
+        self._buffers: dict[tuple[ScratchKind, int], Buffer] = {}
 
-    def get(self, name: str, shape: Shape, dtype: DTypeLike, *, zeroed: bool = False) -> Buffer:
-        key = name, shape, dtype
-        if key not in self._buffers:
-            self._buffers[key] = self.backend.allocate(shape, dtype, zeroed=zeroed)
-        return self._buffers[key]
+    def buffer(self, kind: ScratchKind, index: int) -> Buffer:
+        if (kind, index) not in self._buffers:
+            shape = *kind.shape[:-1], kind.shape[-1] + kind.padding
+            # A matrix multiplies the gaps between its inputs by zero, so halves must start finite.
+            zeroed = kind.padding > 0 or kind.dtype == np.float16
+            self._buffers[kind, index] = self.backend.allocate(shape, kind.dtype, zeroed=zeroed)
+        return self._buffers[kind, index]
 
 
 class Plan:
-    """A decode plan has up to DECODE_ROWS rows, each computed exactly as it would be alone.
+    """A decode plan has exactly `rows` rows, of any sequences, each computed as it would be alone.
 
-    A prefill plan has up to a chunk of rows, uses the wide matrix kernels, and cannot be rolled back.
+    A prefill plan takes any number of tokens up to `rows`, of one sequence, and uses kernels for many rows.
+    It is recorded as if it had all `rows`; `tokens` is only the length that it is first wanted for.
+    `spans` is the table in device memory that says whose rows they are, in sequences of up to `context`.
     """
 
-    def __init__(self, workspace: Workspace, *, prefill: bool) -> None:
-        self.prefill = prefill
-        self.capacity = workspace.backend.chunk_rows if prefill else DECODE_ROWS
+    def __init__(
+        self,
+        workspace: Workspace,
+        rows: int = 1,
+        spans: Buffer | None = None,
+        *,
+        context: int = 0,
+        prefill: bool = False,
+        tokens: int | None = None,
+    ) -> None:
+        self.workspace, self.rows, self.spans = workspace, rows, spans
+        self.context, self.prefill = context, prefill
+        self.lengths = range(1 if prefill else rows, rows + 1)  # that it can run
         self.steps: list[Step] = []
-        self.workspace = workspace
+        self._tokens = tokens or rows
+        self._in_use: Counter[ScratchKind] = Counter()
         self._host_work: dict[int, Callable[[], None]] = {}
 
-    def scratch(
-        self, name: str, rows: int, shape: Shape, dtype: DTypeLike = np.float32, *, zeroed: bool = False
-    ) -> Buffer:
-        """[rows, *shape], valid until another op asks for the same name. `zeroed` is how it starts."""
-        return self.workspace.get(name, (round_up(rows, self.capacity), *shape), dtype, zeroed=zeroed)[:rows]
+    def buffer(self, shape: Shape, dtype: DTypeLike = np.float32, *, pad_to: int = 1) -> Buffer:
+        """Scratch that nothing else gets until the enclosing `scope` ends."""
+        kind = ScratchKind(shape, np.dtype(dtype), -shape[-1] % pad_to)
+        self._in_use[kind] += 1
+        return self.workspace.buffer(kind, self._in_use[kind])
 
-    def activations(self, name: str, rows: int, width: int) -> Buffer:
-        """Scratch that a matrix can take as its input. Its padding must be finite."""
-        return self.scratch(name, rows, (round_up(width, GROUP),), np.float16, zeroed=True)
+    def scratch(self, rows: int, shape: Shape, dtype: DTypeLike = np.float32, *, pad_to: int = 1) -> Buffer:
+        """A `buffer` of [rows, *shape], which plans of other row counts use too."""
+        return self.buffer((round_up(rows, DECODE_ROWS), *shape), dtype, pad_to=pad_to)[:rows]
+
+    def activations(self, rows: int, width: int) -> Buffer:
+        """Scratch that a matrix can take as its input."""
+        return self.scratch(rows, (width,), np.float16, pad_to=GROUP)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Scratch that is taken inside goes back to the pool at the end."""
+        before = self._in_use.copy()
+        yield
+        self._in_use = before
+
+    def count(self, rows: int) -> Arguments:
+        """The RowCount of an op that is recorded with this many rows."""
+        if not self.prefill:
+            return pack("RowCount", fixed=rows)
+        assert self.spans and rows % self.rows == 0
+        tokens = self.spans.view(STRUCTS["Span"].rows.offset, (), np.dtype(np.int32))
+        return pack("RowCount", tokens=tokens, per_token=rows // self.rows)
+
+    def blocks(self, items: int, per_block: int = 1) -> GridAxis:
+        """A grid's axis over `items`, of which each of the plan's rows has an equal share."""
+        return PerToken(items // self.rows, per_block) if self.prefill else divide_up(items, per_block)
+
+    def table(self) -> Arguments:
+        return pack("RowTable", spans=self.spans, rows=self.count(self.rows))
+
+    def has_tokens(self, least: int) -> bool:
+        """Lets an op choose by a prefill's length. The plan then runs only lengths with the same answer."""
+        start, stop, enough = self.lengths.start, self.lengths.stop, self._tokens >= least
+        self.lengths = range(max(start, least), stop) if enough else range(start, min(stop, least))
+        return enough
 
     def add(self, op: str, arguments: Arguments, *launches: Launch) -> None:
         self.steps.append(Step(op, arguments, launches))
@@ -55,15 +114,16 @@ class Plan:
         """The host does this while the ops so far run, and the later ones start after it."""
         self._host_work[len(self.steps)] = work
 
-    def compile(self) -> Callable[[], None]:
-        """A call that runs the plan and waits for it."""
-        backend, calls, start = self.workspace.backend, [], 0
+    def compile(self, *, graph: bool = True) -> Program:
+        """A call that runs the plan and waits for it. A prefill's grids vary, so it is never a graph."""
+        backend, parts, start = self.workspace.backend, [], 0
         for end, work in [*self._host_work.items(), (len(self.steps), backend.wait)]:
-            calls += [backend.compile(self.steps[start:end], reused=not self.prefill), work]
+            parts.append((backend.compile(self.steps[start:end], graph=graph and not self.prefill), work))
             start = end
 
-        def run() -> None:
-            for call in calls:
-                call()
+        def run(tokens: int = self.rows) -> None:
+            for program, work in parts:
+                program(tokens)
+                work()
 
         return run

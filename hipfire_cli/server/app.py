@@ -117,7 +117,7 @@ def _create_app(worker: Worker, config: Config, *, loopback: bool) -> FastAPI:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        return JsonResponse({"status": "ok", "context": worker.runtime.model.context})
+        return JsonResponse({"status": "ok", "context": worker.loaded.runner.context})
 
     app.include_router(_version_1(worker, config), prefix="/v1")
     return app
@@ -133,7 +133,7 @@ def _version_1(worker: Worker, config: Config) -> APIRouter:
 
     async def prepare(data: bytes, chat: bool) -> PreparedRequest:
         prepared = await asyncio.wrap_future(
-            preparer.submit(lambda: prepare_request(worker.runtime, data, config.defaults, chat=chat))
+            preparer.submit(lambda: prepare_request(worker.loaded, data, config.defaults, chat=chat))
         )
         for name in (f"{name!r:.60}" for name in prepared.ignored):
             if name not in noted and len(noted) < _MOST_NOTES:
@@ -146,13 +146,13 @@ def _version_1(worker: Worker, config: Config) -> APIRouter:
         return CompletionResponse(worker, partial(prepare, data, chat), config.keep_alive_s)
 
     def description() -> Json:
-        runtime = worker.runtime
+        loaded = worker.loaded
         return {
-            "id": runtime.source.name,
+            "id": loaded.source.name,
             "object": "model",
             "created": started,
             "owned_by": "hipfire",
-            "max_model_len": runtime.model.context,
+            "max_model_len": loaded.runner.context,
         }
 
     router = APIRouter(dependencies=[Depends(check_key)])

@@ -6,15 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
+from hipfire_cli.engine.loaded_model import LoadedModel, Request
 from hipfire_cli.engine.options import Options
-from hipfire_cli.engine.runtime import Request, Runtime
 from hipfire_cli.errors import ContextError, HipfireError, UsageError
 from hipfire_cli.server.api_error import ApiError
 from hipfire_cli.server.schemas import ChatBody, TextBody
 from hipfire_cli.text.messages import Message
 from hipfire_cli.text.reply import CLOSE_REASONING, opens_reasoning
-from hipfire_cli.text.tool_calls import CLOSE_CALL
-from hipfire_cli.text.tool_prompts import Tool, call_opening
+from hipfire_cli.text.tool_calls import CLOSE_CALL, Tool, call_opening
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # OpenAI has more levels than Flash-Next's template takes.
@@ -34,17 +33,17 @@ class PreparedRequest:
     ignored: list[str]  # the unknown parameters
 
 
-def prepare_request(runtime: Runtime, data: bytes, defaults: Options, *, chat: bool) -> PreparedRequest:
+def prepare_request(loaded: LoadedModel, data: bytes, defaults: Options, *, chat: bool) -> PreparedRequest:
     try:
-        body, ignored = (ChatBody if chat else TextBody).parse(data, runtime.tokenizer.size)
+        body, ignored = (ChatBody if chat else TextBody).parse(data, loaded.tokenizer.size)
         if isinstance(body, ChatBody):
             tools: Sequence[Tool] = [] if body.tool_choice == "none" else body.tools
-            request, opening = _chat_request(runtime, body, tools, body.options(defaults))
+            request, opening = _chat_request(loaded, body, tools, body.options(defaults))
         else:
-            tools, opening, request = [], "", _text_request(runtime, body.prompt, body.options(defaults))
+            tools, opening, request = [], "", _text_request(loaded, body.prompt, body.options(defaults))
     except ContextError as error:
         # Agents look for these words, to know that they should shorten the conversation.
-        message = f"This model's maximum context length is {runtime.model.context} tokens. {error}"
+        message = f"This model's maximum context length is {loaded.runner.context} tokens. {error}"
         raise ApiError(400, error.code, message, "messages" if chat else "prompt") from None
     except HipfireError as error:
         raise ApiError(400, error.code, str(error)) from None
@@ -54,15 +53,15 @@ def prepare_request(runtime: Runtime, data: bytes, defaults: Options, *, chat: b
     return PreparedRequest(request, chat, opening, schemas, body.stream, bool(body.include_usage), ignored)
 
 
-def _text_request(runtime: Runtime, prompt: str | list[int], options: Options) -> Request:
+def _text_request(loaded: LoadedModel, prompt: str | list[int], options: Options) -> Request:
     options = replace(options, raw=True, system=None, think=None, reasoning_effort=None)
     if isinstance(prompt, str):
-        return runtime.prepare(_without_surrogates(prompt), options)
-    return runtime.prepare(runtime.tokenizer.decode(prompt), options, prompt)
+        return loaded.prepare(_without_surrogates(prompt), options)
+    return loaded.prepare(loaded.tokenizer.decode(prompt), options, prompt)
 
 
 def _chat_request(
-    runtime: Runtime, body: ChatBody, tools: Sequence[Tool], options: Options
+    loaded: LoadedModel, body: ChatBody, tools: Sequence[Tool], options: Options
 ) -> tuple[Request, str]:
     """The request, and the opening of a forced tool call, with which its prompt ends."""
     named = None if isinstance(body.tool_choice, str) else body.tool_choice.name
@@ -71,12 +70,12 @@ def _chat_request(
         options = replace(options, think=False)
     if named or not body.parallel_tool_calls:
         options = replace(options, stop=(*options.stop, CLOSE_CALL))
-    text = _rendered(runtime, _template_messages(body.messages), options, tools, body.chat_template_kwargs)
+    text = _rendered(loaded, _template_messages(body.messages), options, tools, body.chat_template_kwargs)
     if forced:
         text += f"\n{CLOSE_REASONING}\n\n" if opens_reasoning(text) else ""
         name = tools[0]["function"]["name"] if len(tools) == 1 else named
-        opening = call_opening(name, xml=runtime.template.writes_xml_calls)
-    return runtime.prepare(_without_surrogates(text + opening), options), opening
+        opening = call_opening(name, xml=loaded.template.writes_xml_calls)
+    return loaded.prepare(_without_surrogates(text + opening), options), opening
 
 
 def _template_messages(sent: Sequence[Message]) -> list[Message]:
@@ -94,7 +93,7 @@ def _template_messages(sent: Sequence[Message]) -> list[Message]:
 
 
 def _rendered(
-    runtime: Runtime,
+    loaded: LoadedModel,
     messages: list[Message],
     options: Options,
     tools: Sequence[Tool],
@@ -111,8 +110,8 @@ def _rendered(
     ]
     for attempt in (messages, options), (messages, nearest), (one_system, options):
         with suppress(UsageError):
-            return runtime.render(*attempt, tools, variables)
-    return runtime.render(one_system, nearest, tools, variables)
+            return loaded.render(*attempt, tools, variables)
+    return loaded.render(one_system, nearest, tools, variables)
 
 
 def _without_surrogates(text: str) -> str:

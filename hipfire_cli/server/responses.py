@@ -135,7 +135,7 @@ class CompletionResponse(Response):
 
         with self._worker.admitted():
             prepared = await self._prepare()
-            builder = CompletionBuilder(prepared, self._worker.runtime.source.name)
+            builder = CompletionBuilder(prepared, self._worker.loaded.source.name)
             with self._worker.queued(QueuedRequest(prepared.request, emit)):
                 watcher = asyncio.create_task(self._watch(receive))
                 try:

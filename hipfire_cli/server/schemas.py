@@ -21,8 +21,7 @@ from pydantic import (
     field_validator,
 )
 
-from hipfire_cli.engine.options import OptionError, Options
-from hipfire_cli.engine.overrides import WHOLE_NUMBERS, as_whole
+from hipfire_cli.engine.options import WHOLE_NUMBERS, OptionError, Options, as_whole
 from hipfire_cli.errors import UsageError
 from hipfire_cli.server.api_error import ApiError
 from hipfire_cli.text.messages import checked_messages

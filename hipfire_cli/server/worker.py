@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from hipfire_cli.engine import Engine, Generation, Options, Piece, Result
-from hipfire_cli.engine.runtime import Request, Runtime
+from hipfire_cli.engine.loaded_model import LoadedModel, Request
 from hipfire_cli.errors import DeviceError, HipfireError
 from hipfire_cli.server.api_error import ApiError
 
@@ -35,7 +35,7 @@ class Worker:
 
     def __init__(self, most_waiting: int, log: Callable[[str], None]) -> None:
         self._most_waiting, self._log = most_waiting, log
-        self._runtime: Runtime | None = None
+        self._loaded: LoadedModel | None = None
         self._admitted = 0
         self._waiting: deque[QueuedRequest] = deque()
         self._running: QueuedRequest | None = None
@@ -43,13 +43,13 @@ class Worker:
         self._changed = threading.Condition()
 
     @property
-    def runtime(self) -> Runtime:
+    def loaded(self) -> LoadedModel:
         """Other threads may use it to prepare requests, but never to run them."""
         if self._stopped:
             raise _shutting_down()
-        if not self._runtime:
+        if not self._loaded:
             raise ApiError(503, "model_loading", "The model is still loading.")
-        return self._runtime
+        return self._loaded
 
     @contextmanager
     def admitted(self) -> Iterator[None]:
@@ -82,15 +82,15 @@ class Worker:
     def start(self, engine: Engine) -> None:
         """From now on requests are admitted."""
         engine.generate(".", Options(raw=True, max_tokens=1, reuse_prefix=True)).result()  # Warms up.
-        runtime = engine._runtime
-        runtime.reporter = replace(runtime.reporter, progress=self._check_cancelled)
-        self._runtime = runtime
+        loaded = engine.loaded
+        loaded.reporter = replace(loaded.reporter, progress=self._check_cancelled)
+        self._loaded = loaded
 
     def run(self) -> None:
         """Serve until `stop`, an interrupt, or a failure of the device, which cannot be recovered from."""
-        runtime = self.runtime
+        loaded = self.loaded
         while queued := self._next():
-            self._answer(runtime, queued)
+            self._answer(loaded, queued)
 
     def stop(self) -> None:
         with self._changed:
@@ -115,9 +115,9 @@ class Worker:
         if not self._running or self._running.cancelled:
             raise _Cancelled
 
-    def _answer(self, runtime: Runtime, queued: QueuedRequest) -> None:
+    def _answer(self, loaded: LoadedModel, queued: QueuedRequest) -> None:
         try:
-            generation = Generation(runtime, queued.request, self._check_cancelled)
+            generation = Generation(loaded, queued.request, self._check_cancelled)
             for piece in generation:
                 queued.emit(piece)
             result = generation.result()
@@ -129,7 +129,7 @@ class Worker:
             queued.emit(ApiError(500, getattr(error, "code", "internal_error"), message))
             if isinstance(error, DeviceError):
                 raise
-            self._log(f"failed | {traceback.format_exc() if runtime.settings.debug else message}")
+            self._log(f"failed | {traceback.format_exc() if loaded.settings.debug else message}")
         else:
             queued.emit(result)
             self._log(_statistics(result))

@@ -250,9 +250,9 @@ class Tokenizer:
 
     def same_vocabulary(self, other: "Tokenizer") -> bool:
         """Whether every id means the same token to both, as drafting with another model needs."""
-        return self._without_padding() == other._without_padding()
+        return self.without_padding() == other.without_padding()
 
-    def _without_padding(self) -> list[str]:
+    def without_padding(self) -> list[str]:
         """Sizes of one family pad their vocabularies to different lengths."""
         end = self.size
         while end and self.vocabulary.kinds[end - 1] == TokenKind.UNUSED:

@@ -5,24 +5,27 @@
 
 namespace {
 
-void choose_blocks(Pool& pool, const Attention& a) {
+void choose_blocks(Pool& pool, const Attention& a, int rows) {
   constexpr int TASK_BLOCKS = 1024;
-  int most = (a.cursor->position + a.rows) / a.block, tasks = divide_up(most, TASK_BLOCKS);
+  int most = 0;
+  for (int row = 0; row < rows; row++) most = max(most, complete_blocks(a, row));
+  int tasks = divide_up(most, TASK_BLOCKS);
   if (most <= a.budget) return;
-  pool.each(a.rows * tasks, [&](int task) {
+  pool.each(rows * tasks, [&](int task) {
     int row = task / tasks, first = task % tasks * TASK_BLOCKS;
     const half* queries = a.index_queries + row * a.index_heads * a.index_size;
-    for (int block = first; block < min(first + TASK_BLOCKS, complete_blocks(a, row)); block++) {
+    const half* keys = LayerCache(a, span_of(a.table, row)).block_keys;
+    for (int block = first, end = min(first + TASK_BLOCKS, complete_blocks(a, row)); block < end; block++) {
       float score = 0;
       for (int head = 0; head < a.index_heads; head++) {
-        score += max(
-            dot(queries + head * a.index_size, a.block_keys + (i64)block * a.index_size, a.index_size), 0.0f);
+        score +=
+            max(dot(queries + head * a.index_size, keys + (i64)block * a.index_size, a.index_size), 0.0f);
       }
       row_scores(a, row)[block] = score;
     }
   });
-  u32* heaps = pool.scratch<u32>((i64)a.rows * a.budget);
-  pool.each(a.rows, [&](int row) {
+  u32* heaps = pool.scratch<u32>((i64)rows * a.budget);
+  pool.each(rows, [&](int row) {
     if (complete_blocks(a, row) <= a.budget) return;
     select_largest(row_scores(a, row), complete_blocks(a, row), a.budget, heaps + row * a.budget,
                    a.selected + row * a.budget);
@@ -58,7 +61,7 @@ void attend_split(const Attention& a, int row, int kv_head, int split) {
   auto attend = a.size == 64 ? attend_chunk<64> : a.size == 128 ? attend_chunk<128> : attend_chunk<256>;
   Visible visible(a, row);
   int group = a.heads / a.kv_heads, tokens[ATTENTION_CHUNK];
-  i64 cache_start = (i64)kv_head * a.context * a.size;
+  i64 cache_start = kv_head * visible.cache.head_stride;
   for (int first = split * ATTENTION_CHUNK; first < visible.count; first += a.splits * ATTENTION_CHUNK) {
     int count = min(ATTENTION_CHUNK, visible.count - first);
     for (int t = 0; t < count; t++) tokens[t] = visible.token(first + t);
@@ -68,8 +71,8 @@ void attend_split(const Attention& a, int row, int kv_head, int split) {
         __builtin_memset(partial, 0, (a.size + 2) * sizeof(float));
         partial[a.size] = -INFINITE;
       }
-      attend(a.queries + ((i64)row * a.heads + head) * a.size, a.keys + cache_start, a.values + cache_start,
-             tokens, count, partial);
+      attend(a.queries + ((i64)row * a.heads + head) * a.size, visible.cache.keys + cache_start,
+             visible.cache.values + cache_start, tokens, count, partial);
     }
   }
 }
@@ -93,13 +96,12 @@ void merge(const Attention& a, int row, int head) {
 }  // namespace
 
 OP(attend, Attention) {
-  if (a.index_heads) choose_blocks(pool, a);
-  int splits = 0;
-  for (int row = 0; row < a.rows; row++) splits = max(splits, splits_used(a, row));
-  pool.each(a.kv_heads * splits * a.rows, [&](int task) {
-    attend_split(a, task % a.rows, task / a.rows / splits, task / a.rows % splits);
-  });
-  each_row(pool, a.rows, [&](int row) {
+  int rows = count_of(a.table.rows), splits = 0;
+  if (a.index_heads) choose_blocks(pool, a, rows);
+  for (int row = 0; row < rows; row++) splits = max(splits, splits_used(a, row));
+  pool.each(a.kv_heads * splits * rows,
+            [&](int task) { attend_split(a, task % rows, task / rows / splits, task / rows % splits); });
+  each_row(pool, rows, [&](int row) {
     for (int head = 0; head < a.heads; head++) merge(a, row, head);
   });
 }

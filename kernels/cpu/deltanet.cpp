@@ -1,7 +1,7 @@
-// Gated DeltaNet; gpu/deltanet.hip explains the checkpoint. A task per value head, whose state is [key,
-// value].
-#include "history.h"
+// Gated DeltaNet; gpu/deltanet.h explains the replay. A task per sequence and value head, whose state is
+// [key, value].
 #include "pool.h"
+#include "ring.h"
 
 namespace {
 
@@ -12,24 +12,30 @@ struct HeadState {
   using Strip = Vector<float, STRIP>;
 
   float m[SIZE][SIZE], scales[SIZE];
+  u8* stored;
+  float* stored_scales;  // null unless the state is 8-bit
 
-  void restore(const DeltaNet& a, int head, bool empty) {
+  HeadState(const DeltaNet& a, const Span& span, int head)
+      : stored(at_address<u8>(span.state + a.state) + head * (a.eight_bit ? SIZE * SIZE : sizeof m)),
+        stored_scales(a.eight_bit ? at_address<float>(span.state + a.state_scales) + head * SIZE : nullptr) {}
+
+  void restore(bool empty) {
     if (empty) {
       __builtin_memset(m, 0, sizeof m);
-    } else if (a.state_scales) {
-      const signed char* codes = (const signed char*)a.state + head * SIZE * SIZE;
+    } else if (stored_scales) {
+      const signed char* codes = (const signed char*)stored;
       for (int k = 0; k < SIZE; k++) {
-        for (int v = 0; v < SIZE; v++) m[k][v] = codes[k * SIZE + v] * a.state_scales[head * SIZE + v];
+        for (int v = 0; v < SIZE; v++) m[k][v] = codes[k * SIZE + v] * stored_scales[v];
       }
     } else {
-      __builtin_memcpy(m, a.state + head * sizeof m, sizeof m);
+      __builtin_memcpy(m, stored, sizeof m);
     }
   }
 
-  void save(const DeltaNet& a, int head) const {
-    if (!a.state_scales) return (void)__builtin_memcpy(a.state + head * sizeof m, m, sizeof m);
-    __builtin_memcpy(a.state_scales + head * SIZE, scales, sizeof scales);
-    signed char* codes = (signed char*)a.state + head * SIZE * SIZE;
+  void save() const {
+    if (!stored_scales) return (void)__builtin_memcpy(stored, m, sizeof m);
+    __builtin_memcpy(stored_scales, scales, sizeof scales);
+    signed char* codes = (signed char*)stored;
     for (int k = 0; k < SIZE; k++) {
       for (int v = 0; v < SIZE; v++)
         codes[k * SIZE + v] = bits<int>((scales[v] > 0 ? m[k][v] / scales[v] : 0) + ROUNDER);
@@ -74,11 +80,11 @@ void scale_to_length(float* x, int size, float length) {
 }
 
 template <int SIZE>
-void run_head(const DeltaNet& a, int head) {
-  const History& inputs = a.inputs;
-  int first = inputs.cursor->position, start = first - inputs.cursor->replay, end = first + inputs.row_count;
-  HeadState<SIZE> state;
-  state.restore(a, head, start == 0);
+void run_head(const DeltaNet& a, const Span& span, int head) {
+  RingView inputs(a.inputs, span);
+  int first = span.position, start = first - span.replay, end = first + span.rows;
+  HeadState<SIZE> state(a, span, head);
+  state.restore(start == 0);
   for (int position = start; position < end; position++) {
     float query[SIZE], key[SIZE], value[SIZE], attended[SIZE];
     auto convolve_head = [&](int index, float* y) {
@@ -90,14 +96,14 @@ void run_head(const DeltaNet& a, int head) {
     convolve_head(2 * a.key_heads + head, value);
     scale_to_length(query, SIZE, 1 / __builtin_sqrtf(SIZE));
     scale_to_length(key, SIZE, 1);
-    const float* row = history_row(inputs, first, position);
+    const float* row = inputs.row(position);
     float decay = exponential(a.decay_rate[head] * softplus(row[a.value_heads + head] + a.decay_bias[head]));
     state.step(query, key, value, sigmoid(row[head]), decay, attended);
-    if (a.state_scales) state.round_to_bytes();
-    if (position + 1 == (a.commits ? end : first)) state.save(a, head);
+    if (a.eight_bit) state.round_to_bytes();
+    if (position + 1 == (is_prefill(a.inputs.table.rows) ? end : first)) state.save();
     if (position < first) continue;
     const float* gate = row + inputs.width + head * SIZE;
-    half* y = a.y + ((i64)(position - first) * a.value_heads + head) * SIZE;
+    half* y = a.y + ((i64)(span.first_row + position - first) * a.value_heads + head) * SIZE;
     float scale = inverse_rms(attended, SIZE, a.eps);
     for (int i = 0; i < SIZE; i++)
       y[i] = to_half(attended[i] * scale * a.norm[i] * sigmoid(gate[i]) * (a.silu_gate ? gate[i] : 1.0f));
@@ -108,6 +114,10 @@ void run_head(const DeltaNet& a, int head) {
 
 OP(deltanet, DeltaNet) {
   auto run = a.size == 64 ? run_head<64> : a.size == 128 ? run_head<128> : run_head<256>;
-  pool.each(a.value_heads, [&](int head) { run(a, head); });
-  remember(a.inputs);
+  Span spans[DECODE_ROWS];
+  int count = 0;
+  each_span(a.inputs.table, [&](const Span& span) { spans[count++] = span; });
+  pool.each(count * a.value_heads,
+            [&](int task) { run(a, spans[task / a.value_heads], task % a.value_heads); });
+  save_to_ring(a.inputs);
 }

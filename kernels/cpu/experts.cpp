@@ -30,8 +30,8 @@ struct Run {
 };
 
 // Fills `pairs` and `runs`, and returns the number of runs. The shared expert is the longest, so it is first.
-int group_by_expert(const Experts& a, int* pairs, Run* runs) {
-  int next[MAX_EXPERTS + 1] = {}, total = a.rows * (a.used + 1), run_count = 0;
+int group_by_expert(const Experts& a, int total, int* pairs, Run* runs) {
+  int next[MAX_EXPERTS + 1] = {}, run_count = 0;
   for (int pair = 0; pair < total; pair++) next[a.choices[pair]]++;
   for (int expert = a.experts, first = 0; expert >= 0; expert--) {
     int count = next[expert], shared = expert == a.experts;
@@ -46,15 +46,15 @@ int group_by_expert(const Experts& a, int* pairs, Run* runs) {
 }  // namespace
 
 OP(experts, Experts) {
-  int slots = a.used + 1, total = a.rows * slots, width = a.down[0].outputs;
-  const Input* x = quantized(pool, a.x, width, width, a.rows);
-  project(pool, a.router, x, a.rows, [&](int row, int first, const float* values, int count) {
+  int rows = count_of(a.rows), slots = a.used + 1, total = rows * slots, width = a.down[0].outputs;
+  const Input* x = quantized(pool, a.x, width, width, rows);
+  project(pool, a.router, x, rows, [&](int row, int first, const float* values, int count) {
     __builtin_memcpy(a.logits + row * (a.experts + 1) + first, values, count * sizeof(float));
   });
-  each_row(pool, a.rows, [&](int row) { route(a, row); });
+  each_row(pool, rows, [&](int row) { route(a, row); });
   int* pairs = pool.scratch<int>(total);
   Run runs[MAX_EXPERTS + 1];
-  int run_count = group_by_expert(a, pairs, runs);
+  int run_count = group_by_expert(a, total, pairs, runs);
 
   Input* hidden = inputs_over(pool, a.hidden, a.hidden_stride, a.hidden_stride, total);
   Input *sorted_x = pool.scratch<Input>(total), *sorted_hidden = pool.scratch<Input>(total);
@@ -85,7 +85,7 @@ OP(experts, Experts) {
                                      outputs.count * sizeof(float));
                   });
   });
-  each_row(pool, a.rows, [&](int row) {
+  each_row(pool, rows, [&](int row) {
     float* sums = results + (i64)row * slots * width;
     for (int slot = 0; slot < slots; slot++) {
       float share = a.shares[row * slots + slot];

@@ -2,9 +2,9 @@
 #include "matmul.h"
 
 OP(linear, Linear) {
-  int inputs = a.weights.part[0].inputs, width = a.weights.outputs;
-  const Input* x = quantized(pool, a.x, inputs, inputs, a.rows);
-  project(pool, a.weights, x, a.rows, [&](int row, int first, const float* values, int count) {
+  int rows = count_of(a.rows), inputs = a.weights.part[0].inputs, width = a.weights.outputs;
+  const Input* x = quantized(pool, a.x, inputs, inputs, rows);
+  project(pool, a.weights, x, rows, [&](int row, int first, const float* values, int count) {
     if (a.into.values) {
       add_to_streams(a.into, row, first, values, count);
     } else {
@@ -14,18 +14,19 @@ OP(linear, Linear) {
 }
 
 OP(rescore, Rescore) {
-  const Input* x = quantized(pool, a.x, 0, a.weights.inputs, 1);
+  const Input* x = quantized(pool, a.x, a.weights.inputs, a.weights.inputs, a.rows);
   Block y;
-  for (int i = 0; i < a.count; i++) {
-    multiply(a.weights, 0, a.ids[i], 1, x, 1, y);
+  for (int i = 0; i < a.rows * a.count; i++) {
+    multiply(a.weights, 0, a.ids[i], 1, x + i / a.count, 1, y);
     a.logits[i] = y[0][0];
   }
 }
 
 OP(swiglu, Swiglu) {
-  const Input* x = quantized(pool, a.x, a.gate.inputs, a.gate.inputs, a.rows);
+  int rows = count_of(a.rows);
+  const Input* x = quantized(pool, a.x, a.gate.inputs, a.gate.inputs, rows);
   Tasks tasks(a.gate.outputs, pool.threads());
   pool.each(tasks.count, [&](int task) {
-    swiglu_rows(a.gate, a.up, 0, tasks[task], x, a.rows, [&](i64 row) { return a.y + row * a.stride; });
+    swiglu_rows(a.gate, a.up, 0, tasks[task], x, rows, [&](i64 row) { return a.y + row * a.stride; });
   });
 }

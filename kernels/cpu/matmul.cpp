@@ -109,7 +109,9 @@ INLINE void multiply_floats(const u8* weights, int inputs, const Input* rows, fl
     y[r * BLOCK_OUTPUTS] = lanes_sum(sums[r][0] + sums[r][1]);
 }
 
-// Unpacks the weights straight into the products.
+// Unpacks the weights straight into the products, for as many rows as have registers for their sums.
+constexpr int STRIP_ROWS = 8;
+
 template <class Format, int ROWS>
 NOT_INLINE void multiply_strip(const u8* weights, const Matrix& w, int outputs, const Input* rows, float* y) {
   if constexpr (Format::QUANTIZED) {
@@ -171,7 +173,7 @@ void multiply(const Matrix& w, int expert, int first_output, int outputs, const 
   const u8* weights = w.data + expert * w.expert_bytes + (i64)first_output * w.row_bytes;
   with_format(w.format, [&]<class Format>(Format) {
     // Unpacking ahead pays from the second row on, except for weights that are whole bytes already.
-    constexpr int DIRECT_ROWS = Format::BYTES >= Format::WEIGHTS ? DECODE_ROWS : Format::TUNED;
+    constexpr int DIRECT_ROWS = Format::BYTES >= Format::WEIGHTS ? STRIP_ROWS : Format::TUNED;
     if constexpr (Format::QUANTIZED) {
       if (row_count > DIRECT_ROWS)
         return multiply_unpacked<Format>(weights, w, outputs, rows, row_count, y[0]);

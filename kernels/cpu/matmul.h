@@ -112,7 +112,8 @@ INLINE void add_to_streams(const Residual& r, int row, int first, const float* v
 // Calls body(row) for every row. A few rows are not worth waking the pool for.
 template <class Body>
 void each_row(Pool& pool, int rows, Body body) {
-  pool.each(divide_up(rows, DECODE_ROWS), [&](int task) {
-    for (int row = task * DECODE_ROWS; row < min(rows, (task + 1) * DECODE_ROWS); row++) body(row);
+  constexpr int TASK_ROWS = 8;
+  pool.each(divide_up(rows, TASK_ROWS), [&](int task) {
+    for (int row = task * TASK_ROWS; row < min(rows, (task + 1) * TASK_ROWS); row++) body(row);
   });
 }

@@ -3,9 +3,9 @@
 
 OP(mixer, Mixer) {
   const Residual& r = a.residual;
-  int wide = r.streams * r.width;
-  Input* normed = inputs_over(pool, r.weighted, wide, wide, r.rows);
-  pool.each(r.rows, [&](int row) {
+  int all_rows = count_of(r.rows), wide = r.streams * r.width;
+  Input* normed = inputs_over(pool, r.weighted, wide, wide, all_rows);
+  pool.each(all_rows, [&](int row) {
     for (int first = 0; first < wide; first += r.width) {
       const float *stream = r.values + (i64)row * wide + first, *norm = r.next_norm + first;
       half* target = normed[row].halves + first;
@@ -14,7 +14,7 @@ OP(mixer, Mixer) {
     }
     quantize(normed[row], wide);
   });
-  project(pool, a.down, normed, r.rows, [&](int row, int first, const float* values, int count) {
+  project(pool, a.down, normed, all_rows, [&](int row, int first, const float* values, int count) {
     for (int column = first; column < first + count; column++) {
       float lowered = values[column - first] / r.streams;
       if (column < a.rank) {
@@ -24,11 +24,11 @@ OP(mixer, Mixer) {
       }
     }
   });
-  const Input* low_rank = quantized(pool, a.low_rank, a.up.inputs, a.up.inputs, r.rows);
+  const Input* low_rank = quantized(pool, a.low_rank, a.up.inputs, a.up.inputs, all_rows);
   Tasks tasks(r.width, pool.threads());
-  pool.each(tasks.count * divide_up(r.rows, BLOCK_ROWS), [&](int task) {
+  pool.each(tasks.count * divide_up(all_rows, BLOCK_ROWS), [&](int task) {
     Outputs outputs = tasks[task % tasks.count];
-    int first_row = task / tasks.count * BLOCK_ROWS, rows = min(BLOCK_ROWS, r.rows - first_row);
+    int first_row = task / tasks.count * BLOCK_ROWS, rows = min(BLOCK_ROWS, all_rows - first_row);
     Block gates, x;
     __builtin_memset(x, 0, rows * sizeof x[0]);
     for (int first = outputs.first; first < wide; first += r.width) {

@@ -4,8 +4,16 @@
 
 OP(copy, Copy) { __builtin_memcpy(a.target, a.source, a.cells * sizeof(Words<4>)); }
 
+OP(tap, Tap) {
+  for (i64 row = 0; row < count_of(a.table.rows); row++) {
+    const float* source = a.residual + row * a.width;
+    if (keeps_tap(a, row)) __builtin_memcpy(tap_slot(a, row), source, a.width * sizeof(float));
+    if (a.chunk) __builtin_memcpy(a.chunk + row * a.width, source, a.width * sizeof(float));
+  }
+}
+
 OP(expand, Expand) {
-  each_row(pool, a.rows, [&](int row) {
+  each_row(pool, count_of(a.rows), [&](int row) {
     for (int part = 0; part < a.parts; part++) {
       for (int column = 0; column < a.part_width; column += 8) expand_eight(a, row, part, column);
     }

@@ -6,7 +6,7 @@ static void scale_into(const float* x, float scale, const float* weight, int cou
 }
 
 OP(norm, Norm) {
-  each_row(pool, a.rows, [&](i64 row) {
+  each_row(pool, count_of(a.rows), [&](i64 row) {
     const float* x = a.x + row * a.width;
     float scale = inverse_rms(x, a.width, a.eps);
     scale_into(x, scale, a.weight, a.width, a.y + row * a.width);
@@ -17,9 +17,8 @@ OP(norm, Norm) {
 
 OP(head_input, HeadInput) {
   int wide = a.streams * a.width;
-  each_row(pool, a.rows, [&](i64 row) {
-    const float *embedding = a.embedding + row * a.width,
-                *hidden = a.hidden + (a.cursor->source_row + row) * wide;
+  each_row(pool, count_of(a.table.rows), [&](i64 row) {
+    const float *embedding = a.embedding + row * a.width, *hidden = source_of(a, row);
     float embedding_scale = inverse_rms(embedding, a.width, a.eps),
           hidden_scale = inverse_rms(hidden, wide, a.eps);
     for (int first = 0; first < wide; first += a.width) {

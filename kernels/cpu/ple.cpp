@@ -1,6 +1,6 @@
 // The n-gram embedding; gpu/ple.hip has the formula.
-#include "history.h"
 #include "pool.h"
+#include "ring.h"
 
 namespace {
 
@@ -24,15 +24,16 @@ void gate_stream(const Ple& a, int row, int stream) {
 }  // namespace
 
 OP(ple, Ple) {
-  int rows = a.normed.row_count, wide = a.normed.width;
+  int rows = count_of(a.normed.table.rows), wide = a.normed.width;
   pool.each(rows * a.streams, [&](int task) { gate_stream(a, task / a.streams, task % a.streams); });
   pool.each(rows, [&](int row) {
+    Span span = span_of(a.normed.table, row);
     for (int first = 0; first < wide; first += GROUP) {
       float convolved[GROUP];
-      convolve(a.normed, a.normed.cursor->position + row, first, GROUP, a.conv + first * a.taps, a.taps,
+      convolve({a.normed, span}, position_of(span, row), first, GROUP, a.conv + first * a.taps, a.taps,
                a.dilation, convolved);
       for (int i = 0; i < GROUP; i++) a.residual[(i64)row * wide + first + i] += convolved[i];
     }
   });
-  remember(a.normed);
+  save_to_ring(a.normed);
 }

@@ -7,7 +7,6 @@
 
 #include "../common.h"
 
-#define EXPORT extern "C" __attribute__((visibility("default")))
 // Python finds an op as "op_" and its name.
 #define OP(name, Arguments) EXPORT void op_##name(Pool& pool, const Arguments& a)
 

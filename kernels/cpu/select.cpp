@@ -7,12 +7,11 @@ OP(select, Select) {
   u32* heaps = pool.scratch<u32>(a.rows * a.count);
   pool.each(a.rows, [&](int row) {
     float* logits = a.logits + (i64)row * a.vocabulary;
-    if (a.penalty) {
-      const int* tokens = a.penalty->tokens;
-      int end = a.penalty->known + row, begin = max(0, end - a.penalty->window);
+    if (a.spans) {
+      auto [begin, end] = PenaltyWindow(a.spans[row], row);
       for (int i = begin; i < end; i++) {
-        if (int times = count_from_first(tokens, begin, end, i))
-          logits[tokens[i]] = penalized(*a.penalty, logits[tokens[i]], times);
+        if (int times = count_from_first(a.history, begin, end, i))
+          logits[a.history[i]] = penalized(a.spans[row], logits[a.history[i]], times);
       }
     }
     int* ids = a.ids + row * a.count;

@@ -36,9 +36,10 @@ struct Values {
   }
 };
 
-// The first rows of a pass, for which the indexer has nothing to leave out.
+// The first rows of a prefill, for which the indexer has nothing to leave out.
 INLINE int dense_rows(const Attention& a) {
-  return a.index_heads ? min(max((a.budget + 1) * a.block - 1 - a.cursor->position, 0), a.rows) : a.rows;
+  Span span = *a.table.spans;
+  return a.index_heads ? min(max((a.budget + 1) * a.block - 1 - span.position, 0), span.rows) : span.rows;
 }
 
 INLINE float gate_of(const Attention& a, int row, int head, int dimension) {
@@ -74,7 +75,9 @@ struct Attender {
   // QUERIES.
   template <class Queries>
   INLINE Attender(const Attention& a, int kv_head, Visible visible, int split, int stride, Queries query) {
-    i64 cache_start = (i64)kv_head * a.context * SIZE;
+    i64 head_start = kv_head * visible.cache.head_stride;
+    const half *cached_keys = visible.cache.keys + head_start,
+               *cached_values = visible.cache.values + head_start;
     int starts[STEPS][LANE_ROWS<TILE>], counts[STEPS];
     UNROLL for (int step = 0; step < STEPS; step++) {
       largest[step] = -INFINITE;
@@ -92,15 +95,15 @@ struct Attender {
       constexpr int GROUPS = ATTENTION_CHUNK / GROUP, EARLY = LANE_PIECES * STEPS < 4 ? GROUPS : 0;
       Values<SIZE> values[GROUPS];
       UNROLL for (int g = 0; g < EARLY; g++)
-        values[g].load(a.values + cache_start, shared().tokens + g * GROUP);
-      score(a.keys + cache_start, a.queries, starts);
+        values[g].load(cached_values, shared().tokens + g * GROUP);
+      score(cached_keys, a.queries, starts);
       sync_shared();
       UNROLL for (int step = 0; step < STEPS; step++)
         soften(step, counts[step] - first);
       sync_shared();
       rescale();
       UNROLL for (int g = 0; g < GROUPS; g++) {
-        if (g >= EARLY) values[g].load(a.values + cache_start, shared().tokens + g * GROUP);
+        if (g >= EARLY) values[g].load(cached_values, shared().tokens + g * GROUP);
         gather(values[g], g * GROUP);
       }
       sync_shared();

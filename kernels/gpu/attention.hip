@@ -11,10 +11,11 @@ INLINE void attend(const Attention& a) {
   int kv_head = block_y() / runs, in_group = block_y() % runs * TILE;
   int first_head = kv_head * group + in_group, heads = min(TILE, group - in_group);
   Visible visible(a, row);
-  if (split * ATTENTION_CHUNK >= visible.count || (a.tiled && row < dense_rows(a))) return;
+  bool prefill = is_prefill(a.table.rows);
+  if (split * ATTENTION_CHUNK >= visible.count || (prefill && row < dense_rows(a))) return;
   auto query = [&](int i) LAMBDA { return Query{row, first_head + min(i, heads - 1), visible.count}; };
   Attender<SIZE, 1> block(a, kv_head, visible, split, a.splits, query);
-  if (a.tiled) return block.finish(a, heads, query);
+  if (prefill) return block.finish(a, heads, query);
   UNROLL for (int s = 0; s < block.SUMS; s++) {
     if (sum_row(s) >= heads) continue;
     float* partial = partial_of(a, row, first_head + sum_row(s), split);

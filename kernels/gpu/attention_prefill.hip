@@ -8,7 +8,7 @@ INLINE void attend_tiled(const Attention& a) {
   int group = a.heads / a.kv_heads, all = dense_rows(a) * group;
   int first = (divide_up(all, Block::QUERIES) - 1 - block_x()) * Block::QUERIES;
   if (first < 0) return;
-  int count = min(+Block::QUERIES, all - first), position = a.cursor->position;
+  int count = min(+Block::QUERIES, all - first), position = a.table.spans->position;
   auto query = [&](int i) LAMBDA {
     int at = first + min(i, count - 1), row = (u32)at / group;
     return Query{row, block_y() * group + at - row * group, position + row + 1};

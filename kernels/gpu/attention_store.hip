@@ -47,11 +47,11 @@ struct Head {
 };
 
 // The last row of a block rewrites its key from the raw keys, so a rejected row leaves no trace.
-INLINE void store_index_key(const Attention& a, int first, int row) {
+INLINE void store_index_key(const Attention& a, const Span& span, int row) {
   constexpr int IN_FLIGHT = 3;
-  int position = first + row;
-  auto raw = [&](int back)
-                 LAMBDA { return Head(history_row(a.index_inputs, first, position - back), a.index_size); };
+  int position = position_of(span, row);
+  RingView raw_keys(a.index_inputs, span);
+  auto raw = [&](int back) LAMBDA { return Head(raw_keys.row(position - back), a.index_size); };
   Head key = raw(0);
   if ((position + 1) % a.block == 0) {
     Head mean = key;
@@ -60,21 +60,24 @@ INLINE void store_index_key(const Attention& a, int first, int row) {
         mean.values += raw(min(i, a.block - 1)).values * (float)(i < a.block);
     }
     mean.values *= reciprocal(a.block);
-    mean.store_rotated(a, a.index_key_norm, a.angles + row * a.rope_dims,
-                       a.block_keys + (i64)(position / a.block) * a.index_size);
+    mean.store_rotated(a, a.index_key_norm, a.block_angles + row * a.angle_stride,
+                       LayerCache(a, span).block_keys + (i64)(position / a.block) * a.index_size);
   }
-  if (a.rows > DECODE_ROWS) return;  // so many rows could overwrite slots in use: `remember` follows
-  key.each([&](int d, float value) LAMBDA { ring_slot(a.index_inputs, position)[d] = value; });
+  if (is_prefill(a.table.rows)) return;  // many rows could overwrite slots in use: `save_to_ring` follows
+  key.each([&](int d, float value) LAMBDA { raw_keys.slot(position)[d] = value; });
 }
 
 KERNEL(WAVE) attention_store(Attention a) {
-  int head = block_x(), row = block_y(), first = a.cursor->position, size = a.size;
+  int head = block_x(), row = block_y(), size = a.size;
+  Span span = span_of(a.table, row);
+  LayerCache cache(a, span);
   const float* source = a.projected + (i64)row * a.stride;
   const float* keys = source + (a.heads * size << a.gated);
   const float* norm;
   half* target;
-  auto cached = [&](half* cache, int kv_head)
-                    LAMBDA { return cache + ((i64)kv_head * a.context + first + row) * a.size; };
+  auto cached = [&](half* part, int kv_head) LAMBDA {
+    return part + kv_head * cache.head_stride + (i64)position_of(span, row) * a.size;
+  };
   if (head < a.heads) {
     source += head * size << a.gated;
     norm = a.query_norm;
@@ -82,11 +85,11 @@ KERNEL(WAVE) attention_store(Attention a) {
   } else if ((head -= a.heads) < a.kv_heads) {
     source = keys + head * size;
     norm = a.key_norm;
-    target = cached(a.keys, head);
+    target = cached(cache.keys, head);
   } else if ((head -= a.kv_heads) < a.kv_heads) {
     source = keys + (a.kv_heads + head) * size;
     return Head(source, size).each([&](int d, float value) LAMBDA {
-      cached(a.values, head)[d] = to_half(value);
+      cached(cache.values, head)[d] = to_half(value);
     });
   } else if ((head -= a.kv_heads) < a.index_heads) {
     size = a.index_size;
@@ -94,7 +97,7 @@ KERNEL(WAVE) attention_store(Attention a) {
     norm = a.index_query_norm;
     target = a.index_queries + (row * a.index_heads + head) * size;
   } else {
-    return store_index_key(a, first, row);
+    return store_index_key(a, span, row);
   }
-  Head(source, size).store_rotated(a, norm, a.angles + (row + a.block - 1) * a.rope_dims, target);
+  Head(source, size).store_rotated(a, norm, a.angles + row * a.angle_stride, target);
 }

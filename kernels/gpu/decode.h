@@ -1,10 +1,20 @@
-// Matrix products for up to DECODE_ROWS rows. A block owns one tile, its waves split the inputs, each takes
+// Matrix products for up to BUILT_ROWS rows. A block owns one tile, its waves split the inputs, each takes
 // its groups in order, and their sums are added in wave order. Nothing here depends on the row count.
 #pragma once
 
 #include "widening.h"
 
-constexpr int DECODE_SUMS = DECODE_ROWS * TILE;
+#ifdef WIDE
+constexpr int BUILT_ROWS = DECODE_ROWS;
+#else
+constexpr int BUILT_ROWS = NARROW_ROWS;
+#endif
+
+// A wide build has twice the inputs in registers, so half as many of its blocks fit a processor.
+#define DECODE_KERNEL(threads, blocks) \
+  LEAN_KERNEL(threads, (blocks * NARROW_ROWS + BUILT_ROWS - 1) / BUILT_ROWS)
+
+constexpr int DECODE_SUMS = BUILT_ROWS * TILE;
 constexpr int DECODE_THREADS = MAX_SLICES * WAVE;
 
 struct Nothing {
@@ -44,12 +54,12 @@ struct DecodeProduct {
       __builtin_assume(groups.begin >= 0 && groups.begin < 1 << 19);
       int first = groups.begin & -BUNDLE<Format>;  // only tells the compiler
       PackedFragment<Format, Format::TUNED> w[RUN];
-      InputFragment<DECODE_ROWS> x[RUN];
+      InputFragment<BUILT_ROWS> x[RUN];
       UNROLL for (int g = 0; g < RUN; g++)
         w[g].load(tile, first + g, lane);
       ready();
       UNROLL for (int g = 0; g < RUN; g++)
-        x[g] = load_inputs<DECODE_ROWS>(0, (first + g) * GROUP, input);
+        x[g] = load_inputs<BUILT_ROWS>(0, (first + g) * GROUP, input);
       issue_loads();
       UNROLL for (int g = 0; g < RUN; g++)
         matrix_step(sums, w[g].widened(first + g, lane), x[g]);
@@ -86,7 +96,7 @@ INLINE void project_decode(const Segments& weights, int block, Groups groups, in
            DecodeProduct(w, 0, segment.first_output, groups.part(uniform(wave_index()), slices), input));
   sync_shared();
   int row = thread_index() / TILE, output = segment.first_output + thread_index() % TILE;
-  if (row < min(rows, DECODE_ROWS) && output < w.outputs)
+  if (row < min(rows, BUILT_ROWS) && output < w.outputs)
     emit(row, segment.column + output, sums.total(0, slices));
 }
 
@@ -119,7 +129,7 @@ struct StreamUpdate {
   static INLINE int output() { return block_x() * TILE + thread_index() % TILE; }
 
   INLINE void fetch(const Residual& r) {
-    if (row >= r.rows || stream >= r.streams) return;
+    if (row >= r.rows.fixed || stream >= r.streams) return;
     before = r.values[(row * r.streams + stream) * r.width + output()];
     if (r.inject) weight = r.inject[row * r.streams + stream];
     if (r.next_norm) norm = r.next_norm[stream * r.width + output()];
@@ -130,7 +140,7 @@ struct StreamUpdate {
     for (; stream < r.streams; stream += DECODE_THREADS / DECODE_SUMS, fetch(r)) {
       float after = fma(weight, value, before), squares = lanes_sum<TILE>(after * after);
       int at = row * r.streams + stream;
-      if (row >= r.rows) continue;
+      if (row >= r.rows.fixed) continue;
       r.values[at * r.width + output()] = after;
       if (!r.next_norm) continue;
       r.weighted[at * r.width + output()] = to_half(after * norm * (1 / HEADROOM));
@@ -140,6 +150,6 @@ struct StreamUpdate {
 
   // Whether this wave has any row to update.
   INLINE bool needed(const Residual& r) const {
-    return row - row % (WAVE / TILE) < r.rows && stream < r.streams;
+    return row - row % (WAVE / TILE) < r.rows.fixed && stream < r.streams;
   }
 };

@@ -1,7 +1,8 @@
 // The three stages of Gated DeltaNet: convolution, recurrence, and the normed and gated output.
 //
-// The stored state is a checkpoint. A pass first replays the rows accepted since, from the saved inputs.
-// Decode then stores the state before its own rows, which may yet be rejected; prefill stores it after them.
+// Decode stores the state from before its own rows, which may yet be rejected. The next decode pass first
+// replays those that were accepted, from their saved inputs. Prefill has none to replay, and stores the state
+// after its rows.
 #pragma once
 
 #include "math.h"
@@ -17,11 +18,11 @@ struct alignas(16) Prepared {
 
 // One wave convolves one head's query, key or value at one position. Returns the lane's share, unrounded.
 template <int SIZE, class Value>
-INLINE auto prepare(const DeltaNet& a, int first, int position, int head, int part,
+INLINE auto prepare(const DeltaNet& a, const RingView& saved, int position, int head, int part,
                     Prepared<SIZE, Value>& target) {
   constexpr int PER_LANE = SIZE / WAVE, TAPS_IN_FLIGHT = SIZE > 128 ? 1 : 4;
   int channel = (part * a.key_heads + (part == VALUE ? head : head % a.key_heads)) * SIZE + lane_index();
-  const float* row = history_row(a.inputs, first, position);
+  const float* row = saved.row(position);
   float beta = row[head], alpha = row[a.value_heads + head], bias = a.decay_bias[head],
         rate = a.decay_rate[head];
   Vector<float, PER_LANE> u = 0;
@@ -30,8 +31,7 @@ INLINE auto prepare(const DeltaNet& a, int first, int position, int head, int pa
     float inputs[TAPS_IN_FLIGHT][PER_LANE], weights[TAPS_IN_FLIGHT][PER_LANE];
     UNROLL for (int t = 0; t < TAPS_IN_FLIGHT; t++) {
       int tap = min(oldest + t, a.taps - 1);
-      const float* source =
-          history_row(a.inputs, first, position - (a.taps - 1 - tap)) + 2 * a.value_heads + channel;
+      const float* source = saved.row(position - (a.taps - 1 - tap)) + 2 * a.value_heads + channel;
       UNROLL for (int i = 0; i < PER_LANE; i++) {
         inputs[t][i] = source[i * WAVE];
         weights[t][i] = a.conv[(channel + i * WAVE) * a.taps + tap];
@@ -69,22 +69,24 @@ struct StateShare {
 
   float4 m[COLUMNS][QUADS];
   float scales[COLUMNS] = {};
+  u8* memory;
+  float* stored_scales;
   int head, thread;
 
   INLINE int column(int c) const { return thread / COLUMN_LANES * COLUMNS + c; }
   // A wave's share is contiguous, so that its addresses differ only by small constants.
   template <class T>
-  static INLINE T* stored(const DeltaNet& a, int head, int thread, int c, int quad) {
-    T* mine = (T*)a.state + ((head * THREADS + thread / WAVE * WAVE) * COLUMNS * QUADS + thread % WAVE);
+  static INLINE T* stored(u8* memory, int head, int thread, int c, int quad) {
+    T* mine = (T*)memory + ((head * THREADS + thread / WAVE * WAVE) * COLUMNS * QUADS + thread % WAVE);
     return mine + (c * QUADS + quad) * WAVE;
   }
   template <class T>
-  INLINE T* stored(const DeltaNet& a, int c, int quad) const {
-    return stored<T>(a, head, thread, c, quad);
+  INLINE T* stored(int c, int quad) const {
+    return stored<T>(memory, head, thread, c, quad);
   }
-  static INLINE float& stored_value(const DeltaNet& a, int head, u32 key, u32 column) {
+  static INLINE float& stored_value(u8* memory, int head, u32 key, u32 column) {
     int thread = column / COLUMNS * COLUMN_LANES + key / 4 % COLUMN_LANES;
-    return ((float*)stored<float4>(a, head, thread, column % COLUMNS, key / 4 / COLUMN_LANES))[key % 4];
+    return ((float*)stored<float4>(memory, head, thread, column % COLUMNS, key / 4 / COLUMN_LANES))[key % 4];
   }
 
   template <class Visit>
@@ -101,15 +103,18 @@ struct StateShare {
     return ((const float4*)vector)[quad * COLUMN_LANES + thread % COLUMN_LANES];
   }
 
-  INLINE StateShare(const DeltaNet& a, int head, int thread) : head(head), thread(thread) {
-    if (a.state_scales) {
+  INLINE StateShare(const DeltaNet& a, const Span& span, int head, int thread)
+      : memory(at_address<u8>(span.state + a.state)),
+        stored_scales(at_address<float>(span.state + a.state_scales)),
+        head(head),
+        thread(thread) {
+    if (a.eight_bit) {
       UNROLL for (int c = 0; c < COLUMNS; c++)
-        scales[c] = a.state_scales[head * SIZE + column(c)];
-      each([&](int c, int quad) LAMBDA {
-        m[c][quad] = __builtin_convertvector(*stored<Bytes>(a, c, quad), float4) * scales[c];
-      });
+        scales[c] = stored_scales[head * SIZE + column(c)];
+      each([&](int c, int quad)
+               LAMBDA { m[c][quad] = __builtin_convertvector(*stored<Bytes>(c, quad), float4) * scales[c]; });
     } else {
-      each([&](int c, int quad) LAMBDA { m[c][quad] = load_once(stored<float4>(a, c, quad)); });
+      each([&](int c, int quad) LAMBDA { m[c][quad] = load_once(stored<float4>(c, quad)); });
     }
   }
 
@@ -122,14 +127,14 @@ struct StateShare {
   }
 
   INLINE void store(const DeltaNet& a) const {
-    if (a.state_scales) {
+    if (a.eight_bit) {
       UNROLL for (int c = 0; c < COLUMNS; c++) {
-        if (thread % COLUMN_LANES == 0) a.state_scales[head * SIZE + column(c)] = scales[c];
+        if (thread % COLUMN_LANES == 0) stored_scales[head * SIZE + column(c)] = scales[c];
       }
       each([&](int c, int quad)
-               LAMBDA { *stored<Bytes>(a, c, quad) = __builtin_convertvector(codes(c, quad), Bytes); });
+               LAMBDA { *stored<Bytes>(c, quad) = __builtin_convertvector(codes(c, quad), Bytes); });
     } else {
-      each([&](int c, int quad) LAMBDA { *stored<float4>(a, c, quad) = m[c][quad]; });
+      each([&](int c, int quad) LAMBDA { *stored<float4>(c, quad) = m[c][quad]; });
     }
   }
 
@@ -138,7 +143,7 @@ struct StateShare {
   using Columns = Vector<float, COLUMNS>;
 
   template <bool RECALLS>
-  INLINE Columns deltas(const Prepared<SIZE>& row, bool wanted = false, float* attended = nullptr) const {
+  INLINE Columns deltas(const Prepared<SIZE>& row, float* attended = nullptr) const {
     float by_key[COLUMNS] = {}, by_query[COLUMNS] = {}, match = 0;
     UNROLL for (int quad = 0; quad < QUADS; quad++) {
       float4 key = quad_of(row.parts[KEY], quad), query = RECALLS ? quad_of(row.parts[QUERY], quad) : 0;
@@ -155,7 +160,7 @@ struct StateShare {
       delta[c] = row.beta * fma(-row.decay, lanes_sum<COLUMN_LANES>(by_key[c]), row.parts[VALUE][column(c)]);
       if constexpr (RECALLS) {
         float recalled = lanes_sum<COLUMN_LANES>(fma(match, delta[c], row.decay * by_query[c]));
-        if (wanted && thread % COLUMN_LANES == 0) attended[column(c)] = recalled;
+        if (thread % COLUMN_LANES == 0) attended[column(c)] = recalled;
       }
     }
     return delta;

@@ -22,11 +22,10 @@ struct alignas(16) Solved {
   float decay;                   // g[last]
 };
 
-// Row 0 of the first chunk is the first replayed position.
 template <int SIZE>
 INLINE Solved<SIZE>* solved_chunks(const DeltaNet& a, int head) {
   static_assert(sizeof(Solved<SIZE>) <= CHUNK * sizeof(Prepared<SIZE>));
-  return (Solved<SIZE>*)a.prepared + (i64)head * divide_up(a.inputs.row_count + DECODE_ROWS, CHUNK);
+  return (Solved<SIZE>*)a.prepared + (i64)head * divide_up(a.inputs.table.spans->rows, CHUNK);
 }
 
 // Grid: heads by chunks. A thread for each column of W and of U.
@@ -35,13 +34,13 @@ INLINE void solve(const DeltaNet& a) {
   constexpr int WAVES = 2 * SIZE / WAVE, ROW_HALVES = sizeof(Prepared<SIZE, half>) / sizeof(half);
   static SHARED Prepared<SIZE, half> rows[CHUNK];
   static SHARED float ratios[CHUNK][CHUNK], overlaps[CHUNK][CHUNK];
-  int first = a.inputs.cursor->position, start = first - a.inputs.cursor->replay + block_y() * CHUNK;
-  int count = first + a.inputs.row_count - start;
-  if (count <= 0) return;
+  Span span = *a.inputs.table.spans;
+  RingView saved(a.inputs, span);
+  int start = span.position + block_y() * CHUNK, count = span.rows - block_y() * CHUNK;
   Solved<SIZE>& solved = solved_chunks<SIZE>(a, block_x())[block_y()];
   _Pragma("nounroll") for (int row = wave_index(); row < CHUNK; row += WAVES) {
     auto part = [&](Part which) LAMBDA {
-      return prepare(a, first, start + min(row, count - 1), block_x(), which, rows[row]);
+      return prepare(a, saved, start + min(row, count - 1), block_x(), which, rows[row]);
     };
     // A head that forgets at once recalls through this alone, and halves would lose it when it is near zero.
     auto products = part(QUERY) * part(KEY);
@@ -114,8 +113,9 @@ INLINE void chain(const DeltaNet& a) {
   constexpr int SUMS = TILE / 2, STATE_STRIDE = SIZE + ROW_PADDING,
                 DELTA_STRIDE = CHUNK + ROW_PADDING % GROUP;
   static SHARED half state_halves[CHAIN_COLUMNS * STATE_STRIDE], deltas[CHAIN_COLUMNS * DELTA_STRIDE];
-  int head = block_y(), replay = a.inputs.cursor->replay,
-      chunks = divide_up(replay + a.inputs.row_count, CHUNK);
+  Span span = *a.inputs.table.spans;
+  u8* stored = at_address<u8>(span.state + a.state);
+  int head = block_y(), chunks = divide_up(span.rows, CHUNK);
   int first_column = block_x() * CHAIN_COLUMNS, first_key = wave_index() * KEY_TILES * TILE;
   int outputs = uniform(wave_index() / CHUNK_TILES), first_row = wave_index() % CHUNK_TILES * TILE;
 
@@ -127,9 +127,9 @@ INLINE void chain(const DeltaNet& a) {
           visit(state[t][step][s], first_key + t * TILE + sum_output(s), step * TILE + sum_row(s));
     }
   };
-  bool fresh = a.inputs.cursor->position == replay;
+  bool fresh = span.position == 0;
   each_state([&](float, int key, int column) LAMBDA {
-    return fresh ? 0 : StateShare<SIZE>::stored_value(a, head, key, first_column + column);
+    return fresh ? 0 : StateShare<SIZE>::stored_value(stored, head, key, first_column + column);
   });
 
   // Each operand is fetched a chunk ahead, as soon as its registers are free.
@@ -182,16 +182,14 @@ INLINE void chain(const DeltaNet& a) {
       if (!outputs) continue;
       matrix_step(sums[step], mixes, d);
       UNROLL for (int s = 0; s < SUMS; s++) {
-        int row = chunk * CHUNK + first_row + sum_output(s) - replay,
-            column = first_column + step * TILE + sum_row(s);
-        if (row >= 0 && row < a.inputs.row_count)
-          a.attended[(row * a.value_heads + head) * SIZE + column] = sums[step][s];
+        int row = chunk * CHUNK + first_row + sum_output(s), column = first_column + step * TILE + sum_row(s);
+        if (row < span.rows) a.attended[(row * a.value_heads + head) * SIZE + column] = sums[step][s];
       }
     }
     fetch_keys(next);
   }
   each_state([&](float value, int key, int column) LAMBDA {
-    return StateShare<SIZE>::stored_value(a, head, key, first_column + column) = value;
+    return StateShare<SIZE>::stored_value(stored, head, key, first_column + column) = value;
   });
 }
 

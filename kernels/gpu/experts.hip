@@ -3,76 +3,86 @@
 #include "decode.h"
 #include "routing.h"
 
-// The slot in which each row chose one expert: a byte per row, 0 for none.
-struct Takers {
-  u64 bytes;
+// The slot in which each row chose one expert: a byte per row that holds slot + 1, or 0 for none.
+struct alignas(BUILT_ROWS) SlotMap {
+  static constexpr int WORD_ROWS = sizeof(u64), LAST = BUILT_ROWS / WORD_ROWS - 1;
+  static_assert(LAST <= 1);
+  u64 words[LAST + 1];
 
+  INLINE bool empty() const { return !(words[0] | words[LAST]); }
   INLINE bool has(int row) const { return slot(row) >= 0; }
-  INLINE int slot(int row) const { return (int)(bytes >> 8 * row & 0xff) - 1; }
-  INLINE int first_row() const { return __builtin_ctzll(bytes) / 8; }
+  INLINE int slot(int row) const {
+    return (int)((row < WORD_ROWS ? +words[0] : +words[LAST]) >> row % WORD_ROWS * 8 & 0xff) - 1;
+  }
+  INLINE int first_row() const {
+    return words[0] ? __builtin_ctzll(words[0]) / 8 : WORD_ROWS + __builtin_ctzll(words[LAST]) / 8;
+  }
 };
 
+INLINE SlotMap& slot_map(const Experts& a, int pair) { return ((SlotMap*)a.slot_maps)[pair]; }
+
 // Grid: tiles by parts of the inputs.
-LEAN_KERNEL(DECODE_THREADS, 1) experts_router_decode(Experts a) {
+DECODE_KERNEL(DECODE_THREADS, 1) experts_router_decode(Experts a) {
   int inputs = a.router.part[0].inputs;
   project_decode(a.router, block_x(), Groups{0, inputs / GROUP}.part(block_y(), ROUTER_PARTS), MAX_SLICES,
-                 a.rows, rows_of(a.x, inputs, 0, a.rows), [&](int row, int expert, float value) LAMBDA {
+                 a.rows.fixed, rows_of(a.x, inputs, 0, a.rows.fixed),
+                 [&](int row, int expert, float value) LAMBDA {
                    a.logits[(row * ROUTER_PARTS + block_y()) * (a.experts + 1) + expert] = value;
                  });
 }
 
-// One block, with a wave per row. A pair that is not its expert's first gets no takers.
-KERNEL(DECODE_ROWS * WAVE) experts_route_decode(Experts a) {
-  static SHARED u64 by_expert[MAX_EXPERTS + 1];
+// One block, with a wave per row. A pair that is not its expert's first gets an empty map.
+KERNEL(BUILT_ROWS * WAVE) experts_route_decode(Experts a) {
+  static SHARED SlotMap by_expert[MAX_EXPERTS + 1];
   int row = wave_index(), slot = lane_index();
-  for (int i = thread_index(); i <= a.experts; i += a.rows * WAVE) by_expert[i] = 0;
+  for (int i = thread_index(); i <= a.experts; i += a.rows.fixed * WAVE) by_expert[i] = {};
   int expert = route(a, row);
   sync_shared();
   if (slot <= a.used) ((u8*)&by_expert[expert])[row] = slot + 1;
   sync_shared();
-  Takers takers = {by_expert[expert]};
-  if (slot <= a.used) a.takers[row * (a.used + 1) + slot] = takers.first_row() == row ? takers.bytes : 0;
+  SlotMap map = by_expert[expert];
+  if (slot <= a.used) slot_map(a, row * (a.used + 1) + slot) = map.first_row() == row ? map : SlotMap{};
 }
 
 // Grid: tiles by pairs.
-LEAN_KERNEL(SWIGLU_THREADS, 4) experts_up_decode(Experts a) {
-  Takers takers = {a.takers[block_y()]};
+DECODE_KERNEL(SWIGLU_THREADS, 4) experts_up_decode(Experts a) {
+  SlotMap map = slot_map(a, block_y());
   int chosen = a.choices[block_y()], shared = block_y() % (a.used + 1) == a.used;
   Matrix gate = a.gate[shared], up = a.up[shared];
   int expert = uniform(chosen);
-  if (uniform(!takers.bytes) | (block_x() * TILE >= gate.outputs)) return;
-  swiglu_tile(gate, up, shared ? 0 : expert, block_x() * TILE, a.rows, rows_of(a.x, gate.inputs, 0, a.rows),
-              [&](int row, int output, half value) LAMBDA {
-                if (takers.has(row))
-                  a.hidden[(row * (a.used + 1) + takers.slot(row)) * a.hidden_stride + output] = value;
+  if (uniform(map.empty()) | (block_x() * TILE >= gate.outputs)) return;
+  swiglu_tile(gate, up, shared ? 0 : expert, block_x() * TILE, a.rows.fixed,
+              rows_of(a.x, gate.inputs, 0, a.rows.fixed), [&](int row, int output, half value) LAMBDA {
+                if (map.has(row))
+                  a.hidden[(row * (a.used + 1) + map.slot(row)) * a.hidden_stride + output] = value;
               });
 }
 
 // A block per tile. Its waves share out the pairs.
-LEAN_KERNEL(DECODE_THREADS, 2) experts_down_decode(Experts a) {
-  static SHARED float results[MAX_SLOTS][DECODE_SUMS], shares[DECODE_ROWS * MAX_SLOTS];
+DECODE_KERNEL(DECODE_THREADS, 2) experts_down_decode(Experts a) {
+  static SHARED float results[MAX_SLOTS][DECODE_SUMS], shares[BUILT_ROWS * MAX_SLOTS];
   int slots = a.used + 1, first_output = block_x() * TILE;
   StreamUpdate update(a.into);
-  float share = a.shares[min(thread_index(), a.rows * slots - 1)];
-  for (int pair = uniform(wave_index()); pair < a.rows * slots; pair += MAX_SLICES) {
-    Takers takers = {a.takers[pair]};
+  float share = a.shares[min(thread_index(), a.rows.fixed * slots - 1)];
+  for (int pair = uniform(wave_index()); pair < a.rows.fixed * slots; pair += MAX_SLICES) {
+    SlotMap map = slot_map(a, pair);
     int expert = uniform(a.choices[pair]), shared = expert == a.experts;
     Matrix down = a.down[shared];
     auto hidden = [&](int row, int column) LAMBDA {
-      return eight_halves(
-          a.hidden + (takers.has(row) ? row * slots + takers.slot(row) : pair) * a.hidden_stride + column);
+      return eight_halves(a.hidden + (map.has(row) ? row * slots + map.slot(row) : pair) * a.hidden_stride +
+                          column);
     };
     DecodeProduct product(down, shared ? 0 : expert, first_output,
-                          {0, uniform(takers.bytes != 0) ? down.inputs / GROUP : 0}, hidden);
+                          {0, uniform(!map.empty()) ? down.inputs / GROUP : 0}, hidden);
     UNROLL for (int i = 0; i < product.COUNT; i++) {
-      if (takers.has(sum_row(i)))
-        results[takers.slot(sum_row(i))][sum_row(i) * TILE + sum_output(i)] = product.sums[i];
+      if (map.has(sum_row(i)))
+        results[map.slot(sum_row(i))][sum_row(i) * TILE + sum_output(i)] = product.sums[i];
     }
   }
-  if (thread_index() < a.rows * slots) shares[thread_index()] = share;
+  if (thread_index() < a.rows.fixed * slots) shares[thread_index()] = share;
   sync_shared();
   if (!update.needed(a.into)) return;
-  int row = min(update.row, a.rows - 1);
+  int row = min(update.row, a.rows.fixed - 1);
   float sum = 0;
   _Pragma("unroll 4") for (int slot = 0; slot < slots; slot++) {
     sum = fma(shares[row * slots + slot], results[slot][row * TILE + thread_index() % TILE], sum);

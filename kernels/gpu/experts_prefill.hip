@@ -5,9 +5,10 @@
 
 // Grid: row blocks, output blocks, parts of the inputs.
 LEAN_KERNEL(PREFILL_THREADS, 2) experts_router_prefill(Experts a) {
-  int inputs = a.router.part[0].inputs, first_row = block_x() * PREFILL_ROWS, width = a.experts + 1;
+  int rows = count_of(a.rows), inputs = a.router.part[0].inputs, first_row = block_x() * PREFILL_ROWS,
+      width = a.experts + 1;
   project_prefill<PREFILL_ROWS>(a.router, block_y(), Groups{0, inputs / GROUP}.part(block_z(), ROUTER_PARTS),
-                                a.rows - first_row, rows_of(a.x, inputs, first_row, a.rows),
+                                rows - first_row, rows_of(a.x, inputs, first_row, rows),
                                 a.logits + (first_row * ROUTER_PARTS + block_z()) * width,
                                 ROUTER_PARTS * width);
 }
@@ -20,11 +21,11 @@ KERNEL(WAVE) experts_route_prefill(Experts a) {
 // A block per expert lists its pairs. Their order varies, and no result depends on it.
 KERNEL(PLAIN_THREADS) experts_group_prefill(Experts a) {
   static SHARED u32 count;
-  int expert = block_x();
+  int rows = count_of(a.rows), expert = block_x();
   if (thread_index() == 0) count = 0;
   sync_shared();
-  _Pragma("unroll 4") for (int pair = thread_index(); pair < a.rows * (a.used + 1); pair += PLAIN_THREADS) {
-    if (a.choices[pair] == expert) a.members[expert * a.rows + count_in_shared(&count)] = pair;
+  _Pragma("unroll 4") for (int pair = thread_index(); pair < rows * (a.used + 1); pair += PLAIN_THREADS) {
+    if (a.choices[pair] == expert) a.members[expert * rows + count_in_shared(&count)] = pair;
   }
   sync_shared();
   if (thread_index() == 0) a.counts[expert] = count;
@@ -35,10 +36,10 @@ KERNEL(PLAIN_THREADS) experts_group_prefill(Experts a) {
 template <class Work>
 INLINE void each_member_block(const Experts& a, Work work) {
   static SHARED int pairs[PREFILL_ROWS];
-  int list = a.experts - block_z(), shared = block_z() == 0, count = a.counts[list];
+  int rows = count_of(a.rows), list = a.experts - block_z(), shared = block_z() == 0, count = a.counts[list];
   for (int first = block_y() * PREFILL_ROWS; first < count; first += EXPERT_ROW_BLOCKS * PREFILL_ROWS) {
     if (thread_index() < PREFILL_ROWS)
-      pairs[thread_index()] = a.members[list * a.rows + min(first + thread_index(), count - 1)];
+      pairs[thread_index()] = a.members[list * rows + min(first + thread_index(), count - 1)];
     sync_shared();
     work(shared, shared ? 0 : list, pairs, count - first);
     sync_shared();

@@ -4,37 +4,39 @@
 constexpr int LINEAR_THREADS = LINEAR_SLICES * WAVE;
 
 // y = W x. Grid: the tiles of all segments, by row blocks.
-LEAN_KERNEL(LINEAR_THREADS, 3) linear_decode(Linear a) {
-  int inputs = a.weights.part[0].inputs, first_row = block_y() * DECODE_ROWS;
-  project_decode(a.weights, block_x(), {0, inputs / GROUP}, LINEAR_SLICES, a.rows - first_row,
-                 rows_of(a.x, inputs, first_row, a.rows), [&](int row, int column, float value) LAMBDA {
+DECODE_KERNEL(LINEAR_THREADS, 3) linear_decode(Linear a) {
+  int inputs = a.weights.part[0].inputs, first_row = block_y() * BUILT_ROWS;
+  project_decode(a.weights, block_x(), {0, inputs / GROUP}, LINEAR_SLICES, a.rows.fixed - first_row,
+                 rows_of(a.x, inputs, first_row, a.rows.fixed), [&](int row, int column, float value) LAMBDA {
                    a.y[(first_row + row) * a.weights.outputs + column] = value;
                  });
 }
 
 // W x, added into the residual streams. A block per tile.
-LEAN_KERNEL(DECODE_THREADS, 2) linear_add_decode(Linear a) {
+DECODE_KERNEL(DECODE_THREADS, 2) linear_add_decode(Linear a) {
   static SHARED SliceSums sums;
   const Matrix& w = a.weights.part[0];
   StreamUpdate update(a.into);
   Groups groups = all_groups(w).part(uniform(wave_index()), MAX_SLICES);
-  sums.put(wave_index(), DecodeProduct(w, 0, block_x() * TILE, groups, rows_of(a.x, w.inputs, 0, a.rows)));
+  sums.put(wave_index(),
+           DecodeProduct(w, 0, block_x() * TILE, groups, rows_of(a.x, w.inputs, 0, a.rows.fixed)));
   sync_shared();
   if (update.needed(a.into)) update.add(a.into, sums.total(0, MAX_SLICES));
 }
 
 // y = silu(gate x) * (up x). A block per tile.
-LEAN_KERNEL(SWIGLU_THREADS, 4) swiglu_decode(Swiglu a) {
-  swiglu_tile(a.gate, a.up, 0, block_x() * TILE, a.rows, rows_of(a.x, a.gate.inputs, 0, a.rows),
+DECODE_KERNEL(SWIGLU_THREADS, 4) swiglu_decode(Swiglu a) {
+  swiglu_tile(a.gate, a.up, 0, block_x() * TILE, a.rows.fixed, rows_of(a.x, a.gate.inputs, 0, a.rows.fixed),
               [&](int row, int output, half value) LAMBDA { a.y[row * a.stride + output] = value; });
 }
 
-// logits[i] = W[ids[i]] x, with linear_decode's bits. A block per id.
+// logits[i] = W[ids[i]] x, with linear_decode's bits. Grid: ids by rows.
 KERNEL(LINEAR_THREADS) rescore(Rescore a) {
   static SHARED SliceSums sums;
-  int id = a.ids[block_x()];
+  int at = block_y() * a.count + block_x(), id = a.ids[at];
   Groups groups = all_groups(a.weights).part(wave_index(), LINEAR_SLICES);
-  sums.put(wave_index(), DecodeProduct(a.weights, 0, id, groups, rows_of(a.x, 0, 0, 1)));
+  sums.put(wave_index(),
+           DecodeProduct(a.weights, 0, id, groups, rows_of(a.x + block_y() * a.weights.inputs, 0, 0, 1)));
   sync_shared();
-  if (thread_index() == id % TILE) a.logits[block_x()] = sums.total(0, LINEAR_SLICES);
+  if (thread_index() == id % TILE) a.logits[at] = sums.total(0, LINEAR_SLICES);
 }

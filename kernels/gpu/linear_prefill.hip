@@ -4,9 +4,10 @@
 
 // y = W x.
 LEAN_KERNEL(PREFILL_THREADS, 3) linear_prefill(Linear a) {
-  int inputs = a.weights.part[0].inputs, width = a.weights.outputs, first_row = block_x() * PREFILL_ROWS;
-  project_prefill<PREFILL_ROWS>(a.weights, block_y(), {0, inputs / GROUP}, a.rows - first_row,
-                                rows_of(a.x, inputs, first_row, a.rows), a.y + (i64)first_row * width, width);
+  int rows = count_of(a.rows), inputs = a.weights.part[0].inputs, width = a.weights.outputs,
+      first_row = block_x() * PREFILL_ROWS;
+  project_prefill<PREFILL_ROWS>(a.weights, block_y(), {0, inputs / GROUP}, rows - first_row,
+                                rows_of(a.x, inputs, first_row, rows), a.y + (i64)first_row * width, width);
 }
 
 // Adds y into the residual streams. Grid: output blocks by rows.
@@ -17,8 +18,8 @@ KERNEL(PLAIN_THREADS) linear_add_prefill(Linear a) {
 
 // y = silu(gate x) * (up x).
 LEAN_KERNEL(PREFILL_THREADS, 2) swiglu_prefill(Swiglu a) {
-  int first = block_x() * PREFILL_ROWS;
-  swiglu_block(a.gate, a.up, 0, block_y() * PREFILL_OUTPUTS, a.rows - first,
-               rows_of(a.x, a.gate.inputs, first, a.rows),
+  int rows = count_of(a.rows), first = block_x() * PREFILL_ROWS;
+  swiglu_block(a.gate, a.up, 0, block_y() * PREFILL_OUTPUTS, rows - first,
+               rows_of(a.x, a.gate.inputs, first, rows),
                [&](int row) LAMBDA { return a.y + (i64)(first + row) * a.stride; });
 }

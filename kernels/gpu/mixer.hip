@@ -16,12 +16,12 @@ KERNEL(DECODE_THREADS) mixer_weigh_decode(Mixer a) {
 }
 
 // Grid: tiles by streams.
-LEAN_KERNEL(DECODE_THREADS, 1) mixer_down_decode(Mixer a) {
+DECODE_KERNEL(DECODE_THREADS, 1) mixer_down_decode(Mixer a) {
   const Residual& r = a.residual;
   constexpr int IN_FLIGHT = 10;
   static SHARED SliceSums sums;
   int stream = block_y(), groups = r.width / GROUP, slice = uniform(wave_index()), tiles = r.width / TILE;
-  int row = thread_index() / TILE, at = min(row, r.rows - 1) * r.streams + stream;
+  int row = thread_index() / TILE, at = min(row, r.rows.fixed - 1) * r.streams + stream;
   // The TILE threads of a row add up its squares between them.
   float squares[IN_FLIGHT], total = 0;
   auto fetch_squares = [&](int first) LAMBDA {
@@ -33,7 +33,7 @@ LEAN_KERNEL(DECODE_THREADS, 1) mixer_down_decode(Mixer a) {
   Matrix w = a.down.part[segment.index];
   Groups mine = Groups{stream * groups, (stream + 1) * groups}.part(slice, MAX_SLICES);
   sums.put(slice, DecodeProduct(w, 0, segment.first_output, mine,
-                                rows_of(r.weighted, r.streams * r.width, 0, r.rows)));
+                                rows_of(r.weighted, r.streams * r.width, 0, r.rows.fixed)));
   sync_shared();
 
   if (slice >= DECODE_SUMS / WAVE) return;
@@ -44,7 +44,7 @@ LEAN_KERNEL(DECODE_THREADS, 1) mixer_down_decode(Mixer a) {
   }
   float scale = inverse_rms(lanes_sum<TILE>(total), r.width, a.eps);
   int output = segment.first_output + thread_index() % TILE;
-  if (row >= r.rows || output >= w.outputs) return;
+  if (row >= r.rows.fixed || output >= w.outputs) return;
   if (block_x() == 0 && output == 0) a.inverse_rms[at] = scale;
   partials_of(a, row, segment.column + output)[stream] =
       sums.total(0, MAX_SLICES) * scale * (HEADROOM * reciprocal(r.streams));
@@ -52,14 +52,17 @@ LEAN_KERNEL(DECODE_THREADS, 1) mixer_down_decode(Mixer a) {
 
 // Half of the block multiplies, and the other half makes its input while the weights are on their way.
 constexpr int PRODUCT_WAVES = MAX_SLICES / 2, ACTIVATION_THREADS = DECODE_THREADS / 2;
-constexpr int LOW_RANK_STRIDE = MAX_RANK + GROUP;
 static_assert(PRODUCT_WAVES == MAX_STREAMS);
+
+// An odd number of groups puts neighbouring rows in different banks. At the largest rank there is no room for
+// that: 16 rows then take exactly the 48 KiB that NVIDIA allows.
+INLINE int low_rank_stride(const Mixer& a) { return min(a.up.inputs | GROUP, MAX_RANK); }
 
 // Every block repeats the activation. The first also writes `inject`. Missing streams' partial sums are zero.
 template <int IN_FLIGHT, bool MANY_STREAMS>
 INLINE void activate(const Mixer& a, half* low_rank) {
   const Residual& r = a.residual;
-  int columns = max(a.up.inputs, a.down.outputs), count = r.rows * columns;
+  int columns = max(a.up.inputs, a.down.outputs), count = r.rows.fixed * columns;
   _Pragma("nounroll") for (int first = thread_index() % ACTIVATION_THREADS; first < count;
                            first += IN_FLIGHT * ACTIVATION_THREADS) {
     float lowered[IN_FLIGHT];
@@ -76,7 +79,7 @@ INLINE void activate(const Mixer& a, half* low_rank) {
       int row = rows[i], column = first + i * ACTIVATION_THREADS - row * columns;
       float gate = sigmoid(lowered[i]);
       if (column < a.up.inputs)
-        low_rank[row * LOW_RANK_STRIDE + column] = to_half(column < a.rank ? lowered[i] * gate : 0);
+        low_rank[row * low_rank_stride(a) + column] = to_half(column < a.rank ? lowered[i] * gate : 0);
       if (block_x() == 0 && column >= a.rank && column < a.down.outputs)
         a.inject[row * r.streams + column - a.rank] = 2 * gate;
     }
@@ -84,11 +87,11 @@ INLINE void activate(const Mixer& a, half* low_rank) {
 }
 
 // A block per tile of x. Each branch passes the first barrier exactly once.
-LEAN_KERNEL(DECODE_THREADS, 2) mixer_up_decode(Mixer a) {
+DECODE_KERNEL(DECODE_THREADS, 2) mixer_up_decode(Mixer a) {
   const Residual& r = a.residual;
-  static SHARED half low_rank[DECODE_ROWS * LOW_RANK_STRIDE];
+  static SHARED half low_rank[BUILT_ROWS * MAX_RANK];
   static SHARED SliceSums sums;
-  static SHARED float terms[MAX_STREAMS][DECODE_SUMS];
+  auto terms = sums.at + PRODUCT_WAVES;  // the slices that the product leaves free
   int first_output = block_x() * TILE, wave = uniform(wave_index());
   int slices = r.streams > PRODUCT_WAVES / 2 ? 1 : 2, at = thread_index() % DECODE_SUMS, row = at / TILE;
   auto normed = [&](int stream) LAMBDA {
@@ -102,9 +105,10 @@ LEAN_KERNEL(DECODE_THREADS, 2) mixer_up_decode(Mixer a) {
       if (waiting) sync_shared();
       waiting = false;
     };
-    sums.put(wave, DecodeProduct(a.up, 0, (wave >> (slices - 1)) * r.width + first_output,
-                                 all_groups(a.up).part(wave & (slices - 1), slices),
-                                 rows_of(low_rank, LOW_RANK_STRIDE, 0, r.rows), wait_for_activation));
+    sums.put(wave,
+             DecodeProduct(a.up, 0, (wave >> (slices - 1)) * r.width + first_output,
+                           all_groups(a.up).part(wave & (slices - 1), slices),
+                           rows_of(low_rank, low_rank_stride(a), 0, r.rows.fixed), wait_for_activation));
     wait_for_activation();
   } else if (wave < PRODUCT_WAVES) {
     sync_shared();
@@ -112,10 +116,10 @@ LEAN_KERNEL(DECODE_THREADS, 2) mixer_up_decode(Mixer a) {
     if (r.streams > 4) {
       activate<2, true>(a, low_rank);
     } else {
-      r.rows == 1 ? activate<2, false>(a, low_rank) : activate<6, false>(a, low_rank);
+      r.rows.fixed == 1 ? activate<2, false>(a, low_rank) : activate<6, false>(a, low_rank);
     }
     sync_shared();
-    if (row < r.rows) {
+    if (row < r.rows.fixed) {
       constexpr int STEP = ACTIVATION_THREADS / DECODE_SUMS;
       for (int s = thread_index() % ACTIVATION_THREADS / DECODE_SUMS; s < r.streams; s += 2 * STEP) {
         float one = normed(s), other = normed(min(s + STEP, r.streams - 1));
@@ -125,7 +129,7 @@ LEAN_KERNEL(DECODE_THREADS, 2) mixer_up_decode(Mixer a) {
     }
   }
   sync_shared();
-  if (thread_index() >= r.rows * TILE) return;
+  if (thread_index() >= r.rows.fixed * TILE) return;
   float x = 0;
   _Pragma("unroll 4") for (int s = 0; s < r.streams; s++) {
     float gate = sums.at[s * slices][at] + (slices > 1 ? sums.at[s * slices + 1][at] : 0);

@@ -12,9 +12,9 @@ KERNEL(PLAIN_THREADS) mixer_norm_prefill(Mixer a) {
 // It has too few outputs to fill a GPU, so the inputs are split too. Grid: row blocks, output blocks, parts.
 LEAN_KERNEL(PREFILL_THREADS, 3) mixer_down_prefill(Mixer a) {
   const Residual& r = a.residual;
-  int first_row = block_x() * PREFILL_ROWS, wide = r.streams * r.width;
+  int rows = count_of(r.rows), first_row = block_x() * PREFILL_ROWS, wide = r.streams * r.width;
   project_prefill<PREFILL_ROWS>(a.down, block_y(), Groups{0, wide / GROUP}.part(block_z(), MIXER_PARTS),
-                                r.rows - first_row, rows_of(r.weighted, wide, first_row, r.rows),
+                                rows - first_row, rows_of(r.weighted, wide, first_row, rows),
                                 a.partials + (first_row * MIXER_PARTS + block_z()) * a.down.outputs,
                                 MIXER_PARTS * a.down.outputs);
 }
@@ -39,13 +39,13 @@ KERNEL(PLAIN_THREADS) mixer_activate_prefill(Mixer a) {
 LEAN_KERNEL(PREFILL_THREADS, 3) mixer_up_prefill(Mixer a) {
   const Residual& r = a.residual;
   using Gates = PrefillProduct<MIXER_PREFILL_ROWS>;
-  int first_row = block_x() * MIXER_PREFILL_ROWS, rows = r.rows - first_row,
+  int first_row = block_x() * MIXER_PREFILL_ROWS, rows = count_of(r.rows) - first_row,
       first_output = block_y() * PREFILL_OUTPUTS;
   bool inside = first_output + wave_output() < r.width;
   float x[Gates::COUNT] = {};
   for (int stream = 0; stream < r.streams; stream++) {
     Gates gates(a.up, 0, stream * r.width + first_output, all_groups(a.up), rows,
-                rows_of(a.low_rank, a.up.inputs, first_row, r.rows));
+                rows_of(a.low_rank, a.up.inputs, first_row, first_row + rows));
     if (!inside) continue;
     const half* normed = r.weighted + ((i64)first_row * r.streams + stream) * r.width + first_output;
     UNROLL for (int i = 0; i < Gates::COUNT; i++) {

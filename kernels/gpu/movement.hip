@@ -7,10 +7,22 @@ KERNEL(PLAIN_THREADS) copy(Copy a) {
   if (item_index() < a.cells) ((Words<4>*)a.target)[item_index()] = ((const Words<4>*)a.source)[item_index()];
 }
 
-// Saves the pass's last rows in the ring. Grid: columns by rows from the end.
-KERNEL(PLAIN_THREADS) remember(History h) {
-  int row = h.row_count - 1 - block_y(), column = item_index();
-  if (column < h.width) ring_slot(h, h.cursor->position + row)[column] = h.rows[(i64)row * h.stride + column];
+// Saves each sequence's last rows in its ring. Grid: columns, by rows from the end of the pass.
+KERNEL(PLAIN_THREADS) save_to_ring(Ring r) {
+  int row = count_of(r.table.rows) - 1 - block_y(), column = item_index();
+  if (row < 0 || column >= r.width) return;
+  Span span = span_of(r.table, row);
+  RingView(r, span).slot(position_of(span, row))[column] = r.rows[(i64)row * r.stride + column];
+}
+
+// Grid: runs of four columns, by rows.
+KERNEL(PLAIN_THREADS) tap(Tap a) {
+  int row = block_y(), column = 4 * item_index();
+  if (column >= a.width) return;
+  i64 at = (i64)row * a.width + column;
+  float4 values = *(const float4*)(a.residual + at);
+  if (keeps_tap(a, row)) *(float4*)(tap_slot(a, row) + column) = values;
+  if (a.chunk) *(float4*)(a.chunk + at) = values;
 }
 
 // Grid: runs of eight weights, by rows.

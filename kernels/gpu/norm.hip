@@ -12,7 +12,7 @@ KERNEL(PLAIN_THREADS) norm(Norm a) {
 KERNEL(PLAIN_THREADS) head_input(HeadInput a) {
   int row = block_x(), first = block_y() * a.width, wide = a.streams * a.width;
   const float* embedding = a.embedding + (i64)row * a.width;
-  const float* hidden = a.hidden + (i64)(a.cursor->source_row + row) * wide;
+  const float* hidden = source_of(a, row);
   float embedding_scale = block_inverse_rms(embedding, a.width, a.eps);
   float hidden_scale = block_inverse_rms(hidden, wide, a.eps);
   half* y = a.y + 2 * ((i64)row * wide + first);

@@ -26,13 +26,15 @@ KERNEL(PLAIN_THREADS) ple_gate(Ple a) {
 
 // Grid: channel blocks by rows.
 KERNEL(PLAIN_THREADS) ple_convolve(Ple a) {
-  int channel = block_x() * PLAIN_THREADS + thread_index(), row = block_y(),
-      first = a.normed.cursor->position;
+  int channel = block_x() * PLAIN_THREADS + thread_index(), row = block_y();
   if (channel >= a.normed.width) return;
+  Span span = span_of(a.normed.table, row);
+  RingView normed(a.normed, span);
   float sum = 0;
   _Pragma("unroll 4") for (int tap = 0; tap < a.taps; tap++) {
-    int position = first + row - (a.taps - 1 - tap) * a.dilation;
-    sum = fma(a.conv[channel * a.taps + tap], history_value(a.normed, first, position, channel), sum);
+    int position = position_of(span, row) - (a.taps - 1 - tap) * a.dilation;
+    float value = normed.row(position)[channel];
+    sum = fma(a.conv[channel * a.taps + tap], position < 0 ? 0.0f : value, sum);
   }
   a.residual[(i64)row * a.normed.width + channel] += silu(sum);
 }

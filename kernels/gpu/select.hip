@@ -1,16 +1,18 @@
 // Penalties, then each row's best logits: first within slices of the vocabulary, then across them.
 #include "select.h"
 
-INLINE void penalize_slice(const Penalty& penalty, int row, float* logits, int first_id, int end_id) {
+INLINE void penalize_slice(const Select& a, int row, float* logits, int first_id, int end_id) {
   static SHARED int tokens[MAX_PENALTY_WINDOW];
-  int end = penalty.known + row, count = min(penalty.window, end);
-  for (int i = thread_index(); i < count; i += SELECT_THREADS) tokens[i] = penalty.tokens[end - count + i];
+  Span span = a.spans[row];
+  auto [begin, end] = PenaltyWindow(span, row);
+  int count = end - begin;
+  for (int i = thread_index(); i < count; i += SELECT_THREADS) tokens[i] = a.history[begin + i];
   sync_block();
   for (int i = thread_index(); i < count; i += SELECT_THREADS) {
     int token = tokens[i];
     if (token < first_id || token >= end_id) continue;
     if (int times = count_from_first(tokens, 0, count, i))
-      logits[token] = penalized(penalty, logits[token], times);
+      logits[token] = penalized(span, logits[token], times);
   }
   sync_block();
 }
@@ -20,7 +22,7 @@ KERNEL(SELECT_THREADS) select_in_slices(Select a) {
   int row = block_y(), share = a.vocabulary / a.slices;
   int begin = block_x() * share, end = block_x() == a.slices - 1 ? a.vocabulary : begin + share;
   float* logits = a.logits + (i64)row * a.vocabulary;
-  if (a.penalty && a.penalty->window) penalize_slice(*a.penalty, row, logits, begin, end);
+  if (a.spans && a.spans[row].penalty_window) penalize_slice(a, row, logits, begin, end);
   int first_slot = (row * a.slices + block_x()) * a.count;
   select_largest(logits + begin, end - begin, a.count, [&](int slot, int i) LAMBDA {
     a.slice_ids[first_slot + slot] = begin + i;

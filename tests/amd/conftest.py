@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 import pytest
 
+from scripts.build_kernels import AMD_TARGETS
 from tests.emulator import stand_in
-from tests.emulator.stand_in import ROOT, Card, Machine
+from tests.emulator.stand_in import ROOT, Card, Machine, require_kernels
 
 
 @dataclass
@@ -40,6 +41,8 @@ def emulate(rocm, tmp_path_factory):
         log = folder / "calls.jsonl"
         log.touch()
         machine = replace(Machine([Card(machine)]) if isinstance(machine, str) else machine, log=str(log))
+        if root == ROOT:
+            require_kernels(*{card.target for card in machine.cards} & {*AMD_TARGETS})
         done = subprocess.run(
             [sys.executable, *map(str, arguments)],
             env=machine.environment(rocm, root) | {"HIPFIRE_HOME": str(folder)} | environment,

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from hipfire_cli.backends.select import open_backend
+from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.errors import DeviceError
 from hipfire_cli.ops.linear import norm
 from hipfire_cli.ops.plan import Plan, Workspace
@@ -21,7 +21,7 @@ def exercise(device, round_trip):
             data = np.frombuffer(random.bytes(round_trip), np.uint8)
             intact = np.array_equal(backend.download(backend.upload(data)), data)
             x = random.standard_normal((2, 64), np.float32)
-            plan = Plan(Workspace(backend), prefill=False)
+            plan = Plan(Workspace(backend), 2)
             y = norm(plan, backend.upload(x), backend.upload(np.ones(64, np.float32)), 0.0)
             plan.compile()()
             close = np.allclose(backend.download(y), x / np.sqrt((x * x).mean(1, keepdims=True)), rtol=1e-3)

@@ -14,7 +14,7 @@ from scripts.build_kernels import jobs_for
 from tests.emulator.code_object import CodeObject
 from tests.emulator.listing import linked, table_names
 from tests.emulator.program import Program, decode
-from tests.emulator.stand_in import KERNELS, ROOT
+from tests.emulator.stand_in import KERNELS, ROOT, require_kernels
 
 TARGETS = sorted({"gfx1151", "gfx1201", "gfx1100"} | {path.name for path in KERNELS.glob("gfx*")})
 SOURCES = ROOT / "kernels"
@@ -25,6 +25,7 @@ each_target = pytest.mark.parametrize("target", TARGETS)
 
 @cache
 def code_objects(target):
+    require_kernels(target)
     paths = [job.folder / f"{job.name}.hsaco" for job in jobs_for(target, KERNELS)]
     return {path: CodeObject(path.read_bytes()) for path in paths}
 
@@ -117,14 +118,14 @@ def test_the_emulator_knows_every_instruction_even_on_paths_that_no_test_takes(t
 
 
 def test_the_report_agrees_with_the_code_objects():
-    command = [sys.executable, ROOT / "scripts" / "kernel_report.py", "gfx1201"]
-    report = json.loads(subprocess.check_output([*command, "--json"]))["gfx1201"]
+    command = [sys.executable, ROOT / "scripts" / "kernel_report.py", "gfx1151"]
+    report = json.loads(subprocess.check_output([*command, "--json"]))["gfx1151"]
     assert {
         (row["module"], row["kernel"]): (row["vgprs"], row["lds_bytes"], row["scratch_bytes"])
         for row in report
     } == {
         name: (kernel.metadata[".vgpr_count"], kernel.lds_bytes, kernel.scratch_bytes)
-        for name, kernel in kernels("gfx1201").items()
+        for name, kernel in kernels("gfx1151").items()
     }
     assert all(1 <= row["occupancy"] <= 16 for row in report)
     table = subprocess.check_output(command, text=True)

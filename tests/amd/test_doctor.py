@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -53,7 +54,7 @@ def test_a_failing_card_is_reported_and_the_other_devices_are_still_tested(emula
     ("cards", "device", "status", "message"),
     [
         ([], "hip", 1, "no HIP device"),
-        ([Card("gfx1201")], "hip:3", 1, "no device hip:3, only hip:0"),
+        ([Card("gfx1151")], "hip:3", 1, "no device hip:3, only hip:0"),
         ([Card("gfx90a")], "hip", 1, "need RDNA3 or RDNA4"),
         ([], "npu", 2, "unknown device 'npu'"),
     ],
@@ -83,10 +84,12 @@ def test_logits_pass_only_near_the_reference(noise, passes):
 def test_rows_that_depend_on_their_company_are_named():
     class OffAtFiveRows:
         chunk_rows = 64
-        reset = prefill = commit = lambda *_: None
 
-        def logits(self, ids):
-            return np.float32(ids)[:, None] * np.float32(1 + 1e-7 * (len(ids) == 5))
+        def new_sequence(self, capacity):
+            return SimpleNamespace(commit=lambda rows: None)
+
+        def logits(self, span):
+            return np.float32(span.ids)[:, None] * np.float32(1 + 1e-7 * (len(span.ids) == 5))
 
     check = self_test.row_exactness(OffAtFiveRows(), list(range(16)))
     assert not check.passed and check.detail.startswith("passes of 5 rows differ")

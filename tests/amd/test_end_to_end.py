@@ -96,9 +96,9 @@ def test_logits_match_the_cpu_s(logits, target, part, flags):
 
 
 @both_targets
-def test_graphs_and_other_row_counts_give_the_same_bytes(logits, target):
+def test_graphs_and_wide_passes_give_the_same_bytes(logits, target):
     eager = logits("hip", "--rows", "4", target=target, graphs="0")
-    assert logits("hip", "--rows", "7", target=target, graphs="1").tobytes() == eager.tobytes()
+    assert logits("hip", "--rows", "13", target=target, graphs="1").tobytes() == eager.tobytes()
 
 
 @both_targets

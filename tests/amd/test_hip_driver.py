@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from hipfire_cli.backends.hip_runtime import KERNEL_DRIVER, Card, choose_card
-from hipfire_cli.backends.staging import STAGE_BYTES
+from hipfire_cli.backends.gpu import STAGE_BYTES
+from hipfire_cli.backends.hip import KERNEL_DRIVER, AmdGpu, choose_card
 from hipfire_cli.errors import DeviceError
 from tests.emulator import stand_in
 from tests.emulator.stand_in import Machine
@@ -25,7 +25,7 @@ RDNA2 = ("Radeon RX 6900 XT", "gfx1030", 16 * GIB, 40, False)
 
 
 def cards(*rows):
-    return [Card(index, *row) for index, row in enumerate(rows)]
+    return [AmdGpu(index, *row) for index, row in enumerate(rows)]
 
 
 def machine(*rows, **options):
@@ -51,12 +51,16 @@ def test_the_best_supported_card_is_chosen(rows, chosen):
     [
         ((RDNA2,), None, r"6900 XT \(gfx1030\) is not supported: the kernels need RDNA3 or RDNA4"),
         ((R9700, RDNA2), 1, "is not supported"),
-        ((("RX 7600", "gfx1102", GIB, 1, False),), None, "no kernels for RX 7600 .*build_kernels.py gfx1102"),
+        (
+            (("RX 7600", "gfx1102", GIB, 1, False),),
+            None,
+            "no kernels for RX 7600 .*`make kernels TARGETS=gfx1102`",
+        ),
         ((R9700,), 1, r"no device hip:1, only hip:0 \(Radeon AI PRO R9700\)"),
     ],
 )
 def test_a_card_that_cannot_be_used_is_named(monkeypatch, rows, index, message):
-    monkeypatch.setattr("hipfire_cli.backends.hip_runtime.built_targets", lambda: ["gfx1201"])
+    monkeypatch.setattr("hipfire_cli.backends.hip.built_targets", lambda: ["gfx1201"])
     with pytest.raises(DeviceError, match=message):
         choose_card(cards(*rows), index)
 
@@ -76,9 +80,9 @@ def test_auto_says_why_it_passes_over_an_unsupported_card(emulate):
 @pytest.mark.parametrize("name", ["libamdhip64.so.7", "libamdhip64.so.6"])
 def test_a_runtime_with_only_a_versioned_name_is_found(emulate, tmp_path, name):
     rocm = stand_in.build(tmp_path, name)
-    assert emulate("gfx1100:xnack-", EXERCISE, "hip", ROCM_PATH=str(rocm)).json()["right"]
+    assert emulate("gfx1151:xnack-", EXERCISE, "hip", ROCM_PATH=str(rocm)).json()["right"]
     if not Path("/opt/rocm").exists():
-        by_loader = emulate("gfx1100", EXERCISE, "hip", ROCM_PATH="", LD_LIBRARY_PATH=str(rocm / "lib"))
+        by_loader = emulate("gfx1151", EXERCISE, "hip", ROCM_PATH="", LD_LIBRARY_PATH=str(rocm / "lib"))
         assert by_loader.json()["right"]
 
 
@@ -99,14 +103,14 @@ def test_uploads_go_through_bounded_pinned_memory(emulate):
 
 
 def test_a_full_card_gets_a_remedy(emulate):
-    small = Machine([stand_in.Card("gfx1201", memory=1 << 20)])
+    small = Machine([stand_in.Card("gfx1151", memory=1 << 20)])
     assert (
         "hipErrorOutOfMemory in hipMalloc: use a smaller" in emulate(small, EXERCISE, "hip").json()["error"]
     )
 
 
 def test_a_failure_of_any_call_is_reported_and_all_is_released(emulate):
-    outcome = emulate("gfx1201", EXERCISE, "hip", "--fail-each-call").json()
+    outcome = emulate("gfx1151", EXERCISE, "hip", "--fail-each-call").json()
     assert {"hipGetDeviceCount", "hipModuleLaunchKernel", "hipGraphLaunch"} <= outcome["errors"].keys()
     for call, error in outcome["errors"].items():
         assert f"hipErrorUnknown in {call.removesuffix('R0600')}" in error

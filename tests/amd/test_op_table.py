@@ -58,6 +58,7 @@ def compile_in(project, target, *families):
 @pytest.mark.parametrize("target", OTHER_AMD_TARGETS)
 def test_smoke_on_the_other_chips(emulate, project, target):
     compile_in(project, target, "norm", "linear", "linear_prefill", "movement")
+    amd_job(project / "kernels/gpu/linear.hip", target, project / "hipfire_cli/_kernels", ["wide"]).run()
     assert_all_passed(emulate(target, *PYTEST, *SMOKE, root=project))
 
 
@@ -119,7 +120,7 @@ def test_a_removed_barrier_is_caught_as_a_race_and_by_waves_out_of_step(emulate,
 @both_targets
 def test_a_mispacked_argument_is_caught_by_its_results_and_by_its_layout(emulate, planted, target):
     # Python packs from this copy of the header; the kernels were compiled from the true one.
-    swap = r"(struct Norm \{[^}]*?)(int width;)([^}]*?)(int rows;)", r"\1\4\3\2"
+    swap = r"(struct Norm \{[^}]*?)(int width;)([^}]*?)(float eps;)", r"\1\4\3\2"
     root = planted(target, "hipfire_cli/_kernels/arguments.h", *swap)
     ran = emulate(target, *PYTEST, *NORM, root=root)
     assert ran.status == 1 and "is off by" in ran.stdout

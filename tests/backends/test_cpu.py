@@ -5,9 +5,9 @@ import pytest
 from hipfire_cli.backends.cpu import CpuBackend, runnable_builds
 from hipfire_cli.errors import DeviceError
 from hipfire_cli.ops.linear import linear
-from tests.architectures.passes import load, score
 from tests.ops.rig import TYPES_BY_NAME, Rig
 from tests.support.accuracy import TINY, TINY_SIDECAR, assert_within_limits, golden_ids
+from tests.support.passes import load, score
 
 
 @pytest.mark.parametrize("build", runnable_builds())

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from hipfire_cli.backends.select import open_backend
-from hipfire_cli.backends.staging import STAGE_BYTES
+from hipfire_cli.backends.devices import open_backend
+from hipfire_cli.backends.gpu import STAGE_BYTES
 from hipfire_cli.errors import DeviceError, UsageError
 
 

@@ -6,9 +6,9 @@ import pytest
 
 from hipfire_cli.backends.cpu import CpuBackend
 from hipfire_cli.measure import calibration
-from tests.architectures.passes import load
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY
+from tests.support.passes import load
 from tests.support.random_models import write_llama
 
 SHORT_RUN = ("run", "Write close: Close the file.", "-n", 8, "--json")
@@ -22,6 +22,7 @@ def _fewest_rounds(monkeypatch):
 def test_a_calibrated_table_is_used_until_it_is_damaged(hipfire, device):
     table = hipfire("calibrate", "--json", DEVICE=device).json
     assert len(table["rows_ms"]) == 8 and min(*table["rows_ms"], table["draft_ms"]) > 0
+    assert len(table["break_even_tokens"]) == 7 and len(table["wide_rows_ms"]) == 8
     assert table["base_ms"] + 3.5 * table["per_row_ms"] == pytest.approx(sum(table["rows_ms"]) / 8)
     for flags in ([], ["--spec", "ngram"], ["-m", TINY]):
         assert hipfire(*SHORT_RUN, *flags, DEVICE=device).json["speculation"]["cost_source"] == "calibrated"
@@ -118,7 +119,7 @@ def test_a_profile_accounts_for_every_weight_that_a_pass_reads(hipfire, device, 
         (1, 140, False),
         (4, 140, False),
     ]
-    assert sum(op["bytes"] for op in step["ops"]) == load(cpu, TINY).token_bytes
+    assert sum(op["bytes"] for op in step["ops"]) == load(cpu, TINY).runner.network.token_bytes
     assert step["distinct_experts"] == 3 < verify["distinct_experts"] <= prefill["distinct_experts"] <= 12
     assert {op["op"]: op["calls"] for op in step["ops"]}.items() >= {
         "deltanet": 3,

@@ -2,8 +2,8 @@ import codecs
 
 import pytest
 
-from hipfire_cli.architectures.model import Model
-from hipfire_cli.engine.runtime import Runtime
+from hipfire_cli.engine.loaded_model import LoadedModel
+from hipfire_cli.runtime.runner import Runner
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY, TINY_SIDECAR
 
@@ -14,9 +14,9 @@ GREEDY = ("run", "-t", "0", "--no-think")
 @pytest.fixture
 def prompts(monkeypatch):
     """The prompts that reach the engine."""
-    seen, real = [], Runtime.request
+    seen, real = [], LoadedModel.request
     monkeypatch.setattr(
-        Runtime, "request", lambda self, text, options: seen.append(text) or real(self, text, options)
+        LoadedModel, "request", lambda self, text, options: seen.append(text) or real(self, text, options)
     )
     return seen
 
@@ -146,8 +146,8 @@ def test_the_takeover_switch(hipfire):
 
 
 def test_the_prepass_switch(hipfire, monkeypatch):
-    whole_rows, real = [], Model.logits
-    monkeypatch.setattr(Model, "logits", lambda self, ids: whole_rows.append(ids) or real(self, ids))
+    whole_rows, real = [], Runner.logits
+    monkeypatch.setattr(Runner, "logits", lambda self, ids: whole_rows.append(ids) or real(self, ids))
     flags = ("run", CLOSE, "--no-think", "--seed", 4, "--json")
     on = hipfire(*flags).json
     assert not whole_rows
@@ -173,7 +173,7 @@ def test_flags_beat_the_environment_and_unknown_names_are_noted(hipfire):
         (["x", "-t", "warm"], 2, "usage_error", "--temperature"),
         (["x", "--top-p", 1.5], 2, "usage_error", "--top-p"),
         (["x", "--repeat-penalty", 0], 2, "usage_error", "--repeat-penalty"),
-        (["x", "--mtp-k", 8], 2, "usage_error", "1 to 7"),
+        (["x", "--mtp-k", 16], 2, "usage_error", "1 to 15"),
         (["x", "-n", 0], 2, "usage_error", "--max-tokens"),
         (["x", "--threads", 0], 2, "usage_error", "--threads"),
         (["x", "--stop", ""], 2, "usage_error", "--stop"),
@@ -213,7 +213,7 @@ def test_a_truncated_model_is_named(hipfire, tmp_path):
 
 
 def test_a_traceback_needs_debug(hipfire):
-    plain, debugged = (hipfire("run", "x", MTP_K="9", DEBUG=value) for value in "01")
+    plain, debugged = (hipfire("run", "x", MTP_K="16", DEBUG=value) for value in "01")
     assert plain.status == debugged.status == 2 and "HIPFIRE_MTP_K" in plain.err
     assert "Traceback" in debugged.err and "Traceback" not in plain.err
 

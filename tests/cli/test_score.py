@@ -31,7 +31,7 @@ def test_logits_match_the_reference_and_give_the_perplexity(score, device, part,
 
 def test_rows_2_to_8_give_the_bytes_of_1(score, device):
     saved = {
-        score(golden_ids()[:150], "--device", device, "--rows", rows)[1].tobytes() for rows in range(1, 9)
+        score(golden_ids()[:150], "--device", device, "--rows", rows)[1].tobytes() for rows in range(1, 17)
     }
     assert len(saved) == 1
 

@@ -61,3 +61,13 @@ def build(rocm, name="libamdhip64.so"):
 
 def exported_functions():
     return re.findall(r"^int (hip\w+)\(", SOURCE.read_text(), re.MULTILINE)
+
+
+def require_kernels(*targets):
+    """`make test` builds one card's kernels. CI builds them all, so there a missing one fails."""
+    import pytest
+
+    if (
+        missing := [target for target in targets if not (KERNELS / target).exists()]
+    ) and "CI" not in os.environ:
+        pytest.skip(f"`make kernels TARGETS={missing[0]}` builds what this needs")

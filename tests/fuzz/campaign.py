@@ -117,7 +117,7 @@ def _try(rng, model):
         max_tokens=None if context else 4,
         ignore_eos=True,
         seed=0,
-        mtp_k=7,
+        mtp_k=15,
         fixed_depth=True,
     )
     try:

@@ -9,8 +9,8 @@ from unittest.mock import patch
 import numpy as np
 
 from hipfire_cli.backends.cpu import CpuBackend
+from hipfire_cli.backends.host import TableReader
 from hipfire_cli.backends.memory import Buffer
-from hipfire_cli.backends.rows import RowReader
 
 GUARD_BYTES = 1 << 26
 CHUNK_ROWS = 16  # so that a short prompt fills the scratch buffers to their ends
@@ -35,7 +35,7 @@ def fenced(shape, dtype, *, at_end):
 @contextmanager
 def guarded(*, at_end):
     """A row outside a table on disk would be read from a neighbouring tensor, so that is checked too."""
-    read = RowReader.read
+    read = TableReader.read
 
     def allocate_shared(self, shape, dtype):
         array = fenced(shape, dtype, at_end=at_end)
@@ -46,7 +46,7 @@ def guarded(*, at_end):
         read(self, rows)
 
     with (
-        patch.object(RowReader, "read", read_inside),
+        patch.object(TableReader, "read", read_inside),
         patch.multiple(
             CpuBackend,
             allocate_shared=allocate_shared,

@@ -3,31 +3,31 @@ from types import SimpleNamespace
 
 import pytest
 
+from hipfire_cli.decoding.costs import CostTable
+from hipfire_cli.decoding.speculator import Speculator
 from hipfire_cli.measure.calibration import calibrate
-from hipfire_cli.measure.synthetic import distinct_tokens
-from hipfire_cli.sampling.sampler import Sampler
+from hipfire_cli.measure.workloads import distinct_tokens
+from hipfire_cli.sampling import Sampler
 from hipfire_cli.settings import Settings
-from hipfire_cli.speculation.costs import CostTable
-from hipfire_cli.speculation.drafters import HeadDrafter
-from hipfire_cli.speculation.speculator import Speculator
-from tests.support.fake_model import FakeHead, FakeModel
+from tests.support.fake_runner import FakeRunner, fake_mtp
 
 
 @pytest.mark.parametrize("draft_ms", [0.0, 1.25])
 def test_calibration_recovers_the_times_of_a_simulated_device(draft_ms):
-    model, saved = FakeModel(ms=(30.5, 6.9), context=500), []
-    drafter = HeadDrafter(FakeHead(model, step_ms=draft_ms)) if draft_ms else None
-    runtime = SimpleNamespace(
-        model=model,
+    model, saved = FakeRunner(ms=(30.5, 6.9), context=500), []
+    drafter = fake_mtp(model, step_ms=draft_ms) if draft_ms else None
+    loaded = SimpleNamespace(
+        runner=model,
+        sequence=model.new_sequence(),
         speculator=Speculator(model, drafter, CostTable.generic(0), Settings(), model.clock),
         cost_file=SimpleNamespace(save=saved.append),
         request=lambda *_: SimpleNamespace(sampler=Sampler(0.8)),
         claim=lambda: None,
     )
-    table = calibrate(SimpleNamespace(_runtime=runtime))
-    assert table.rows_ms == pytest.approx([30.5 + 6.9 * extra for extra in range(8)])
+    table = calibrate(SimpleNamespace(loaded=loaded))
+    assert table.rows_ms == pytest.approx([30.5 + 6.9 * extra for extra in range(16)])
     assert table.draft_ms == pytest.approx(draft_ms)
-    assert saved == [table] and runtime.speculator.table is table
+    assert saved == [table] and loaded.speculator.table is table
 
 
 def test_synthetic_tokens_do_not_repeat_until_all_have_come():

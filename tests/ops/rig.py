@@ -6,9 +6,10 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from hipfire_cli.backends.abi import FORMATS, GROUP, TABLE_FORMATS, round_up
+from hipfire_cli.backends.abi import DECODE_ROWS, FORMATS, GROUP, NARROW_ROWS, TABLE_FORMATS, round_up
 from hipfire_cli.backends.memory import HostMatrix
-from hipfire_cli.ops.plan import Plan, Workspace
+from hipfire_cli.ops.plan import SPAN, Plan, Workspace
+from hipfire_cli.ops.state import ALIGNMENT, StateLayout
 from hipfire_cli.weights.tensor import TYPES, Tensor
 from tests.support.blocks import dequantize, random_weights
 
@@ -69,45 +70,98 @@ class Rig:
         tensor = Tensor("weights", TYPES_BY_NAME[type_name], shape, Path(), 0, data)
         return (upload or self.backend.upload_matrix)(replace(HostMatrix.of(tensor), source=None))
 
-    def run(self, record, prefill=False):
-        """`record(plan)` returns a buffer or several, which come back as arrays."""
-        plan = Plan(self.workspace, prefill=prefill)
+    def plan(self, rows, prefill=False, spans=None, context=0):
+        """`spans` are a Span's fields for each sequence of the pass."""
+        spans = spans or [{"rows": rows}]
+        table, first = np.zeros(rows, SPAN), 0
+        for fields in spans:
+            for name, value in (fields | {"first_row": first}).items():
+                table[name][first : first + fields["rows"]] = getattr(value, "address", value)
+            first += fields["rows"]
+        table = self.backend.upload(table[:1] if prefill else table)
+        return Plan(self.workspace, rows, table, context=context, prefill=prefill)
+
+    def run(self, record, rows=1, prefill=False, spans=None, context=0):
+        """`record(plan)` returns a buffer or several, which come back as arrays.
+
+        A prefill is recorded for `rows`, and runs as many of them as its span has.
+        """
+        plan = self.plan(rows, prefill, spans, context)
         results = record(plan)
-        plan.compile()()
+        plan.compile()(spans[0]["rows"] if prefill and spans else rows)
         if isinstance(results, tuple):
             return tuple(map(self.backend.download, results))
         return self.backend.download(results)
 
     def check_rows(self, record, expected, tolerance):
         """`record(plan, rows)` computes a slice of the rows. Decode rows must not depend on their company."""
-        assert_close(self.run(lambda plan: record(plan, slice(None)), prefill=True), expected, tolerance)
-        eight = self.run(lambda plan: record(plan, slice(8)))
-        assert_close(eight, expected[:8], tolerance)
-        for rows in slice(2, 5), slice(7, 8):
-            assert self.run(lambda plan, rows=rows: record(plan, rows)).tobytes() == eight[rows].tobytes()
+
+        def run(rows, **how):
+            return self.run(lambda plan: record(plan, rows), len(expected[rows]), **how)
+
+        # A prefill plan serves fewer tokens than it was recorded for.
+        tokens = len(expected) - 1
+        assert_close(run(slice(None), prefill=True, spans=[{"rows": tokens}])[:-1], expected[:-1], tolerance)
+        wide = run(slice(DECODE_ROWS))
+        assert_close(wide, expected[:DECODE_ROWS], tolerance)
+        for rows in slice(len(wide) - NARROW_ROWS, len(wide)), slice(2, 5), slice(7, 8):
+            assert run(rows).tobytes() == wide[rows].tobytes()
 
     def check_sequence(self, start, inputs, expected, tolerance, prefilled):
         """Prefill, then decode: once row by row, and once in windows whose rejected rows held other values.
 
-        `start()` makes a fresh state and returns `record(plan, cursor, position, *rows of inputs)`.
+        Some windows are shared with sequences at other positions, which must get their own bits too.
+        `start(layout)` declares the state, and returns `record(plan, positions, *rows of inputs)`.
         """
-        remaining = len(expected) - prefilled
-        windows = [(8, 8), (4, 1), (3, 0), (8, 2), (2, remaining - 11)]
-        plain = self._feed(start(), inputs, prefilled, [(1, 1)] * remaining)
-        assert_close(plain, expected, tolerance)
-        assert self._feed(start(), inputs, prefilled, windows).tobytes() == plain.tobytes()
+        layout = StateLayout()
+        record, context = start(layout), len(expected) + DECODE_ROWS
+        plain, drafted, behind, last = (_Fed(self, layout, record, inputs, context) for _ in range(4))
+        for fed in plain, drafted, behind, last:
+            fed.prefill(prefilled - 3)
+            fed.prefill(3)
+        while plain.position < len(expected):
+            plain.decode((plain, 1, 1))
+        assert_close(np.concatenate(plain.outputs), expected, tolerance)
+        drafted.decode((drafted, DECODE_ROWS, DECODE_ROWS))
+        drafted.decode((behind, 3, 2), (drafted, 4, 1))
+        drafted.decode((drafted, 3, 0))
+        drafted.decode((drafted, 7, 2), (last, 3, 3), (behind, 6, 5))
+        drafted.decode((drafted, 2, 2))
+        assert drafted.position == len(expected)
+        for fed in drafted, behind, last:
+            assert b"".join(map(bytes, plain.outputs)).startswith(b"".join(map(bytes, fed.outputs)))
 
-    def _feed(self, record, inputs, prefilled, windows):
-        first_chunk = prefilled - 3
-        passes = [(first_chunk, first_chunk), (3, 3), *windows]
-        outputs, position, replay = [], 0, 0
-        for index, (tried, kept) in enumerate(passes):
-            prefill = index < 2
-            rows = [
-                np.concatenate([x[position : position + kept], self.normal(tried - kept, *x.shape[1:])])
-                for x in inputs
-            ]
-            operands = self.upload([position, replay, 0], np.int32), position, *map(self.upload, rows)
-            outputs.append(self.run(lambda plan, operands=operands: record(plan, *operands), prefill)[:kept])
-            position, replay = position + kept, 0 if prefill else kept
-        return np.concatenate(outputs)
+
+class _Fed:
+    """One sequence's memory, and the outputs of its accepted rows."""
+
+    def __init__(self, rig, layout, record, inputs, context):
+        self.rig, self.record, self.inputs, self.context = rig, record, inputs, context
+        self.position, self.replay, self.outputs = 0, 0, []
+        capacity = round_up(context, ALIGNMENT)
+        sizes = {"state": layout.state_bytes, "cache": layout.position_bytes * capacity}
+        self.memory = {name: rig.backend.allocate((size,), np.uint8) for name, size in sizes.items()}
+        self.memory["capacity"] = capacity
+
+    def prefill(self, tokens):
+        self._run([(self, tokens, tokens)], spare_rows=2)
+        self.replay = 0
+
+    def decode(self, *windows):
+        """Each is a sequence, the rows that it tries, and how many of them it keeps."""
+        self._run(windows)
+
+    def _run(self, windows, spare_rows=0):
+        rig, spans, positions, rows = self.rig, [], [], [[] for _ in self.inputs]
+        for fed, tried, kept in windows:
+            spans.append(fed.memory | {"rows": tried, "position": fed.position, "replay": fed.replay})
+            positions += range(fed.position, fed.position + tried + spare_rows)
+            for parts, x in zip(rows, self.inputs, strict=True):
+                parts += x[fed.position :][:kept], rig.normal(tried + spare_rows - kept, *x.shape[1:])
+        operands = np.array(positions), *(rig.upload(np.concatenate(parts)) for parts in rows)
+        y = rig.run(
+            lambda plan: self.record(plan, *operands), len(positions), spare_rows > 0, spans, self.context
+        )
+        for fed, tried, kept in windows:
+            fed.outputs.append(y[:kept])
+            fed.position, fed.replay, y = fed.position + kept, kept, y[tried:]

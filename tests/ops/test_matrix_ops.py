@@ -6,13 +6,13 @@ import gguf
 import numpy as np
 import pytest
 
-from hipfire_cli.architectures.placement import Placement
 from hipfire_cli.errors import ModelError
+from hipfire_cli.families.loader import Placement
 from hipfire_cli.ops.experts import Experts, FeedForward, experts_into
 from hipfire_cli.ops.linear import linear, linear_into, rescore, swiglu
 from hipfire_cli.ops.mixer import Mixer, mix
 from hipfire_cli.ops.movement import low_bit_copy
-from hipfire_cli.ops.plan import Plan
+from hipfire_cli.ops.residual import Residual
 from tests.ops import definitions
 from tests.ops.rig import EPS, TYPES_BY_NAME, whole_blocks
 
@@ -24,7 +24,7 @@ def test_linear(rig, type_name):
     # 113 groups: slices take runs of five, two and one group, and the last is short.
     width = whole_blocks(type_name, 3616)
     weight, values = rig.matrix(type_name, 40, width)
-    x = rig.halves(9, width)
+    x = rig.halves(16, width)
     rig.check_rows(
         lambda plan, rows: linear(plan, [weight], rig.activations(x[rows])), x @ values.T, rig.tolerance
     )
@@ -35,7 +35,9 @@ def test_each_weight_is_what_the_file_says(rig, type_name):
     """Every row of the identity picks one weight, which 8-bit inputs do not blur."""
     width = whole_blocks(type_name, 64)
     weight, values = rig.matrix(type_name, 18, width)
-    picked = rig.run(lambda plan: linear(plan, [weight], rig.activations(np.eye(width))), prefill=True).T
+    picked = rig.run(
+        lambda plan: linear(plan, [weight], rig.activations(np.eye(width))), width, prefill=True
+    ).T
     rounding = 1e-6 if rig.backend.kind == "cpu" else 2**-9
     assert np.abs(picked - values).max() <= rounding * np.abs(values).max()
 
@@ -53,13 +55,17 @@ def test_segments_of_mixed_types_lie_side_by_side(rig):
 @pytest.mark.parametrize("streams", [1, 3])
 def test_linear_into_the_residual(rig, streams):
     weight, values = rig.matrix("F16", 64, 44)
-    x, residual = rig.halves(9, 44), rig.normal(9, streams, 64)
-    inject = rig.normal(9, streams) if streams > 1 else np.ones((9, 1))
+    x, residual = rig.halves(16, 44), rig.normal(16, streams, 64)
+    inject = rig.normal(16, streams) if streams > 1 else np.ones((16, 1))
 
     def record(plan, rows):
         target = rig.upload(residual[rows])
         linear_into(
-            plan, weight, rig.activations(x[rows]), target, rig.upload(inject[rows]) if streams > 1 else None
+            plan,
+            weight,
+            rig.activations(x[rows]),
+            Residual.over(plan, target),
+            rig.upload(inject[rows]) if streams > 1 else None,
         )
         return target
 
@@ -79,7 +85,15 @@ def test_swiglu(rig, type_name):
 
 @pytest.mark.parametrize(
     ("type_name", "streams", "rank"),
-    [("Q8_0", 4, 96), ("Q4_0", 8, 32), ("F32", 1, 32), ("F16", 3, 20), ("BF16", 2, 64), ("Q6_K", 2, 256)],
+    [
+        ("Q8_0", 4, 96),
+        ("Q4_0", 8, 32),
+        ("F32", 1, 32),
+        ("F16", 3, 20),
+        ("BF16", 2, 64),
+        ("Q6_K", 2, 256),
+        ("Q8_0", 1, 1024),
+    ],
 )
 def test_mixer(rig, type_name, streams, rank):
     width = 384 if rank == 256 else 160
@@ -92,7 +106,9 @@ def test_mixer(rig, type_name, streams, rank):
     mixer = Mixer(rig.upload(norm), [down, inject], up, rank, EPS)
     for part, expected in enumerate(definitions.mixer(residual, norm, *values, EPS)):
         rig.check_rows(
-            lambda plan, rows, part=part: mix(plan, mixer, rig.upload(residual[rows]))[part],
+            lambda plan, rows, part=part: mix(plan, mixer, Residual.over(plan, rig.upload(residual[rows])))[
+                part
+            ],
             expected,
             rig.tolerance,
         )
@@ -103,7 +119,7 @@ def test_a_mixer_whose_streams_would_split_a_bundle_is_refused(rig):
         rig.upload(rig.norm(256)), [rig.matrix("Q4_K", 32, 256)[0]], rig.matrix("Q8_0", 256, 32)[0], 32, EPS
     )
     with pytest.raises(ModelError, match="multiple of 128, not 64"):
-        rig.run(lambda plan: mix(plan, mixer, rig.upload(rig.normal(1, 4, 64))))
+        rig.run(lambda plan: mix(plan, mixer, Residual.over(plan, rig.upload(rig.normal(1, 4, 64)))))
 
 
 def test_a_mixer_has_the_same_bits_straight_after_an_addition(rig):
@@ -112,15 +128,24 @@ def test_a_mixer_has_the_same_bits_straight_after_an_addition(rig):
     )
     mixer = Mixer(rig.upload(rig.norm(2624 * 5)), [down], up, 32, EPS)
     residual, x = rig.upload(rig.normal(3, 5, 2624)), rig.activations(rig.halves(3, 32))
-    fused = rig.run(lambda plan: linear_into(plan, weight, x, residual) or mix(plan, mixer, residual)[0])
-    assert rig.run(lambda plan: mix(plan, mixer, residual)[0]).tobytes() == fused.tobytes()
+
+    def record(plan, add):
+        streams = Residual.over(plan, residual)
+        if add:
+            linear_into(plan, weight, x, streams)
+        y = mix(plan, mixer, streams)[0]
+        assert len(plan.steps[-1].launches) == 3 - add
+        return y
+
+    fused, apart = (rig.run(partial(record, add=add), 3) for add in (True, False))
+    assert apart.tobytes() == fused.tobytes()
 
 
 @pytest.mark.parametrize(
     ("type_name", "count", "used", "inner", "row_count"),
     [
         ("Q8_0", 6, 3, 64, 259),
-        ("Q4_0", 130, 2, 32, 9),
+        ("Q4_0", 130, 2, 32, 16),
         ("F16", 5, 5, 20, 9),
         ("BF16", 520, 1, 32, 9),
         ("F32", 3, 1, 32, 9),
@@ -149,7 +174,7 @@ def test_experts(rig, type_name, count, used, inner, row_count):
 
     def record(plan, rows):
         target = rig.upload(residual[rows])
-        operands = rig.activations(x[rows]), target, rig.upload(inject[rows])
+        operands = rig.activations(x[rows]), Residual.over(plan, target), rig.upload(inject[rows])
         experts_into(plan, Experts(router, routed, shared, used), *operands)
         return target
 
@@ -167,8 +192,8 @@ def test_experts_in_host_memory_give_the_same_bits(rig, rows, prefill, copies):
         shared = FeedForward(*(rig.matrix("Q8_0", *shape)[0] for shape in [(32, 256), (32, 256), (256, 32)]))
         experts = Experts([rig.matrix("F32", 7, 256)[0]], routed, shared, 2)
         x, residual = rig.activations(rig.halves(rows, 256)), rig.upload(np.zeros((rows, 1, 256)))
-        plan = Plan(rig.workspace, prefill=prefill)
-        experts_into(plan, experts, x, residual, None)
+        plan = rig.plan(rows, prefill)
+        experts_into(plan, experts, x, Residual.over(plan, residual), None)
         plan.compile()()
         return rig.backend.download(residual), [step.op for step in plan.steps]
 
@@ -181,15 +206,15 @@ def test_experts_in_host_memory_give_the_same_bits(rig, rows, prefill, copies):
 
 def test_rescored_logits_are_the_full_product_s(rig):
     weight, _ = rig.matrix("Q8_0", 70, 160)
-    x, ids = rig.activations(rig.halves(1, 160)), [69, 0, 17, 31]
+    x, ids = rig.activations(rig.halves(2, 160)), [[69, 0, 17, 31], [5, 6, 68, 17]]
 
     def record(plan):
-        few = rig.backend.allocate((4,), np.float32)
+        few = rig.backend.allocate((2, 4), np.float32)
         rescore(plan, weight, x, rig.upload(ids, np.int32), few)
         return few, linear(plan, [weight], x)
 
-    few, full = rig.run(record)
-    assert few.tolist() == full[0, ids].tolist()
+    few, full = rig.run(record, 2)
+    assert few.tolist() == np.take_along_axis(full, np.array(ids), 1).tolist()
 
 
 @every_type
@@ -197,7 +222,7 @@ def test_a_low_bit_copy_rounds_each_weight_to_four_bits(rig, type_name):
     width = whole_blocks(type_name, 64)
     weight, values = rig.matrix(type_name, 21, width)
     identity = rig.activations(np.eye(width))
-    copied = rig.run(lambda plan: linear(plan, [low_bit_copy(plan, weight)], identity), prefill=True).T
+    copied = rig.run(lambda plan: linear(plan, [low_bit_copy(plan, weight)], identity), width, prefill=True).T
     q4_0 = gguf.GGMLQuantizationType.Q4_0
     rounded = gguf.dequantize(gguf.quantize(values.astype(np.float32), q4_0), q4_0)
     # A weight halfway between two levels may go either way.

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
+from hipfire_cli.backends.abi import TAP_SLOTS
 from hipfire_cli.ops.linear import head_input, norm
-from hipfire_cli.ops.movement import copy, expand
-from hipfire_cli.ops.select import PENALTY, select_best, write_penalty
-from hipfire_cli.sampling.penalties import Penalties, penalize
+from hipfire_cli.ops.movement import copy, expand, tap
+from hipfire_cli.ops.select import select_best
+from hipfire_cli.sampling import Penalties, penalize
 from tests.ops import definitions
 from tests.ops.rig import EPS, TABLE_TYPES_BY_NAME, assert_close, whole_blocks
 from tests.support.blocks import dequantize
@@ -33,7 +34,7 @@ def test_expand(rig, type_name):
         expand(plan, source, type_, halves)
         return floats, halves
 
-    copies, padded = rig.run(record)
+    copies, padded = rig.run(record, 4)
     joined = values[:4].reshape(4, -1)
     assert (copies == joined[:, None]).all()
     assert (padded == np.pad(joined, ((0, 0), (0, 4))).astype(np.float16)).all()
@@ -47,7 +48,7 @@ def test_every_fp8_value_is_expanded_and_scaled(rig):
 
 
 def test_norm(rig):
-    x, weight = rig.normal(9, 288, deviation=1e-3), rig.norm(288)
+    x, weight = rig.normal(16, 288, deviation=1e-3), rig.norm(288)
     expected = definitions.rms(x, EPS) * weight
     rig.check_rows(
         lambda plan, rows: norm(plan, rig.upload(x[rows]), rig.upload(weight), EPS), expected, 0.001
@@ -60,23 +61,42 @@ def test_activations_saturate_but_keep_a_nan(rig):
     np.testing.assert_array_equal(y[0, :4], [65504, -65504, np.nan, 1])
 
 
-def test_head_input(rig):
-    embedding, hidden = rig.normal(2, 96), rig.normal(6, 3, 96) * np.array([[1], [5], [0.2]])
+def test_head_input_takes_each_span_s_own_hidden_states(rig):
+    embedding, hidden = rig.normal(4, 96), rig.normal(2, 8, 3, 96) * np.array([[1], [5], [0.2]])
     norms = rig.norm(96), rig.norm(288)
-    operands = (
-        rig.upload([0, 0, 3], np.int32),
-        rig.upload(embedding),
-        rig.upload(hidden),
-        tuple(map(rig.upload, norms)),
-    )
-    expected = definitions.head_input(embedding, hidden[3:5], *norms, EPS)
-    assert_close(rig.run(lambda plan: head_input(plan, *operands, EPS)), expected, 0.001)
+    spans = [
+        {"rows": 2, "source": rig.upload(hidden[0]), "source_row": 3, "source_mask": -1},
+        {"rows": 2, "source": rig.upload(hidden[1]), "source_row": 15, "source_mask": 7},
+    ]
+    operands = rig.upload(embedding), 3, tuple(map(rig.upload, norms))
+    expected = definitions.head_input(embedding, hidden[[0, 0, 1, 1], [3, 4, 7, 0]], *norms, EPS)
+    assert_close(rig.run(lambda plan: head_input(plan, *operands, EPS), 4, spans=spans), expected, 0.001)
 
 
-def select(rig, logits, count, penalty=None):
+@pytest.mark.parametrize(("prefill", "lengths"), [(False, [3, 9]), (True, [TAP_SLOTS + 5])])
+def test_a_tap_keeps_each_sequence_s_last_rows(rig, prefill, lengths):
+    rows = rig.normal(sum(lengths), 2, 32)
+    chunk = rig.backend.allocate(rows.shape, np.float32)
+    taps = [rig.backend.allocate((2, TAP_SLOTS, 2, 32), np.float32, zeroed=True) for _ in lengths]
+    spans = [{"rows": count, "position": 30, "taps": own} for count, own in zip(lengths, taps, strict=True)]
+    copied = rig.run(lambda plan: tap(plan, rig.upload(rows), 1, chunk) or chunk, len(rows), prefill, spans)
+    assert (copied == rows).all()
+    for own, kept in zip(np.split(rows, lengths[:-1]), taps, strict=True):
+        expected = np.zeros(kept.shape)
+        for position, row in enumerate(own, 30):
+            expected[1, position % TAP_SLOTS] = row
+        assert (rig.backend.download(kept) == expected).all()
+
+
+def select(rig, logits, count, history=None, spans=None):
     shape = len(logits), count
     ids, values = rig.backend.allocate(shape, np.int32), rig.backend.allocate(shape, np.float32)
-    return rig.run(lambda plan: select_best(plan, rig.upload(logits), penalty, ids, values) or (ids, values))
+
+    def record(plan):
+        select_best(plan, rig.upload(logits), history, ids, values)
+        return ids, values
+
+    return rig.run(record, len(logits), spans=spans)
 
 
 @pytest.mark.parametrize(("vocabulary", "count"), [(3333, 64), (64, 64), (700, 8)])
@@ -97,16 +117,19 @@ def test_select_never_loses_a_nan(rig):
 
 
 @pytest.mark.parametrize("earlier", [0, 30, 200])
-def test_penalties_have_the_host_s_bits(rig, earlier):
-    penalties = Penalties(repeat=1.3, presence=0.7, frequency=0.11, window=32)
+def test_each_span_s_penalties_have_the_host_s_bits(rig, earlier):
+    each = [Penalties(1.3, 0.7, 0.11, window=32), Penalties(window=0), Penalties(0.9, 0.2, 0.3, window=7)]
     favourites = rig.random.choice(2100, 20, replace=False)
-    logits = rig.normal(3, 2100, mean=-10)
-    logits[:, favourites] = rig.normal(3, 20, mean=1, deviation=2)
-    tokens = rig.random.choice(favourites, earlier + 3).tolist()
-    block = np.zeros((), PENALTY)
-    write_penalty(block, penalties, tokens[:earlier], tokens[earlier:])
-    ids, values = select(rig, logits, 64, rig.backend.upload(block))
-    for row in range(3):
-        expected = penalize(logits[row], tokens[: earlier + row + 1], penalties)
+    logits = rig.normal(6, 2100, mean=-10)
+    logits[:, favourites] = rig.normal(6, 20, mean=1, deviation=2)
+    tokens = rig.random.choice(favourites, (3, earlier + 2))
+    spans = [
+        {"rows": 2, "repeat": p.repeat, "presence": p.presence, "frequency": p.frequency}
+        | {"penalty_window": p.window, "history_start": start, "history_end": start + earlier + 1}
+        for p, start in zip(each, range(0, tokens.size, earlier + 2), strict=True)
+    ]
+    ids, values = select(rig, logits, 64, rig.upload(tokens, np.int32), spans)
+    for row in range(6):
+        expected = penalize(logits[row], tokens[row // 2, : earlier + row % 2 + 1].tolist(), each[row // 2])
         assert ids[row].tolist() == sorted(definitions.best(expected, 64))
         assert values[row].tobytes() == expected[ids[row]].tobytes()

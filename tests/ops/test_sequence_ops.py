@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from hipfire_cli.ops.attention import Attention, AttentionCache, Indexer, attend, attention_store
+from hipfire_cli.ops.attention import Angles, Attention, AttentionCache, Indexer, attend, attention_store
 from hipfire_cli.ops.deltanet import DeltaNet, DeltaNetState, deltanet
 from hipfire_cli.ops.ple import Ple, ple_into
 from tests.ops import definitions
 from tests.ops.rig import EPS
 
-DECODED = 13
+DECODED = 21
 
 
 @pytest.mark.parametrize(
@@ -33,9 +33,9 @@ def test_deltanet(rig, size, key_heads, heads, taps, eight_bit, prefilled):
     layer = DeltaNet(*map(rig.upload, weights), key_heads, EPS)
     projected = rig.normal(prefilled + DECODED, 2 * heads + channels + heads * size)
 
-    def start():
-        state = DeltaNetState(rig.backend, layer, eight_bit=eight_bit)
-        return lambda plan, cursor, _, rows: deltanet(plan, layer, state, cursor, rows)
+    def start(layout):
+        state = DeltaNetState(layout, layer, eight_bit=eight_bit)
+        return lambda plan, _, rows: deltanet(plan, layer, state, rows)
 
     expected = definitions.deltanet(projected.astype(np.float64), *weights, key_heads, EPS, eight_bit)
     # A value on the edge between two 8-bit steps may round either way.
@@ -44,15 +44,15 @@ def test_deltanet(rig, size, key_heads, heads, taps, eight_bit, prefilled):
 
 def check_attention(rig, layer, angles, projected, expected, prefilled):
     look_back = layer.indexer.block - 1 if layer.indexer else 0
-    padded = np.pad(angles, ((look_back, 8), (0, 0)))
+    padded = np.pad(angles, ((look_back, 16), (0, 0)))
     table = np.stack([np.cos(padded), np.sin(padded)], -1)
 
-    def start():
-        cache = AttentionCache(rig.backend, layer, len(projected) + 8)
+    def start(layout):
+        cache = AttentionCache(layout, layer)
 
-        def record(plan, cursor, position, rows):
-            window = rig.upload(table[position : position + look_back + len(rows)])
-            return attend(plan, attention_store(plan, layer, cache, cursor, window, rows))
+        def record(plan, positions, rows):
+            of_rows = rig.upload(np.stack([table[positions + look_back], table[positions]], 1))
+            return attend(plan, attention_store(plan, layer, cache, Angles(of_rows, (0, look_back)), rows))
 
         return record
 
@@ -115,11 +115,11 @@ def test_ple(rig):
         rig.normal(prefilled + DECODED, (streams + 1) * width),
     )
 
-    def start():
-        ring = layer.allocate_ring(rig.backend)
+    def start(layout):
+        ring = layer.ring(layout)
 
-        def record(plan, cursor, _, residual, projected):
-            ple_into(plan, layer, ring, cursor, projected, residual)
+        def record(plan, _, residual, projected):
+            ple_into(plan, layer, ring, projected, residual)
             return residual
 
         return record

@@ -9,13 +9,18 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from huggingface_hub import constants
 
+from hipfire_cli.backends.cpu import CpuBackend
 from hipfire_cli.cli.chat.editor import InputHistory
+from hipfire_cli.engine import Engine, startup
+from hipfire_cli.settings import Settings
 from hipfire_cli.weights.convert import FORMAT_VERSION_KEY
 from hipfire_cli.weights.gguf_file import open_gguf
 from tests.hub.test_list_and_rm import listed, removed
+from tests.support.engines import answer
 
 HERE = Path(__file__).parent
 
@@ -60,3 +65,20 @@ def test_a_chat_history_is_recalled_and_continued(tmp_path):
     history.store_string("new")
     typed = ["Write close: Close the file.", "/set think off", "two lines,\ncafé 🙂", "new"]
     assert list(history.load_history_strings()) == typed[::-1]
+
+
+def test_a_cost_table_is_used_with_the_rows_that_it_lacks_from_its_fit(tmp_path, monkeypatch):
+    stored = json.loads((HERE / "cost_table_1.json").read_text())
+    (tmp_path / "costs").mkdir()
+    shutil.copyfile(
+        HERE / "cost_table_1.json", tmp_path / "costs" / "flash-next-tiny-q8-0-gguf-181d17fa1bac.json"
+    )
+    backend, notes = CpuBackend(), []
+    backend.name = stored["device"]
+    monkeypatch.setattr(startup, "open_backend", lambda *_, **__: backend)
+    with Engine("flash-next:tiny", settings=Settings(home=tmp_path), note=notes.append) as engine:
+        table = engine.loaded.speculator.table
+        assert answer(engine, mtp_k=15).speculation.cost_source == "calibrated" and not notes
+    per_row_ms, base_ms = np.polyfit(range(8), stored["rows_ms"], 1)
+    assert (list(table.rows_ms[:8]), table.draft_ms) == (stored["rows_ms"], stored["draft_ms"])
+    assert table.rows_ms[8:] == pytest.approx(base_ms + per_row_ms * np.arange(8, 16))

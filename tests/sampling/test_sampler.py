@@ -6,9 +6,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.sampling.candidates import POOL, Candidates, top_candidates
-from hipfire_cli.sampling.penalties import Penalties, penalize, penalize_candidates
-from hipfire_cli.sampling.sampler import Sampler, draw
+from hipfire_cli.sampling import (
+    POOL,
+    Candidates,
+    Penalties,
+    Sampler,
+    draw,
+    penalize,
+    penalize_candidates,
+    top_candidates,
+)
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 rows_with_ties = st.lists(st.integers(-6, 6), min_size=1, max_size=150).map(lambda row: np.float32(row) / 2)

@@ -73,7 +73,7 @@ def test_a_stream_adds_up_to_the_whole_reply_reasoning_included(client, twin):
 def test_text_completions_plain_streamed_and_from_ids(client, twin):
     prompt = "def close(self):"
     expected = answer(twin, Options(raw=True, temperature=0, max_tokens=24), prompt)
-    for form in prompt, [prompt], twin._runtime.tokenizer.encode(prompt):
+    for form in prompt, [prompt], twin.loaded.tokenizer.encode(prompt):
         whole = client.completions.create(prompt=form, **GREEDY)
         assert (whole.object, whole.choices[0].text) == ("text_completion", expected.text)
     chunks = [chunk.choices[0] for chunk in client.completions.create(prompt=prompt, stream=True, **GREEDY)]

@@ -24,15 +24,15 @@ def gated(open_engine, monkeypatch):
     def serve(free=0, **config):
         engine = open_engine()
         with serving(engine, **config) as served:
-            model = engine._runtime.model
+            model = engine.loaded.runner
             served.gate, served.passes, served.failure, real = threading.Event(), 0, None, model._run
 
-            def run(*arguments):
+            def run(*arguments, **keywords):
                 served.passes += 1
                 assert served.passes <= free or served.gate.wait(PATIENCE_S)
                 if served.failure:
                     raise served.failure
-                real(*arguments)
+                return real(*arguments, **keywords)
 
             monkeypatch.setattr(model, "_run", run)
             try:
@@ -128,15 +128,15 @@ def test_stopping_answers_those_who_wait(gated):
 
 
 def test_a_device_failure_is_reported_and_ends_the_worker(open_engine, monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise DeviceError("the card is gone")
 
-    runtime, worker, events = open_engine()._runtime, Worker(1, print), []
-    monkeypatch.setattr(runtime, "reporter", runtime.reporter)  # The worker replaces it.
+    loaded, worker, events = open_engine().loaded, Worker(1, print), []
+    monkeypatch.setattr(loaded, "reporter", loaded.reporter)  # The worker replaces it.
     worker.start(open_engine())
-    monkeypatch.setattr(runtime.model, "_run", fail)
+    monkeypatch.setattr(loaded.runner, "_run", fail)
     with (
-        worker.queued(QueuedRequest(runtime.request("a", GREEDY), events.append)),
+        worker.queued(QueuedRequest(loaded.request("a", GREEDY), events.append)),
         pytest.raises(DeviceError),
     ):
         worker.run()

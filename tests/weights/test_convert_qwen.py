@@ -10,7 +10,7 @@ from hipfire_cli.text.tokenizer import PRE_TOKENIZERS
 from hipfire_cli.weights.convert import convert
 from hipfire_cli.weights.gguf_file import open_gguf
 from hipfire_cli.weights.hf_checkpoint import weight_files
-from tests.architectures.passes import load
+from tests.support.passes import load
 from tests.support.random_models import write_llama, write_qwen35
 
 SIZES = {"hidden": 64, "layers": 2, "vocabulary": 262}
@@ -104,7 +104,7 @@ def test_conversion_gives_the_model_back(cpu, tmp_path, family):
         assert np.array_equal(ours.value(key), theirs.value(key)), key
     text = converted.metadata.scoped("tokenizer")
     assert (text.string("ggml.pre"), text.string("chat_template")) == (pre_tokenizer, "hello")
-    assert bool(load(cpu, target).head) == (family == "qwen35")
+    assert bool(load(cpu, target).mtp) == (family == "qwen35")
 
 
 def test_shards_count_only_when_all_are_there():

@@ -20,11 +20,11 @@ MEASURE = """
 import json, random, re, sys
 from pathlib import Path
 import numpy as np
-from hipfire_cli.backends.rows import RowReader
+from hipfire_cli.backends.host import TableReader
 from hipfire_cli.engine import Engine, Options
 
-read, rows_read = RowReader.read, set()
-RowReader.read = lambda reader, rows: rows_read.update(np.ravel(rows).tolist()) or read(reader, rows)
+read, rows_read = TableReader.read, set()
+TableReader.read = lambda reader, rows: rows_read.update(np.ravel(rows).tolist()) or read(reader, rows)
 with Engine(sys.argv[1], device=sys.argv[2], context=4096) as engine:
     prompt = "".join(random.Random(0).choices([chr(code) for code in range(32, 127)], k=2000))
     engine.generate(prompt, Options(raw=True, max_tokens=32, ignore_eos=True)).result()

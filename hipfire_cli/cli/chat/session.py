@@ -14,7 +14,7 @@ from hipfire_cli.cli.prompt_input import open_input
 from hipfire_cli.cli.terminal import print_json
 from hipfire_cli.engine import Options, Result
 from hipfire_cli.engine.conversation import Conversation, Turn
-from hipfire_cli.engine.overrides import NAMES, option_name, override
+from hipfire_cli.engine.options import NAMES, option_name, override
 from hipfire_cli.errors import ContextError, ModelError, UsageError
 from hipfire_cli.text.prompt_file import check_decoded, decode_lines
 

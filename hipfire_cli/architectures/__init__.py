@@ -1,1 +1,0 @@
-"""Model families, written once as ops recorded into plans."""

@@ -1,0 +1,1 @@
+"""The one generation loop, and the policy that decides when speculation pays."""

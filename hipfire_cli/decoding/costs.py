@@ -1,0 +1,152 @@
+"""Cost tables: what a window takes on one device with one model, and the files that keep calibrated ones."""
+
+import hashlib
+import json
+import math
+import os
+import re
+import statistics
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from hipfire_cli import __version__
+from hipfire_cli.settings import MAX_DEPTH
+
+CostSource = Literal["calibrated", "published", "generic"]
+
+FORMAT = 1
+# Files and `calibrate --json` give this many rows as `rows_ms`, and the rest as `wide_rows_ms`.
+BASIC_ROWS = 8
+GENERIC_ROW_SHARE = 0.2  # of an AR step, for each further row
+
+
+@dataclass(frozen=True)
+class CostTable:
+    """`rows_ms[k]` is a target pass of k + 1 rows, with its sampling; `draft_ms` is one draft step."""
+
+    rows_ms: tuple[float, ...]
+    draft_ms: float
+    source: CostSource
+
+    @classmethod
+    def from_line(cls, base_ms: float, per_row_ms: float, draft_ms: float, source: CostSource) -> "CostTable":
+        return cls(tuple(base_ms + per_row_ms * extra for extra in range(MAX_DEPTH + 1)), draft_ms, source)
+
+    @classmethod
+    def generic(cls, draft_share: float) -> "CostTable":
+        """Only ratios steer decisions, so an AR step is simply 1."""
+        return cls.from_line(1.0, GENERIC_ROW_SHARE, draft_share, "generic")
+
+    def window_ms(self, depth: int, *, free_drafts: bool = False) -> float:
+        return self.rows_ms[depth] + (0.0 if free_drafts else depth * self.draft_ms)
+
+    def break_even(self, depth: int, *, free_drafts: bool = False) -> float:
+        """The tokens that a window must emit to match AR, which is its cost in AR steps."""
+        return self.window_ms(depth, free_drafts=free_drafts) / self.rows_ms[0]
+
+    def fit(self) -> tuple[float, float]:
+        """Base and per-row milliseconds of the least-squares line through the basic rows."""
+        per_row_ms, base_ms = statistics.linear_regression(range(BASIC_ROWS), self.rows_ms[:BASIC_ROWS])
+        return base_ms, per_row_ms
+
+    def extended(self) -> "CostTable":
+        """With the rows that it lacks from its fit. Noise can tilt that down, but no row is ever free."""
+        base_ms, per_row_ms = self.fit()
+        missing = range(len(self.rows_ms), MAX_DEPTH + 1)
+        fitted = (max(base_ms + per_row_ms * extra, min(self.rows_ms)) for extra in missing)
+        return CostTable((*self.rows_ms, *fitted), self.draft_ms, self.source)
+
+    def as_json(self) -> dict[str, object]:
+        basic, wide = self.rows_ms[:BASIC_ROWS], self.rows_ms[BASIC_ROWS:]
+        return {"rows_ms": basic, "wide_rows_ms": wide, "draft_ms": self.draft_ms}
+
+
+@dataclass(frozen=True)
+class CostFile:
+    """The JSON file for one device, model and expert placement.
+
+    `weights` and `drafter` fingerprint the files that the times depend on.
+    """
+
+    directory: Path
+    device: str
+    model: str
+    placement: str
+    state_quant: str
+    weights: str
+    drafter: str | None
+
+    @property
+    def path(self) -> Path:
+        digest = hashlib.sha256(json.dumps(self._owner).encode()).hexdigest()[:12]
+        label = re.sub(r"[^a-z0-9]+", "-", self.model.lower())[:60].strip("-")
+        return self.directory / f"{label}-{digest}.json"
+
+    @property
+    def _owner(self) -> dict[str, str]:
+        return {
+            "device": self.device,
+            "model": self.model,
+            "placement": self.placement,
+            "state_quant": self.state_quant,
+        }
+
+    def save(self, table: CostTable) -> None:
+        """A reader sees the old table or the new one, never a part."""
+        content = {
+            "format": FORMAT,
+            "hipfire": __version__,
+            **self._owner,
+            "weights": self.weights,
+            "drafter": self.drafter,
+            **table.as_json(),
+        }
+        self.directory.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.directory) as scratch:
+            partial = Path(scratch, "table")
+            with partial.open("w", encoding="utf-8") as file:
+                file.write(json.dumps(content, indent=2) + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path)
+
+    def load(self, draft_share: float, note: Callable[[str], None]) -> CostTable | None:
+        """The saved table, if sound. If it timed another drafter, `draft_share` of an AR step stands in."""
+        try:
+            content = json.loads(self.path.read_bytes())
+            problem = self._staleness(content)
+            if not problem:
+                rows_ms, draft_ms = _checked_times(
+                    content["rows_ms"], content.get("wide_rows_ms", []), content["draft_ms"]
+                )
+                if content["drafter"] != self.drafter:
+                    draft_ms = draft_share * rows_ms[0]
+                return CostTable(rows_ms, draft_ms, "calibrated").extended()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            problem = f"it cannot be read ({error.strerror})"
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+            problem = "it is damaged"
+        note(f"Ignoring the cost table {self.path}: {problem}. `hipfire calibrate` writes a new one.")
+        return None
+
+    def _staleness(self, content: dict[str, object]) -> str | None:
+        if content["format"] != FORMAT:
+            return "it is in a format that this version of hipfire does not know"
+        if any(content[key] != value for key, value in {**self._owner, "weights": self.weights}.items()):
+            return "it is stale, as the model or the device has changed since"
+        return None
+
+
+def _checked_times(
+    basic: Sequence[float], wide: Sequence[float], draft_ms: float
+) -> tuple[tuple[float, ...], float]:
+    rows_ms = *basic, *wide
+    sound = all(math.isfinite(ms) for ms in (*rows_ms, draft_ms)) and min(rows_ms) > 0 and draft_ms >= 0
+    if not sound or len(basic) != BASIC_ROWS or len(rows_ms) > MAX_DEPTH + 1:
+        raise ValueError("impossible times")
+    return tuple(map(float, rows_ms)), float(draft_ms)

@@ -1,0 +1,263 @@
+"""Who drafts the next window, and how deep. It is pure: times arrive inside the windows that are recorded.
+
+The main drafter costs time, so it is asked only once it has been chosen, and is retired if it does not pay.
+The free drafter is asked before every window, and takes that window if its guess promises as much.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from hipfire_cli.decoding.costs import CostTable
+from hipfire_cli.decoding.window import Window
+from hipfire_cli.settings import MAX_DEPTH
+
+_REMEMBERED = 9
+# An AR step slows as the context grows, so old timings count only from nearby, and are renewed.
+_NEARBY_TOKENS = 512
+_RETIME_TOKENS = 256
+# How many AR steps of measured extra cost weigh as much as the table's own opinion.
+_TABLE_WEIGHT = 0.25
+
+
+class ArTimings:
+    """The latest AR steps of a loaded model. They outlive a request, to steady the next one's timing."""
+
+    def __init__(self) -> None:
+        self._latest: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED)
+
+    def __len__(self) -> int:
+        return len(self._latest)
+
+    def steady(self, position: int, ms: float) -> float:
+        """Remembers this timing, and returns the lower quartile of those at a similar depth.
+
+        Noise only ever adds time, and too slow an AR step would excuse a drafter that does not pay.
+        """
+        if 0 < ms < math.inf:
+            self._latest.append((position, ms))
+        reach = max(_NEARBY_TOKENS, position // 4)
+        nearby = sorted(ms for at, ms in self._latest if abs(at - position) <= reach)
+        return nearby[len(nearby) // 4] if nearby else ms
+
+
+class TablePrices:
+    """Never looks at a time, so the same counts always lead to the same decisions."""
+
+    ar_timing_due = False
+
+    def __init__(self, table: CostTable) -> None:
+        depths = range(len(table.rows_ms))
+        self._listed = {
+            free: [table.break_even(depth, free_drafts=free) for depth in depths] for free in (False, True)
+        }
+
+    def costs(self, *, free: bool) -> list[float]:
+        """By depth, for the free drafter or for the main one."""
+        return self._listed[free]
+
+    def charge(self, window: Window) -> float:
+        """What the window cost; NaN if its timing makes no sense."""
+        return self._listed[window.free][len(window.drafts)]
+
+
+class ClockPrices(TablePrices):
+    """Keeps the table's shape, and scales what drafts add to an AR step by what they lately did add."""
+
+    def __init__(self, table: CostTable, ar_timings: ArTimings) -> None:
+        super().__init__(table)
+        self._ar_timings = ar_timings
+        self._ar_ms = math.nan
+        self._ar_position = 0
+        self._corrected = dict(self._listed)
+        self._extras: dict[bool, deque[tuple[float, float]]] = {
+            free: deque(maxlen=_REMEMBERED) for free in (False, True)
+        }
+
+    def costs(self, *, free: bool) -> list[float]:
+        return self._corrected[free]
+
+    def charge(self, window: Window) -> float:
+        if not (window.verify_ms > 0 and window.draft_ms >= 0 and math.isfinite(window.ms)):
+            return math.nan
+        if not window.drafts:
+            self._ar_ms = self._ar_timings.steady(window.position, window.verify_ms)
+            self._ar_position = window.position
+        else:
+            self._ar_ms = min(self._ar_ms, window.verify_ms)  # One row cannot cost more than several.
+        self.ar_timing_due = window.position - self._ar_position >= _RETIME_TOKENS
+        cost = window.ms / self._ar_ms
+        if window.drafts and not math.isnan(cost):
+            self._correct(window.free, len(window.drafts), cost)
+        return cost
+
+    def _correct(self, free: bool, depth: int, cost: float) -> None:
+        listed = self._listed[free]
+        self._extras[free].append((cost - 1, max(listed[depth] - 1, 0)))
+        extras = sorted(self._extras[free], key=lambda pair: pair[0] - pair[1])
+        # The worst may be another process's doing; one stall must not condemn a drafter.
+        trusted = extras[:-1] or [(0.0, 0.0)]
+        measured, predicted = map(sum, zip(*trusted, strict=True))
+        scale = (max(measured, 0) + _TABLE_WEIGHT) / (predicted + _TABLE_WEIGHT)
+        self._corrected[free] = [1 + scale * max(steps - 1, 0) for steps in listed]
+
+
+# Old counts fade, so an estimate that stopped the drafting drifts back to the prior and is tried again.
+_DECAY = 0.97
+_PRIOR_HITS, _PRIOR_TRIES = 1.4, 2.0
+_POOLED_TRIES = 4.0
+
+PROBES = 3
+# Three windows say little about acceptance, so a drafter that has had a hit may lose this many AR steps.
+ALLOWED_LOSS = 3.0
+
+
+class Acceptance:
+    """One drafter's running acceptance at each depth, given that the drafts before it were accepted."""
+
+    def __init__(self, deepest: int = MAX_DEPTH) -> None:
+        self._hits = [0.0] * deepest
+        self._tries = [0.0] * deepest
+
+    def record(self, drafted: int, accepted: int) -> None:
+        """Called for every window; `drafted` is 0 when this drafter sat it out."""
+        self._hits = [hits * _DECAY + (depth < accepted) for depth, hits in enumerate(self._hits)]
+        tried = min(drafted, accepted + 1)
+        self._tries = [tries * _DECAY + (depth < tried) for depth, tries in enumerate(self._tries)]
+
+    def expected_tokens(self, deepest: int) -> list[float]:
+        """For each depth from 0 to `deepest`: 1 + a1 + a1 a2 + ..."""
+        pooled = (sum(self._hits) + _PRIOR_HITS) / (sum(self._tries) + _PRIOR_TRIES)
+        expected, reached = [1.0], 1.0
+        for depth in range(deepest):
+            reached *= (self._hits[depth] + _POOLED_TRIES * pooled) / (self._tries[depth] + _POOLED_TRIES)
+            expected.append(expected[-1] + reached)
+        return expected
+
+
+def best_depth(expected: Sequence[float], costs: Sequence[float], least: int = 0) -> tuple[int, float]:
+    """The depth, from `least` on, with the most tokens per cost, and that rate. Ties go to the shallower."""
+    rates = [expected[depth] / costs[depth] for depth in range(least, len(expected))]
+    best = max(rates)
+    return least + rates.index(best), best
+
+
+class Floor:
+    """The AR floor: a drafter that does not pay for itself is retired for the rest of the request."""
+
+    def __init__(self) -> None:
+        self.retirement: str | None = None
+        """Why the drafter was retired, once it has been."""
+        self._windows = 0
+        self._accepted = 0
+        self._lost = 0.0
+
+    @property
+    def probing(self) -> bool:
+        return self._windows < PROBES and not self.retirement
+
+    def reject_timing(self) -> None:
+        self.retirement = "the clock gave an invalid timing"
+
+    def record(self, accepted: int, cost: float, expected: Sequence[float], costs: Sequence[float]) -> None:
+        """Judges the drafter after one of its windows. Costs are in AR steps; the lists go by depth."""
+        self._windows += 1
+        self._accepted += accepted
+        self._lost += cost - (accepted + 1)
+        if self.probing:
+            return
+        if self._accepted == 0:
+            self.retirement = f"its {PROBES} probe windows accepted nothing"
+        elif self._windows == PROBES and best_depth(range(1, len(expected) + 1), costs)[0] == 0:
+            self.retirement = "its windows cost more than even perfect drafts would save"
+        elif self._lost >= ALLOWED_LOSS and best_depth(expected, costs)[0] == 0:
+            self.retirement = "no depth was cheaper than plain decoding"
+
+
+class Choice(NamedTuple):
+    """Depth 0 is an AR step."""
+
+    depth: int
+    free: bool = False
+
+
+class Policy(Protocol):
+    @property
+    def retirement(self) -> str | None:
+        """Why the main drafter gets no more work in this request, if so."""
+
+    def choose(self, room: int, guess: Sequence[int]) -> Choice:
+        """`room` is how many drafts the request can still use; `guess` is what the free drafter offers."""
+
+    def record(self, window: Window) -> None: ...
+
+
+class FixedPolicy:
+    """The main drafter at one depth; with depth 0, whatever the free drafter offers, or else AR."""
+
+    retirement = None
+
+    def __init__(self, depth: int) -> None:
+        self._depth = depth
+
+    def choose(self, room: int, guess: Sequence[int]) -> Choice:
+        return Choice(min(self._depth or len(guess), room), free=not self._depth)
+
+    def record(self, window: Window) -> None:
+        """There is nothing to learn."""
+
+
+class PricedPolicy:
+    """The depth chooser, free takeovers and the floor. `deepest` is 0 without a main drafter."""
+
+    def __init__(self, prices: TablePrices, *, deepest: int, free_min: int, floor: bool) -> None:
+        self._prices = prices
+        self._deepest = deepest
+        self._free_min = free_min
+        self._floor = Floor() if floor and deepest else None
+        self._opens_with_ar = floor
+        self._main = Acceptance(deepest)
+        self._free = Acceptance()
+        self._guess: Sequence[int] = ()
+
+    @property
+    def retirement(self) -> str | None:
+        return self._floor.retirement if self._floor else None
+
+    def choose(self, room: int, guess: Sequence[int]) -> Choice:
+        self._guess = guess
+        if self._opens_with_ar or self._prices.ar_timing_due:
+            return Choice(0)
+        depth, rate = self._main_window(room)
+        guessed = min(len(guess), room)
+        if guessed >= self._free_min and not (self._floor and self._floor.probing):
+            expected = self._free.expected_tokens(guessed)
+            free_depth, free_rate = best_depth(expected, self._prices.costs(free=True), self._free_min)
+            if free_rate >= rate:
+                return Choice(free_depth, free=True)
+        return Choice(depth)
+
+    def _main_window(self, room: int) -> tuple[int, float]:
+        deepest = 0 if self.retirement else min(self._deepest, room)
+        if not deepest:
+            return 0, 1.0
+        # Under the floor a drafter keeps working, and so keeps being measured, until it is retired.
+        least = 1 if self._floor else 0
+        return best_depth(self._main.expected_tokens(deepest), self._prices.costs(free=False), least)
+
+    def record(self, window: Window) -> None:
+        self._opens_with_ar = False
+        cost = self._prices.charge(window)
+        # Whoever drafted, the emitted tokens show how the free guess would have fared.
+        right = [ours == true for ours, true in zip(self._guess, window.emitted, strict=False)]
+        self._free.record(len(right), [*right, False].index(False))
+        if not self._deepest or self.retirement:
+            return
+        main = bool(window.drafts) and not window.free
+        self._main.record(*((len(window.drafts), window.accepted) if main else (0, 0)))
+        if self._floor and math.isnan(cost):
+            self._floor.reject_timing()
+        elif self._floor and main:
+            expected = self._main.expected_tokens(self._deepest)
+            self._floor.record(window.accepted, cost, expected, self._prices.costs(free=False))

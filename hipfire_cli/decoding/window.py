@@ -1,0 +1,51 @@
+"""A window is one turn of the loop: some drafts, and the pass that verifies them."""
+
+from dataclasses import dataclass, field
+
+from hipfire_cli.settings import MAX_DEPTH
+
+PLAIN = "ar"  # the source of a window without drafts
+
+
+@dataclass(slots=True)
+class Window:
+    """One target pass at `position`: it scored the last token and `drafts`, and produced `emitted`."""
+
+    source: str  # the drafter's name
+    position: int
+    drafts: list[int]
+    emitted: list[int]
+    draft_ms: float
+    verify_ms: float
+    free: bool = False  # the drafts were the free drafter's
+
+    @property
+    def accepted(self) -> int:
+        return len(self.emitted) - 1
+
+    @property
+    def ms(self) -> float:
+        return self.draft_ms + self.verify_ms
+
+
+@dataclass
+class Tally:
+    """Counts over windows. Index i of `drafted` and `accepted` is the draft at depth i + 1."""
+
+    windows: int = 0
+    free_windows: int = 0
+    ar_windows: int = 0
+    drafted: list[int] = field(default_factory=lambda: [0] * MAX_DEPTH)
+    accepted: list[int] = field(default_factory=lambda: [0] * MAX_DEPTH)
+
+    def add(self, window: Window) -> None:
+        self.windows += 1
+        self.free_windows += window.free
+        self.ar_windows += not window.drafts
+        for depth in range(len(window.drafts)):
+            self.drafted[depth] += 1
+            self.accepted[depth] += depth < window.accepted
+
+    @property
+    def acceptance_by_depth(self) -> list[float]:
+        return [kept / made for kept, made in zip(self.accepted, self.drafted, strict=True) if made]

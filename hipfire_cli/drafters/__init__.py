@@ -1,0 +1,1 @@
+"""The ways to guess a model's next tokens cheaply, a file each."""

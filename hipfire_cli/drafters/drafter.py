@@ -1,0 +1,51 @@
+"""What every kind of drafter offers the decoding loop."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple, Protocol
+
+from hipfire_cli.runtime.sequence import Sequence
+from hipfire_cli.sampling import Candidates, Distribution, Penalties
+
+
+class Draft(NamedTuple):
+    """A proposed token, the distribution q that it was drawn from, and how sure the drafter was.
+
+    The confidence, from 0 to 1, is that of its whole row, and never depends on which token was drawn.
+    """
+
+    token: int
+    q: Distribution
+    confidence: float = 1.0
+
+
+class DraftSampler(Protocol):
+    """A request's way to turn a drafter's logits into a draft."""
+
+    @property
+    def penalties(self) -> Penalties: ...
+
+    def draft(self, candidates: Candidates) -> Draft:
+        """`candidates` have had their penalties."""
+
+
+class Drafter(ABC):
+    """It holds weights only. Whatever it remembers of a conversation lives in that `Sequence`.
+
+    While it is in use, it gets one call of `observe` or `propose` after each pass of the target. The target
+    has then read `sequence.tokens[: sequence.position]`, and reads the token at that position next.
+    """
+
+    name: str  # in traces and in a result's `speculation.mode`
+    step_cost: float  # a guess at one draft, in plain decoding steps, for use until it is calibrated
+    taps: tuple[int, ...] = ()  # the target's layers whose input it reads; see `Runner.tapped`
+
+    @abstractmethod
+    def observe(self, sequence: Sequence) -> None:
+        """Catches up with the committed rows."""
+
+    @abstractmethod
+    def propose(self, sequence: Sequence, depth: int, sampler: DraftSampler) -> list[Draft]:
+        """Catches up, and guesses up to `depth` tokens after the last of the sequence."""
+
+    def warm_up(self, rows: int) -> None:  # noqa: B027
+        """Does any slow first-time work for following passes of up to `rows` rows."""

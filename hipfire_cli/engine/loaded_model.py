@@ -1,0 +1,167 @@
+"""A loaded model's parts, and how a prompt and its options become a request to them.
+
+This is the interface below `Engine` that the commands, the server and the measurements share.
+"""
+
+from collections import abc
+from dataclasses import dataclass, field, replace
+
+from hipfire_cli.backends.base import Backend
+from hipfire_cli.decoding.costs import CostFile
+from hipfire_cli.decoding.loop import TurnTokens
+from hipfire_cli.decoding.speculator import Speculator, Strategy
+from hipfire_cli.engine.options import Options, sampler_of, with_defaults
+from hipfire_cli.errors import ContextError, UsageError
+from hipfire_cli.hub.cards import file_sampling
+from hipfire_cli.hub.resolve import Resolved
+from hipfire_cli.reporter import Reporter
+from hipfire_cli.runtime.runner import Runner
+from hipfire_cli.runtime.sequence import Sequence
+from hipfire_cli.sampling import POOL, Sampler
+from hipfire_cli.settings import Settings
+from hipfire_cli.text.chat_template import FALLBACK_NOTE, ChatTemplate
+from hipfire_cli.text.messages import Message, checked_messages
+from hipfire_cli.text.reply import OPEN_REASONING, opens_reasoning
+from hipfire_cli.text.tokenizer import Tokenizer
+from hipfire_cli.text.tool_calls import Tool, spelt_out
+
+
+@dataclass(frozen=True)
+class Request:
+    """`options` has every default filled in; `text` is the prompt after the chat template."""
+
+    text: str
+    ids: list[int]
+    options: Options
+    sampler: Sampler
+    strategy: Strategy
+
+
+@dataclass
+class LoadedModel:
+    source: Resolved
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    backend: Backend
+    speculator: Speculator
+    sequence: Sequence  # the one that the memory plan has room for
+    cost_file: CostFile
+    settings: Settings
+    reporter: Reporter
+    load_s: float
+    closed: bool = False
+    _claims: int = 0
+    _reusable: bool = False
+    _noted: set[str] = field(default_factory=set)
+
+    @property
+    def runner(self) -> Runner:
+        return self.speculator.runner
+
+    @property
+    def device(self) -> str:
+        return f"{self.backend.kind} ({self.backend.name})"
+
+    @property
+    def turn_tokens(self) -> TurnTokens:
+        opening = self.tokenizer.encode(OPEN_REASONING, add_bos=False)
+        return TurnTokens(self.tokenizer.stop_ids, opening[0] if len(opening) == 1 else None)
+
+    def claim(self, *, reuse: bool = False) -> int:
+        """Takes the sequence from its previous holder. It starts empty, unless both of them `reuse`."""
+        self._claims += 1
+        self.check_claim(self._claims)
+        self.backend.wait()  # A pass that was interrupted may still be running.
+        if not (reuse and self._reusable):
+            self._reusable = False
+            self.sequence.rewind(0)
+        self._reusable = reuse
+        return self._claims
+
+    def holds(self, claim: int) -> bool:
+        return claim == self._claims and not self.closed
+
+    def check_claim(self, claim: int) -> None:
+        if self.closed:
+            raise UsageError("This engine is closed.")
+        if claim != self._claims:
+            raise UsageError("This generation was abandoned when the engine began another request.")
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.backend.close()
+
+    def request(self, prompt: str | abc.Sequence[Message], options: Options) -> Request:
+        return self.prepare(self.render(prompt, options), options)
+
+    def prepare(self, text: str, options: Options, ids: list[int] | None = None) -> Request:
+        """`text` has been through the template. Like `render`, this never touches the device."""
+        ids = self.tokenizer.encode(text) if ids is None else ids
+        if not ids:
+            raise UsageError("The prompt is empty.")
+        self.check_fit(len(ids))
+        options = self._fill(options, thinking=bool(options.think) or opens_reasoning(text))
+        sampler = sampler_of(options)
+        strategy = self.speculator.strategy(
+            options.spec or "auto", options.mtp_k, fixed=options.fixed_depth, sampled=sampler.temperature > 0
+        )
+        return Request(text, ids, options, sampler, strategy)
+
+    def check_fit(self, prompt_tokens: int) -> None:
+        if prompt_tokens >= self.runner.context:
+            raise ContextError(
+                f"The prompt has {prompt_tokens} tokens, but the context holds {self.runner.context}, "
+                "reply included. Shorten the prompt, or raise -c."
+            )
+
+    def render(
+        self,
+        prompt: str | abc.Sequence[Message],
+        options: Options,
+        tools: abc.Sequence[Tool] = (),
+        variables: abc.Mapping[str, object] | None = None,
+    ) -> str:
+        if options.raw:
+            if not isinstance(prompt, str):
+                raise UsageError("A raw prompt must be text, not messages.")
+            return prompt
+        messages = checked_messages(
+            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        )
+        if options.system is not None:
+            messages.insert(0, {"role": "system", "content": options.system})
+        if self.template.is_fallback:
+            self._note_once(FALLBACK_NOTE)
+        if not self.template.takes_tools and (tools or any("tool_calls" in message for message in messages)):
+            self._note_once("This model's chat template knows no tools, so they are described in plain text.")
+            messages = spelt_out(messages, tools)
+        return self.template.render(
+            messages,
+            enable_thinking=options.think,
+            reasoning_effort=options.reasoning_effort,
+            tools=tools or None,
+            others=variables,
+        )
+
+    def _fill(self, options: Options, *, thinking: bool) -> Options:
+        """Flags beat the environment, which beats the card, then the file, then our own defaults."""
+        card = self.source.card
+        recommended = file_sampling(self.source.model.metadata)
+        options = with_defaults(
+            options, {**recommended, **(card.sampling_defaults(thinking) if card else {})}
+        )
+        if options.top_k and options.top_k > POOL:
+            self._note_once(f"A top-k above {POOL} is treated as {POOL}, the size of the candidate pool.")
+            options = replace(options, top_k=POOL)
+        return replace(
+            options,
+            max_tokens=options.max_tokens or (card.max_tokens if card else None),
+            spec=options.spec or self.settings.spec,
+            mtp_k=options.mtp_k or self.settings.mtp_k,
+        )
+
+    def _note_once(self, message: str) -> None:
+        if message not in self._noted:
+            self._noted.add(message)
+            self.reporter.note(message)

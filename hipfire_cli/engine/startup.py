@@ -1,0 +1,173 @@
+"""Starting an engine: find a model and its drafter, refuse what cannot work, and only then move weights."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from hipfire_cli.backends.base import Backend
+from hipfire_cli.backends.devices import open_backend
+from hipfire_cli.decoding.costs import CostFile, CostTable
+from hipfire_cli.decoding.speculator import Speculator
+from hipfire_cli.drafters.draft_model import ModelDrafter
+from hipfire_cli.drafters.drafter import Drafter
+from hipfire_cli.drafters.mtp import MtpDrafter
+from hipfire_cli.engine.loaded_model import LoadedModel
+from hipfire_cli.errors import ModelError, UsageError
+from hipfire_cli.families.registry import check_architecture, declares_head
+from hipfire_cli.hub.cards import RowCosts
+from hipfire_cli.hub.resolve import Resolved, resolve_draft, resolve_model
+from hipfire_cli.reporter import Reporter
+from hipfire_cli.runtime.blueprint import Blueprint
+from hipfire_cli.settings import Settings
+from hipfire_cli.text.chat_template import ChatTemplate
+from hipfire_cli.text.tokenizer import Tokenizer
+from hipfire_cli.weights.gguf_file import GgufModel
+from hipfire_cli.weights.sidecar import find_sidecar, holds_head
+
+_DEFAULT_DRAFT_CONTEXT = 32768
+
+
+@dataclass(frozen=True)
+class Files:
+    """`head` is the file that holds the MTP head: a sidecar or the trunk. At most one drafter is set."""
+
+    target: Resolved
+    head: GgufModel | None = None
+    draft: Resolved | None = None
+
+
+def find_files(
+    draft: str | Path | None, settings: Settings, reporter: Reporter, target: Resolved | None = None
+) -> Files:
+    """Downloads and converts what is missing, unless the `target` has been found already."""
+    spec, download = settings.spec, target is None
+    if spec == "model" and draft is None:
+        raise UsageError("--spec model needs --draft with a smaller model.")
+    target = target or resolve_model(settings.model, settings.data_directory, reporter)
+    check_architecture(target.model)
+    if spec in ("off", "ngram"):
+        if draft is not None:
+            reporter.note("--draft is not used, since nothing here drafts with it.")
+        return Files(target)
+    if draft is None:
+        return Files(target, head=_own_head(target, spec == "mtp", reporter))
+
+    named = resolve_draft(draft, target.model, settings.data_directory, reporter, download=download)
+    check_architecture(named.model)
+    if spec == ("model" if named.is_sidecar else "mtp"):
+        kind = "an MTP sidecar" if named.is_sidecar else "a whole model"
+        raise UsageError(f"--draft {named.name} is {kind}, which --spec {spec} cannot use. Leave --spec out.")
+    return Files(target, head=named.model) if named.is_sidecar else Files(target, draft=named)
+
+
+def _own_head(target: Resolved, required: bool, reporter: Reporter) -> GgufModel | None:
+    head = target.model if holds_head(target.model) else find_sidecar(target.model, reporter)
+    declared = head is None and declares_head(target.model)
+    lack = "declares an MTP head but does not hold it" if declared else "has no MTP head"
+    message = f"{target.name} {lack}, and no sidecar was found beside it. --draft names one."
+    if required and head is None:
+        raise ModelError(message)
+    if declared:
+        reporter.note(f"{message} Going on without it.")
+    return head
+
+
+def blueprints(
+    files: Files, backend: Backend, settings: Settings, context: int | None, note: Callable[[str], None]
+) -> tuple[Blueprint, Blueprint | None]:
+    """The target's and the draft model's. The target is fitted to the memory that the other leaves."""
+    plan = partial(Blueprint, backend, state_quant=settings.state_quant, note=note)
+    small = files.draft.model if files.draft else None
+    draft = plan(small, use_head=False, context=_draft_context(small, context)) if small else None
+    target = plan(
+        files.target.model,
+        head_file=None if files.head is files.target.model else files.head,
+        use_head=files.head is not None,
+        context=context,
+        expert_layers=settings.expert_vram_layers,
+        reserved=draft.plan.total if draft else 0,
+    )
+    return target, draft
+
+
+def load(
+    files: Files, settings: Settings, *, context: int | None, threads: int | None, reporter: Reporter
+) -> LoadedModel:
+    started = time.perf_counter()
+    target, note = files.target, reporter.note
+    tokenizer = _tokenizer(target.model)
+    template = ChatTemplate.from_metadata(target.model.metadata, tokenizer)
+    if files.draft and not tokenizer.same_vocabulary(_tokenizer(files.draft.model)):
+        raise ModelError(f"{files.draft.name} cannot draft for {target.name}: their vocabularies differ.")
+
+    with ExitStack() as on_failure:
+        backend = open_backend(settings.device, threads=threads, graphs=settings.graphs, note=note)
+        on_failure.callback(backend.close)
+        large, draft = blueprints(files, backend, settings, context, note)
+        runner, head = large.load(partial(reporter.progress, f"Loading {target.name}"))
+        drafter: Drafter | None = MtpDrafter(head, runner) if head else None
+        runner.prepass, sequence = settings.penalty_prepass, runner.new_sequence()
+        if draft and files.draft:
+            small = draft.load(partial(reporter.progress, f"Loading {files.draft.name}")).trunk
+            small.prepass, drafter = settings.penalty_prepass, ModelDrafter(small, runner)
+        if drafter:
+            drafter.observe(sequence)  # Its own memory is claimed now, and not in the middle of a request.
+
+        drafter_file = files.draft.model if files.draft else files.head
+        cost_file = CostFile(
+            settings.data_directory / "costs",
+            device=backend.name,
+            model=target.model.path.name,
+            placement=large.plan.placement,
+            state_quant=settings.state_quant,
+            weights=_fingerprint(target.model),
+            drafter=_fingerprint(drafter_file) if drafter_file else None,
+        )
+        published = target.card.row_costs.get(backend.target) if target.card else None
+        table = _cost_table(cost_file, published, drafter, note)
+        speculator = Speculator(runner, drafter, table, settings)
+        on_failure.pop_all()
+    load_s = time.perf_counter() - started
+    return LoadedModel(
+        target, tokenizer, template, backend, speculator, sequence, cost_file, settings, reporter, load_s
+    )
+
+
+def _tokenizer(file: GgufModel) -> Tokenizer:
+    tokenizer, embedding = Tokenizer.from_metadata(file.metadata), file.tensors.get("token_embd.weight")
+    if embedding and embedding.shape[0] != tokenizer.size:
+        raise ModelError(
+            f"{file.path} is damaged: its vocabulary has {tokenizer.size} tokens, "
+            f"but its embedding has {embedding.shape[0]} rows."
+        )
+    return tokenizer
+
+
+def _draft_context(file: GgufModel, context: int | None) -> int:
+    """Past this, a draft model simply stops drafting."""
+    trained = file.metadata.scoped(file.architecture).integer("context_length")
+    return min(trained, context or _DEFAULT_DRAFT_CONTEXT)
+
+
+def _fingerprint(file: GgufModel) -> str:
+    """Times depend on shapes and types, not on the values of weights."""
+    layout = sorted((name, tensor.type.name, tensor.shape) for name, tensor in file.tensors.items())
+    return hashlib.sha256(json.dumps(layout).encode()).hexdigest()[:16]
+
+
+def _cost_table(
+    file: CostFile, published: RowCosts | None, drafter: Drafter | None, note: Callable[[str], None]
+) -> CostTable:
+    share = drafter.step_cost if drafter else 0.0
+    if calibrated := file.load(share, note):
+        return calibrated
+    if not published:
+        return CostTable.generic(share)
+    # A published fit includes the MTP head's drafting, but not another model's.
+    draft_ms = share * published.base_ms if isinstance(drafter, ModelDrafter) else 0.0
+    return CostTable.from_line(published.base_ms, published.per_row_ms, draft_ms, "published")

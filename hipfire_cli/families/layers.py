@@ -1,0 +1,153 @@
+"""The layers that the families are built from. Each loads its tensors, and records its ops."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from hipfire_cli.backends.abi import TILE, Arguments
+from hipfire_cli.backends.memory import Buffer, Matrix
+from hipfire_cli.families.loader import Loader
+from hipfire_cli.families.network import Inputs, Network
+from hipfire_cli.families.rope import Rope
+from hipfire_cli.families.sizes import ExpertSizes, HybridSizes, Keys, Sizes
+from hipfire_cli.ops.attention import Attention, AttentionCache, attend, attention_store
+from hipfire_cli.ops.deltanet import DeltaNet, DeltaNetState, deltanet
+from hipfire_cli.ops.experts import Experts, FeedForward, experts_into
+from hipfire_cli.ops.linear import linear, linear_into, norm, swiglu
+from hipfire_cli.ops.plan import Plan
+from hipfire_cli.ops.residual import Residual
+
+# From the residual to a layer's input, and the weights with which its output joins the streams (None for 1).
+PreNorm = Callable[[Plan, Residual], tuple[Buffer, Buffer | None]]
+
+
+def load_norm(load: Loader, s: Sizes, name: str, *, in_place: bool = False) -> PreNorm:
+    weight = load.floats(name, (s.width,))
+    return lambda plan, residual: (norm(plan, residual.values, weight, s.eps, in_place=in_place), None)
+
+
+def load_stream_norm(load: Loader, s: Sizes, name: str) -> Buffer:
+    return load.floats(name, (s.streams * s.width,), (s.streams, s.width))
+
+
+def plain_attention(s: Sizes) -> Attention:
+    return Attention(s.heads, s.kv_heads, s.head_size, s.eps)
+
+
+def normed_attention(load: Loader, s: Sizes, *, gated: bool) -> Attention:
+    """With a norm on each head of the queries and keys."""
+    query_norm, key_norm = (load.floats(f"attn_{part}_norm", (s.head_size,)) for part in "qk")
+    return replace(plain_attention(s), gated=gated, query_norm=query_norm, key_norm=key_norm)
+
+
+class SelfAttention:
+    def __init__(self, load: Loader, s: Sizes, layer: Attention, indexing: Sequence[Matrix] = ()) -> None:
+        """`indexing` projects the queries and the key of the layer's indexer."""
+        queries, keys = s.heads * s.head_size, s.kv_heads * s.head_size
+        outputs = {"attn_q": 2 * queries if layer.gated else queries, "attn_k": keys, "attn_v": keys}
+        self.projections = [*load.merged("attn_qkv", outputs, s.width), *indexing]
+        self.layer = layer
+        self.cache = AttentionCache(load.layout, layer)
+        self.output = load.matrix("attn_output", s.width, queries)
+
+    def store(self, plan: Plan, inputs: Inputs, x: Buffer) -> Arguments:
+        projected = linear(plan, self.projections, x)
+        return attention_store(plan, self.layer, self.cache, inputs.angles, projected)
+
+    def record(self, plan: Plan, inputs: Inputs, x: Buffer) -> Buffer:
+        return attend(plan, self.store(plan, inputs, x))
+
+
+class GatedDeltaNet:
+    def __init__(self, load: Loader, s: HybridSizes, *, silu_gate: bool) -> None:
+        heads, values = s.value_heads, s.value_heads * s.state_size
+        channels = 2 * s.key_heads * s.state_size + values
+        self.projections = [
+            *load.merged("ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads}, s.width),
+            *load.merged("attn_qkv_gate", {"attn_qkv": channels, "attn_gate": values}, s.width),
+        ]
+        self.layer = DeltaNet(
+            conv=load.floats("ssm_conv1d", (channels, s.taps)),
+            decay_rate=load.floats("ssm_a", (heads,)),
+            decay_bias=load.floats("ssm_dt.bias", (heads,)),
+            norm=load.floats("ssm_norm", (s.state_size,)),
+            key_heads=s.key_heads,
+            eps=s.eps,
+            silu_gate=silu_gate,
+        )
+        self.state = DeltaNetState(load.layout, self.layer, eight_bit=load.eight_bit_state)
+        self.output = load.matrix("ssm_out", s.width, values)
+
+    def record(self, plan: Plan, inputs: Inputs, x: Buffer) -> Buffer:
+        return deltanet(plan, self.layer, self.state, linear(plan, self.projections, x))
+
+
+def _load_feed_forward(load: Loader, s: Sizes, suffix: str, inner: int, count: int = 1) -> FeedForward:
+    if f"ffn_gate_up{suffix}" in load and inner % TILE == 0:
+        gate, up = load.matrix(f"ffn_gate_up{suffix}", count, 2 * inner, s.width).halves()
+    else:
+        gate, up = (load.matrix(f"ffn_{part}{suffix}", count, inner, s.width) for part in ("gate", "up"))
+    return FeedForward(gate, up, load.matrix(f"ffn_down{suffix}", count, s.width, inner))
+
+
+class DenseFeedForward:
+    def __init__(self, load: Loader, s: Sizes, inner: int) -> None:
+        self.ffn = _load_feed_forward(load, s, "", inner)
+
+    def record(self, plan: Plan, x: Buffer, residual: Residual, inject: Buffer | None) -> None:
+        linear_into(plan, self.ffn.down, swiglu(plan, self.ffn.gate, self.ffn.up, x), residual, inject)
+
+
+class MixtureOfExperts:
+    def __init__(self, load: Loader, s: Sizes, experts: ExpertSizes) -> None:
+        self.experts = Experts(
+            router=[
+                load.matrix("ffn_gate_inp", experts.count, s.width),
+                load.matrix("ffn_gate_inp_shexp", 1, s.width),
+            ],
+            routed=_load_feed_forward(load, s, "_exps", experts.width, experts.count),
+            shared=_load_feed_forward(load, s, "_shexp", experts.shared_width),
+            used=experts.used,
+        )
+
+    def record(self, plan: Plan, x: Buffer, residual: Residual, inject: Buffer | None) -> None:
+        experts_into(plan, self.experts, x, residual, inject)
+
+
+@dataclass(frozen=True)
+class Block:
+    """A transformer layer: attention or DeltaNet, then a feed-forward, each added into the residual."""
+
+    attn_input: PreNorm
+    attn: SelfAttention | GatedDeltaNet
+    ffn_input: PreNorm
+    ffn: DenseFeedForward | MixtureOfExperts
+
+    def record(self, plan: Plan, inputs: Inputs, residual: Residual, wanted: slice = slice(None)) -> None:
+        """Every row reaches the caches; only those `wanted` go on from there."""
+        with plan.scope():
+            x, inject = self.attn_input(plan, residual)
+            attended, residual = self.attn.record(plan, inputs, x)[wanted], residual[wanted]
+            linear_into(plan, self.attn.output, attended, residual, inject and inject[wanted])
+        with plan.scope():
+            x, inject = self.ffn_input(plan, residual)
+            self.ffn.record(plan, x, residual, inject)
+
+
+class Decoder(Network):
+    """The usual stack with one residual stream: blocks, between an embedding and a final norm."""
+
+    norms_in_place = False
+
+    def __init__(self, load: Loader, s: Sizes, experts_used: int = 1) -> None:
+        self.rope = Rope(Keys(load.file), load, s.head_size)
+        self.embedding, self.output = load.vocabulary(s.width)
+        self.output_norm = load_norm(load, s, "output_norm", in_place=self.norms_in_place)
+        self.layers = [self.load_block(load.block(index), index) for index in range(s.layers)]
+        self.layout, self.token_bytes = load.layout, load.token_bytes(experts_used)
+
+    @abstractmethod
+    def load_block(self, load: Loader, index: int) -> Block: ...
+
+    def record_final(self, plan: Plan, residual: Residual) -> Buffer:
+        return self.output_norm(plan, residual)[0]

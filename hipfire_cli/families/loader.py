@@ -1,0 +1,131 @@
+"""Reads a model's tensors onto a device. Each is checked first."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from hipfire_cli.backends.abi import FORMATS, TABLE_FORMATS
+from hipfire_cli.backends.base import Backend
+from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape, Transfer
+from hipfire_cli.errors import ModelError
+from hipfire_cli.ops.state import StateLayout
+from hipfire_cli.weights.gguf_file import GgufModel
+from hipfire_cli.weights.tensor import Table, Tensor
+
+MAX_VOCABULARY = 1 << 21
+
+
+class Placement:
+    """Puts routed experts on the device for the first `device_layers` layers, and the rest in host memory."""
+
+    def __init__(self, backend: Backend, device_layers: int | None = None, landing_bytes: int = 0) -> None:
+        self._backend = backend
+        self._device_layers = device_layers
+        self._landing: Buffer | None = backend.allocate((landing_bytes,), np.uint8) if landing_bytes else None
+        self._bytes: Counter[str] = Counter()
+
+    @property
+    def layer_bytes(self) -> tuple[int, ...]:
+        return tuple(self._bytes.values())
+
+    def upload(self, layer: str, matrix: HostMatrix) -> Matrix:
+        start = self._bytes[layer]
+        self._bytes[layer] += matrix.tiled_bytes
+        if self._landing is None or len(self._bytes) <= (self._device_layers or 0):
+            return self._backend.upload_matrix(matrix)
+        placed = self._backend.pin_matrix(matrix)
+        return replace(placed, transfer=Transfer(placed.data, self._landing[start : self._bytes[layer]]))
+
+
+def _squeezed(shape: Shape) -> list[int]:
+    return [*(length for length in shape[:-1] if length != 1), shape[-1]]
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Tensors are named as in the file, without `prefix` and without `.weight`."""
+
+    backend: Backend
+    file: GgufModel
+    placement: Placement
+    eight_bit_state: bool = False
+    on_upload: Callable[[int], None] = lambda _: None
+    prefix: str = ""
+    taken: set[str] = field(default_factory=set)
+    matrices: list[Matrix] = field(default_factory=list)
+    layout: StateLayout = field(default_factory=StateLayout)
+
+    def block(self, index: int) -> "Loader":
+        return replace(self, prefix=f"blk.{index}.")
+
+    def _find(self, name: str) -> Tensor | None:
+        tensors, name = self.file.tensors, self.prefix + name
+        return tensors.get(f"{name}.weight") or tensors.get(name)
+
+    def __contains__(self, name: str) -> bool:
+        return self._find(name) is not None
+
+    def tensor(self, name: str, *shapes: Shape, scalable: bool = False) -> Tensor:
+        """It must have one of `shapes`, apart from axes of length 1. An axis of -1 may be any length."""
+        tensor = self._find(name)
+        if tensor is None:
+            raise ModelError(f"{self.file.path}: the tensor {self.prefix}{name}.weight is missing")
+        formats = FORMATS | TABLE_FORMATS if scalable else FORMATS
+        if tensor.type.id not in formats:
+            raise ModelError(
+                f"{tensor.path}: the tensor {tensor.name} has the type {tensor.type.name}, which is not "
+                f"supported. Use a file with only {', '.join(formats.values())}"
+            )
+        if f"{name}.scale" in self and not scalable:
+            raise ModelError(
+                f"{tensor.path}: the tensor {tensor.name} has a separate scale, which is not supported"
+            )
+        self.taken.add(tensor.name)
+        for shape in shapes:
+            wanted = tuple(tensor.shape[0] if length == -1 else length for length in shape)
+            if _squeezed(wanted) == _squeezed(tensor.shape):
+                return replace(tensor, shape=wanted)
+        raise ModelError(
+            f"{tensor.path}: the tensor {tensor.name} has the shape {list(tensor.shape)}, "
+            f"but the metadata implies {list(shapes[0])}"
+        )
+
+    def floats(self, name: str, shape: Shape, *other_shapes: Shape) -> Buffer:
+        return self.backend.upload(self.tensor(name, shape, *other_shapes).floats().reshape(shape))
+
+    def matrix(self, name: str, *shape: int) -> Matrix:
+        tensor = self.tensor(name, shape)
+        stored = HostMatrix.of(tensor)
+        # A head is read at every draft step, so its experts never leave the device.
+        movable = name.endswith("_exps") and "nextn.enorm" not in self
+        matrix = self.placement.upload(self.prefix, stored) if movable else self.backend.upload_matrix(stored)
+        self.matrices.append(matrix)
+        self.on_upload(tensor.nbytes)
+        return matrix
+
+    def token_bytes(self, experts_used: int = 1) -> int:
+        """What one token reads of the matrices loaded so far."""
+        return sum(w.nbytes * min(experts_used, w.experts) for w in self.matrices)
+
+    def merged(self, name: str, parts: dict[str, int], inputs: int) -> list[Matrix]:
+        """Newer files hold `parts`, by name and output count, as the one tensor `name`."""
+        if name in self:
+            return [self.matrix(name, sum(parts.values()), inputs)]
+        return [self.matrix(part, outputs, inputs) for part, outputs in parts.items()]
+
+    def table(self, name: str, width: int, *, scalable: bool = False) -> Table:
+        """A `scalable` one may be FP8, and have one factor for all its values."""
+        tensor = self.tensor(name, (-1, width), scalable=scalable)
+        if tensor.type.row_bytes(width) % 2:
+            raise ModelError(f"{tensor.path}: the rows of {tensor.name} must be an even number of bytes")
+        scale = f"{name}.scale"
+        return Table(tensor, self.tensor(scale, (1,)).floats().item() if scale in self else 1)
+
+    def vocabulary(self, width: int) -> tuple[Table, Matrix]:
+        """The embedding and the output matrix, which may be the same tensor."""
+        embedding = self.table("token_embd", width)
+        if not 1 <= embedding.rows <= MAX_VOCABULARY:
+            raise ModelError(f"{self.file.path}: a vocabulary of {embedding.rows} tokens is not supported")
+        return embedding, self.matrix("output" if "output" in self else "token_embd", embedding.rows, width)

@@ -1,0 +1,74 @@
+"""A network: the weights of one model, the state that it needs, and how to record a pass over them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from hipfire_cli.backends.memory import Buffer, Matrix
+from hipfire_cli.families.loader import Loader
+from hipfire_cli.families.ngram_hash import NgramHash
+from hipfire_cli.families.rope import Rope
+from hipfire_cli.families.sizes import Keys
+from hipfire_cli.ops.attention import Angles
+from hipfire_cli.ops.linear import linear
+from hipfire_cli.ops.movement import expand
+from hipfire_cli.ops.plan import Plan
+from hipfire_cli.ops.residual import Residual
+from hipfire_cli.ops.select import select_best
+from hipfire_cli.ops.state import StateLayout
+from hipfire_cli.sampling import POOL
+from hipfire_cli.weights.tensor import Table
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What the host writes before each pass, as the kernels see it."""
+
+    angles: Angles
+    token_rows: Buffer  # [rows, 1, bytes] of the embedding
+    history: Buffer  # the tokens that penalties count
+    # Records the fetch of [rows, heads, bytes] of the n-gram table, left until a layer needs them.
+    ngram_rows: Callable[[], Buffer]
+
+
+class Layer(Protocol):
+    def record(self, plan: Plan, inputs: Inputs, residual: Residual) -> None: ...
+
+
+class Network(ABC):
+    embedding: Table
+    output: Matrix
+    rope: Rope
+    layers: Sequence[Layer]
+    layout: StateLayout
+    token_bytes: int  # of weights, read for one token
+    streams = 1
+    ngram_hash: NgramHash | None = None
+    candidates = POOL  # that it returns for a row
+    reads_taps = False  # its rows also take another network's hidden states
+
+    def load_head(self, load: Loader) -> "Network":
+        """The MTP head that drafts for it. `load` is at the head's block, in the file that holds it."""
+        raise Keys(load.file).refuse(f"an MTP head for {load.file.architecture} is not supported")
+
+    def record(
+        self, plan: Plan, inputs: Inputs, residual: Residual, tap: Callable[[int], None], wanted: slice | None
+    ) -> None:
+        """From the tokens to the hidden states, calling `tap` with each layer's index before that layer.
+
+        Every row must reach the caches. Only the `wanted` rows will be turned into logits, and a network
+        whose hidden states nothing else reads may stop short for the rest.
+        """
+        expand(plan, inputs.token_rows, self.embedding.type, residual.values)
+        for index, layer in enumerate(self.layers):
+            tap(index)
+            layer.record(plan, inputs, residual)
+
+    @abstractmethod
+    def record_final(self, plan: Plan, residual: Residual) -> Buffer:
+        """The output matrix's input."""
+
+    def record_candidates(self, plan: Plan, inputs: Inputs, x: Buffer, ids: Buffer, logits: Buffer) -> None:
+        """Each row's best logits, after its penalties."""
+        select_best(plan, linear(plan, [self.output], x), inputs.history, ids, logits)

@@ -1,0 +1,66 @@
+"""The model families that hipfire runs, by their GGUF architecture."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from hipfire_cli.errors import ModelError
+from hipfire_cli.families.flash_next import FlashNext
+from hipfire_cli.families.llama import Llama, Qwen3
+from hipfire_cli.families.loader import Loader
+from hipfire_cli.families.network import Network
+from hipfire_cli.families.qwen35 import Qwen35
+from hipfire_cli.families.sizes import Keys, trunk_layers
+from hipfire_cli.ops.state import StateLayout
+from hipfire_cli.weights.gguf_file import GgufModel
+from hipfire_cli.weights.sidecar import block_of, head_block, is_head_part
+
+FAMILIES: dict[str, Callable[[Loader], Network]] = {
+    "qwen4exp": FlashNext,
+    "qwen35": Qwen35,
+    "qwen35moe": Qwen35,
+    "qwen3": Qwen3,
+    "llama": Llama,
+}
+
+
+def check_architecture(file: GgufModel) -> None:
+    keys = Keys(file)
+    if file.architecture not in FAMILIES:
+        raise keys.refuse(
+            f"the architecture {file.architecture!r} is not supported; hipfire runs {', '.join(FAMILIES)}"
+        )
+    # Neither changes a tensor's name or shape, so nothing else would notice.
+    keys.require(keys.values.flag("attention.causal", True), "attention.causal = false", "true")
+    if "prism.hadamard.version" in file.metadata:
+        raise keys.refuse("weights in a Hadamard basis (prism.hadamard) are not supported")
+
+
+def declares_head(file: GgufModel) -> bool:
+    return Keys(file).values.integer("nextn_predict_layers", 0) > 0
+
+
+def load_networks(load: Loader, head_file: GgufModel | None) -> tuple[Network, Network | None]:
+    """The trunk, and its MTP head if `head_file` holds one."""
+    keys = Keys(load.file)
+    head_blocks = range(trunk_layers(keys), keys.values.integer("block_count"))
+    if (own := head_block(load.file)) is not None and own not in head_blocks:
+        raise keys.refuse(f"block {own} is an MTP head, but nextn_predict_layers does not count it")
+    network = FAMILIES[load.file.architecture](load)
+    _refuse_unread(load, lambda block: block is None or block not in head_blocks)
+    if head_file is None or (index := head_block(head_file)) is None:
+        return network, None
+    load = replace(load, file=head_file, layout=StateLayout()).block(index)
+    try:
+        head = network.load_head(load)
+        _refuse_unread(load, lambda block: block == index)
+    except ModelError as error:
+        raise ModelError(f"{error}. --spec off runs the model without this head") from error
+    return network, head
+
+
+def _refuse_unread(load: Loader, in_scope: Callable[[int | None], bool]) -> None:
+    """A bias or a scale that was left out would change the text without any error."""
+    for name in sorted(load.file.tensors.keys() - load.taken):
+        if in_scope(block_of(name)) and not is_head_part(name):
+            variant = f"this variant of {load.file.architecture}"
+            raise Keys(load.file).refuse(f"{variant} is not supported: it has the tensor {name}")

@@ -1,0 +1,104 @@
+"""A model's hyperparameters, read from its metadata and held to what the kernels support."""
+
+from collections.abc import Container
+
+from hipfire_cli.backends.abi import GROUP
+from hipfire_cli.errors import ModelError
+from hipfire_cli.kernel_files import CONSTANTS
+from hipfire_cli.weights.gguf_file import GgufModel
+
+HEAD_SIZES = (64, 128, 256)
+MAX_WIDTH = 1 << 17
+MAX_HEADS = 256
+MAX_LAYERS = 1024
+MAX_TAPS = 8  # of a convolution
+
+
+class Keys:
+    """The metadata under the architecture's name."""
+
+    def __init__(self, file: GgufModel) -> None:
+        self.file = file
+        self.values = file.metadata.scoped(file.architecture)
+
+    def refuse(self, reason: str) -> ModelError:
+        return ModelError(f"{self.file.path}: {reason}")
+
+    def require(self, holds: bool, key: str, rule: str) -> None:
+        if not holds:
+            raise self.refuse(f"{self.file.architecture}.{key} is not supported: it must be {rule}")
+
+    def size(self, key: str, most: int = MAX_WIDTH, *, least: int = 1, default: int | None = None) -> int:
+        value = self.values.integer(key, default)
+        self.require(least <= value <= most, f"{key} = {value}", f"from {least} to {most}")
+        return value
+
+    def one_of(self, key: str, allowed: Container[int], rule: str, default: int | None = None) -> int:
+        value = self.values.integer(key, default)
+        self.require(value in allowed, f"{key} = {value}", rule)
+        return value
+
+    def head_size(self, key: str, default: int | None = None) -> int:
+        return self.one_of(key, HEAD_SIZES, "64, 128 or 256", default)
+
+    def divisor(self, key: str, multiple: int, default: int | None = None) -> int:
+        divisors = [size for size in range(1, multiple + 1) if multiple % size == 0]
+        return self.one_of(key, divisors, f"a divisor of {multiple}", default)
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self.values.number(key, default)
+        self.require(value > 0, f"{key} = {value}", "positive")
+        return value
+
+    def hidden_width(self) -> int:
+        return self.one_of("embedding_length", range(GROUP, MAX_WIDTH, GROUP), f"a multiple of {GROUP}")
+
+    def eps(self) -> float:
+        return self.positive("attention.layer_norm_rms_epsilon")
+
+
+def trunk_layers(keys: Keys) -> int:
+    """`block_count` includes the head, where the file declares one."""
+    blocks = keys.size("block_count", MAX_LAYERS)
+    return blocks - keys.size("nextn_predict_layers", blocks - 1, least=0, default=0)
+
+
+class Sizes:
+    streams = 1
+
+    def __init__(self, keys: Keys) -> None:
+        self.layers = trunk_layers(keys)
+        self.width = keys.hidden_width()
+        self.eps = keys.eps()
+        self.heads = keys.size("attention.head_count", MAX_HEADS)
+        self.kv_heads = keys.divisor("attention.head_count_kv", self.heads, self.heads)
+        self.head_size = keys.head_size("attention.key_length", self.width // self.heads)
+
+
+class HybridSizes(Sizes):
+    """Of a model in which Gated DeltaNet replaces most layers' attention."""
+
+    def __init__(self, keys: Keys) -> None:
+        super().__init__(keys)
+        self.value_heads = keys.size("ssm.time_step_rank", MAX_HEADS)
+        self.key_heads = keys.divisor("ssm.group_count", self.value_heads)
+        self.state_size = keys.head_size("ssm.state_size")
+        self.taps = keys.size("ssm.conv_kernel", MAX_TAPS)
+        self.recurrent = _recurrent_layers(keys, self.layers)
+
+
+class ExpertSizes:
+    def __init__(self, keys: Keys) -> None:
+        self.count = keys.size("expert_count", CONSTANTS["MAX_EXPERTS"])
+        self.used = keys.size("expert_used_count", min(self.count, CONSTANTS["MAX_SLOTS"] - 1))
+        self.width = keys.size("expert_feed_forward_length")
+        self.shared_width = keys.size("expert_shared_feed_forward_length")
+
+
+def _recurrent_layers(keys: Keys, layers: int) -> list[bool]:
+    if "attention.recurrent_layers" in keys.values:
+        flags = keys.values.integers("attention.recurrent_layers")
+        keys.require(len(flags) >= layers, "attention.recurrent_layers", "a flag for each layer")
+        return [bool(flag) for flag in flags[:layers]]
+    interval = keys.size("full_attention_interval", MAX_LAYERS, default=4)
+    return [(layer + 1) % interval != 0 for layer in range(layers)]

@@ -1,0 +1,59 @@
+"""Where layers keep what they remember of a sequence. A layer knows offsets; each sequence has the memory."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hipfire_cli.backends.abi import DECODE_ROWS, PLAIN_THREADS, Arguments, divide_up, pack, round_up
+from hipfire_cli.backends.base import Launch
+from hipfire_cli.backends.memory import Buffer, Shape
+from hipfire_cli.ops.plan import Plan
+
+# In bytes. A cache's capacity is a multiple of it too, so that offsets times the capacity are aligned.
+ALIGNMENT = 128
+
+
+class Ring(NamedTuple):
+    """A ring buffer of rows, indexed by position, so that a rejected row is simply overwritten."""
+
+    offset: int
+    slots: int
+    width: int
+
+    def continued(self, plan: Plan, rows: Buffer, first_column: int = 0) -> Arguments:
+        """The ring, and after it this pass's `rows` from `first_column` on."""
+        source = rows.flat()[first_column:]
+        return pack("Ring", table=plan.table(), rows=source, stride=rows.shape[1], **self._asdict())
+
+
+def save_to_ring(plan: Plan, ring: Arguments) -> Launch:
+    """Saves the last rows, after the kernels that look back have run."""
+    grid = divide_up(ring.width, PLAIN_THREADS), min(plan.rows, ring.slots)
+    return Launch("movement", "save_to_ring", grid, PLAIN_THREADS, ring)
+
+
+@dataclass
+class StateLayout:
+    """What a network needs for each sequence: a state that later tokens overwrite, and a cache that grows."""
+
+    state_bytes: int = 0
+    position_bytes: int = 0  # of the cache
+    recurrent: bool = False  # the state sums up all earlier tokens, so it cannot go back by position
+
+    def in_state(self, shape: Shape, dtype: DTypeLike) -> int:
+        offset = self.state_bytes
+        self.state_bytes += round_up(math.prod(shape) * np.dtype(dtype).itemsize, ALIGNMENT)
+        return offset
+
+    def in_cache(self, position_bytes: int) -> int:
+        """The part starts at the returned offset times the cache's capacity."""
+        self.position_bytes += position_bytes
+        return self.position_bytes - position_bytes
+
+    def ring(self, look_back: int, width: int) -> Ring:
+        """Long enough to go back DECODE_ROWS positions and still look back from there."""
+        slots = 1 << (look_back + DECODE_ROWS - 1).bit_length()
+        return Ring(self.in_state((slots, width), np.float32), slots, width)

@@ -1,0 +1,1 @@
+"""Runs networks on a device: sequences, the passes that extend them, and the memory plan."""

@@ -1,0 +1,139 @@
+"""From an opened file to a model on a device: check all of it, see that it fits, then upload it."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hipfire_cli.backends import host
+from hipfire_cli.backends.base import Backend
+from hipfire_cli.backends.dry_run import DryRun
+from hipfire_cli.errors import DeviceError, UsageError
+from hipfire_cli.families.loader import Loader, Placement
+from hipfire_cli.families.network import Network
+from hipfire_cli.families.registry import check_architecture, load_networks
+from hipfire_cli.families.sizes import Keys
+from hipfire_cli.ops.plan import Workspace
+from hipfire_cli.reporter import format_size
+from hipfire_cli.runtime.feed import Span
+from hipfire_cli.runtime.memory_plan import MemoryPlan, Needs, Planner, landing_bytes
+from hipfire_cli.runtime.runner import Runner
+from hipfire_cli.weights.gguf_file import GgufModel
+from hipfire_cli.weights.sidecar import check_sidecar, holds_head
+
+MAX_CONTEXT = 1 << 24
+HEADROOM_SHARE = 0.04  # of the free memory, for decode scratch, graphs and the runtime
+HOST_HEADROOM_BYTES = 2 << 30  # pinned memory cannot be swapped out, so the system needs some of its own
+
+
+class Runners(NamedTuple):
+    trunk: Runner
+    head: Runner | None
+
+
+class Blueprint:
+    """A checked model and its memory plan, which has room for one sequence. No weight moves until `load`.
+
+    Without `head_file`, the model's own head is used if it has one. Without `context`, the trained length is
+    reduced until it fits. Without `expert_layers`, as many layers as fit keep their experts on the device.
+    `reserved` bytes of the device are left for something else.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        file: GgufModel,
+        *,
+        head_file: GgufModel | None = None,
+        use_head: bool = True,
+        context: int | None = None,
+        state_quant: str = "f32",
+        expert_layers: int | None = None,
+        reserved: int = 0,
+        note: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        check_architecture(file)
+        if context is not None and not 1 <= context <= MAX_CONTEXT:
+            raise UsageError(f"the context must be from 1 to {MAX_CONTEXT} tokens, not {context}")
+        if head_file:
+            check_sidecar(head_file, file)
+        self._backend, self._file, self._eight_bit_state = backend, file, state_quant == "q8"
+        self._head_file = (head_file or (file if holds_head(file) else None)) if use_head else None
+        self._needs = cache(self._count_needs())
+
+        trained = min(Keys(file).size("context_length", 1 << 62), MAX_CONTEXT)
+        if context and context > trained:
+            note(
+                f"The context of {context} tokens is longer than the {trained} that the model was trained on."
+            )
+        if expert_layers is not None and not backend.discrete:
+            note(f"HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS has no effect: {backend.name} uses the host's memory.")
+        available = int((backend.free_bytes() - reserved) * (1 - HEADROOM_SHARE))
+        host_available = host.available_memory() - HOST_HEADROOM_BYTES if backend.discrete else 0
+        planner = Planner(self._needs, backend.name, max(available, 0), max(host_available, 0))
+        self.plan = planner.plan(context or trained, reducible=context is None, device_layers=expert_layers)
+        if not self.plan.refusal:
+            _explain(self.plan, context or trained, note)
+
+    def load(self, progress: Callable[[int, int], None] = lambda *_: None) -> Runners:
+        """`progress` gets bytes done and in all."""
+        plan, backend = self.plan, self._backend
+        if plan.refusal:
+            raise DeviceError(plan.refusal)
+        needs, done = self._needs(plan.context), 0
+
+        def count(nbytes: int) -> None:
+            nonlocal done
+            done += nbytes
+            progress(done, needs.weights)
+
+        placement = Placement(backend, plan.device_layers, landing_bytes(needs.experts, plan.device_layers))
+        load = Loader(backend, self._file, placement, self._eight_bit_state, count)
+        runners = _runners(backend, *load_networks(load, self._head_file), plan.context)
+        progress(needs.weights, needs.weights)
+        backend.check_replay(lambda: _probe(runners.trunk))
+        return runners
+
+    def _count_needs(self) -> Callable[[int], Needs]:
+        """Checks the file, and returns a function from a context to the memory that it takes."""
+        loaded = DryRun(self._backend)
+        load = Loader(loaded, self._file, Placement(loaded), self._eight_bit_state)
+        networks = load_networks(load, self._head_file)
+        movable = load.placement.layer_bytes if self._backend.discrete else ()
+
+        def needs(context: int) -> Needs:
+            running = DryRun(self._backend)
+            runners, scratch = _runners(running, *networks, context), running.working_bytes
+            for runner in filter(None, runners):
+                runner.new_sequence()
+            caches = running.working_bytes - scratch
+            return Needs(loaded.weight_bytes, caches, loaded.working_bytes + scratch, movable)
+
+        return needs
+
+
+def _runners(backend: Backend, trunk: Network, head: Network | None, context: int) -> Runners:
+    workspace = Workspace(backend)
+    runners = Runners(Runner(workspace, trunk, context), Runner(workspace, head, context) if head else None)
+    for runner in filter(None, runners):
+        if head:
+            runner.expose([runner.last_tap])
+        runner.record_prefill()
+    return runners
+
+
+def _probe(runner: Runner) -> NDArray[np.float32]:
+    sequence = runner.new_sequence(1)
+    return np.concatenate([runner.logits(Span(sequence, [token])) for token in (0, runner.vocabulary - 1)])
+
+
+def _explain(plan: MemoryPlan, wanted_context: int, note: Callable[[str], None]) -> None:
+    if plan.context < wanted_context:
+        note(f"The context is reduced from {wanted_context} to {plan.context} tokens to fit in memory.")
+    if plan.host_experts:
+        layers = f"{plan.expert_layers - plan.device_layers} of {plan.expert_layers} layers"
+        note(
+            f"The experts of {layers} ({format_size(plan.host_experts)}) stay in host memory, which is slow."
+        )

@@ -1,0 +1,153 @@
+"""A pass's inputs: the host writes them into a block of pinned memory, and the plan fetches that first."""
+
+import math
+from collections import abc
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hipfire_cli.backends.abi import DECODE_ROWS, STRUCTS, round_up
+from hipfire_cli.backends.base import Backend
+from hipfire_cli.backends.host import TableReader
+from hipfire_cli.backends.memory import Buffer, Shape
+from hipfire_cli.families.network import Inputs, Network
+from hipfire_cli.ops.attention import Angles
+from hipfire_cli.ops.movement import copy
+from hipfire_cli.ops.plan import SPAN, Plan
+from hipfire_cli.ops.select import MAX_PENALTY_WINDOW
+from hipfire_cli.runtime.sequence import Sequence
+from hipfire_cli.sampling import Penalties
+
+ALIGNMENT = 32
+BYTE, INT, FLOAT = np.dtype(np.uint8), np.dtype(np.int32), np.dtype(np.float32)
+
+Field = tuple[int, Shape, np.dtype[Any]]
+
+
+class Tapped(NamedTuple):
+    """Hidden states on the device. The one for a span's row i is `rows[(first + i) & mask]`."""
+
+    rows: Buffer
+    first: int
+    mask: int
+
+    @property
+    def prefilled(self) -> bool:
+        """They are a prefill's own rows, and not a sequence's ring buffer."""
+        return self.mask == -1
+
+
+class Span(NamedTuple):
+    """One sequence's rows in a pass: `ids` are tried from its position on."""
+
+    sequence: Sequence
+    ids: list[int]
+    penalties: Penalties = Penalties()
+    source: Tapped | None = None  # for a network that reads taps
+
+    @property
+    def history(self) -> list[int]:
+        """The tokens before `ids` that its penalties count."""
+        position = self.sequence.position
+        return self.sequence.tokens[max(position - self.penalties.window, 0) : position]
+
+
+def _lay_out(network: Network, rows: int, prefill: bool) -> tuple[dict[str, Field], int]:
+    """Offsets for a row count, so that a pass copies no more than it uses."""
+    rope, hashes = network.rope, network.ngram_hash
+    arrays: dict[str, tuple[Shape, np.dtype[Any]]] = {
+        "spans": ((1 if prefill else rows,), SPAN),
+        "history": ((0 if prefill else rows * (MAX_PENALTY_WINDOW + 1),), INT),
+        "angles": ((rows, len(rope.look_backs), rope.pairs, 2), FLOAT),
+        "token_rows": ((rows, 1, network.embedding.row_bytes), BYTE),
+        "ngram_rows": ((rows, hashes.heads, hashes.table.row_bytes) if hashes else (0,), BYTE),
+    }
+    fields, offset = {}, 0
+    for name, (shape, dtype) in arrays.items():
+        fields[name] = offset, shape, dtype
+        offset += round_up(math.prod(shape) * dtype.itemsize, ALIGNMENT)
+    return fields, offset
+
+
+class FeedMemory:
+    """Room for the inputs of any pass of one network, on the host and on the device."""
+
+    def __init__(self, backend: Backend, network: Network, chunk_rows: int) -> None:
+        largest = max(_lay_out(network, chunk_rows, True)[1], _lay_out(network, DECODE_ROWS, False)[1])
+        nbytes = largest + ALIGNMENT  # `expand` may read a little too far
+        self.pinned, self.host = backend.allocate_shared((nbytes,), BYTE)
+        self.device = backend.allocate((nbytes,), BYTE)
+
+
+class Feed:
+    """That memory, laid out for one plan."""
+
+    def __init__(self, memory: FeedMemory, network: Network, rows: int, *, prefill: bool) -> None:
+        self._memory, self._network, self._prefill = memory, network, prefill
+        self._fields = fields = _lay_out(network, rows, prefill)[0]
+        self._pinned = {name: memory.pinned.view(*field) for name, field in fields.items()}
+        self._device = {name: memory.device.view(*field) for name, field in fields.items()}
+        self._host: dict[str, NDArray[Any]] = {
+            name: np.ndarray(shape, dtype, memory.host, offset)
+            for name, (offset, shape, dtype) in fields.items()
+        }
+        self._table = memory.host.data[: self._pinned["spans"].nbytes]
+        self._embedding = TableReader(network.embedding, self._pinned["token_rows"])
+        self._ngram_inputs: list[tuple[list[int], list[int]]] = []
+        self.spans = self._device["spans"]
+
+    def record(self, plan: Plan) -> Inputs:
+        """Records the fetch of all but the n-gram rows, which the host reads while the first layer runs."""
+        pinned, device, hashes = self._pinned, self._device, self._network.ngram_hash
+        if self._prefill:
+            for name in "spans", "angles", "token_rows":
+                copy(plan, pinned[name], device[name], by_row=name != "spans")
+        else:
+            copy(plan, self._memory.pinned[: self._fields["ngram_rows"][0]], self._memory.device)
+
+        @cache
+        def fetch_ngram_rows() -> Buffer:
+            assert hashes
+            table = TableReader(hashes.table, pinned["ngram_rows"])
+            plan.meanwhile(
+                lambda: table.read(np.concatenate([hashes.rows(*of) for of in self._ngram_inputs]))
+            )
+            copy(plan, pinned["ngram_rows"], device["ngram_rows"], by_row=True)
+            return device["ngram_rows"]
+
+        angles = Angles(device["angles"], self._network.rope.look_backs)
+        return Inputs(angles, device["token_rows"], device["history"], fetch_ngram_rows)
+
+    def write(self, spans: abc.Sequence[Span], *, penalize: bool) -> None:
+        ids: list[int] = []
+        history: list[int] = []
+        table, hashes, self._ngram_inputs = b"", self._network.ngram_hash, []
+        for span in spans:
+            sequence, rows, position = span.sequence, len(span.ids), span.sequence.position
+            entry = STRUCTS["Span"](
+                state=sequence.state.address, cache=sequence.cache.address, capacity=sequence.cache_positions,
+                rows=rows, first_row=len(ids), position=position, replay=sequence.replay,
+            )  # fmt: skip
+            if sequence.taps:
+                entry.taps = sequence.taps.address
+            if source := span.source:
+                entry.source, entry.source_row, entry.source_mask = source.rows.address, *source[1:]
+            if penalize and (penalties := span.penalties).active:
+                entry.repeat, entry.presence = penalties.repeat, penalties.presence
+                entry.frequency, entry.penalty_window = penalties.frequency, penalties.window
+                entry.history_start = len(history)
+                history += span.history + span.ids
+                entry.history_end = len(history) - rows + 1
+            if hashes:
+                self._ngram_inputs.append(
+                    (sequence.tokens[max(position - hashes.size, 0) : position], span.ids)
+                )
+            self._network.rope.write(position, self._host["angles"][len(ids) : len(ids) + rows])
+            table += bytes(entry) * (1 if self._prefill else rows)
+            ids += span.ids
+        self._table[:] = table
+        if history:
+            self._host["history"][: len(history)] = history
+        self._embedding.read(ids)

@@ -1,0 +1,254 @@
+"""Runs forward passes of one network, over rows of any of its sequences."""
+
+from collections import abc
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hipfire_cli.backends.abi import DECODE_ROWS, TAP_SLOTS
+from hipfire_cli.backends.base import Backend, Program, Step
+from hipfire_cli.backends.memory import Buffer
+from hipfire_cli.families.network import Network
+from hipfire_cli.ops.linear import linear
+from hipfire_cli.ops.movement import tap
+from hipfire_cli.ops.plan import Plan, Workspace
+from hipfire_cli.ops.residual import Residual
+from hipfire_cli.ops.select import MAX_PENALTY_WINDOW
+from hipfire_cli.runtime.feed import Feed, FeedMemory, Span, Tapped
+from hipfire_cli.runtime.sequence import Sequence
+from hipfire_cli.sampling import Candidates, host_candidates
+
+
+class Output(Enum):
+    """How far a pass goes."""
+
+    STATE = auto()  # only the sequences' own memory
+    LOGITS = auto()
+    CANDIDATES = auto()
+    LAST_CANDIDATES = auto()  # of the last row alone, without penalties
+
+
+_WANTED_ROWS = {Output.STATE: None, Output.LAST_CANDIDATES: slice(-1, None)}
+
+
+class RecordedPass(NamedTuple):
+    feed: Feed
+    plan: Plan
+    run: Program
+    logits: Buffer | None
+
+
+class Runner:
+    """A decode pass tries up to DECODE_ROWS rows, each with the bits that it would have alone, and leaves
+    committing them to each sequence. A prefill reads up to `chunk_rows` tokens of one sequence, faster and
+    with other rounding, and commits them. Every pass waits for the device.
+    """
+
+    def __init__(self, workspace: Workspace, network: Network, context: int) -> None:
+        self.backend, self.network, self.context = workspace.backend, network, context
+        self.vocabulary = network.output.outputs
+        self.chunk_rows = self.backend.chunk_rows
+        self.last_tap = len(network.layers)  # the residual after the last layer
+        self.prepass = True  # the device applies the penalties and picks the candidates
+
+        self._workspace, self._longest_chunk = workspace, min(self.chunk_rows, context)
+        self._feed_memory = FeedMemory(self.backend, network, self._longest_chunk)
+        shape = max(self._longest_chunk, DECODE_ROWS), network.streams, network.embedding.width
+        self._residual = self.backend.allocate(shape, np.float32)
+        self._best = _CandidateBuffer(self.backend, min(network.candidates, self.vocabulary))
+        self._decodes: dict[tuple[int, Output], RecordedPass] = {}
+        self._prefills: dict[Output, list[RecordedPass]] = {}
+        self._tapped_chunks: dict[int, Buffer] = {}  # by layer, in the order of each sequence's taps
+        self._latest_prefill: tuple[Sequence, int] | None = None  # and its first position
+
+    def new_sequence(self, capacity: int | None = None) -> Sequence:
+        capacity = min(capacity or self.context, self.context)
+        sequence = Sequence(self.backend, self.network.layout, capacity, reads_taps=self.network.reads_taps)
+        self._provide_taps(sequence)
+        return sequence
+
+    def follower_of(self, leader: Sequence) -> Sequence:
+        """This network's own sequence for a conversation of another network's."""
+        if self not in leader.followers:
+            leader.followers[self] = self.new_sequence(leader.capacity)
+        return leader.followers[self]
+
+    def prefill(self, span: Span) -> None:
+        self._prefill(span, Output.STATE)
+
+    def prefill_logits(self, span: Span) -> NDArray[np.float32]:
+        logits = self._prefill(span, Output.LOGITS).logits
+        assert logits is not None
+        return self.backend.download(logits[: len(span.ids)])
+
+    def store(self, *spans: Span) -> None:
+        """A decode pass with no result."""
+        self._decode(spans, Output.STATE)
+
+    def logits(self, *spans: Span) -> NDArray[np.float32]:
+        """The rows of all spans, in order, without penalties."""
+        logits = self._decode(spans, Output.LOGITS).logits
+        assert logits is not None
+        return self.backend.download(logits)
+
+    def candidates(self, *spans: Span) -> list[abc.Iterable[Candidates]]:
+        """For each span, each row's best logits after penalties. The prepass and the host agree exactly."""
+        found: list[abc.Iterable[Candidates]] = []
+        too_long = any(span.penalties.window > MAX_PENALTY_WINDOW and span.penalties.active for span in spans)
+        if too_long or not self.prepass:
+            logits = self.logits(*spans)
+            for span in spans:
+                found.append(host_candidates(logits[: len(span.ids)], span.ids, span.penalties, span.history))
+                logits = logits[len(span.ids) :]
+        else:
+            rows = self._best.read(self._decode(spans, Output.CANDIDATES).plan.rows)
+            for span in spans:
+                found.append(rows[: len(span.ids)])
+                rows = rows[len(span.ids) :]
+        return found
+
+    def last_candidates(self, span: Span) -> Candidates:
+        self._decode([span], Output.LAST_CANDIDATES)
+        return self._best.read(1)[0]
+
+    def expose(self, layers: abc.Iterable[int]) -> None:
+        """From now on, passes keep the residual that enters each of these layers, for `tapped`."""
+        for layer in layers:
+            if not 0 <= layer <= self.last_tap:
+                raise ValueError(f"taps must be from 0 to {self.last_tap}, not {layer}")
+            if layer not in self._tapped_chunks:
+                own = self._residual if layer == self.last_tap else None  # no later layer overwrites that
+                self._tapped_chunks[layer] = own or self.backend.allocate(self._residual.shape, np.float32)
+                self._decodes, self._prefills, self._latest_prefill = {}, {}, None
+
+    def tapped(self, sequence: Sequence, layer: int, start: int) -> Tapped:
+        """An exposed layer's residual, from position `start` to the sequence's own.
+
+        A sequence keeps its last few. All of a prefill's are there only until this runner's next pass.
+        """
+        owner, first = self._latest_prefill or (None, 0)
+        if owner is sequence and start >= first:
+            return Tapped(self._tapped_chunks[layer], start - first, -1)
+        if start < self._provide_taps(sequence).tapped_from:
+            raise ValueError(f"position {start} is before the first that is tapped, {sequence.tapped_from}")
+        assert sequence.taps
+        slot = list(self._tapped_chunks).index(layer) * TAP_SLOTS
+        return Tapped(sequence.taps[slot : slot + TAP_SLOTS], start, TAP_SLOTS - 1)
+
+    def record_prefill(self) -> None:
+        """Now, so that no request waits for the recording or finds no memory for its scratch."""
+        tokens = self._longest_chunk
+        while tokens:
+            tokens = self._prefill_pass(tokens, Output.STATE).plan.lengths.start - 1
+
+    def warm_up(self, rows: int, output: Output | None = None) -> None:
+        """Runs each pass of up to `rows` rows once, so that none is recorded while it is being timed."""
+        output = output or (Output.CANDIDATES if self.prepass else Output.LOGITS)
+        counts = [
+            count for count in range(1, min(rows, self.context) + 1) if (count, output) not in self._decodes
+        ]
+        if counts:
+            sequence = self.new_sequence(rows)
+            source = self.tapped(sequence, self.last_tap, 0) if self.network.reads_taps else None
+            for count in counts:
+                self._decode([Span(sequence, [0] * count, source=source)], output)
+
+    def steps(self, span: Span, *, prefill: bool) -> abc.Sequence[Step]:
+        """Runs a pass and returns its ops, so that they can be timed. That spoils the sequence's state."""
+        recorded = self._prefill(span, Output.STATE) if prefill else self._decode([span], Output.CANDIDATES)
+        return recorded.plan.steps
+
+    def _decode(self, spans: abc.Sequence[Span], output: Output) -> RecordedPass:
+        key = self._checked_rows(spans, DECODE_ROWS), output
+        if key not in self._decodes:
+            self._decodes[key] = self._record(*key)
+        return self._run(self._decodes[key], spans, penalize=output is Output.CANDIDATES)
+
+    def _prefill(self, span: Span, output: Output) -> RecordedPass:
+        tokens, start = self._checked_rows([span], self.chunk_rows), span.sequence.position
+        if span.sequence.replay:  # only decode replays rows, which keeps their bits however they were grouped
+            self._decode([Span(span.sequence, span.ids[:1])], Output.CANDIDATES)
+        recorded = self._run(self._prefill_pass(tokens, output), [span], penalize=False)
+        self._latest_prefill = span.sequence, start
+        return recorded
+
+    def _prefill_pass(self, tokens: int, output: Output) -> RecordedPass:
+        passes = self._prefills.setdefault(output, [])
+        if not any(tokens in recorded.plan.lengths for recorded in passes):
+            passes.append(self._record(self._longest_chunk, output, tokens))
+        return next(recorded for recorded in passes if tokens in recorded.plan.lengths)
+
+    def _checked_rows(self, spans: abc.Sequence[Span], most: int) -> int:
+        """The kernels trust these bounds."""
+        rows = sum(len(span.ids) for span in spans)
+        if not 1 <= rows <= most or not all(span.ids for span in spans):
+            raise ValueError(f"a pass takes 1 to {most} tokens, and some from each span, not {rows}")
+        if len({span.sequence for span in spans}) < len(spans):
+            raise ValueError("a sequence can have only one span in a pass")
+        for sequence, ids, _, source in spans:
+            if sequence.layout is not self.network.layout or self.network.reads_taps != (source is not None):
+                raise ValueError("this span was made for another network")
+            if (end := sequence.position + len(ids)) > sequence.capacity:
+                raise ValueError(f"{end} tokens do not fit a context of {sequence.capacity}")
+            if min(ids) < 0 or max(ids) >= self.network.embedding.rows:
+                raise ValueError(f"token ids must be from 0 to {self.network.embedding.rows - 1}")
+        return rows
+
+    def _run(self, recorded: RecordedPass, spans: abc.Sequence[Span], *, penalize: bool) -> RecordedPass:
+        self._latest_prefill = None
+        for span in spans:
+            self._provide_taps(span.sequence)
+        recorded.feed.write(spans, penalize=penalize)
+        for span in spans:
+            span.sequence.begin_pass(len(span.ids))
+        recorded.run(sum(len(span.ids) for span in spans))
+        for span in spans:
+            span.sequence.end_pass(span.ids, prefill=recorded.plan.prefill)
+        return recorded
+
+    def _provide_taps(self, sequence: Sequence) -> Sequence:
+        slots = len(self._tapped_chunks) * TAP_SLOTS
+        if len(sequence.taps or ()) != slots:
+            sequence.tapped_from = sequence.position
+            sequence.taps = self.backend.allocate((slots, *self._residual.shape[1:]), np.float32, zeroed=True)
+        return sequence
+
+    def _record(self, rows: int, output: Output, prefill_tokens: int | None = None) -> RecordedPass:
+        network, prefill, logits = self.network, prefill_tokens is not None, None
+        feed = Feed(self._feed_memory, network, rows, prefill=prefill)
+        plan = Plan(
+            self._workspace, rows, feed.spans, context=self.context, prefill=prefill, tokens=prefill_tokens
+        )
+        inputs, residual = feed.record(plan), Residual.over(plan, self._residual[:rows])
+
+        def record_tap(layer: int) -> None:
+            if layer in self._tapped_chunks:
+                chunk = self._tapped_chunks[layer] if prefill and layer != self.last_tap else None
+                tap(plan, residual.values, list(self._tapped_chunks).index(layer), chunk)
+
+        wanted = _WANTED_ROWS.get(output, slice(None))
+        network.record(plan, inputs, residual, record_tap, wanted)
+        if wanted:
+            x = network.record_final(plan, residual[wanted])
+            if output is Output.LOGITS:
+                logits = linear(plan, [network.output], x)
+            else:
+                network.record_candidates(plan, inputs, x, self._best.ids, self._best.logits)
+        record_tap(self.last_tap)
+        return RecordedPass(feed, plan, plan.compile(), logits)
+
+
+class _CandidateBuffer:
+    """Each row's best ids and logits, which the device writes straight into host memory."""
+
+    def __init__(self, backend: Backend, count: int) -> None:
+        self.ids, self._ids = backend.allocate_shared((DECODE_ROWS, count), np.int32)
+        self.logits, self._logits = backend.allocate_shared((DECODE_ROWS, count), np.float32)
+        self._row_starts = np.arange(0, DECODE_ROWS * count, count)[:, None]
+
+    def read(self, rows: int) -> list[Candidates]:
+        # They arrive in id order, so a stable sort gives ties to the lower id. fmax puts a NaN first.
+        order = np.fmax(-self._logits[:rows], -np.inf).argsort(kind="stable") + self._row_starts[:rows]
+        return list(map(Candidates, self._ids.take(order), self._logits.take(order)))

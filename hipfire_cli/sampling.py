@@ -1,0 +1,144 @@
+"""From a row of logits to a token: penalties, the best candidates, and the distribution to draw from."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hipfire_cli.errors import ModelError
+
+POOL = 64  # candidates of a row: all that the sampler ever looks at
+
+
+class NotANumberError(ModelError):
+    def __init__(self) -> None:
+        super().__init__("The model produced a NaN or infinite logit. Its weights may be damaged.")
+
+
+@dataclass(frozen=True, slots=True)
+class Candidates:
+    """The best few tokens of a row, best first. Ties go to the lower id, and a device ranks a NaN first."""
+
+    ids: NDArray[np.int32]
+    logits: NDArray[np.float32]
+
+
+def top_candidates(logits_row: NDArray[np.float32], count: int = POOL) -> Candidates:
+    # Partitioning puts NaNs last, so any NaN is among these.
+    first = max(len(logits_row) - count, 0)
+    cutoff = np.partition(logits_row, first)[first:].min()
+    if np.isnan(cutoff):
+        raise NotANumberError
+    ids = np.flatnonzero(logits_row >= cutoff)
+    best = ids[np.argsort(-logits_row[ids], kind="stable")[:count]]
+    return Candidates(best.astype(np.int32), logits_row[best])
+
+
+@dataclass(frozen=True)
+class Penalties:
+    """What a token pays for having appeared among the last `window` tokens."""
+
+    repeat: float = 1.0
+    presence: float = 0.0
+    frequency: float = 0.0
+    window: int = 128
+
+    @property
+    def active(self) -> bool:
+        return self.window > 0 and (self.repeat != 1.0 or self.presence != 0.0 or self.frequency != 0.0)
+
+
+def penalize(
+    logits_row: NDArray[np.float32], history: Sequence[int], penalties: Penalties
+) -> NDArray[np.float32]:
+    """A whole row after penalties, in the float32 steps that the device repeats. It is a copy."""
+    if not penalties.active or not len(history):
+        return logits_row
+    counts = Counter(history[-penalties.window :])
+    seen, times = list(counts), np.array(list(counts.values()), np.float32)
+    logits, repeat = logits_row[seen], np.float32(penalties.repeat)
+    fees = times * np.float32(penalties.frequency) + np.float32(penalties.presence)
+    penalized = logits_row.copy()
+    penalized[seen] = np.where(logits > 0, logits / repeat, logits * repeat) - fees
+    return penalized
+
+
+def host_candidates(
+    logits: NDArray[np.float32], ids: Sequence[int], penalties: Penalties, history: Sequence[int]
+) -> Iterator[Candidates]:
+    """What the device's prepass gives for a pass over `ids`. Each row is worked out only when it is read."""
+    for seen, row in enumerate(logits, 1):
+        yield top_candidates(penalize(row, [*history, *ids[:seen]], penalties))
+
+
+def penalize_candidates(candidates: Candidates, history: Sequence[int], penalties: Penalties) -> Candidates:
+    """The same penalties on a draft head's few candidates, which are then ranked again.
+
+    This runs between draft steps, where NumPy's calls would cost more than the arithmetic. Its last bit
+    may differ from a row's, which is harmless: verification is exact for any q.
+    """
+    if not penalties.active or math.isnan(candidates.logits.item(0)):
+        return candidates
+    counts, repeat = Counter(history[-penalties.window :]), penalties.repeat
+    ranked = []
+    for token, logit in zip(candidates.ids.tolist(), candidates.logits.tolist(), strict=True):
+        if token in counts:
+            logit = logit / repeat if logit > 0 else logit * repeat
+            logit -= counts[token] * penalties.frequency + penalties.presence
+        ranked.append((-logit, token))
+    negated, ids = zip(*sorted(ranked), strict=True)
+    return Candidates(np.array(ids, np.int32), -np.array(negated, np.float32))
+
+
+Distribution = dict[int, float]
+"""The probability of each token that can be drawn, likeliest first."""
+
+Random = Callable[[], float]
+"""A stream of uniform draws from [0, 1)."""
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Temperature 0 is greedy: all the mass on the best candidate. `top_k` 0 means every candidate."""
+
+    temperature: float = 0.0
+    top_k: int = 20
+    top_p: float = 1.0
+    min_p: float = 0.0
+    penalties: Penalties = field(default_factory=Penalties)
+
+    def distribution(self, candidates: Candidates) -> Distribution:
+        """Gives p for the model's rows and q for a drafter's. `candidates` have had their penalties.
+
+        For so few numbers, plain Python is quicker than NumPy's calls.
+        """
+        best = candidates.logits.item(0)
+        if not math.isfinite(best):
+            raise NotANumberError
+        if self.temperature == 0:
+            return {candidates.ids.item(0): 1.0}
+
+        logits = candidates.logits[: self.top_k or None].tolist()
+        weights = [math.exp((logit - best) / self.temperature) for logit in logits]
+        weights = [weight for weight in weights if weight >= self.min_p and weight > 0]
+        wanted = self.top_p * math.fsum(weights)
+        mass, kept = 0.0, []
+        for weight in weights:
+            kept.append(weight)
+            mass += weight
+            if mass >= wanted:
+                break
+        return {token: weight / mass for token, weight in zip(candidates.ids.tolist(), kept, strict=False)}
+
+
+def draw(weights: Distribution, random: Random) -> int:
+    """A token in proportion to its weight. The weights need not sum to 1."""
+    remaining = random() * math.fsum(weights.values())
+    for token, weight in weights.items():
+        remaining -= weight
+        if remaining < 0:
+            return token
+    return next(iter(weights))  # Rounding left a sliver.

@@ -1,1 +1,0 @@
-"""Penalties and the candidate distribution."""

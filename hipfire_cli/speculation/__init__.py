@@ -1,1 +1,0 @@
-"""The generation loop and the policy that steers it."""

@@ -1,0 +1,61 @@
+"""Random models of other sizes, types and layouts against the NumPy forward pass."""
+
+import numpy as np
+import pytest
+
+from hipfire_cli.weights.tensor import BF16, F16, F32
+from tests.support import reference
+from tests.support.accuracy import LIMITS, logit_errors
+from tests.support.passes import load, score
+from tests.support.random_models import sidecar_path, write_flash_next, write_llama
+
+FLASH_NEXTS = {
+    "wider": {
+        "hidden": 352, "layers": 5, "attention_interval": 2, "heads": 9, "kv_heads": 3, "head_size": 128,
+        "delta_key_heads": 3, "delta_value_heads": 9, "experts": 37, "experts_used": 7, "rank": 96,
+        "indexer_heads": 3, "ple_layers": (0, 3), "vocabulary": 3001,
+    },
+    "odd widths": {"rank": 24, "expert_width": 40, "shared_width": 72, "ple_row_width": 20, "streams": 3},
+    "small heads": {
+        "delta_head_size": 64, "indexer_head_size": 64, "compress_ratio": 2, "conv_kernel": 3, "ple_ngram": 4,
+        "streams": 2, "tied": True, "head": "inside",
+    },
+    "separate tensors": {"merged": False, "head": "shared", "head_size": 256},
+    "merged experts": {"merged_experts": True, "weight_type": BF16},
+    "no n-grams": {"ple_layers": (), "weight_type": F32},
+}  # fmt: skip
+LLAMAS = {
+    "grouped": {"heads": 6, "kv_heads": 2, "hidden": 192, "tied": True},
+    "wide heads": {"head_size": 128, "rope_dimensions": 64, "feed_forward": 200, "weight_type": F16},
+}
+IDS = np.random.default_rng(3).integers(0, 512, 61)
+
+
+def assert_agrees(logits, expected):
+    # Random weights leave many near-ties between experts and blocks, and a flipped one moves a single row.
+    assert np.median(logit_errors(logits, expected)) <= LIMITS["trunk"][1]
+
+
+@pytest.mark.parametrize("name", FLASH_NEXTS)
+def test_flash_next(backend, tmp_path, name):
+    path = write_flash_next(tmp_path / "model.gguf", **FLASH_NEXTS[name])
+    sidecar = sidecar_path(path) if sidecar_path(path).exists() else None
+    expected = reference.trunk_logits(path, IDS), reference.head_logits(path, sidecar, IDS)
+    model = load(backend, path, sidecar)
+    prefill, one, many = (score(model, IDS, rows) for rows in (None, 1, 13))
+    for part in range(2):
+        assert_agrees(prefill[part], expected[part])
+        assert_agrees(one[part], expected[part])
+        assert many[part].tobytes() == one[part].tobytes()
+
+
+@pytest.mark.parametrize("name", LLAMAS)
+def test_llama(backend, tmp_path, name):
+    path = write_llama(tmp_path / "model.gguf", **LLAMAS[name])
+    model = load(backend, path)
+    prefill, one, many = (score(model, IDS, rows)[0] for rows in (None, 1, 13))
+    assert_agrees(prefill, reference.trunk_logits(path, IDS))
+    assert_agrees(one, reference.trunk_logits(path, IDS))
+    assert many.tobytes() == one.tobytes()
+    assert model.sequence.rewind(20) == 20
+    assert model.logits(IDS[20:23].tolist()).tobytes() == one[20:23].tobytes()

@@ -1,0 +1,81 @@
+"""The choice of context and expert placement, on a made-up model of Flash-Next's proportions."""
+
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hipfire_cli.runtime.memory_plan import USEFUL_CONTEXT, Needs, Planner
+
+GB = 10**9
+LAYER, LAYERS, DENSE, SCRATCH, PER_TOKEN, TRAINED = 1_500_000_000, 48, 6 * GB, GB, 30_000, 262144
+WHOLE = DENSE + LAYERS * LAYER + SCRATCH
+
+
+def plan(available, host=100 * GB, context=None, layers=None):
+    def needs(context):
+        return Needs(DENSE + LAYERS * LAYER, context * PER_TOKEN, SCRATCH, (LAYER,) * LAYERS)
+
+    planner = Planner(needs, "the card", available, host)
+    return planner.plan(context or TRAINED, reducible=context is None, device_layers=layers)
+
+
+def test_a_model_that_fits_stays_whole():
+    whole = plan(100 * GB)
+    assert (whole.context, whole.host_experts, whole.placement) == (TRAINED, 0, "device")
+
+
+def test_the_context_shrinks_before_experts_leave():
+    shorter = plan(WHOLE + 40_000 * PER_TOKEN)
+    assert (shorter.context, shorter.device_layers) == (39936, LAYERS)
+
+
+def test_a_small_card_keeps_a_useful_context_and_as_many_layers_as_fit():
+    split = plan(31 * GB)
+    assert (split.device_layers, split.host_experts, split.placement) == (14, 34 * LAYER, "device-14-layers")
+    assert split.scratch == SCRATCH + LAYER and split.context == 49920
+
+
+def test_a_given_context_or_layer_count_is_obeyed():
+    assert plan(31 * GB, context=TRAINED).device_layers == 9
+    assert plan(100 * GB, layers=3).device_layers == 3
+    assert plan(100 * GB, layers=1000).placement == "device"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"available": 31 * GB, "layers": 20}, "7.5 GB too much: the card has 31.0 GB.*LAYERS=14 would fit"),
+        ({"available": 12 * GB, "context": TRAINED}, r"4.4 GB too much.*-c \d+ would fit"),
+        (
+            {"available": 31 * GB, "host": 40 * GB},
+            "need 51.0 GB, 11.0 GB too much: the host has 40.0 GB.*smaller",
+        ),
+        ({"available": 8 * GB}, "needs 8.5 GB .6.0 GB of weights., 508 MB too much.*smaller"),
+    ],
+)
+def test_a_refusal_says_by_how_much_and_what_would_fit(arguments, message):
+    assert re.search(message, plan(**arguments).refusal)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(
+    st.integers(0, 100 * GB),
+    st.integers(0, 100 * GB),
+    st.none() | st.integers(1, 2 * TRAINED),
+    st.none() | st.integers(0, LAYERS),
+)
+def test_a_plan_fits_or_is_refused_with_a_remedy_that_does(available, host, context, layers):
+    made = plan(available, host, context, layers)
+    assert made.fits == (made.refusal is None)
+    if made.fits:
+        assert made.context == (context or made.context) and layers in (None, made.device_layers)
+        assert made.weights + made.host_experts == DENSE + LAYERS * LAYER
+        if layers is None and made.host_experts:
+            more = plan(available, host, context or min(made.context, USEFUL_CONTEXT), made.device_layers + 1)
+            assert more.refusal
+    elif "LAYERS=" in made.refusal:
+        assert plan(available, host, context, int(made.refusal.split("=")[1].split()[0])).fits
+    elif " -c " in made.refusal:
+        assert plan(available, host, int(made.refusal.split(" -c ")[1].split()[0]), layers).fits

@@ -1,0 +1,123 @@
+"""A toy language model with a runner's interface, a simulated clock, and strict checks on its use.
+
+Its sequences are the real ones, with no memory behind them.
+"""
+
+from functools import lru_cache
+from types import SimpleNamespace
+
+import numpy as np
+
+from hipfire_cli.backends.abi import DECODE_ROWS
+from hipfire_cli.drafters.mtp import MtpDrafter
+from hipfire_cli.ops.state import StateLayout
+from hipfire_cli.runtime.feed import Tapped
+from hipfire_cli.runtime.runner import Runner
+from hipfire_cli.runtime.sequence import Sequence
+from hipfire_cli.sampling import host_candidates, top_candidates
+
+NO_MEMORY = SimpleNamespace(allocate=lambda *_: None)
+
+
+@lru_cache(maxsize=100_000)
+def _noise(*key):
+    return np.random.default_rng(key).normal(size=64).astype(np.float32)
+
+
+class FakeClock:
+    def __init__(self):
+        self.seconds = 0.0
+
+    def __call__(self):
+        return self.seconds
+
+
+class FakeRunner:
+    """Its logits follow from the last `memory` tokens; `noise` makes it an imperfect copy of the others."""
+
+    chunk_rows = 16
+    last_tap = 1
+    follower_of = Runner.follower_of
+
+    def __init__(
+        self,
+        *,
+        vocabulary=24,
+        context=2048,
+        memory=3,
+        noise=0.0,
+        can_rewind=False,
+        clock=None,
+        ms=(10.0, 2.0),
+    ):
+        self.vocabulary, self.context = vocabulary, context
+        self.layout = StateLayout() if can_rewind else StateLayout(state_bytes=1, recurrent=True)
+        self.clock = clock or FakeClock()
+        self.base_ms, self.row_ms = ms
+        self.network = SimpleNamespace(token_bytes=int(1000 * self.base_ms))
+        self.calls = []
+        self._memory, self._noise = memory, noise
+
+    def row(self, tokens, noise=None):
+        key = tuple(tokens[-self._memory :])
+        noise = self._noise if noise is None else noise
+        return (3 * _noise(0, *key) + np.float32(noise) * _noise(1, *key))[: self.vocabulary]
+
+    def new_sequence(self, capacity=None):
+        return Sequence(NO_MEMORY, self.layout, min(capacity or self.context, self.context))
+
+    def expose(self, layers): ...
+
+    def warm_up(self, rows, output=None): ...
+
+    def tapped(self, sequence, layer, start):
+        """In place of hidden states, the tokens that they stand for."""
+        assert start >= sequence.tapped_from, "those taps are gone"
+        return Tapped(sequence.tokens[: sequence.position], start, 0)
+
+    def _run(self, kind, span):
+        sequence, ids, prefill = span.sequence, span.ids, kind == "prefill"
+        assert 1 <= len(ids) <= (self.chunk_rows if prefill else DECODE_ROWS)
+        assert sequence.position + len(ids) <= sequence.capacity
+        assert all(0 <= token < self.vocabulary for token in ids)
+        self.calls.append(kind)
+        self.clock.seconds += (self.base_ms + self.row_ms * (len(ids) - 1)) / 1000
+        sequence.begin_pass(len(ids))
+        sequence.end_pass(ids, prefill=prefill)
+
+    def prefill(self, span):
+        self._run("prefill", span)
+
+    def candidates(self, span):
+        self._run("candidates", span)
+        read = span.sequence.tokens[: span.sequence.position][-self._memory :]
+        logits = np.array([self.row(read + span.ids[: row + 1]) for row in range(len(span.ids))])
+        return [host_candidates(logits, span.ids, span.penalties, span.history)]
+
+
+class FakeHead(FakeRunner):
+    """Predicts as its trunk would, through `noise`; with `useless`, it predicts the least likely tokens."""
+
+    def __init__(self, trunk, *, noise=1.0, useless=False, step_ms=0.5):
+        super().__init__(context=trunk.context, ms=(0, 0))
+        self.layout, self.calls = StateLayout(state_bytes=1), trunk.calls
+        self._trunk, self._noise, self._sign, self._step_ms = trunk, noise, -1 if useless else 1, step_ms
+
+    def store(self, span, kind="absorb"):
+        own, source = span.sequence, span.source
+        if source.first == own.position:  # the trunk's hidden states, and not the head's own
+            assert (own.tokens[: own.position] + span.ids)[:-1] == source.rows[1:], (
+                "a gap in the head's cache"
+            )
+            self._first_token = source.rows[0]
+        self._run(kind, span)
+
+    def last_candidates(self, span):
+        self.store(span, "draft")
+        self._trunk.clock.seconds += self._step_ms / 1000
+        tokens = [self._first_token, *span.sequence.tokens[: span.sequence.position], *span.ids]
+        return top_candidates(self._sign * self._trunk.row(tokens, self._noise), 8)
+
+
+def fake_mtp(trunk, **head):
+    return MtpDrafter(FakeHead(trunk, **head), trunk)

@@ -28,10 +28,11 @@ class MtpDrafter(Drafter):
         return Span(own, ids, source=self._trunk.tapped(sequence, self._trunk.last_tap, own.position))
 
     def observe(self, sequence: Sequence) -> None:
+        reopened = self._reopen_last_row(sequence)
         span = self.backlog(sequence)
         if not span.ids:
             return
-        if len(span.ids) > DECODE_ROWS or (span.source and span.source.prefilled):
+        if not reopened and (len(span.ids) > DECODE_ROWS or (span.source and span.source.prefilled)):
             self.head.prefill(span)
         else:
             self.head.store(span)
@@ -41,8 +42,7 @@ class MtpDrafter(Drafter):
         head, own, position = self.head, self.head.follower_of(sequence), sequence.position
         if not position:  # after a one-token prompt there is no hidden state to draft from
             return []
-        if own.position == position:  # `observe` stops short of a prediction, so the last row runs again
-            own.rewind(position - 1)
+        self._reopen_last_row(sequence)
         span, penalties = self.backlog(sequence), sampler.penalties
         history = sequence.tokens[-penalties.window :] if penalties.active else []
         drafts: list[Draft] = []
@@ -59,3 +59,12 @@ class MtpDrafter(Drafter):
     def warm_up(self, rows: int) -> None:
         self.head.warm_up(rows, Output.STATE)
         self.head.warm_up(rows, Output.LAST_CANDIDATES)
+
+    def _reopen_last_row(self, sequence: Sequence) -> bool:
+        """A prompt's last row runs again to predict the first draft. A decode pass rounds it differently, so
+        it also does if there is no draft, and the cache is the same either way.
+        """
+        own = self.head.follower_of(sequence)
+        if again := 0 < own.position == sequence.position == len(sequence.tokens) - 1:
+            own.rewind(own.position - 1)
+        return again

@@ -26,6 +26,14 @@ class Candidates:
     logits: NDArray[np.float32]
 
 
+def best_first(ids: NDArray[np.int32], logits: NDArray[np.float32]) -> list[Candidates]:
+    """Copies of a device's candidates for some rows. Ties keep their order, and fmax puts a NaN first."""
+    order = np.fmax(-logits, -np.inf).argsort(kind="stable")
+    if len(order) > 1:
+        order += np.arange(0, ids.size, ids.shape[1])[:, None]
+    return list(map(Candidates, ids.take(order), logits.take(order)))
+
+
 def top_candidates(logits_row: NDArray[np.float32], count: int = POOL) -> Candidates:
     # Partitioning puts NaNs last, so any NaN is among these.
     first = max(len(logits_row) - count, 0)

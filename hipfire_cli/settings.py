@@ -16,6 +16,7 @@ MAX_DEPTH = CONSTANTS["DECODE_ROWS"] - 1  # a pass also has the row of the last 
 DEFAULT_DEPTH = 3
 _LONGEST_MATCH = 64
 _MOST_LAYERS = 1024
+MOST_CACHE_MIB = 1 << 24
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +34,10 @@ class Settings:
     ngram_match: int = 5
     ngram_min: int = 3
     ngram_max: int = 3
+    draft_vocabulary: int = 65536
     state_quant: Literal["f32", "q8"] = "f32"
     expert_vram_layers: int | None = None
+    expert_cache_mib: int | None = None
     graphs: bool = True
     api_key: str | None = field(default=None, repr=False)
     home: Path | None = None
@@ -133,8 +136,10 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "HIPFIRE_NGRAM_MOD_N_MATCH": ("ngram_match", _integer(1, _LONGEST_MATCH)),
     "HIPFIRE_NGRAM_MOD_N_MIN": ("ngram_min", _integer(1, MAX_DEPTH)),
     "HIPFIRE_NGRAM_MOD_N_MAX": ("ngram_max", _integer(1, MAX_DEPTH)),
+    "HIPFIRE_MTP_VOCABULARY": ("draft_vocabulary", _integer(0, 1 << 21)),
     "HIPFIRE_STATE_QUANT": ("state_quant", _choice("f32", "q8")),
     "HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS": ("expert_vram_layers", _layer_count),
+    "HIPFIRE_EXPERT_CACHE": ("expert_cache_mib", _integer(0, MOST_CACHE_MIB)),
     "HIPFIRE_API_KEY": ("api_key", str),
     "HIPFIRE_GRAPHS": ("graphs", _boolean),
     "HIPFIRE_HOME": ("home", lambda text: Path(text).expanduser()),

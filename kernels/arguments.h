@@ -42,6 +42,8 @@ constexpr int MAX_EXPERTS = 1024;
 constexpr int MAX_SLOTS = 32;  // experts per row, the shared one included
 constexpr int MAX_HEAD_SIZE = 256;
 constexpr int MAX_PENALTY_WINDOW = 1024;
+constexpr int DRAFT_CANDIDATES = 8;
+constexpr int CHAIN_CANDIDATES = 128;  // DRAFT_CANDIDATES for each of DECODE_ROWS
 
 // GPU launch shapes.
 constexpr int PLAIN_THREADS = 256;
@@ -65,6 +67,7 @@ constexpr int CHAIN_COLUMNS = 32;
 constexpr int SCAN_THREADS = 128;
 constexpr int SCAN_ROWS = 8;
 constexpr int DELTANET_SEQUENCES = 2;  // that run side by side in decode; more would not fit a GPU at once
+constexpr int FETCH_CELLS = 4;         // that a thread has on their way over the bus
 constexpr int SELECT_THREADS = 512;
 constexpr int INDEX_BLOCKS = 256;  // that share the scoring of a row
 
@@ -177,9 +180,13 @@ struct Repack {
   int row_bytes;
 };
 
+// Makes rows of `source` the entries of a list: rows of a Q4_0 matrix, and their numbers in `tokens`.
 struct Requantize {
   Matrix source;
-  u8* target;  // Q4_0
+  u8* target;
+  int* tokens;
+  const int* changes;  // [count, 2]: an entry, and its row of `source`
+  const int* count;
 };
 
 struct Expand {
@@ -217,9 +224,19 @@ struct HeadInput {
   float eps;
 };
 
+// In GPU decode, a norm that no launch has applied: the op before has written Residual's `weighted` and
+// `squares`.
+struct FoldedNorm {
+  const half* weighted;  // null if there is none
+  const float* squares;
+  int width;
+  float eps;
+};
+
 struct Linear {
   Segments weights;
   const half* x;
+  FoldedNorm norm;
   float* y;  // only scratch if there is a residual to add into
   Residual into;
   RowCount rows;
@@ -228,7 +245,9 @@ struct Linear {
 struct Rescore {
   Matrix weights;
   const half* x;
-  const int* ids;  // [rows, count]
+  const int* entries;  // [rows, count]
+  const int* tokens;   // each entry's row of `weights`
+  int* ids;            // those rows
   float* logits;
   int count;
   int rows;
@@ -238,6 +257,7 @@ struct Swiglu {
   Matrix gate;
   Matrix up;
   const half* x;
+  FoldedNorm norm;
   half* y;
   int stride;  // of y
   RowCount rows;
@@ -256,12 +276,36 @@ struct Mixer {
   float eps;
 };
 
+// One matrix of a layer's experts, in host memory and in its places on the card.
+struct ExpertPart {
+  const u8* host;
+  u8* slots;
+  u8* landing;  // room for every expert, which the layers share
+  i64 expert_bytes;
+  int cells;  // of 16 bytes, to copy for an expert
+};
+
+struct ExpertCache {
+  ExpertPart part[3];  // gate, up, down
+  int* table;
+  i64* tally;  // of decode: experts chosen, and misses
+  const int* choices;
+  const int* counts;  // null in decode
+  i64* shifts;        // as in Experts
+  int* moves;         // scratch: a count, then an expert and its slot for each
+  int experts;
+  int slots;
+  int pairs;
+  int rows_in_place;  // the most for which an expert with no slot is read in host memory
+};
+
 struct Experts {
   Segments router;  // a logit per expert, then the shared expert's gate
   Matrix gate[2];   // routed, shared
   Matrix up[2];
   Matrix down[2];
   const half* x;
+  const i64* shifts;  // [experts, 3], or null: from an expert's gate, up and down to a nearer copy of each
   Residual into;
   float* logits;  // scratch [rows, ROUTER_PARTS, experts + 1], to be summed
   u8* slot_maps;  // decode scratch [rows, used + 1, DECODE_ROWS]
@@ -347,6 +391,34 @@ struct Ple {
   int taps;
   int dilation;
   float eps;
+};
+
+// What the host and a chain of draft steps tell each other, in host memory.
+struct Chain {
+  float inverse_temperature;
+  float top_p;
+  float min_p;
+  int top_k;
+  float repeat;
+  float presence;
+  float frequency;
+  int window;  // of the penalties; 0 is off
+  int known;   // tokens of `history` before the drafts
+  float randoms[DECODE_ROWS];
+  int history[MAX_PENALTY_WINDOW + DECODE_ROWS];
+  int ids[CHAIN_CANDIDATES];  // of each step in turn
+  float logits[CHAIN_CANDIDATES];
+};
+
+struct ChainStep {
+  Chain* chain;
+  const int* entries;  // the candidates, as in Rescore
+  const int* tokens;
+  const float* logits;
+  const u8* embeddings;  // a row for each entry
+  u8* next_row;          // null in the last step
+  int row_bytes;
+  int step;
 };
 
 struct Select {

@@ -122,9 +122,9 @@ struct PenaltyWindow {
 };
 
 // The same roundings as sampling.py.
-INLINE float penalized(const Span& span, float logit, int count) {
-  logit = logit > 0 ? logit / span.repeat : logit * span.repeat;
-  return logit - (count * span.frequency + span.presence);
+INLINE float penalized(const auto& penalties, float logit, int count) {
+  logit = logit > 0 ? logit / penalties.repeat : logit * penalties.repeat;
+  return logit - (count * penalties.frequency + penalties.presence);
 }
 
 // How often tokens[at] occurs in [begin, end), or 0 if `at` is not its first place.

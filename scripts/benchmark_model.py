@@ -1,18 +1,20 @@
-"""Write a GGUF with Flash-Next's real dimensions and random weights. It is good for timing only.
+"""Write a GGUF with the real dimensions of Flash-Next or of a dense Qwen3, and random weights, for timing.
 
-A token reads as many bytes, in as many launches, as on the released model. Only the number of experts and
-the n-gram table are smaller, so that the file fits a benchmark machine.
+A token reads as many bytes, in as many launches, as on the released model. Only Flash-Next's number of
+experts and its n-gram table are smaller, so that the file fits a benchmark machine.
 """
 
 import argparse
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -32,6 +34,9 @@ PLE_HEAD_ROWS = [n for n in range(100_000, 100_300) if all(n % d for d in range(
 
 # The types of the experts' gate and up, and of their down, whose rows are too short for a K-quant.
 MIXES = {"q8": (Type.Q8_0, Type.Q8_0), "q4": (Type.Q4_K, Type.Q5_1)}
+# Layers, width, feed-forward width and query heads.
+DENSE_SIZES = {"8b": (36, 4096, 12288, 32), "32b": (64, 5120, 25600, 64)}
+DENSE_VOCABULARY, DENSE_KV_HEADS, DENSE_HEAD_SIZE = 151936, 8, 128
 PATTERN_BLOCKS = 65537  # a prime, so that no two nearby rows are alike
 
 
@@ -135,8 +140,38 @@ def tensor_specs(layers: int, expert_count: int, mix: str) -> Iterator[Spec]:
     yield from mixer(f"blk.{layers}.nextn.hc_head", inject=False)
 
 
+def dense_specs(layers: int, width: int, inner: int, heads: int) -> Iterator[Spec]:
+    """In the main types of Q4_K_M."""
+    queries, keys = heads * DENSE_HEAD_SIZE, DENSE_KV_HEADS * DENSE_HEAD_SIZE
+    yield matrix("token_embd", DENSE_VOCABULARY, width, type_=Type.Q4_K)
+    yield matrix("output", DENSE_VOCABULARY, width, type_=Type.Q6_K)
+    yield floats("output_norm", width)
+    norms = {"attn": width, "ffn": width, "attn_q": DENSE_HEAD_SIZE, "attn_k": DENSE_HEAD_SIZE}
+    shapes = {"attn_q": (queries, width), "attn_k": (keys, width), "attn_v": (keys, width)}
+    shapes |= {"attn_output": (width, queries), "ffn_gate": (inner, width), "ffn_up": (inner, width)}
+    for layer in range(layers):
+        yield from (floats(f"blk.{layer}.{name}_norm", size) for name, size in norms.items())
+        for name, shape in (shapes | {"ffn_down": (width, inner)}).items():
+            finer = layer % 2 and name in ("attn_v", "ffn_down")
+            yield matrix(f"blk.{layer}.{name}", *shape, type_=Type.Q6_K if finer else Type.Q4_K)
+
+
+def add_dense_metadata(writer: gguf.GGUFWriter, layers: int, width: int, inner: int, heads: int) -> None:
+    writer.add_block_count(layers)
+    writer.add_context_length(40960)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(inner)
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(DENSE_KV_HEADS)
+    writer.add_key_length(DENSE_HEAD_SIZE)
+    writer.add_value_length(DENSE_HEAD_SIZE)
+    writer.add_rope_freq_base(1e6)
+    writer.add_layer_norm_rms_eps(1e-6)
+    add_tiny_keys(writer, ("tokenizer.",), DENSE_VOCABULARY, {})
+
+
 def add_metadata(writer: gguf.GGUFWriter, layers: int, expert_count: int) -> None:
-    """Start from the tiny model, whose head sizes are the real ones, and pad its vocabulary."""
+    """The tiny model's head sizes are the real ones."""
     sizes = {
         "block_count": layers + 1,
         "embedding_length": HIDDEN,
@@ -158,17 +193,25 @@ def add_metadata(writer: gguf.GGUFWriter, layers: int, expert_count: int) -> Non
         "ple.head_vocab_sizes": PLE_HEAD_ROWS,
         "ple.head_offsets": [0, *accumulate(PLE_HEAD_ROWS[:-1])],
     }
+    changes = {f"qwen4exp.{key}": size for key, size in sizes.items()}
+    add_tiny_keys(writer, ("tokenizer.", "qwen4exp.", "general.sampling."), VOCABULARY, changes)
+    writer.add_uint32("qwen4exp.nextn_predict_layers", 1)
+
+
+def add_tiny_keys(
+    writer: gguf.GGUFWriter, prefixes: tuple[str, ...], vocabulary: int, changes: Mapping[str, Any]
+) -> None:
+    """Copies keys of the tiny model, with its vocabulary padded."""
     fields = gguf.GGUFReader(TINY_MODEL).fields
-    values = {key: field.contents() for key, field in fields.items()}
-    values |= {f"qwen4exp.{key}": size for key, size in sizes.items()}
-    values["general.name"] = "Flash-Next benchmark model, random weights"
-    padding = range(len(values["tokenizer.ggml.tokens"]), VOCABULARY)
+    values = {key: field.contents() for key, field in fields.items() if key.startswith(prefixes)} | dict(
+        changes
+    )
+    padding = range(len(values["tokenizer.ggml.tokens"]), vocabulary)
     values["tokenizer.ggml.tokens"] += [f"Ġw{token}" for token in padding]
     values["tokenizer.ggml.token_type"] += [int(gguf.TokenType.NORMAL)] * len(padding)
+    writer.add_name("Benchmark model, random weights")
     for key, value in values.items():
-        if not key.startswith(("GGUF.", "general.architecture", "general.size_label")):
-            writer.add_key_value(key, value, *fields[key].types)
-    writer.add_uint32("qwen4exp.nextn_predict_layers", 1)
+        writer.add_key_value(key, value, *fields[key].types)
 
 
 def random_pattern(spec: Spec) -> np.ndarray:
@@ -186,24 +229,38 @@ def random_pattern(spec: Spec) -> np.ndarray:
         factors = [deviation / 73]
     elif spec.type == Type.Q5_1:
         factors = [deviation / 9.2, -15.5 * deviation / 9.2]
+    elif spec.type == Type.Q6_K:
+        blocks[:, 192:208] = 16
+        factors = [deviation / 18.5 / 16]
     else:
         blocks[:, 4:12], blocks[:, 12:16] = 0x51, 0x11  # Q4_K's packing of sixteen 6-bit values of 17
         factors = [deviation / 4.6 / 17, 7.5 * deviation / 4.6 / 17]
-    blocks[:, : 2 * len(factors)] = np.array(factors, np.float16).view(np.uint8)
+    at = 208 if spec.type == Type.Q6_K else 0
+    blocks[:, at : at + 2 * len(factors)] = np.array(factors, np.float16).view(np.uint8)
     return blocks.reshape(-1)
 
 
-def fill(path: Path, start: int, spec: Spec) -> None:
+def fill(path: Path, start: int, spec: Spec, skew: float) -> None:
     pattern = random_pattern(spec)
+    if skew and spec.name.endswith("ffn_gate_inp.weight"):  # a longer row of the router wins more often
+        lengths = np.random.default_rng(zlib.crc32(spec.name.encode())).lognormal(0, skew, (spec.shape[0], 1))
+        pattern = (
+            (np.resize(pattern.view(np.float32), spec.shape) * lengths)
+            .astype(np.float32)
+            .view(np.uint8)
+            .ravel()
+        )
     with path.open("r+b") as file:
         file.seek(start)
         for written in range(0, spec.nbytes, len(pattern)):
             file.write(pattern[: spec.nbytes - written].data)
 
 
-def write_model(path: Path, specs: list[Spec], layers: int, expert_count: int) -> None:
-    with closing(gguf.GGUFWriter(path, "qwen4exp")) as writer:
-        add_metadata(writer, layers, expert_count)
+def write_model(
+    path: Path, architecture: str, describe: Callable[[gguf.GGUFWriter], None], specs: list[Spec], skew: float
+) -> None:
+    with closing(gguf.GGUFWriter(path, architecture)) as writer:
+        describe(writer)
         for spec in specs:
             writer.add_tensor_info(spec.name, spec.shape, np.dtype(np.float32), spec.nbytes, spec.type)
         writer.write_header_to_file()
@@ -212,7 +269,7 @@ def write_model(path: Path, specs: list[Spec], layers: int, expert_count: int) -
     lengths = [path.stat().st_size, *(spec.nbytes for spec in specs)]
     *starts, end = accumulate(writer.ggml_pad(length, writer.data_alignment) for length in lengths)
     with ThreadPoolExecutor() as pool:
-        list(pool.map(fill, [path] * len(specs), starts, specs))
+        list(pool.map(partial(fill, path, skew=skew), starts, specs))
     with path.open("r+b") as file:
         file.truncate(end)
 
@@ -229,13 +286,26 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=48, help="a multiple of 4; the real model has 48")
     parser.add_argument("--experts", type=int, default=128, help="the real model has 512")
     parser.add_argument("--mix", choices=MIXES, default="q8", help="q4 stores experts as Q4_K and Q5_1")
+    parser.add_argument("--skew", type=float, default=0, help="0.5 uses 512 experts as unevenly as real ones")
+    parser.add_argument("--dense", choices=DENSE_SIZES, help="a dense Qwen3 of this size instead")
     args = parser.parse_args()
     if args.layers <= 0 or args.layers % ATTENTION_INTERVAL or args.experts < EXPERTS_USED:
         parser.error(f"--layers must be a positive multiple of 4, and --experts at least {EXPERTS_USED}")
 
-    specs = list(tensor_specs(args.layers, args.experts, args.mix))
+    if sizes := DENSE_SIZES.get(args.dense):
+        if any(
+            getattr(args, name) != parser.get_default(name) for name in ("layers", "experts", "mix", "skew")
+        ):
+            parser.error("--dense takes no other option")
+        args.layers, specs = sizes[0], list(dense_specs(*sizes))
+    else:
+        specs = list(tensor_specs(args.layers, args.experts, args.mix))
+
+    def describe(writer: gguf.GGUFWriter) -> None:
+        add_dense_metadata(writer, *sizes) if sizes else add_metadata(writer, args.layers, args.experts)
+
     try:
-        write_model(args.output, specs, args.layers, args.experts)
+        write_model(args.output, "qwen3" if sizes else "qwen4exp", describe, specs, args.skew)
     except OSError as error:
         raise SystemExit(f"cannot write {args.output}: {error.strerror}") from None
     size, read = args.output.stat().st_size, bytes_per_token(specs, args.layers, args.experts)

@@ -12,7 +12,7 @@ from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.backends.memory import HostMatrix, Matrix
 from hipfire_cli.ops.linear import linear
-from hipfire_cli.ops.plan import Plan, Workspace
+from hipfire_cli.ops.plan import SPAN, Plan, Workspace
 from hipfire_cli.weights.tensor import TYPES, TensorType
 
 OUTPUTS, INPUTS = 16384, 2560
@@ -29,14 +29,17 @@ def random_matrices(backend: Backend, type_: TensorType) -> list[Matrix]:
 
 
 def seconds_each(workspace: Workspace, matrices: list[Matrix], rows: int, *, prefill: bool) -> float:
-    backend, plan = workspace.backend, Plan(workspace, prefill=prefill)
+    backend, span = workspace.backend, np.zeros(1, SPAN)
+    span["rows"] = rows
+    plan = Plan(workspace, rows, backend.upload(span), prefill=prefill)
     x = backend.upload(np.random.default_rng(1).normal(size=(rows, INPUTS)).astype(np.float16))
     for matrix in matrices[:1] if prefill else 3 * matrices:
-        linear(plan, [matrix], x)
+        with plan.scope():
+            linear(plan, [matrix], x)
     start, times = backend.compile(plan.steps, graph=True), []
     for _ in range(1 + REPEATS):
         began = time.perf_counter()
-        start()
+        start(rows)
         backend.wait()
         times.append(time.perf_counter() - began)
     return statistics.median(times[1:]) / len(plan.steps)

@@ -51,6 +51,7 @@ class Backend(ABC):
     target: str  # which build of the kernels runs
     chunk_rows: int  # tokens in one prefill pass
     discrete = False  # has memory of its own, apart from the host's
+    ram_backed = True  # what it allocates comes out of the host's RAM
     waited_s = 0.0  # for kernels, in all
 
     @abstractmethod

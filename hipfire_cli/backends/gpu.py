@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from hipfire_cli.backends.abi import GROUP, PLAIN_THREADS, TILE, Arguments, divide_up, pack, round_up
+from hipfire_cli.backends.abi import GROUP, PLAIN_THREADS, TILE, WAVE, Arguments, divide_up, pack, round_up
 from hipfire_cli.backends.base import Backend, GridAxis, Launch, Program, Step
 from hipfire_cli.backends.driver import BoundLaunch, Driver, Handle
 from hipfire_cli.backends.host import usable_cores
@@ -101,6 +101,7 @@ class GpuBackend(Backend):
     def __init__(self, driver: Driver, *, graphs: bool, note: Callable[[str], None]) -> None:
         self.kind, self.name, self.target = driver.kind, driver.name, driver.target
         self.graphs, self.discrete = graphs, not driver.integrated
+        self.ram_backed = driver.integrated
         self._driver = driver
         self._note = note
         self._replay_checked = False
@@ -193,7 +194,7 @@ class GpuBackend(Backend):
             "Repack", source=self._unpacked, target=target, format=matrix.type.id, outputs=outputs,
             inputs=matrix.inputs, row_bytes=row_bytes,
         )  # fmt: skip
-        blocks = divide_up(TILE * matrix.inputs // max(matrix.type.block_weights, GROUP), PLAIN_THREADS)
+        blocks = divide_up(WAVE * matrix.inputs // max(matrix.type.block_weights, GROUP), PLAIN_THREADS)
         repack = Launch("movement", "repack", (divide_up(outputs, TILE), blocks), PLAIN_THREADS)
         self._driver.launch(self._bind(repack, arguments))
         return round_up(outputs, TILE) * row_bytes

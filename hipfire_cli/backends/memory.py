@@ -52,10 +52,11 @@ class Buffer:
         return Buffer(self.address + offset, shape, dtype, self.owner)
 
 
-class Transfer(NamedTuple):
-    """Weights that live in host memory, and where on the device a pass may copy them."""
+class Copies(NamedTuple):
+    """Experts in host memory, and where a pass may copy some: `slots` keep them, and a `landing` does not."""
 
-    source: Buffer
+    host: Buffer
+    slots: Buffer
     landing: Buffer
 
 
@@ -69,7 +70,7 @@ class Matrix:
     inputs: int
     expert_bytes: int
     experts: int = 1
-    transfer: Transfer | None = None
+    copies: Copies | None = None
 
     @property
     def row_bytes(self) -> int:
@@ -84,13 +85,6 @@ class Matrix:
     def packed(self) -> Arguments:
         sizes = {"outputs": self.outputs, "inputs": self.inputs, "row_bytes": self.row_bytes}
         return pack("Matrix", data=self.data, format=self.type.id, expert_bytes=self.expert_bytes, **sizes)
-
-    def landed(self) -> "Matrix":
-        """The matrix once its transfer has run."""
-        if not self.transfer:
-            return self
-        source, landing = self.transfer
-        return replace(self, data=landing[self.data.address - source.address :], transfer=None)
 
     def halves(self) -> tuple["Matrix", "Matrix"]:
         """The first and second half of the outputs; each must be whole tiles."""

@@ -146,6 +146,6 @@ class Loop:
         choice = self.policy.choose(room, [draft.token for draft in guess])
         if drafter := self._working_drafter():
             if choice.depth and not choice.free:
-                return drafter, drafter.propose(sequence, choice.depth, self.verifier)
+                return drafter, list(drafter.propose(sequence, choice.depth, self.verifier))
             drafter.observe(sequence)
         return free, guess[: choice.depth]

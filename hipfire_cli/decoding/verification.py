@@ -5,6 +5,7 @@ Greedy decoding is the same rule with all of p on the argmax.
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from hipfire_cli.drafters.drafter import Draft
 from hipfire_cli.sampling import Candidates, Distribution, Penalties, Random, Sampler, draw
@@ -35,15 +36,21 @@ class Verifier:
     def __init__(self, sampler: Sampler, random: Random) -> None:
         self.sampler = sampler
         self.random = random
+        self._promised: list[float] = []
 
     @property
     def penalties(self) -> Penalties:
         return self.sampler.penalties
 
+    def upcoming(self, count: int) -> list[float]:
+        self._promised = [self.random() for _ in range(count)]
+        return list(self._promised)
+
     def draft(self, candidates: Candidates) -> Draft:
         """Its confidence is the best candidate's share of a softmax, since a greedy q says nothing."""
         q, logits = self.sampler.distribution(candidates), candidates.logits[:_RIVALS].tolist()
-        return Draft(draw(q, self.random), q, 1 / sum([math.exp(logit - logits[0]) for logit in logits]))
+        token = draw(q, partial(self._promised.pop, 0) if self._promised else self.random)
+        return Draft(token, q, 1 / sum([math.exp(logit - logits[0]) for logit in logits]))
 
     def verify(self, drafts: Sequence[Draft], rows: Iterable[Candidates]) -> list[int]:
         return verify(drafts, map(self.sampler.distribution, rows), self.random)

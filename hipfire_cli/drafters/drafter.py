@@ -1,10 +1,11 @@
 """What every kind of drafter offers the decoding loop."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from hipfire_cli.runtime.sequence import Sequence
-from hipfire_cli.sampling import Candidates, Distribution, Penalties
+from hipfire_cli.sampling import Candidates, Distribution, Penalties, Sampler
 
 
 class Draft(NamedTuple):
@@ -21,8 +22,13 @@ class Draft(NamedTuple):
 class DraftSampler(Protocol):
     """A request's way to turn a drafter's logits into a draft."""
 
+    sampler: Sampler
+
     @property
     def penalties(self) -> Penalties: ...
+
+    def upcoming(self, count: int) -> list[float]:
+        """The random numbers that the next `count` drafts will be drawn by."""
 
     def draft(self, candidates: Candidates) -> Draft:
         """`candidates` have had their penalties."""
@@ -44,7 +50,7 @@ class Drafter(ABC):
         """Catches up with the committed rows."""
 
     @abstractmethod
-    def propose(self, sequence: Sequence, depth: int, sampler: DraftSampler) -> list[Draft]:
+    def propose(self, sequence: Sequence, depth: int, sampler: DraftSampler) -> Iterable[Draft]:
         """Catches up, and guesses up to `depth` tokens after the last of the sequence."""
 
     def warm_up(self, rows: int) -> None:  # noqa: B027

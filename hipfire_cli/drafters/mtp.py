@@ -1,11 +1,19 @@
 """Drafts with the model's own multi-token prediction (MTP) head."""
 
+from collections.abc import Iterator
+
 from hipfire_cli.backends.abi import DECODE_ROWS
+from hipfire_cli.backends.base import Program
+from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.drafters.drafter import Draft, Drafter, DraftSampler
+from hipfire_cli.drafters.vocabulary import DraftVocabulary
+from hipfire_cli.families.mtp_head import MtpHead
+from hipfire_cli.ops.plan import Plan, Workspace
+from hipfire_cli.ops.select import CHAIN, DRAFT_CANDIDATES, chain_step, write_chain
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.runtime.runner import Output, Runner
 from hipfire_cli.runtime.sequence import Sequence
-from hipfire_cli.sampling import penalize_candidates
+from hipfire_cli.sampling import Candidates, best_first, penalize_candidates
 
 
 class MtpDrafter(Drafter):
@@ -17,8 +25,15 @@ class MtpDrafter(Drafter):
     name = "mtp"
     step_cost = 0.1
 
-    def __init__(self, head: Runner, trunk: Runner) -> None:
-        self.head, self._trunk = head, trunk
+    def __init__(self, head: Runner, trunk: Runner, *, chained: bool | None = None) -> None:
+        """A GPU runs a window's draft steps `chained`. On the CPU waiting is free, and a step is not."""
+        assert isinstance(head.network, MtpHead)
+        self.head, self._trunk, self._network = head, trunk, head.network
+        chained = head.backend.kind != "cpu" if chained is None else chained
+        self._chains = chained and head.vocabulary >= DRAFT_CANDIDATES
+        self._vocabulary = DraftVocabulary(head.backend, head.network, embeddings=self._chains)
+        self._chain, self._host_chain = head.backend.allocate_shared((), CHAIN)
+        self._draws: dict[tuple[int, object], Program] = {}
         self.taps = (trunk.last_tap,)
 
     def backlog(self, sequence: Sequence) -> Span:
@@ -38,27 +53,74 @@ class MtpDrafter(Drafter):
             self.head.store(span)
             span.sequence.commit(len(span.ids))
 
-    def propose(self, sequence: Sequence, depth: int, sampler: DraftSampler) -> list[Draft]:
-        head, own, position = self.head, self.head.follower_of(sequence), sequence.position
-        if not position:  # after a one-token prompt there is no hidden state to draft from
-            return []
+    def propose(self, sequence: Sequence, depth: int, sampler: DraftSampler) -> Iterator[Draft]:
+        if not sequence.position:  # after a one-token prompt there is no hidden state to draft from
+            return
         self._reopen_last_row(sequence)
+        self._vocabulary.update(sequence)
         span, penalties = self.backlog(sequence), sampler.penalties
         history = sequence.tokens[-penalties.window :] if penalties.active else []
-        drafts: list[Draft] = []
-        while True:
-            candidates = head.last_candidates(span)
-            own.commit(len(span.ids))
-            drafts.append(sampler.draft(penalize_candidates(candidates, history, penalties)))
-            if len(drafts) == depth:
-                own.rewind(position)
-                return drafts
-            history.append(drafts[-1].token)
-            span = Span(own, history[-1:], source=head.tapped(own, head.last_tap, own.position - 1))
+        steps = (
+            self._chained(span, depth, sampler, history)
+            if self._chains
+            else self._one_by_one(span, depth, history)
+        )
+        for candidates in steps:
+            draft = sampler.draft(penalize_candidates(candidates, history, penalties))
+            history.append(draft.token)
+            yield draft
+
+    def _one_by_one(self, span: Span, depth: int, history: list[int]) -> Iterator[Candidates]:
+        """Each step runs only when it is asked for, from the token that was last added to `history`."""
+        first, own = self.head.last_candidates(span), span.sequence
+        own.commit(len(span.ids))
+        yield first
+        for step in range(1, depth):
+            yield self.head.last_candidates(self._guess(own, history[-1], step))
+
+    def _chained(
+        self, span: Span, depth: int, sampler: DraftSampler, history: list[int]
+    ) -> Iterator[Candidates]:
+        """All steps run with one wait: between them the device draws as the host will."""
+        chain, own = self._host_chain, span.sequence
+        write_chain(chain, sampler.sampler, history, sampler.upcoming(depth))
+        running = self.head.prepare_last_candidates(span, 0)
+        running.start()
+        own.commit(len(span.ids))
+        for step in range(1, depth):
+            following = self.head.prepare_last_candidates(self._guess(own, 0, step), step)
+            self._draw(step - 1, running.logits, following.token_rows)()
+            following.start()
+        self._draw(depth - 1, running.logits, None)()
+        self.head.backend.wait()
+        ids, logits = (chain[name].reshape(-1, DRAFT_CANDIDATES) for name in ("ids", "logits"))
+        return iter(best_first(ids[:depth], logits[:depth]))
+
+    def _guess(self, own: Sequence, token: int, step: int) -> Span:
+        """The row of a draft, which is never committed."""
+        source = self.head.tapped(own, self.head.last_tap, own.position + step - 2)
+        return Span(own, [token], source=source, ahead=step - 1)
+
+    def _draw(self, step: int, logits: Buffer, next_row: Buffer | None) -> Program:
+        if (key := (step, next_row and next_row.address)) not in self._draws:
+            assert self._vocabulary.embeddings
+            plan, network = Plan(Workspace(self.head.backend)), self._network
+            chain_step(
+                plan,
+                self._chain,
+                step,
+                network.entries,
+                network.tokens,
+                logits,
+                self._vocabulary.embeddings,
+                next_row,
+            )
+            self._draws[key] = plan.compile(graph=False, wait=False)
+        return self._draws[key]
 
     def warm_up(self, rows: int) -> None:
         self.head.warm_up(rows, Output.STATE)
-        self.head.warm_up(rows, Output.LAST_CANDIDATES)
+        self.head.warm_up(rows, Output.LAST_CANDIDATES, steps=rows - 1 if self._chains else 1)
 
     def _reopen_last_row(self, sequence: Sequence) -> bool:
         """A prompt's last row runs again to predict the first draft. A decode pass rounds it differently, so

@@ -53,6 +53,7 @@ class Result:
     timings: Timings
     speculation: Speculation
     cached_tokens: int = 0  # of `prompt_tokens`, those that were not read again
+    expert_miss_rate: float | None = None  # while decoding, if the card caches experts
 
 
 class Generation:
@@ -78,6 +79,7 @@ class Generation:
         self._token_ids: list[int] = []
         self._stop_token: list[int] = []  # empty until one is met
         self._cached_tokens = 0
+        self._expert_miss_rate: float | None = None
         self._tally = Tally()
         self.retirement: str | None = None  # why the drafter was retired, once the reply has ended
         self._result: Result | None = None
@@ -114,6 +116,7 @@ class Generation:
         )
         prefill_s = clock() - began
 
+        lookups_before = loaded.runner.expert_lookups()
         room = loaded.runner.context - len(request.ids)
         decode_s, began = 0.0, clock()
         for window in loop.decode(min(request.options.max_tokens or room, room)):
@@ -127,6 +130,12 @@ class Generation:
             loaded.check_claim(claim)
             began = clock()
 
+        if loaded.holds(claim):
+            chosen, missed = (
+                now - before
+                for now, before in zip(loaded.runner.expert_lookups(), lookups_before, strict=True)
+            )
+            self._expert_miss_rate = missed / chosen if chosen else None
         self.retirement = loop.policy.retirement
         if reuse and loaded.holds(claim):
             loop.keep_reply(len(request.ids) + len(self._token_ids) + len(self._stop_token))
@@ -183,4 +192,5 @@ class Generation:
                 cost_source=loaded.speculator.table.source,
             ),
             cached_tokens=self._cached_tokens,
+            expert_miss_rate=self._expert_miss_rate,
         )

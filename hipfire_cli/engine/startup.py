@@ -90,6 +90,8 @@ def blueprints(
         use_head=files.head is not None,
         context=context,
         expert_layers=settings.expert_vram_layers,
+        expert_cache=None if settings.expert_cache_mib is None else settings.expert_cache_mib << 20,
+        draft_vocabulary=settings.draft_vocabulary,
         reserved=draft.plan.total if draft else 0,
     )
     return target, draft
@@ -128,7 +130,10 @@ def load(
             weights=_fingerprint(target.model),
             drafter=_fingerprint(drafter_file) if drafter_file else None,
         )
-        published = target.card.row_costs.get(backend.target) if target.card else None
+        # The published fits were measured with whole layers of experts on the host.
+        published = (
+            target.card.row_costs.get(backend.target) if target.card and not large.plan.expert_cache else None
+        )
         table = _cost_table(cost_file, published, drafter, note)
         speculator = Speculator(runner, drafter, table, settings)
         on_failure.pop_all()

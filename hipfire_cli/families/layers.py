@@ -100,15 +100,13 @@ class DenseFeedForward:
 
 class MixtureOfExperts:
     def __init__(self, load: Loader, s: Sizes, experts: ExpertSizes) -> None:
-        self.experts = Experts(
-            router=[
-                load.matrix("ffn_gate_inp", experts.count, s.width),
-                load.matrix("ffn_gate_inp_shexp", 1, s.width),
-            ],
-            routed=_load_feed_forward(load, s, "_exps", experts.width, experts.count),
-            shared=_load_feed_forward(load, s, "_shexp", experts.shared_width),
-            used=experts.used,
-        )
+        router = [
+            load.matrix("ffn_gate_inp", experts.count, s.width),
+            load.matrix("ffn_gate_inp_shexp", 1, s.width),
+        ]
+        routed = _load_feed_forward(load, s, "_exps", experts.width, experts.count)
+        shared = _load_feed_forward(load, s, "_shexp", experts.shared_width)
+        self.experts = Experts(router, routed, shared, experts.used, load.placement.cache_for(routed))
 
     def record(self, plan: Plan, x: Buffer, residual: Residual, inject: Buffer | None) -> None:
         experts_into(plan, self.experts, x, residual, inject)

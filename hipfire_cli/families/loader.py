@@ -8,8 +8,10 @@ import numpy as np
 
 from hipfire_cli.backends.abi import FORMATS, TABLE_FORMATS
 from hipfire_cli.backends.base import Backend
-from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape, Transfer
+from hipfire_cli.backends.memory import Buffer, Copies, HostMatrix, Matrix, Shape
 from hipfire_cli.errors import ModelError
+from hipfire_cli.ops.expert_cache import ExpertCache
+from hipfire_cli.ops.experts import FeedForward
 from hipfire_cli.ops.state import StateLayout
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.tensor import Table, Tensor
@@ -18,12 +20,22 @@ MAX_VOCABULARY = 1 << 21
 
 
 class Placement:
-    """Puts routed experts on the device for the first `device_layers` layers, and the rest in host memory."""
+    """Puts routed experts on the device for the first `device_layers` layers, and the rest in host memory.
 
-    def __init__(self, backend: Backend, device_layers: int | None = None, landing_bytes: int = 0) -> None:
-        self._backend = backend
-        self._device_layers = device_layers
-        self._landing: Buffer | None = backend.allocate((landing_bytes,), np.uint8) if landing_bytes else None
+    Those get slots on the device for `cached_share` of their experts. Without `landing_bytes`, the device
+    shares the host's memory, and reads them where they are.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        device_layers: int | None = None,
+        landing_bytes: int = 0,
+        cached_share: float = 0,
+    ) -> None:
+        self._backend, self._device_layers, self._cached_share = backend, device_layers, cached_share
+        self._landing = backend.allocate((landing_bytes,), np.uint8) if landing_bytes else None
+        self.tally = backend.allocate((2,), np.int64, zeroed=True) if landing_bytes else None
         self._bytes: Counter[str] = Counter()
 
     @property
@@ -33,10 +45,19 @@ class Placement:
     def upload(self, layer: str, matrix: HostMatrix) -> Matrix:
         start = self._bytes[layer]
         self._bytes[layer] += matrix.tiled_bytes
-        if self._landing is None or len(self._bytes) <= (self._device_layers or 0):
+        if self._device_layers is None or len(self._bytes) <= self._device_layers:
             return self._backend.upload_matrix(matrix)
         placed = self._backend.pin_matrix(matrix)
-        return replace(placed, transfer=Transfer(placed.data, self._landing[start : self._bytes[layer]]))
+        if self._landing is None:
+            return placed
+        slots = self._backend.allocate(
+            (int(self._cached_share * placed.experts) * placed.expert_bytes,), np.uint8
+        )
+        return replace(placed, copies=Copies(placed.data, slots, self._landing[start : self._bytes[layer]]))
+
+    def cache_for(self, routed: FeedForward) -> ExpertCache | None:
+        matrices = routed.gate, routed.up, routed.down
+        return ExpertCache(self._backend, matrices, self.tally) if self.tally and routed.down.copies else None
 
 
 def _squeezed(shape: Shape) -> list[int]:
@@ -52,6 +73,7 @@ class Loader:
     placement: Placement
     eight_bit_state: bool = False
     on_upload: Callable[[int], None] = lambda _: None
+    draft_vocabulary: int = 0  # the likely tokens that a head ranks; 0 is all
     prefix: str = ""
     taken: set[str] = field(default_factory=set)
     matrices: list[Matrix] = field(default_factory=list)

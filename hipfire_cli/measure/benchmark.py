@@ -45,6 +45,7 @@ class Side:
     gb_s: float
     host_share: float
     distinct_experts: float | None
+    expert_miss_rate: float | None
     tokens_per_window: float
     acceptance_by_depth: list[float]
     retired_runs: int
@@ -133,6 +134,7 @@ def _compare(job: BenchmarkSpec, case: Case, samples: list[Sample]) -> Compariso
 def _side(samples: list[Sample]) -> Side:
     results = [sample.result for sample in samples]
     acceptances = _medians(dict(enumerate(result.speculation.acceptance_by_depth)) for result in results)
+    miss_rates = [result.expert_miss_rate for result in results if result.expert_miss_rate is not None]
     predicted = _medians(sample.predicted_ms for sample in samples)
     return Side(
         mode=results[0].speculation.mode,
@@ -141,6 +143,7 @@ def _side(samples: list[Sample]) -> Side:
         gb_s=statistics.median(sample.gb_s for sample in samples),
         host_share=statistics.median(sample.host_share for sample in samples),
         distinct_experts=samples[0].distinct_experts,
+        expert_miss_rate=statistics.median(miss_rates) if miss_rates else None,
         tokens_per_window=statistics.median(
             len(result.token_ids) / result.speculation.windows for result in results
         ),

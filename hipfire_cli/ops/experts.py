@@ -9,6 +9,7 @@ from hipfire_cli.backends.abi import DECODE_ROWS, PLAIN_THREADS, TILE, WAVE, div
 from hipfire_cli.backends.base import GridAxis, Launch, PerToken
 from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.kernel_files import CONSTANTS
+from hipfire_cli.ops.expert_cache import ExpertCache
 from hipfire_cli.ops.linear import (
     DECODE_THREADS,
     PREFILL_OUTPUTS,
@@ -19,13 +20,10 @@ from hipfire_cli.ops.linear import (
     output_blocks,
     segments,
 )
-from hipfire_cli.ops.movement import copy
 from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.residual import Residual
 
 ROUTER_PARTS = CONSTANTS["ROUTER_PARTS"]
-# With this many choices for each expert, few go unused, and one bulk copy beats reading them over the bus.
-BULK_CHOICES = 2
 
 
 @dataclass(frozen=True)
@@ -34,15 +32,6 @@ class FeedForward:
     up: Matrix
     down: Matrix
 
-    def streamed(self, plan: Plan) -> "FeedForward":
-        """Copies to the device whatever of it lives in host memory."""
-        matrices = self.gate, self.up, self.down
-        # A merged gate and up share one transfer.
-        transfers = {id(matrix.transfer): matrix.transfer for matrix in matrices if matrix.transfer}
-        for transfer in transfers.values():
-            copy(plan, *transfer)
-        return FeedForward(*(matrix.landed() for matrix in matrices))
-
 
 @dataclass(frozen=True)
 class Experts:
@@ -50,6 +39,7 @@ class Experts:
     routed: FeedForward
     shared: FeedForward
     used: int
+    cache: ExpertCache | None = None  # if the routed ones are in host memory
 
     @property
     def hidden_width(self) -> int:
@@ -58,9 +48,7 @@ class Experts:
 
 def experts_into(plan: Plan, experts: Experts, x: Buffer, residual: Residual, inject: Buffer | None) -> None:
     (rows, _, width), count, slots = residual.values.shape, experts.routed.down.experts, experts.used + 1
-    on_host = experts.routed.down.transfer is not None
-    in_bulk = plan.prefill and on_host and plan.has_tokens(divide_up(BULK_CHOICES * count, experts.used))
-    both = experts.routed.streamed(plan) if in_bulk else experts.routed, experts.shared
+    both, choices = (experts.routed, experts.shared), plan.scratch(rows, (slots,), np.int32)
     if plan.prefill:
         launches = _prefill_launches(plan, experts, rows)
         scratch = {
@@ -71,12 +59,17 @@ def experts_into(plan: Plan, experts: Experts, x: Buffer, residual: Residual, in
     else:
         launches = _decode_launches(plan, experts, rows)
         scratch = {"slot_maps": plan.scratch(rows, (slots, DECODE_ROWS), np.uint8)}
+    shifts = None
+    if experts.cache:
+        caching, shifts = experts.cache.launches(plan, choices, scratch.get("counts"))
+        up = next(at for at, launch in enumerate(launches) if launch.kernel.startswith("experts_up"))
+        launches[up:up] = caching
     arguments = pack(
         "Experts", router=segments(experts.router), gate=[part.gate for part in both],
-        up=[part.up for part in both], down=[part.down for part in both], x=x,
+        up=[part.up for part in both], down=[part.down for part in both], x=x, shifts=shifts,
         into=residual.arguments(plan, inject),
         logits=plan.scratch(rows, (ROUTER_PARTS, count + 1)),
-        choices=plan.scratch(rows, (slots,), np.int32),
+        choices=choices,
         shares=plan.scratch(rows, (slots,)),
         hidden=plan.activations(rows, slots * experts.hidden_width),
         experts=count, used=experts.used, hidden_stride=experts.hidden_width, rows=plan.count(rows),

@@ -17,7 +17,7 @@ from hipfire_cli.backends.base import Launch
 from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.kernel_files import CONSTANTS
 from hipfire_cli.ops.plan import Plan
-from hipfire_cli.ops.residual import Residual
+from hipfire_cli.ops.residual import Residual, fold_norm
 
 PREFILL_THREADS = CONSTANTS["PREFILL_THREADS"]
 PREFILL_OUTPUTS = CONSTANTS["PREFILL_OUTPUTS"]
@@ -57,7 +57,11 @@ def linear(plan: Plan, weights: Sequence[Matrix], x: Buffer, y: Buffer | None = 
         if plan.prefill
         else Launch(module_for(plan, "linear", *weights), "linear_decode", grid, LINEAR_THREADS)
     )
-    plan.add("linear", pack("Linear", weights=parts, x=x, y=y, rows=plan.count(rows)), launch)
+    plan.add(
+        "linear",
+        pack("Linear", weights=parts, x=x, norm=fold_norm(plan, x), y=y, rows=plan.count(rows)),
+        launch,
+    )
     return y
 
 
@@ -91,10 +95,22 @@ def _prefill_launch(plan: Plan, weights: Sequence[Matrix], rows: int) -> Launch:
     return Launch(module_for(plan, "linear_prefill", *weights), "linear_prefill", grid, PREFILL_THREADS)
 
 
-def rescore(plan: Plan, weight: Matrix, x: Buffer, ids: Buffer, logits: Buffer) -> None:
-    """Only the outputs `ids` of weight · x, for each row."""
-    count = ids.shape[-1]
-    arguments = pack("Rescore", weights=weight, x=x, ids=ids, logits=logits, count=count, rows=len(x))
+def rescore(
+    plan: Plan, weight: Matrix, x: Buffer, entries: Buffer, tokens: Buffer, ids: Buffer, logits: Buffer
+) -> None:
+    """For each row, ids = tokens[entries], and only those outputs of weight · x."""
+    count = entries.shape[-1]
+    arguments = pack(
+        "Rescore",
+        weights=weight,
+        x=x,
+        entries=entries,
+        tokens=tokens,
+        ids=ids,
+        logits=logits,
+        count=count,
+        rows=len(x),
+    )
     plan.add(
         "rescore",
         arguments,
@@ -117,7 +133,18 @@ def swiglu(plan: Plan, gate: Matrix, up: Matrix, x: Buffer) -> Buffer:
             SWIGLU_THREADS,
         )
     plan.add(
-        "swiglu", pack("Swiglu", gate=gate, up=up, x=x, y=y, stride=y.shape[1], rows=plan.count(rows)), launch
+        "swiglu",
+        pack(
+            "Swiglu",
+            gate=gate,
+            up=up,
+            x=x,
+            norm=fold_norm(plan, x),
+            y=y,
+            stride=y.shape[1],
+            rows=plan.count(rows),
+        ),
+        launch,
     )
     return y
 

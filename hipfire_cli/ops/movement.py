@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from hipfire_cli.backends.abi import GROUP, PLAIN_THREADS, TILE, divide_up, pack, round_up
-from hipfire_cli.backends.base import Launch
+from hipfire_cli.backends.abi import GROUP, PLAIN_THREADS, TILE, WAVE, divide_up, pack, round_up
+from hipfire_cli.backends.base import Backend, Launch, PerToken
 from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.ops.plan import Plan
 from hipfire_cli.weights.tensor import Q4_0, TensorType
@@ -46,11 +46,20 @@ def expand(plan: Plan, source: Buffer, type_: TensorType, target: Buffer, scale:
     plan.add("expand", arguments, Launch("movement", "expand", grid, PLAIN_THREADS))
 
 
-def low_bit_copy(plan: Plan, source: Matrix) -> Matrix:
-    """A new Q4_0 matrix, filled when the plan runs."""
-    nbytes = round_up(source.outputs, TILE) * Q4_0.row_bytes(source.inputs)
-    data = plan.workspace.backend.allocate((nbytes,), np.uint8)
-    grid = divide_up(source.outputs, TILE), divide_up(TILE * source.inputs // GROUP, PLAIN_THREADS)
-    launch = Launch("movement", "requantize", grid, PLAIN_THREADS)
-    plan.add("requantize", pack("Requantize", source=source, target=data), launch)
-    return Matrix(data, Q4_0, source.outputs, source.inputs, nbytes)
+def low_bit_matrix(backend: Backend, outputs: int, inputs: int) -> Matrix:
+    """Room for `requantize_rows` to fill."""
+    nbytes = round_up(outputs, TILE) * Q4_0.row_bytes(inputs)
+    return Matrix(backend.allocate((nbytes,), np.uint8, zeroed=True), Q4_0, outputs, inputs, nbytes)
+
+
+def requantize_rows(
+    plan: Plan, source: Matrix, target: Matrix, tokens: Buffer, changes: Buffer, count: Buffer
+) -> None:
+    """For the first `count` pairs of an entry and a row: round that row of `source` into that entry of
+    `target`, and note it in `tokens`. The plan is run with that count.
+    """
+    arguments = pack(
+        "Requantize", source=source, target=target.data, tokens=tokens, changes=changes, count=count
+    )
+    grid = PerToken(1, 1), divide_up(source.inputs // GROUP, WAVE)
+    plan.add("requantize", arguments, Launch("movement", "requantize", grid, WAVE))

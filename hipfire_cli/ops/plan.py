@@ -43,7 +43,7 @@ class Plan:
     """A decode plan has exactly `rows` rows, of any sequences, each computed as it would be alone.
 
     A prefill plan takes any number of tokens up to `rows`, of one sequence, and uses kernels for many rows.
-    It is recorded as if it had all `rows`; `tokens` is only the length that it is first wanted for.
+    It is recorded as if it had all `rows`.
     `spans` is the table in device memory that says whose rows they are, in sequences of up to `context`.
     """
 
@@ -55,13 +55,10 @@ class Plan:
         *,
         context: int = 0,
         prefill: bool = False,
-        tokens: int | None = None,
     ) -> None:
         self.workspace, self.rows, self.spans = workspace, rows, spans
         self.context, self.prefill = context, prefill
-        self.lengths = range(1 if prefill else rows, rows + 1)  # that it can run
         self.steps: list[Step] = []
-        self._tokens = tokens or rows
         self._in_use: Counter[ScratchKind] = Counter()
         self._host_work: dict[int, Callable[[], None]] = {}
 
@@ -101,12 +98,6 @@ class Plan:
     def table(self) -> Arguments:
         return pack("RowTable", spans=self.spans, rows=self.count(self.rows))
 
-    def has_tokens(self, least: int) -> bool:
-        """Lets an op choose by a prefill's length. The plan then runs only lengths with the same answer."""
-        start, stop, enough = self.lengths.start, self.lengths.stop, self._tokens >= least
-        self.lengths = range(max(start, least), stop) if enough else range(start, min(stop, least))
-        return enough
-
     def add(self, op: str, arguments: Arguments, *launches: Launch) -> None:
         self.steps.append(Step(op, arguments, launches))
 
@@ -114,10 +105,13 @@ class Plan:
         """The host does this while the ops so far run, and the later ones start after it."""
         self._host_work[len(self.steps)] = work
 
-    def compile(self, *, graph: bool = True) -> Program:
+    def compile(self, *, graph: bool = True, wait: bool = True) -> Program:
         """A call that runs the plan and waits for it. A prefill's grids vary, so it is never a graph."""
         backend, parts, start = self.workspace.backend, [], 0
-        for end, work in [*self._host_work.items(), (len(self.steps), backend.wait)]:
+        for end, work in [
+            *self._host_work.items(),
+            (len(self.steps), backend.wait if wait else lambda: None),
+        ]:
             parts.append((backend.compile(self.steps[start:end], graph=graph and not self.prefill), work))
             start = end
 

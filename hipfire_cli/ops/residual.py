@@ -1,15 +1,16 @@
-"""The residual streams, as the ops that add to them and the mixer that reads them see them."""
+"""The residual streams, as the ops that add to them and the mixer or norm that reads them see them."""
 
 from dataclasses import dataclass
 
 from hipfire_cli.backends.abi import TILE, Arguments, pack
+from hipfire_cli.backends.base import Step
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.ops.plan import Plan
 
 
 @dataclass(frozen=True)
 class Residual:
-    """`values` is [rows, streams, width]. In the others, an op that adds to it prepares the next mixer."""
+    """`values` is [rows, streams, width]. In the others, an op that adds to it prepares the next norm."""
 
     values: Buffer
     weighted: Buffer
@@ -36,8 +37,30 @@ class Residual:
 
     def weigh_in_last_op(self, plan: Plan, norm: Buffer) -> bool:
         """If the last op adds to this residual, have it prepare the mixer's input, which saves a launch."""
-        into = getattr(plan.steps[-1].arguments, "into", None) if plan.steps else None
-        if into is None or (into.weighted, into.rows.fixed) != (self.weighted.address, len(self)):
-            return False
-        into.next_norm = norm.address
-        return True
+        into = _last_addition(plan.steps, self.values.address, len(self))
+        if into:
+            into.next_norm = norm.address
+        return into is not None
+
+
+def fold_norm(plan: Plan, x: Buffer) -> Arguments:
+    """If `x` is the norm of what the op before added to, share that work between it and the caller's product.
+
+    That saves a GPU a launch. The CPU still runs the norm, and reads `x`.
+    """
+    if not plan.prefill and plan.steps and plan.steps[-1].op == "norm":
+        norm = plan.steps[-1].arguments
+        into = _last_addition(plan.steps[:-1], norm.x, norm.rows.fixed)
+        if into and norm.y == x.address and not norm.floats and into.streams == 1:
+            into.next_norm, plan.steps[-1] = norm.weight, plan.steps[-1]._replace(launches=())
+            return pack(
+                "FoldedNorm", weighted=into.weighted, squares=into.squares, width=norm.width, eps=norm.eps
+            )
+    return pack("FoldedNorm")
+
+
+def _last_addition(steps: list[Step], values: int, rows: int) -> Arguments | None:
+    """The Residual of the last op, if that adds to these rows. A tap is passed over, so that it changes no bit."""
+    last = next((step for step in reversed(steps) if step.op != "tap"), None)
+    into = getattr(last.arguments, "into", None) if last else None
+    return into if into and (into.values, into.rows.fixed) == (values, rows) else None

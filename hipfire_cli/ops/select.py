@@ -1,13 +1,17 @@
-"""Penalties and the choice of candidates, on the device, so that only a few logits come back."""
+"""Sampling on the device: penalties, the choice of a few candidates, and the draw between draft steps."""
 
 import numpy as np
+from numpy.typing import NDArray
 
-from hipfire_cli.backends.abi import pack
+from hipfire_cli.backends.abi import STRUCTS, WAVE, pack
 from hipfire_cli.backends.base import Launch
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.kernel_files import CONSTANTS
 from hipfire_cli.ops.plan import Plan
+from hipfire_cli.sampling import Sampler
 
+CHAIN = np.dtype(STRUCTS["Chain"])
+DRAFT_CANDIDATES = CONSTANTS["DRAFT_CANDIDATES"]
 MAX_PENALTY_WINDOW = CONSTANTS["MAX_PENALTY_WINDOW"]
 SELECT_THREADS = CONSTANTS["SELECT_THREADS"]
 MAX_SLICES, SMALLEST_SLICE = 64, 1024
@@ -31,3 +35,38 @@ def select_best(plan: Plan, logits: Buffer, history: Buffer | None, ids: Buffer,
     plan.add(
         "select", arguments, in_slices, Launch("select", "select_across_slices", (rows,), SELECT_THREADS)
     )
+
+
+def chain_step(
+    plan: Plan,
+    chain: Buffer,
+    step: int,
+    entries: Buffer,
+    tokens: Buffer,
+    logits: Buffer,
+    embeddings: Buffer,
+    next_row: Buffer | None,
+) -> None:
+    """Note a draft step's candidates in the `chain`, draw one, and copy its embedding to `next_row`."""
+    arguments = pack(
+        "ChainStep", chain=chain, entries=entries, tokens=tokens, logits=logits, embeddings=embeddings,
+        next_row=next_row, row_bytes=embeddings.shape[1], step=step,
+    )  # fmt: skip
+    plan.add("chain_step", arguments, Launch("chain", "chain_step", (1,), DRAFT_CANDIDATES * WAVE))
+
+
+def write_chain(chain: NDArray[np.void], sampler: Sampler, history: list[int], randoms: list[float]) -> None:
+    """The device knows only the end of a longer penalty window, which makes its draw a worse guess."""
+    penalties, known, greedy = sampler.penalties, history[-MAX_PENALTY_WINDOW:], sampler.temperature == 0
+    chain["inverse_temperature"] = 1 if greedy else min(1 / sampler.temperature, 1e30)
+    chain["top_k"] = 1 if greedy else min(sampler.top_k or DRAFT_CANDIDATES, DRAFT_CANDIDATES)
+    chain["top_p"], chain["min_p"] = sampler.top_p, sampler.min_p
+    chain["window"], chain["known"] = min(penalties.window, 1 << 30) * penalties.active, len(known)
+    if penalties.active:
+        chain["repeat"], chain["presence"], chain["frequency"] = (
+            penalties.repeat,
+            penalties.presence,
+            penalties.frequency,
+        )
+        chain["history"][: len(known)] = known
+    chain["randoms"][: len(randoms)] = randoms

@@ -18,12 +18,13 @@ from hipfire_cli.families.sizes import Keys
 from hipfire_cli.ops.plan import Workspace
 from hipfire_cli.reporter import format_size
 from hipfire_cli.runtime.feed import Span
-from hipfire_cli.runtime.memory_plan import MemoryPlan, Needs, Planner, landing_bytes
+from hipfire_cli.runtime.memory_plan import HOST_RESERVE_BYTES, MemoryPlan, Needs, Planner, landing_bytes
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.sidecar import check_sidecar, holds_head
 
 MAX_CONTEXT = 1 << 24
+_PROBE_TOKENS = 6
 HEADROOM_SHARE = 0.04  # of the free memory, for decode scratch, graphs and the runtime
 HOST_HEADROOM_BYTES = 2 << 30  # pinned memory cannot be swapped out, so the system needs some of its own
 
@@ -37,8 +38,8 @@ class Blueprint:
     """A checked model and its memory plan, which has room for one sequence. No weight moves until `load`.
 
     Without `head_file`, the model's own head is used if it has one. Without `context`, the trained length is
-    reduced until it fits. Without `expert_layers`, as many layers as fit keep their experts on the device.
-    `reserved` bytes of the device are left for something else.
+    reduced until it fits. Without `expert_layers`, experts that do not fit get a cache, of `expert_cache`
+    bytes if that is given. `reserved` bytes of the device are left for something else.
     """
 
     def __init__(
@@ -51,6 +52,8 @@ class Blueprint:
         context: int | None = None,
         state_quant: str = "f32",
         expert_layers: int | None = None,
+        expert_cache: int | None = None,
+        draft_vocabulary: int = 0,
         reserved: int = 0,
         note: Callable[[str], None] = lambda _: None,
     ) -> None:
@@ -61,6 +64,8 @@ class Blueprint:
             check_sidecar(head_file, file)
         self._backend, self._file, self._eight_bit_state = backend, file, state_quant == "q8"
         self._head_file = (head_file or (file if holds_head(file) else None)) if use_head else None
+        self._draft_vocabulary = draft_vocabulary
+        self._places_experts = backend.discrete or backend.kind != "cpu"
         self._needs = cache(self._count_needs())
 
         trained = min(Keys(file).size("context_length", 1 << 62), MAX_CONTEXT)
@@ -68,14 +73,27 @@ class Blueprint:
             note(
                 f"The context of {context} tokens is longer than the {trained} that the model was trained on."
             )
-        if expert_layers is not None and not backend.discrete:
+        if expert_layers is not None and not self._places_experts:
             note(f"HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS has no effect: {backend.name} uses the host's memory.")
+        if expert_cache and not (backend.discrete and self._needs(context or trained).experts):
+            cause = (
+                "this model has no experts" if backend.discrete else f"{backend.name} uses the host's memory"
+            )
+            note(f"--expert-cache has no effect: {cause}.")
         available = int((backend.free_bytes() - reserved) * (1 - HEADROOM_SHARE))
-        host_available = host.available_memory() - HOST_HEADROOM_BYTES if backend.discrete else 0
-        planner = Planner(self._needs, backend.name, max(available, 0), max(host_available, 0))
+        host_available = host.available_memory() - HOST_HEADROOM_BYTES if self._places_experts else 0
+        planner = Planner(
+            self._needs,
+            backend.name,
+            max(available, 0),
+            max(host_available, 0),
+            expert_cache,
+            unified=self._places_experts and not backend.discrete,
+            ram_backed=backend.ram_backed and not backend.discrete,
+        )
         self.plan = planner.plan(context or trained, reducible=context is None, device_layers=expert_layers)
         if not self.plan.refusal:
-            _explain(self.plan, context or trained, note)
+            _explain(self.plan, context or trained, backend, note)
 
     def load(self, progress: Callable[[int, int], None] = lambda *_: None) -> Runners:
         """`progress` gets bytes done and in all."""
@@ -89,9 +107,13 @@ class Blueprint:
             done += nbytes
             progress(done, needs.weights)
 
-        placement = Placement(backend, plan.device_layers, landing_bytes(needs.experts, plan.device_layers))
-        load = Loader(backend, self._file, placement, self._eight_bit_state, count)
+        landing = landing_bytes(needs.experts, plan.device_layers) if backend.discrete else 0
+        placement = Placement(
+            backend, plan.device_layers if plan.host_experts else None, landing, plan.cached_share
+        )
+        load = Loader(backend, self._file, placement, self._eight_bit_state, count, self._draft_vocabulary)
         runners = _runners(backend, *load_networks(load, self._head_file), plan.context)
+        runners.trunk.expert_tally = placement.tally if plan.expert_cache else None
         progress(needs.weights, needs.weights)
         backend.check_replay(lambda: _probe(runners.trunk))
         return runners
@@ -99,9 +121,15 @@ class Blueprint:
     def _count_needs(self) -> Callable[[int], Needs]:
         """Checks the file, and returns a function from a context to the memory that it takes."""
         loaded = DryRun(self._backend)
-        load = Loader(loaded, self._file, Placement(loaded), self._eight_bit_state)
+        load = Loader(
+            loaded,
+            self._file,
+            Placement(loaded),
+            self._eight_bit_state,
+            draft_vocabulary=self._draft_vocabulary,
+        )
         networks = load_networks(load, self._head_file)
-        movable = load.placement.layer_bytes if self._backend.discrete else ()
+        movable = load.placement.layer_bytes if self._places_experts else ()
 
         def needs(context: int) -> Needs:
             running = DryRun(self._backend)
@@ -125,15 +153,23 @@ def _runners(backend: Backend, trunk: Network, head: Network | None, context: in
 
 
 def _probe(runner: Runner) -> NDArray[np.float32]:
-    sequence = runner.new_sequence(1)
-    return np.concatenate([runner.logits(Span(sequence, [token])) for token in (0, runner.vocabulary - 1)])
+    """Replays each of two graphs at a new position, which a faulty runtime would miss."""
+    sequence, last, logits = runner.new_sequence(_PROBE_TOKENS), runner.vocabulary - 1, []
+    for ids in [0], [last], [last, 0], [0, last]:
+        if sequence.position + len(ids) <= sequence.capacity:
+            logits.append(runner.logits(Span(sequence, ids)))
+            sequence.commit(len(ids))
+    return np.concatenate(logits)
 
 
-def _explain(plan: MemoryPlan, wanted_context: int, note: Callable[[str], None]) -> None:
+def _explain(plan: MemoryPlan, wanted_context: int, backend: Backend, note: Callable[[str], None]) -> None:
     if plan.context < wanted_context:
         note(f"The context is reduced from {wanted_context} to {plan.context} tokens to fit in memory.")
-    if plan.host_experts:
-        layers = f"{plan.expert_layers - plan.device_layers} of {plan.expert_layers} layers"
-        note(
-            f"The experts of {layers} ({format_size(plan.host_experts)}) stay in host memory, which is slow."
-        )
+    if not plan.host_experts:
+        return
+    layers = f"{plan.expert_layers - plan.device_layers} of {plan.expert_layers} layers"
+    cached = f"and the card caches {plan.cached_share:.0%} of them" if plan.expert_cache else "which is slow"
+    how = cached if backend.discrete else "where the GPU reads them"
+    note(f"The experts of {layers} ({format_size(plan.host_experts)}) stay in host memory, {how}.")
+    if plan.host_available - plan.host_experts < HOST_RESERVE_BYTES:
+        note("That leaves the host little memory, which can stall the GPU. Close other programs.")

@@ -46,6 +46,7 @@ class Span(NamedTuple):
     ids: list[int]
     penalties: Penalties = Penalties()
     source: Tapped | None = None  # for a network that reads taps
+    ahead: int = 0  # rows tried in earlier passes that these follow; then none of them can be committed
 
     @property
     def history(self) -> list[int]:
@@ -74,8 +75,10 @@ def _lay_out(network: Network, rows: int, prefill: bool) -> tuple[dict[str, Fiel
 class FeedMemory:
     """Room for the inputs of any pass of one network, on the host and on the device."""
 
-    def __init__(self, backend: Backend, network: Network, chunk_rows: int) -> None:
-        largest = max(_lay_out(network, chunk_rows, True)[1], _lay_out(network, DECODE_ROWS, False)[1])
+    def __init__(
+        self, backend: Backend, network: Network, chunk_rows: int, decode_rows: int = DECODE_ROWS
+    ) -> None:
+        largest = max(_lay_out(network, chunk_rows, True)[1], _lay_out(network, decode_rows, False)[1])
         nbytes = largest + ALIGNMENT  # `expand` may read a little too far
         self.pinned, self.host = backend.allocate_shared((nbytes,), BYTE)
         self.device = backend.allocate((nbytes,), BYTE)
@@ -96,7 +99,7 @@ class Feed:
         self._table = memory.host.data[: self._pinned["spans"].nbytes]
         self._embedding = TableReader(network.embedding, self._pinned["token_rows"])
         self._ngram_inputs: list[tuple[list[int], list[int]]] = []
-        self.spans = self._device["spans"]
+        self.spans, self.token_rows = self._device["spans"], self._pinned["token_rows"]
 
     def record(self, plan: Plan) -> Inputs:
         """Records the fetch of all but the n-gram rows, which the host reads while the first layer runs."""
@@ -125,7 +128,7 @@ class Feed:
         history: list[int] = []
         table, hashes, self._ngram_inputs = b"", self._network.ngram_hash, []
         for span in spans:
-            sequence, rows, position = span.sequence, len(span.ids), span.sequence.position
+            sequence, rows, position = span.sequence, len(span.ids), span.sequence.position + span.ahead
             entry = STRUCTS["Span"](
                 state=sequence.state.address, cache=sequence.cache.address, capacity=sequence.cache_positions,
                 rows=rows, first_row=len(ids), position=position, replay=sequence.replay,

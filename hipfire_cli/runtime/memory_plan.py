@@ -1,4 +1,4 @@
-"""How long a context a device has room for, and which layers' experts must stay in host memory."""
+"""How long a context a device has room for, which layers' experts stay in host memory, and their cache."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,6 +8,15 @@ from hipfire_cli.reporter import format_size
 CONTEXT_STEP = 256  # a reduced context is a multiple of this
 # The default context shrinks to this before any expert leaves the device.
 USEFUL_CONTEXT = 32768
+# A cache of this share of the experts seldom misses, so no more layers leave the device to enlarge it.
+AMPLE_CACHE_SHARE = 2 / 3
+LEAST_CACHE_SHARE = 0.02  # a smaller one holds less than a token chooses
+# Reclaiming pinned pages stalls a GPU, so the cache pins more only if this much more stays free.
+HOST_RESERVE_BYTES = 4 << 30
+_GPU_MEMORY_REMEDY = (
+    "Set the BIOS's graphics memory to its least and boot with a larger ttm.pages_limit, as `hipfire doctor` "
+    "explains, or use a smaller file"
+)
 
 
 @dataclass(frozen=True)
@@ -22,7 +31,10 @@ class Needs:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """In bytes. The first `device_layers` of the `expert_layers` keep their experts on the device."""
+    """In bytes. The first `device_layers` of the `expert_layers` keep their experts on the device.
+
+    The others' are `host_experts`, of which `expert_cache` holds copies on the device.
+    """
 
     context: int
     weights: int
@@ -33,11 +45,12 @@ class MemoryPlan:
     expert_layers: int
     host_experts: int
     host_available: int
+    expert_cache: int = 0
     refusal: str | None = None  # by how much it does not fit, and what would
 
     @property
     def total(self) -> int:
-        return self.weights + self.caches + self.scratch
+        return self.weights + self.caches + self.scratch + self.expert_cache
 
     @property
     def fits(self) -> bool:
@@ -46,36 +59,80 @@ class MemoryPlan:
     @property
     def placement(self) -> str:
         """Part of a cost table's key."""
-        return f"device-{self.device_layers}-layers" if self.host_experts else "device"
+        if not self.host_experts:
+            return "device"
+        # In tenths, so that a little more or less free memory finds the same table.
+        cache = f"-cache-{round(10 * self.cached_share)}" if self.expert_cache else ""
+        return f"device-{self.device_layers}-layers{cache}"
+
+    @property
+    def cached_share(self) -> float:
+        return self.expert_cache / self.host_experts if self.host_experts else 0
 
 
 def landing_bytes(experts: tuple[int, ...], device_layers: int) -> int:
-    """Prefill copies one layer's experts at a time to the device."""
+    """Prefill may copy all of one layer's experts to the device."""
     return max(experts[device_layers:], default=0)
 
 
 @dataclass(frozen=True)
 class Planner:
-    """`needs` gives what a context takes, and should be cached."""
+    """`needs` gives what a context takes, and should be cached. `cache` is the size asked for, if any.
+
+    A `unified` device reads host memory as fast as its own, so it has no cache. If it is `ram_backed`, its
+    own memory also comes out of the host's.
+    """
 
     needs: Callable[[int], Needs]
     device: str
     available: int
     host_available: int
+    cache: int | None = None
+    unified: bool = False
+    ram_backed: bool = False
 
     def plan(self, context: int, *, reducible: bool, device_layers: int | None) -> MemoryPlan:
         """The plan to load with, or the nearest one with a `refusal`."""
-        if fitting := self._best(context, reducible, device_layers):
+        if fitting := self._fitting(context, reducible, device_layers):
             return fitting
-        if device_layers is not None and (freely := self._best(context, reducible, None)):
+        unsized = replace(self, cache=None)
+        sized = self.cache and unsized.plan(context, reducible=reducible, device_layers=device_layers)
+        if sized and not sized.refusal:
+            remedy = f"--expert-cache {sized.expert_cache >> 20} would fit"
+        elif device_layers is not None and (freely := self._best(context, reducible, None)):
             remedy = f"HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS={freely.device_layers} would fit"
         elif shorter := self._best(context, True, device_layers):
             remedy = f"-c {shorter.context} would fit"
         else:
             remedy = None
         asked = min(context, CONTEXT_STEP) if reducible else context
-        nearest = self._nearest(asked, device_layers)
+        nearest = self._nearest(asked, 0 if self.cache and device_layers is None else device_layers)
         return replace(nearest, refusal=self._refusal(nearest, remedy))
+
+    def _fitting(self, context: int, reducible: bool, device_layers: int | None) -> MemoryPlan | None:
+        if device_layers is not None or self.unified or self.cache == 0:
+            return self._best(context, reducible, device_layers)
+        if self.cache:  # for as many layers as the host has room for
+            plans = (
+                self._best(context, reducible, count)
+                for count in range(len(self.needs(context).experts) or 1)
+            )
+            return next(filter(None, plans), None)
+        plan = self._best(context, reducible, None)
+        return self._with_cache(plan) if plan and plan.host_experts else plan
+
+    def _with_cache(self, plan: MemoryPlan) -> MemoryPlan:
+        """Turns whole layers on the device into a cache, as far as the host has room for them."""
+        best = plan
+        for count in range(plan.device_layers, -1, -1):
+            moved = self._layout(plan.context, count)
+            if count < plan.device_layers and moved.host_experts > moved.host_available - HOST_RESERVE_BYTES:
+                break
+            if moved.fits:
+                best = replace(moved, expert_cache=min(moved.available - moved.total, moved.host_experts))
+            if best.cached_share >= AMPLE_CACHE_SHARE:
+                break
+        return best if best.cached_share >= LEAST_CACHE_SHARE else plan
 
     def _best(self, context: int, reducible: bool, device_layers: int | None) -> MemoryPlan | None:
         if (whole := self._layout(context, device_layers)).fits:
@@ -110,11 +167,16 @@ class Planner:
         layers = len(needs.experts)
         kept = layers if device_layers is None else min(device_layers, layers)
         on_host = sum(needs.experts[kept:])
-        scratch = needs.scratch + landing_bytes(needs.experts, kept)
-        return MemoryPlan(
-            context, needs.weights - on_host, needs.caches, scratch, self.available,
-            kept, layers, on_host, self.host_available,
+        scratch = needs.scratch + (0 if self.unified else landing_bytes(needs.experts, kept))
+        plan = MemoryPlan(
+            context, needs.weights - on_host, needs.caches, scratch, self.available, kept, layers, on_host,
+            self.host_available, expert_cache=0 if self.unified else min(self.cache or 0, on_host),
         )  # fmt: skip
+        return (
+            replace(plan, host_available=max(self.host_available - plan.total, 0))
+            if self.ram_backed
+            else plan
+        )
 
     def _refusal(self, plan: MemoryPlan, remedy: str | None) -> str:
         if plan.total > plan.available:
@@ -130,4 +192,6 @@ class Planner:
                 f"{format_size(plan.host_experts - plan.host_available)} too much: "
                 f"the host has {format_size(plan.host_available)} available"
             )
+        if self.unified and not remedy:
+            remedy = _GPU_MEMORY_REMEDY if plan.total > plan.available or not self.ram_backed else None
         return f"{problem}. {remedy or 'Use a file that is smaller by that much, or another device'}"

@@ -2,13 +2,14 @@
 
 from collections import abc
 from enum import Enum, auto
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hipfire_cli.backends.abi import DECODE_ROWS, TAP_SLOTS
-from hipfire_cli.backends.base import Backend, Program, Step
+from hipfire_cli.backends.base import Program, Step
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.families.network import Network
 from hipfire_cli.ops.linear import linear
@@ -18,7 +19,7 @@ from hipfire_cli.ops.residual import Residual
 from hipfire_cli.ops.select import MAX_PENALTY_WINDOW
 from hipfire_cli.runtime.feed import Feed, FeedMemory, Span, Tapped
 from hipfire_cli.runtime.sequence import Sequence
-from hipfire_cli.sampling import Candidates, host_candidates
+from hipfire_cli.sampling import Candidates, best_first, host_candidates
 
 
 class Output(Enum):
@@ -40,6 +41,12 @@ class RecordedPass(NamedTuple):
     logits: Buffer | None
 
 
+class PreparedPass(NamedTuple):
+    start: abc.Callable[[], None]
+    token_rows: Buffer  # which an earlier kernel may still overwrite
+    logits: Buffer  # of its candidates
+
+
 class Runner:
     """A decode pass tries up to DECODE_ROWS rows, each with the bits that it would have alone, and leaves
     committing them to each sequence. A prefill reads up to `chunk_rows` tokens of one sequence, faster and
@@ -52,14 +59,17 @@ class Runner:
         self.chunk_rows = self.backend.chunk_rows
         self.last_tap = len(network.layers)  # the residual after the last layer
         self.prepass = True  # the device applies the penalties and picks the candidates
+        self.expert_tally: Buffer | None = None  # if its network has an expert cache
 
         self._workspace, self._longest_chunk = workspace, min(self.chunk_rows, context)
         self._feed_memory = FeedMemory(self.backend, network, self._longest_chunk)
         shape = max(self._longest_chunk, DECODE_ROWS), network.streams, network.embedding.width
         self._residual = self.backend.allocate(shape, np.float32)
-        self._best = _CandidateBuffer(self.backend, min(network.candidates, self.vocabulary))
-        self._decodes: dict[tuple[int, Output], RecordedPass] = {}
-        self._prefills: dict[Output, list[RecordedPass]] = {}
+        # Kernels write each row's best straight into host memory.
+        best = DECODE_ROWS, min(network.candidates, self.vocabulary)
+        self._best_ids, self._host_ids = self.backend.allocate_shared(best, np.int32)
+        self._best_logits, self._host_logits = self.backend.allocate_shared(best, np.float32)
+        self._passes: dict[tuple[int, Output, bool, int], RecordedPass] = {}
         self._tapped_chunks: dict[int, Buffer] = {}  # by layer, in the order of each sequence's taps
         self._latest_prefill: tuple[Sequence, int] | None = None  # and its first position
 
@@ -103,7 +113,8 @@ class Runner:
                 found.append(host_candidates(logits[: len(span.ids)], span.ids, span.penalties, span.history))
                 logits = logits[len(span.ids) :]
         else:
-            rows = self._best.read(self._decode(spans, Output.CANDIDATES).plan.rows)
+            count = self._decode(spans, Output.CANDIDATES).plan.rows
+            rows = best_first(self._host_ids[:count], self._host_logits[:count])
             for span in spans:
                 found.append(rows[: len(span.ids)])
                 rows = rows[len(span.ids) :]
@@ -111,7 +122,18 @@ class Runner:
 
     def last_candidates(self, span: Span) -> Candidates:
         self._decode([span], Output.LAST_CANDIDATES)
-        return self._best.read(1)[0]
+        return best_first(self._host_ids[:1], self._host_logits[:1])[0]
+
+    def prepare_last_candidates(self, span: Span, step: int) -> PreparedPass:
+        """The same pass, for the caller to start and wait for. Each `step` has its own input memory."""
+        recorded = self._recorded(
+            self._checked_rows([span], DECODE_ROWS), Output.LAST_CANDIDATES, prefill=False, step=step
+        )
+        self._provide_taps(span.sequence)
+        recorded.feed.write([span], penalize=False)
+        return PreparedPass(
+            partial(self._start, recorded, [span]), recorded.feed.token_rows, self._best_logits
+        )
 
     def expose(self, layers: abc.Iterable[int]) -> None:
         """From now on, passes keep the residual that enters each of these layers, for `tapped`."""
@@ -121,7 +143,7 @@ class Runner:
             if layer not in self._tapped_chunks:
                 own = self._residual if layer == self.last_tap else None  # no later layer overwrites that
                 self._tapped_chunks[layer] = own or self.backend.allocate(self._residual.shape, np.float32)
-                self._decodes, self._prefills, self._latest_prefill = {}, {}, None
+                self._passes, self._latest_prefill = {}, None
 
     def tapped(self, sequence: Sequence, layer: int, start: int) -> Tapped:
         """An exposed layer's residual, from position `start` to the sequence's own.
@@ -139,21 +161,27 @@ class Runner:
 
     def record_prefill(self) -> None:
         """Now, so that no request waits for the recording or finds no memory for its scratch."""
-        tokens = self._longest_chunk
-        while tokens:
-            tokens = self._prefill_pass(tokens, Output.STATE).plan.lengths.start - 1
+        self._recorded(self._longest_chunk, Output.STATE, prefill=True)
 
-    def warm_up(self, rows: int, output: Output | None = None) -> None:
-        """Runs each pass of up to `rows` rows once, so that none is recorded while it is being timed."""
+    def expert_lookups(self) -> tuple[int, int]:
+        """How many experts decode has looked for in the card's cache so far, and how many were not there."""
+        chosen, missed = self.backend.download(self.expert_tally).tolist() if self.expert_tally else (0, 0)
+        return chosen, missed
+
+    def warm_up(self, rows: int, output: Output | None = None, *, steps: int = 1) -> None:
+        """Runs each pass of up to `rows` rows, and a chain's `steps`, so that none is recorded while timed."""
         output = output or (Output.CANDIDATES if self.prepass else Output.LOGITS)
-        counts = [
-            count for count in range(1, min(rows, self.context) + 1) if (count, output) not in self._decodes
+        shapes = [(count, 0) for count in range(1, min(rows, self.context) + 1)] + [
+            (1, step) for step in range(1, steps)
         ]
-        if counts:
+        if missing := [
+            (count, step) for count, step in shapes if (count, output, False, step) not in self._passes
+        ]:
             sequence = self.new_sequence(rows)
             source = self.tapped(sequence, self.last_tap, 0) if self.network.reads_taps else None
-            for count in counts:
-                self._decode([Span(sequence, [0] * count, source=source)], output)
+            for count, step in missing:
+                recorded = self._recorded(count, output, prefill=False, step=step)
+                self._run(recorded, [Span(sequence, [0] * count, source=source)], penalize=False)
 
     def steps(self, span: Span, *, prefill: bool) -> abc.Sequence[Step]:
         """Runs a pass and returns its ops, so that they can be timed. That spoils the sequence's state."""
@@ -161,24 +189,24 @@ class Runner:
         return recorded.plan.steps
 
     def _decode(self, spans: abc.Sequence[Span], output: Output) -> RecordedPass:
-        key = self._checked_rows(spans, DECODE_ROWS), output
-        if key not in self._decodes:
-            self._decodes[key] = self._record(*key)
-        return self._run(self._decodes[key], spans, penalize=output is Output.CANDIDATES)
+        recorded = self._recorded(self._checked_rows(spans, DECODE_ROWS), output, prefill=False)
+        return self._run(recorded, spans, penalize=output is Output.CANDIDATES)
 
     def _prefill(self, span: Span, output: Output) -> RecordedPass:
-        tokens, start = self._checked_rows([span], self.chunk_rows), span.sequence.position
+        self._checked_rows([span], self.chunk_rows)
+        start = span.sequence.position
         if span.sequence.replay:  # only decode replays rows, which keeps their bits however they were grouped
             self._decode([Span(span.sequence, span.ids[:1])], Output.CANDIDATES)
-        recorded = self._run(self._prefill_pass(tokens, output), [span], penalize=False)
+        recorded = self._run(
+            self._recorded(self._longest_chunk, output, prefill=True), [span], penalize=False
+        )
         self._latest_prefill = span.sequence, start
         return recorded
 
-    def _prefill_pass(self, tokens: int, output: Output) -> RecordedPass:
-        passes = self._prefills.setdefault(output, [])
-        if not any(tokens in recorded.plan.lengths for recorded in passes):
-            passes.append(self._record(self._longest_chunk, output, tokens))
-        return next(recorded for recorded in passes if tokens in recorded.plan.lengths)
+    def _recorded(self, rows: int, output: Output, *, prefill: bool, step: int = 0) -> RecordedPass:
+        if (key := (rows, output, prefill, step)) not in self._passes:
+            self._passes[key] = self._record(*key)
+        return self._passes[key]
 
     def _checked_rows(self, spans: abc.Sequence[Span], most: int) -> int:
         """The kernels trust these bounds."""
@@ -187,26 +215,32 @@ class Runner:
             raise ValueError(f"a pass takes 1 to {most} tokens, and some from each span, not {rows}")
         if len({span.sequence for span in spans}) < len(spans):
             raise ValueError("a sequence can have only one span in a pass")
-        for sequence, ids, _, source in spans:
+        for sequence, ids, _, source, ahead in spans:
             if sequence.layout is not self.network.layout or self.network.reads_taps != (source is not None):
                 raise ValueError("this span was made for another network")
-            if (end := sequence.position + len(ids)) > sequence.capacity:
+            if (end := sequence.position + ahead + len(ids)) > sequence.capacity:
                 raise ValueError(f"{end} tokens do not fit a context of {sequence.capacity}")
+            if ahead and sequence.layout.recurrent:
+                raise ValueError("a recurrent state cannot run ahead of its committed rows")
             if min(ids) < 0 or max(ids) >= self.network.embedding.rows:
                 raise ValueError(f"token ids must be from 0 to {self.network.embedding.rows - 1}")
         return rows
 
     def _run(self, recorded: RecordedPass, spans: abc.Sequence[Span], *, penalize: bool) -> RecordedPass:
-        self._latest_prefill = None
         for span in spans:
             self._provide_taps(span.sequence)
         recorded.feed.write(spans, penalize=penalize)
+        self._start(recorded, spans)
+        self.backend.wait()
+        return recorded
+
+    def _start(self, recorded: RecordedPass, spans: abc.Sequence[Span]) -> None:
+        self._latest_prefill = None
         for span in spans:
-            span.sequence.begin_pass(len(span.ids))
+            span.sequence.begin_pass(span.ahead + len(span.ids))
         recorded.run(sum(len(span.ids) for span in spans))
         for span in spans:
-            span.sequence.end_pass(span.ids, prefill=recorded.plan.prefill)
-        return recorded
+            span.sequence.end_pass([] if span.ahead else span.ids, prefill=recorded.plan.prefill)
 
     def _provide_taps(self, sequence: Sequence) -> Sequence:
         slots = len(self._tapped_chunks) * TAP_SLOTS
@@ -215,12 +249,11 @@ class Runner:
             sequence.taps = self.backend.allocate((slots, *self._residual.shape[1:]), np.float32, zeroed=True)
         return sequence
 
-    def _record(self, rows: int, output: Output, prefill_tokens: int | None = None) -> RecordedPass:
-        network, prefill, logits = self.network, prefill_tokens is not None, None
-        feed = Feed(self._feed_memory, network, rows, prefill=prefill)
-        plan = Plan(
-            self._workspace, rows, feed.spans, context=self.context, prefill=prefill, tokens=prefill_tokens
-        )
+    def _record(self, rows: int, output: Output, prefill: bool, step: int) -> RecordedPass:
+        network, logits = self.network, None
+        memory = FeedMemory(self.backend, network, 0, rows) if step else self._feed_memory
+        feed = Feed(memory, network, rows, prefill=prefill)
+        plan = Plan(self._workspace, rows, feed.spans, context=self.context, prefill=prefill)
         inputs, residual = feed.record(plan), Residual.over(plan, self._residual[:rows])
 
         def record_tap(layer: int) -> None:
@@ -235,20 +268,6 @@ class Runner:
             if output is Output.LOGITS:
                 logits = linear(plan, [network.output], x)
             else:
-                network.record_candidates(plan, inputs, x, self._best.ids, self._best.logits)
+                network.record_candidates(plan, inputs, x, self._best_ids, self._best_logits)
         record_tap(self.last_tap)
-        return RecordedPass(feed, plan, plan.compile(), logits)
-
-
-class _CandidateBuffer:
-    """Each row's best ids and logits, which the device writes straight into host memory."""
-
-    def __init__(self, backend: Backend, count: int) -> None:
-        self.ids, self._ids = backend.allocate_shared((DECODE_ROWS, count), np.int32)
-        self.logits, self._logits = backend.allocate_shared((DECODE_ROWS, count), np.float32)
-        self._row_starts = np.arange(0, DECODE_ROWS * count, count)[:, None]
-
-    def read(self, rows: int) -> list[Candidates]:
-        # They arrive in id order, so a stable sort gives ties to the lower id. fmax puts a NaN first.
-        order = np.fmax(-self._logits[:rows], -np.inf).argsort(kind="stable") + self._row_starts[:rows]
-        return list(map(Candidates, self._ids.take(order), self._logits.take(order)))
+        return RecordedPass(feed, plan, plan.compile(wait=False), logits)

@@ -17,6 +17,7 @@ OP(rescore, Rescore) {
   const Input* x = quantized(pool, a.x, a.weights.inputs, a.weights.inputs, a.rows);
   Block y;
   for (int i = 0; i < a.rows * a.count; i++) {
+    a.ids[i] = a.tokens[a.entries[i]];
     multiply(a.weights, 0, a.ids[i], 1, x + i / a.count, 1, y);
     a.logits[i] = y[0][0];
   }

@@ -22,8 +22,9 @@ OP(expand, Expand) {
 
 OP(requantize, Requantize) {
   const Matrix& w = a.source;
-  each_row(pool, w.outputs, [&](i64 row) {
-    u8* target = a.target + row * (w.inputs / GROUP) * Q4_0::BYTES;
+  each_row(pool, *a.count, [&](int change) {
+    i64 entry = a.changes[2 * change], row = a.tokens[entry] = a.changes[2 * change + 1];
+    u8* target = a.target + entry * (w.inputs / GROUP) * Q4_0::BYTES;
     for (int column = 0; column < w.inputs; column += GROUP, target += Q4_0::BYTES) {
       float8 weights[GROUP / 8] = {};
       with_format(w.format, [&]<class Format>(Format) {

@@ -18,10 +18,10 @@ struct QuadBlock {
   INLINE QuadBlock(const QuadRows& starts, u64 group)
       : rows{{starts[0], group}, {starts[1], group}, {starts[2], group}, {starts[3], group}} {}
 
-  // Two cells are loaded together, and the compiler shares the work between them.
+  // A body ends in pairs of cells. Both of a pair are loaded together, and the compiler shares the work
+  // between them.
   INLINE Words<8> cell(u32 byte) const {
-    static_assert(Format::BODY_BYTES % 16 == 0);
-    u32 second = (byte - Format::BODY_AT) & 8;
+    u32 second = (byte - Format::BODY_AT - Format::BODY_BYTES) & 8;
     auto two = [&](int i) LAMBDA { return rows[i].template read<Vector<u64, 2>>(byte - second); };
     Longs even = __builtin_shufflevector(two(0), two(2), 0, 1, 2, 3);
     Longs odd = __builtin_shufflevector(two(1), two(3), 0, 1, 2, 3);

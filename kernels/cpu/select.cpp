@@ -1,7 +1,9 @@
-// Penalties, then each row's best logits.
+// Penalties, each row's best logits, and a draft's draw from them.
 #include "select.h"
 
+#include "../chain.h"
 #include "pool.h"
+#include "simd.h"
 
 OP(select, Select) {
   u32* heaps = pool.scratch<u32>(a.rows * a.count);
@@ -18,4 +20,19 @@ OP(select, Select) {
     select_largest(logits, a.vocabulary, a.count, heaps + row * a.count, ids);
     for (int i = 0; i < a.count; i++) a.values[row * a.count + i] = logits[ids[i]];
   });
+}
+
+OP(chain_step, ChainStep) {
+  float logits[DRAFT_CANDIDATES];
+  int* ids = a.chain->ids + a.step * DRAFT_CANDIDATES;
+  for (int candidate = 0; candidate < DRAFT_CANDIDATES; candidate++) {
+    int token = ids[candidate] = a.tokens[a.entries[candidate]], times = 0;
+    for (int i = history_begin(a); i < history_end(a); i++) times += a.chain->history[i] == token;
+    logits[candidate] = chain_logit(a, candidate, times);
+    a.chain->logits[a.step * DRAFT_CANDIDATES + candidate] = a.logits[candidate];
+  }
+  if (!a.next_row) return;
+  int drawn = drawn_candidate(a, logits, [](float x) { return exponential(x); });
+  a.chain->history[history_end(a)] = ids[drawn];
+  __builtin_memcpy(a.next_row, a.embeddings + (i64)a.entries[drawn] * a.row_bytes, a.row_bytes);
 }

@@ -1,8 +1,8 @@
 // What the formats are written with.
 //
 // A format says how to read a block of weights, not where the block's bytes lie. A block's body is one run of
-// whole 8-byte cells, and the rest, such as scales, is its edge. A format names bytes by their offset in the
-// file's block, and asks a `Block` for them:
+// bytes that holds just its codes, and the rest, such as scales, is its edge. A format names bytes by their
+// offset in the file's block, and asks a `Block` for them:
 //   cell(byte)              eight bytes of the body, as two words
 //   edge(byte)              one `Edge` unit, as a word
 //   pair(a, b)              a cell made of two such words
@@ -19,6 +19,7 @@ template <int WEIGHTS_, int BYTES_, int BODY_AT_ = 0, int BODY_BYTES_ = 0, class
 struct QuantizedFormat {
   using Edge = Edge_;
   static constexpr int WEIGHTS = WEIGHTS_, BYTES = BYTES_, BODY_AT = BODY_AT_, BODY_BYTES = BODY_BYTES_;
+  static constexpr int CODE_BITS = 8 * BODY_BYTES / WEIGHTS;  // 0 if codes are looked up from the edge
   static constexpr int ZERO = 0;
   static constexpr int MIDDLE = 0;    // a code near the weight 0, if `offset` is more precise than a half
   static constexpr int SPAN = GROUP;  // weights that share a scale: a group, or half of one
@@ -27,14 +28,6 @@ struct QuantizedFormat {
   static constexpr bool TUNED = true;    // worth unrolled loops
 };
 
-// Its body is 16 bytes for each group, read by `nibbles`.
-template <int WEIGHTS, int BYTES, class Edge = unsigned short>
-struct NibbleFormat : QuantizedFormat<WEIGHTS, BYTES, BYTES - WEIGHTS / 2, WEIGHTS / 2, Edge> {
-  static constexpr bool NIBBLES = true;
-};
-
-template <class Format>
-concept HasNibbles = Format::NIBBLES;
 // Codes are indices into sixteen signed bytes.
 template <class Format>
 concept HasLevels = requires { Format::LOW_LEVELS; };
@@ -79,14 +72,8 @@ INLINE auto spread_bits(Block block, Word word) {
   return (block.pair(word, word >> 4) & 15) * 0x00204081 & ONES;
 }
 
-// In a file, the low nibbles of a group's bytes are weights 0 to 15, and the high ones 16 to 31. A GPU keeps
-// eight neighbouring weights in one word instead, so that a lane loads nothing but its own.
+// The low nibbles of a group's 16 bytes are weights 0 to 15, and the high ones 16 to 31.
 template <class Block>
 INLINE auto nibbles(Block block, u32 byte, u32 at) {
-  if constexpr (requires { block.word(byte); }) {
-    u32 word = block.word(byte + at / 2);
-    return block.pair(word, word >> 4) & 15 * ONES;
-  } else {
-    return fields(block, byte + at % 16, at / 16 * 4, 4);
-  }
+  return fields(block, byte + at % 16, at / 16 * 4, 4);
 }

@@ -7,7 +7,8 @@
 template <int ELEMENT_BYTES>
 struct FloatFormat {
   using Edge = unsigned short;
-  static constexpr int WEIGHTS = GROUP, BYTES = GROUP * ELEMENT_BYTES, BODY_AT = 0, BODY_BYTES = BYTES;
+  static constexpr int WEIGHTS = GROUP, BYTES = GROUP * ELEMENT_BYTES, BODY_AT = 0, BODY_BYTES = BYTES,
+                       CODE_BITS = 0;
   static constexpr bool QUANTIZED = false, TUNED = true;
 };
 

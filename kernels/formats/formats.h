@@ -41,11 +41,6 @@ INLINE void with_table_format(int id, Use use) {
 template <class Format>
 constexpr u32 BLOCK_GROUPS = Format::WEIGHTS / GROUP;
 
-// The long blocks' groups share bytes and scales in fours. Loops take such a bundle whole, so that each of
-// its bytes is read once and each shift is a constant.
-template <class Format>
-constexpr int BUNDLE = Format::TUNED && BLOCK_GROUPS<Format> > BUNDLE_GROUPS ? BUNDLE_GROUPS : 1;
-
 // A block that stands for one row.
 template <class Format>
 struct OneRow {
@@ -77,12 +72,22 @@ struct FileBlock : OneRow<Format> {
   INLINE u32 edge(u32 byte) const { return read<typename Format::Edge>(byte); }
 };
 
+// A byte for each of eight weights. A block in another order than the file's finds them itself.
+template <class Format, class Block>
+INLINE Words<2> codes_at(Block block, u32 group, u32 at) {
+  if constexpr (requires { block.codes(group, at); }) {
+    return block.codes(group, at);
+  } else {
+    return Format::codes(block, group, at);
+  }
+}
+
 // Eight exact weights from input `column` on.
 template <class Format, class Block>
 INLINE float8 dequantize(Block block, u32 column) {
   u32 group = column % Format::WEIGHTS / GROUP, at = column % GROUP;
   if constexpr (Format::QUANTIZED) {
-    auto codes = bits<Vector<signed char, 8>>(Format::codes(block, group, at));
+    auto codes = bits<Vector<signed char, 8>>(codes_at<Format>(block, group, at));
     if constexpr (HasLevels<Format>) {
       UNROLL for (int i = 0; i < 8; i++)
         codes[i] = (codes[i] < 8 ? +Format::LOW_LEVELS : +Format::HIGH_LEVELS) >> (codes[i] & 7) * 8;

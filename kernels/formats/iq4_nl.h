@@ -8,7 +8,7 @@ struct UnevenLevels {
   static constexpr u64 LOW_LEVELS = 0xf6eaddcfbfad9881, HIGH_LEVELS = 0x7159453526190d01;
 };
 
-struct IQ4_NL : NibbleFormat<32, 18>, UnevenLevels {
+struct IQ4_NL : QuantizedFormat<32, 18, 2, 16>, UnevenLevels {
   static constexpr bool SIGNED = true;
 
   static INLINE auto codes(auto block, u32, u32 at) { return nibbles(block, 2, at); }

@@ -4,7 +4,7 @@
 
 #include "iq4_nl.h"
 
-struct IQ4_XS : NibbleFormat<256, 136, u32>, UnevenLevels {
+struct IQ4_XS : QuantizedFormat<256, 136, 8, 128, u32>, UnevenLevels {
   static constexpr bool SIGNED = true;
 
   static INLINE auto codes(auto block, u32 group, u32 at) { return nibbles(block, 8 + 16 * group, at); }

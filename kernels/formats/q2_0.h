@@ -3,7 +3,7 @@
 
 #include "block.h"
 
-struct Q2_0 : QuantizedFormat<64, 18> {
+struct Q2_0 : QuantizedFormat<64, 18, 2, 16> {
   static constexpr int ZERO = 1;
   static constexpr bool TUNED = false;
 

@@ -3,7 +3,7 @@
 
 #include "block.h"
 
-struct Q4_0 : NibbleFormat<32, 18> {
+struct Q4_0 : QuantizedFormat<32, 18, 2, 16> {
   static constexpr int ZERO = 8;
 
   static INLINE auto codes(auto block, u32, u32 at) { return nibbles(block, 2, at); }

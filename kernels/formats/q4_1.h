@@ -3,7 +3,7 @@
 
 #include "block.h"
 
-struct Q4_1 : NibbleFormat<32, 20, u32> {
+struct Q4_1 : QuantizedFormat<32, 20, 4, 16, u32> {
   static constexpr bool HAS_OFFSET = true;
 
   static INLINE auto codes(auto block, u32, u32 at) { return nibbles(block, 4, at); }

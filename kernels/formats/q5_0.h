@@ -3,7 +3,7 @@
 
 #include "block.h"
 
-struct Q5_0 : NibbleFormat<32, 22> {
+struct Q5_0 : QuantizedFormat<32, 22, 2, 20> {
   static constexpr int ZERO = 16;
 
   static INLINE auto codes(auto block, u32, u32 at) {

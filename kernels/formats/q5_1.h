@@ -3,7 +3,7 @@
 
 #include "block.h"
 
-struct Q5_1 : NibbleFormat<32, 24, u32> {
+struct Q5_1 : QuantizedFormat<32, 24, 4, 20, u32> {
   static constexpr bool HAS_OFFSET = true;
 
   static INLINE auto codes(auto block, u32, u32 at) {

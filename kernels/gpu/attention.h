@@ -123,15 +123,18 @@ struct Attender {
       auto k = load_weights(first, column, [&](int token, int at) LAMBDA {
         return eight_halves(keys + (i64)shared().tokens[token] * SIZE + at);
       });
+      InputFragment<TILE> q[STEPS];
       UNROLL for (int step = 0; step < STEPS; step++) {
-        InputFragment<TILE> q;
         UNROLL for (int r = 0; r < LANE_ROWS<TILE>; r++) {
           UNROLL for (int p = 0; p < LANE_PIECES; p++)
-            q.at[r][p] =
+            q[step].at[r][p] =
                 eight_halves(queries + starts[step][r] + column + lane_piece(lane_index(), p) * PIECE);
         }
-        matrix_step(dots[step], k, q);
       }
+      // RDNA's compiler would otherwise wait for each load by itself.
+      if constexpr (LANE_PIECES > 1) issue_loads();
+      UNROLL for (int step = 0; step < STEPS; step++)
+        matrix_step(dots[step], k, q[step]);
     }
     UNROLL for (int i = 0; i < STEPS * SUMS; i++) {
       shared().scores[i / SUMS * TILE + sum_row(i % SUMS)][first + sum_output(i % SUMS)] =

@@ -37,9 +37,7 @@ struct DecodeProduct {
         run<Format, BUNDLE<Format>>(tile, bundles, input, ready);
       } else {
         if constexpr (Format::TUNED) {
-          // Wide fragments leave no registers for a long run.
-          if constexpr (Format::QUANTIZED && LANE_PIECES < 4)
-            run<Format, LONG_RUN>(tile, groups, input, ready);
+          if constexpr (Format::QUANTIZED) run<Format, LONG_RUN>(tile, groups, input, ready);
           run<Format, 2>(tile, groups, input, ready);
         }
         run<Format, 1>(tile, groups, input, ready);
@@ -51,18 +49,26 @@ struct DecodeProduct {
   INLINE void run(const u8* tile, Groups& groups, Input input, Ready ready) {
     int lane = lane_for_format();
     _Pragma("nounroll") for (; groups.begin + RUN <= groups.end; groups.begin += RUN) {
-      __builtin_assume(groups.begin >= 0 && groups.begin < 1 << 19);
-      int first = groups.begin & -BUNDLE<Format>;  // only tells the compiler
-      PackedFragment<Format, Format::TUNED> w[RUN];
-      InputFragment<BUILT_ROWS> x[RUN];
-      UNROLL for (int g = 0; g < RUN; g++)
-        w[g].load(tile, first + g, lane);
+      PackedWeights<Format, RUN, Format::TUNED> w;
+      int first = w.known(groups.begin);
+      w.load(tile, first, lane);
       ready();
-      UNROLL for (int g = 0; g < RUN; g++)
-        x[g] = load_inputs<BUILT_ROWS>(0, (first + g) * GROUP, input);
+      // RDNA3's inputs take four times the registers, so there fewer are asked for ahead.
+      constexpr int AHEAD = LANE_PIECES < 4 || RUN < 2 ? RUN : 2;
+      InputFragment<BUILT_ROWS> x[RUN];
+      auto fetch = [&](int step) LAMBDA {
+        x[step] =
+            load_inputs<BUILT_ROWS, BUNDLE<Format> * PIECE>(0, column_of<Format>(first + step, 0), input);
+      };
+      UNROLL for (int step = 0; step < AHEAD; step++)
+        fetch(step);
       issue_loads();
-      UNROLL for (int g = 0; g < RUN; g++)
-        matrix_step(sums, w[g].widened(first + g, lane), x[g]);
+      UNROLL for (int step = 0; step < RUN; step++) {
+        matrix_step(sums, w.widened(first, step, lane), x[step]);
+        if (step + AHEAD >= RUN) continue;
+        fetch(step + AHEAD);
+        issue_loads();
+      }
     }
   }
 };
@@ -84,20 +90,43 @@ struct SliceSums {
   }
 };
 
+// What a folded norm multiplies this thread's row by. The TILE threads of a row add up its squares between
+// them.
+INLINE float norm_scale(const FoldedNorm& norm, int rows) {
+  if (!norm.weighted) return 1;
+  int pairs = norm.width / GROUP, row = min(thread_index() / TILE, rows - 1);
+  auto* squares = (const Vector<float, 2>*)norm.squares + row * pairs;
+  constexpr int IN_FLIGHT = 10;
+  float total = 0;
+  _Pragma("nounroll") for (int first = 0; first < pairs; first += IN_FLIGHT * TILE) {
+    Vector<float, 2> two[IN_FLIGHT];
+    int mine = first + thread_index() % TILE;
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++)
+      two[i] = squares[min(mine + i * TILE, pairs - 1)];
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++)
+      total += mine + i * TILE < pairs ? two[i].x + two[i].y : 0;
+  }
+  return HEADROOM * inverse_rms(lanes_sum<TILE>(total), norm.width, norm.eps);
+}
+
+// Whether this wave has threads for any of the rows.
+INLINE bool has_rows(int rows) { return uniform(wave_index()) * (WAVE / TILE) < rows; }
+
 // One block's share of weights * input over `groups`. `emit(row, column, value)` counts columns across all
 // segments.
 template <class Input, class Emit>
 INLINE void project_decode(const Segments& weights, int block, Groups groups, int slices, int rows,
-                           Input input, Emit emit) {
+                           Input input, Emit emit, const FoldedNorm& norm = {}) {
   static SHARED SliceSums sums;
   Segment<TILE> segment(weights, block);
   Matrix w = weights.part[segment.index];
   sums.put(wave_index(),
            DecodeProduct(w, 0, segment.first_output, groups.part(uniform(wave_index()), slices), input));
+  float scale = has_rows(rows) ? norm_scale(norm, rows) : 0;
   sync_shared();
   int row = thread_index() / TILE, output = segment.first_output + thread_index() % TILE;
   if (row < min(rows, BUILT_ROWS) && output < w.outputs)
-    emit(row, segment.column + output, sums.total(0, slices));
+    emit(row, segment.column + output, sums.total(0, slices) * scale);
 }
 
 // emit(row, output, silu(gate x) * (up x)) for one tile. Half of the block's waves take each matrix.
@@ -105,17 +134,18 @@ constexpr int SWIGLU_THREADS = EXPERT_SLICES * WAVE;
 
 template <class Input, class Emit>
 INLINE void swiglu_tile(const Matrix& gate, const Matrix& up, int expert, int first_output, int rows,
-                        Input input, Emit emit) {
+                        Input input, Emit emit, const FoldedNorm& norm = {}) {
   constexpr int SLICES = EXPERT_SLICES / 2;
   static SHARED SliceSums sums;
   int wave = uniform(wave_index());
   Matrix w = gate;
   if (wave >= SLICES) w = up;
   sums.put(wave, DecodeProduct(w, expert, first_output, all_groups(w).part(wave % SLICES, SLICES), input));
+  float scale = has_rows(rows) ? norm_scale(norm, rows) : 0;
   sync_shared();
   int row = thread_index() / TILE, output = first_output + thread_index() % TILE;
   if (row < rows && output < w.outputs)
-    emit(row, output, to_half(silu(sums.total(0, SLICES)) * sums.total(SLICES, SLICES)));
+    emit(row, output, to_half(silu(sums.total(0, SLICES) * scale) * (sums.total(SLICES, SLICES) * scale)));
 }
 
 // Adds into tile block_x() of the residual, by a block of DECODE_THREADS. A thread takes one row and output

@@ -48,8 +48,8 @@ KERNEL(BUILT_ROWS * WAVE) experts_route_decode(Experts a) {
 DECODE_KERNEL(SWIGLU_THREADS, 4) experts_up_decode(Experts a) {
   SlotMap map = slot_map(a, block_y());
   int chosen = a.choices[block_y()], shared = block_y() % (a.used + 1) == a.used;
-  Matrix gate = a.gate[shared], up = a.up[shared];
   int expert = uniform(chosen);
+  Matrix gate = matrix_of(a, GATE, shared, expert), up = matrix_of(a, UP, shared, expert);
   if (uniform(map.empty()) | (block_x() * TILE >= gate.outputs)) return;
   swiglu_tile(gate, up, shared ? 0 : expert, block_x() * TILE, a.rows.fixed,
               rows_of(a.x, gate.inputs, 0, a.rows.fixed), [&](int row, int output, half value) LAMBDA {
@@ -67,7 +67,7 @@ DECODE_KERNEL(DECODE_THREADS, 2) experts_down_decode(Experts a) {
   for (int pair = uniform(wave_index()); pair < a.rows.fixed * slots; pair += MAX_SLICES) {
     SlotMap map = slot_map(a, pair);
     int expert = uniform(a.choices[pair]), shared = expert == a.experts;
-    Matrix down = a.down[shared];
+    Matrix down = matrix_of(a, DOWN, shared, expert);
     auto hidden = [&](int row, int column) LAMBDA {
       return eight_halves(a.hidden + (map.has(row) ? row * slots + map.slot(row) : pair) * a.hidden_stride +
                           column);

@@ -49,7 +49,7 @@ INLINE void each_member_block(const Experts& a, Work work) {
 LEAN_KERNEL(PREFILL_THREADS, 2) experts_up_prefill(Experts a) {
   static SHARED int starts[PREFILL_ROWS];
   each_member_block(a, [&](int shared, int expert, const int* pairs, int count) LAMBDA {
-    Matrix gate = a.gate[shared], up = a.up[shared];
+    Matrix gate = matrix_of(a, GATE, shared, expert), up = matrix_of(a, UP, shared, expert);
     if (block_x() * PREFILL_OUTPUTS >= gate.outputs) return;
     if (thread_index() < PREFILL_ROWS)
       starts[thread_index()] = pairs[thread_index()] / (a.used + 1) * gate.inputs;
@@ -63,7 +63,7 @@ LEAN_KERNEL(PREFILL_THREADS, 2) experts_up_prefill(Experts a) {
 
 LEAN_KERNEL(PREFILL_THREADS, 3) experts_down_prefill(Experts a) {
   each_member_block(a, [&](int shared, int expert, const int* pairs, int count) LAMBDA {
-    Matrix down = a.down[shared];
+    Matrix down = matrix_of(a, DOWN, shared, expert);
     auto hidden = [&](int i, int column)
                       LAMBDA { return eight_halves(a.hidden + (i64)pairs[i] * a.hidden_stride + column); };
     PrefillProduct<PREFILL_ROWS> product(down, expert, block_x() * PREFILL_OUTPUTS, all_groups(down), count,

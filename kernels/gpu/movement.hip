@@ -34,29 +34,67 @@ KERNEL(PLAIN_THREADS) expand(Expand a) {
 // Tiles take the first axis, the only one that is long enough for them.
 INLINE int tile_item() { return block_y() * PLAIN_THREADS + thread_index(); }
 
-// Grid: tiles, by the blocks of a tile. Rows past the end repeat the last.
+// A lane writes its words of one plane, for the steps that are stored together from `first` on.
+template <class Format, class P>
+INLINE void fill_plane(u32* block, u32 first, auto codes_of) {
+  Words<P::LANE_WORDS> words = 0;
+  u32 start = P::quad(first, lane_index(), 0);
+  UNROLL for (u32 i = 0; i < P::STEPS * SHARES; i++) {
+    Words<2> codes = codes_of(first + i / SHARES, i % SHARES);
+    UNROLL for (u32 quad = 2 * i; quad < 2 * i + 2; quad++)
+      words[quad * P::BITS / 8] |= P::placed(codes[quad % 2], P::shift(start + quad));
+  }
+  if constexpr (P::STEPS * P::STEP_QUADS * P::BITS < 8)
+    words[0] |= exchange<1>(+words[0]);  // two lanes share it
+  *(decltype(words)*)(block + P::word(start)) = words;
+}
+
+// Grid: tiles, by runs of a tile's blocks, of which a wave takes one. Rows past the end repeat the last.
 KERNEL(PLAIN_THREADS) repack(Repack a) {
   with_format(a.format, [&]<class Format>(Format) LAMBDA {
-    int output = tile_item() % TILE, group = tile_item() / TILE * BLOCK_GROUPS<Format>,
-        first = block_x() * TILE;
+    int lane = lane_index(), first = block_x() * TILE,
+        group = uniform(tile_item() / WAVE) * BLOCK_GROUPS<Format>;
     if (group * GROUP >= a.inputs) return;
-    FileBlock<Format> from(a.source + (i64)min(first + output, a.outputs - 1) * a.row_bytes, group);
-    TiledBlock<Format>(a.target + (i64)first * a.row_bytes, output, group).fill(from);
+    auto from = [&](int output) LAMBDA {
+      return FileBlock<Format>(a.source + (i64)min(first + output, a.outputs - 1) * a.row_bytes, group);
+    };
+    TiledBlock<Format> to(a.target + (i64)first * a.row_bytes, lane % TILE, group);
+    if (lane < TILE) to.fill_unplaned(from(lane));
+    if constexpr (Format::CODE_BITS) {
+      auto codes_of = [&](u32 step, int share) LAMBDA {
+        u32 column = column_of<Format>(step, share_piece(lane, share));
+        return Format::codes(from(lane_output(lane) + share % LANE_OUTPUTS), column / GROUP, column % GROUP);
+      };
+      _Pragma("nounroll") for (u32 step = 0; step < BLOCK_GROUPS<Format>; step += LowPlane<Format>::STEPS) {
+        fill_plane<Format, LowPlane<Format>>((u32*)to.start, step, codes_of);
+        if constexpr (HighPlane<Format>::BITS)
+          fill_plane<Format, HighPlane<Format>>((u32*)to.start, step, codes_of);
+      }
+    }
   });
 }
 
-// Grid: tiles, by the groups of a tile.
-KERNEL(PLAIN_THREADS) requantize(Requantize a) {
-  int output = tile_item() % TILE, column = tile_item() / TILE * GROUP, first = block_x() * TILE;
+// Grid: changes, by runs of a row's groups.
+KERNEL(WAVE) requantize(Requantize a) {
+  int entry = a.changes[2 * block_x()], row = a.changes[2 * block_x() + 1];
+  int column = (block_y() * WAVE + thread_index()) * GROUP;
   if (column >= a.source.inputs) return;
+  if (column == 0) a.tokens[entry] = row;
   float8 weights[GROUP / 8] = {};
   with_format(a.source.format, [&]<class Format>(Format) LAMBDA {
-    TiledBlock<Format> from(tile_start(a.source, 0, first), output, column / GROUP);
+    TiledBlock<Format> from(tile_start(a.source, 0, row), row % TILE, column / GROUP);
     UNROLL for (int i = 0; i < GROUP / 8; i++)
       weights[i] = dequantize<Format>(from, column + 8 * i);
   });
   alignas(Q4_0::Edge) u8 block[Q4_0::BYTES];
   Q4_0::encode(weights, block);
-  const u8* tile = a.target + (i64)first * (a.source.inputs / Q4_0::WEIGHTS * Q4_0::BYTES);
-  TiledBlock<Q4_0>(tile, output, column / GROUP).fill({block, 0});
+  const u8* tile = a.target + (i64)(entry - entry % TILE) * (a.source.inputs / Q4_0::WEIGHTS * Q4_0::BYTES);
+  TiledBlock<Q4_0> to(tile, entry % TILE, column / GROUP);
+  FileBlock<Q4_0> from(block, 0);
+  to.fill_unplaned(from);
+  using Nibbles = LowPlane<Q4_0>;
+  UNROLL for (u32 at = 0; at < GROUP; at += PIECE) {
+    Words<2> codes = Q4_0::codes(from, 0, at);
+    ((u32*)to.start)[Nibbles::word(to.quad_in<Nibbles>(0, at))] = codes.x | codes.y << 4;
+  }
 }

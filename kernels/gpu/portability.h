@@ -16,10 +16,11 @@
 // Keeps loads above their uses, so that all are in flight before the first is waited for.
 INLINE void issue_loads() { __builtin_amdgcn_sched_barrier(0); }
 
-// For data that a pass reads once: it leaves the caches first, and so spares code and activations.
+// For data that a pass reads once. NVIDIA lets it leave the caches first, which spares code and activations;
+// the same hint has been measured to slow RDNA3 down.
 template <class T>
 INLINE T load_once(const T* at) {
-  return __builtin_nontemporal_load(at);
+  return *at;
 }
 
 INLINE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
@@ -74,8 +75,18 @@ INLINE u32 pick_bytes(u32 low, u32 high) {
   return __builtin_amdgcn_perm(high, low, SPREAD);
 }
 
-// The same, picked by each byte of a value.
-INLINE u32 gather_bytes(u32 low, u32 high, u32 places) { return __builtin_amdgcn_perm(high, low, places); }
+// The bytes of `table` that a word's nibbles pick, each under a byte of `tops`, in pairs. The low nibbles
+// come first.
+INLINE Words<4> look_up(u32 word, Words<4> table, u32 tops) {
+  Words<4> pairs;
+  UNROLL for (int high = 0; high < 2; high++) {
+    u32 within = word >> 4 * high & 0x07070707, halves = (word >> (4 * high + 1) & 0x04040404) | 0x03020100;
+    u32 found = __builtin_amdgcn_perm(__builtin_amdgcn_perm(table.w, table.z, within),
+                                      __builtin_amdgcn_perm(table.y, table.x, within), halves);
+    pairs[2 * high] = pick_bytes<0x4140>(found, tops), pairs[2 * high + 1] = pick_bytes<0x4342>(found, tops);
+  }
+  return pairs;
+}
 
 // The compiler must not look into the word, or it would redo the word's arithmetic for each byte taken.
 INLINE float byte_as_float(u32 word, u32 byte) {
@@ -145,8 +156,15 @@ INLINE u32 pick_bytes(u32 low, u32 high) {
   return __nvvm_prmt(low, high, SELECT);
 }
 
-INLINE u32 gather_bytes(u32 low, u32 high, u32 places) {
-  return __nvvm_prmt(low, high, pick_bytes<0x20>(places | places >> 4, 0));
+INLINE Words<4> look_up(u32 word, Words<4> table, u32 tops) {
+  Words<4> pairs;
+  u32 within = word & 0x77777777, halves = (word >> 1 & 0x44444444) | 0x32103210;
+  UNROLL for (int i = 0; i < 2; i++, within >>= 16, halves >>= 16) {
+    u32 found =
+        __nvvm_prmt(__nvvm_prmt(table.x, table.y, within), __nvvm_prmt(table.z, table.w, within), halves);
+    pairs[i] = pick_bytes<0x4240>(found, tops), pairs[2 + i] = pick_bytes<0x4341>(found, tops);
+  }
+  return pairs;
 }
 
 INLINE float byte_as_float(u32 word, u32 byte) {
@@ -186,8 +204,11 @@ INLINE u32 wave_largest(u32 word) {
 // The matrix step: a wave multiplies TILE outputs by 8 or 16 rows over one GROUP of inputs, in half precision
 // with float sums. The group is four pieces of eight inputs. A lane holds LANE_PIECES pieces of each of
 // LANE_OUTPUTS weight rows and of LANE_ROWS<ROWS> input rows, and ROWS / 2 of the sums.
+//
+// Of the weights, a lane loads and widens two pieces, its shares. `share_of` numbers them through the wave,
+// and `from_shares` gives the lane what it must hold.
 
-constexpr int PIECE = 8;
+constexpr int PIECE = 8, GROUP_PIECES = GROUP / PIECE, SHARES = 2;
 
 #ifdef __HIP__
 
@@ -196,6 +217,8 @@ template <int ROWS>
 constexpr int LANE_ROWS = 1;
 
 INLINE int lane_output(int lane) { return lane % TILE; }
+INLINE int share_piece(int lane, int share) { return 2 * share + lane / TILE; }
+INLINE int share_of(int output, int piece) { return (piece % 2 * TILE + output) * SHARES + piece / 2; }
 INLINE int sum_output(int) { return lane_index() % TILE; }
 INLINE int sum_row(int i) { return 2 * i + lane_index() / TILE; }
 
@@ -218,6 +241,8 @@ constexpr int LANE_ROWS = ROWS / 8;
 
 INLINE int lane_output(int lane) { return lane / 4 * 2; }
 INLINE int lane_piece(int lane, int) { return lane % 4; }
+INLINE int share_piece(int lane, int) { return lane % 4; }
+INLINE int share_of(int output, int piece) { return (output / 2 * 4 + piece) * SHARES + output % 2; }
 INLINE int lane_row(int i) { return 8 * i + lane_index() / 4; }
 INLINE int sum_output(int i) { return lane_output(lane_index()) + i / 2 % 2; }
 INLINE int sum_row(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
@@ -227,6 +252,25 @@ INLINE int sum_row(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
 struct WeightFragment {
   half8 at[LANE_OUTPUTS][LANE_PIECES];
 };
+
+INLINE WeightFragment from_shares(const half8 (&shares)[SHARES]) {
+  WeightFragment w;
+  UNROLL for (int s = 0; s < SHARES; s++) {
+#if defined(__HIP__) && !defined(__GFX12__)
+    // RDNA3 wants the same weights in both halves of a wave. A swizzle copies them without the vector unit.
+    constexpr int FROM_LOW_HALF = TILE - 1, FROM_HIGH_HALF = FROM_LOW_HALF | TILE << 5;
+    Words<4> own = bits<Words<4>>(shares[s]), low, high;
+    UNROLL for (int i = 0; i < 4; i++) {
+      low[i] = __builtin_amdgcn_ds_swizzle(own[i], FROM_LOW_HALF);
+      high[i] = __builtin_amdgcn_ds_swizzle(own[i], FROM_HIGH_HALF);
+    }
+    w.at[0][2 * s] = bits<half8>(low), w.at[0][2 * s + 1] = bits<half8>(high);
+#else
+    w.at[s % LANE_OUTPUTS][s / LANE_OUTPUTS] = shares[s];
+#endif
+  }
+  return w;
+}
 
 template <int ROWS>
 struct InputFragment {
@@ -245,9 +289,9 @@ INLINE void matrix_step(float8& sums, const WeightFragment& w, const InputFragme
     };
     sums = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(joined(x.at[0]), joined(w.at[0]), sums);
 #else
-    Words<4> even = bits<Words<4> >(w.at[0][0]), odd = bits<Words<4> >(w.at[1][0]);
+    Words<4> even = bits<Words<4>>(w.at[0][0]), odd = bits<Words<4>>(w.at[1][0]);
     UNROLL for (int i = 0; i < ROWS / 8; i++) {
-      Words<4> input = bits<Words<4> >(x.at[i][0]);
+      Words<4> input = bits<Words<4>>(x.at[i][0]);
       float s[4] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
       asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
           "{%0,%1,%2,%3};"

@@ -57,13 +57,15 @@ struct PrefillProduct {
     constexpr int ROW_STEP = PREFILL_THREADS / ROW_PIECES;
     int lane = lane_for_format();
     int my_row = thread_index() / ROW_PIECES, my_column = thread_index() % ROW_PIECES * PIECE;
-    PackedFragment<Format, false> packed[STAGE_GROUPS][TILES];
+    // A bundle's steps are loaded together. Others go one by one, since the last may be past the end.
+    constexpr int TOGETHER = BUNDLE<Format> > 1 ? STAGE_GROUPS : 1;
+    PackedWeights<Format, TOGETHER, false> packed[STAGE_GROUPS / TOGETHER][TILES];
     half8 fetched[THREAD_PIECES];
     auto fetch = [&](int group) LAMBDA {
-      int column = within(group, my_column / GROUP) * GROUP + my_column % GROUP;
+      int column = column_of<Format>(within(group, my_column / GROUP), my_column % GROUP / PIECE);
       UNROLL for (int i = 0; i < THREAD_PIECES; i++)
         fetched[i] = input(my_row + i * ROW_STEP, column);
-      UNROLL for (int g = 0; g < STAGE_GROUPS; g++) {
+      UNROLL for (int g = 0; g < STAGE_GROUPS; g += TOGETHER) {
         UNROLL for (int t = 0; t < TILES; t++)
           packed[g][t].load(tiles[t], within(group, g), lane);
       }
@@ -76,8 +78,10 @@ struct PrefillProduct {
         *(half8*)(stage(parity) + (my_row + i * ROW_STEP) * STRIDE + my_column) = past_end ? 0 : fetched[i];
       }
       WeightFragment w[STAGE_GROUPS][TILES];
-      UNROLL for (int i = 0; i < STAGE_GROUPS * TILES; i++)
-        w[i / TILES][i % TILES] = packed[i / TILES][i % TILES].widened(within(group, i / TILES), lane);
+      UNROLL for (int i = 0; i < STAGE_GROUPS * TILES; i++) {
+        int g = i / TILES, step = g % TOGETHER;
+        w[g][i % TILES] = packed[g - step][i % TILES].widened(within(group, g - step), step, lane);
+      }
       fetch(group + STAGE_GROUPS);
       sync_shared();
       multiply(w, stage(parity), rows);

@@ -1,4 +1,4 @@
-// Top-k routing of one row by one wave. Ties go to the lower expert.
+// Top-k routing of one row by one wave, with ties to the lower expert, and where a chosen expert lies.
 #pragma once
 
 #include "math.h"
@@ -52,4 +52,13 @@ INLINE int route(const Experts& a, int row) {
     a.shares[row * (a.used + 1) + lane_index()] = routed ? share : sigmoid(shared_gate);
   }
   return expert;
+}
+
+enum ExpertMatrix { GATE, UP, DOWN, EXPERT_MATRICES };
+
+// A chosen expert's matrix, moved to where the cache has put that expert.
+INLINE Matrix matrix_of(const Experts& a, ExpertMatrix which, int shared, int expert) {
+  Matrix w = (which == GATE ? a.gate : which == UP ? a.up : a.down)[shared];
+  if (a.shifts && !shared) w.data += a.shifts[expert * EXPERT_MATRICES + which];
+  return w;
 }

@@ -4,28 +4,26 @@
 
 #include "tiles.h"
 
-// The bytes of `table` that the nibbles in each byte of `codes` pick.
-INLINE u32 look_up(u32 codes, Words<4> table) {
-  u32 within = codes & 7 * ONES;
-  return gather_bytes(gather_bytes(table.x, table.y, within), gather_bytes(table.z, table.w, within),
-                      0x03020100 | (codes >> 1 & 4 * ONES));
+// A byte placed under the exponent of 1024 reads as the half 1024 + byte.
+constexpr u32 EXPONENTS = 0x64646464;
+template <class Format>
+constexpr u32 SIGNS = Format::SIGNED ? 128 * ONES : 0;
+
+template <class Format>
+INLINE half8 biased_codes(Words<2> bytes) {
+  bytes ^= SIGNS<Format>;
+  return bits<half8>(Words<4>{pick_bytes<0x4140>(bytes.x, EXPONENTS), pick_bytes<0x4342>(bytes.x, EXPONENTS),
+                              pick_bytes<0x4140>(bytes.y, EXPONENTS),
+                              pick_bytes<0x4342>(bytes.y, EXPONENTS)});
 }
 
-// A byte placed under the exponent of 1024 reads as the half 1024 + byte.
+// Eight weights. `biased` is their codes, if those lie in planes.
 template <class Format>
-INLINE half8 widen(auto block, u32 group, u32 at) {
-  constexpr u32 EXPONENTS = 0x64646464, SIGNS = Format::SIGNED ? 128 * ONES : 0;
+INLINE half8 widen(auto block, u32 column, half8 biased) {
   constexpr half BIAS = 1024 + Format::ZERO + Format::MIDDLE + (Format::SIGNED ? 128 : 0);
-  Words<2> bytes = Format::codes(block, group, at);
-  if constexpr (HasLevels<Format>) {
-    Words<4> levels = bits<Words<4>>(Vector<u64, 2>{Format::LOW_LEVELS, Format::HIGH_LEVELS}) ^ SIGNS;
-    bytes = {look_up(bytes.x, levels), look_up(bytes.y, levels)};
-  } else {
-    bytes ^= SIGNS;
-  }
-  Words<4> biased = {pick_bytes<0x4140>(bytes.x, EXPONENTS), pick_bytes<0x4342>(bytes.x, EXPONENTS),
-                     pick_bytes<0x4140>(bytes.y, EXPONENTS), pick_bytes<0x4342>(bytes.y, EXPONENTS)};
-  half8 codes = bits<half8>(biased) - BIAS;
+  u32 group = column % Format::WEIGHTS / GROUP, at = column % GROUP;
+  if constexpr (!Format::CODE_BITS) biased = biased_codes<Format>(Format::codes(block, group, at));
+  half8 codes = biased - BIAS;
   float scale = Format::scale(block, group, at);
   if constexpr (HasOffset<Format>) {
     // Counting from the middle code keeps both terms small, and so their rounding to halves.
@@ -36,85 +34,126 @@ INLINE half8 widen(auto block, u32 group, u32 at) {
   return codes * (half)scale;
 }
 
-// One piece of each of a lane's outputs, between its load and its use.
+// What one piece of each of a lane's outputs needs besides the planes, between its load and its use.
 template <class Format, bool ONCE, bool = Format::QUANTIZED>
 struct Piece {
   half8 values[LANE_OUTPUTS];
 
-  INLINE void load(const u8* tile, int output, u32 group, u32 at) {
+  INLINE void load(const u8* tile, int output, u32 step, u32 piece) {
     UNROLL for (int o = 0; o < LANE_OUTPUTS; o++) {
-      TiledBlock<Format, ONCE> block(tile, output, o, group);
-      values[o] = __builtin_convertvector(Format::values(block, at), half8);
+      TiledBlock<Format, ONCE> block(tile, output, o, step);
+      values[o] = __builtin_convertvector(Format::values(block, piece * PIECE), half8);
     }
   }
-  INLINE half8 widened(int output, u32, u32) { return values[output]; }
+  INLINE half8 widened(int output, u32, u32, half8) { return values[output]; }
 };
 
-// `load` rehearses the widening, and keeps whatever the format asks for; `widened` answers the same requests
-// from what was kept. The compiler drops the rehearsal's arithmetic, and merges the requests that repeat.
+// `load` goes through the widening once, and keeps the edges that the format asks for; `widened` answers the
+// same requests from what was kept. The compiler drops the first arithmetic, and merges requests that repeat.
 template <class Format, bool ONCE>
 struct Piece<Format, ONCE, true> {
-  static constexpr int MOST_CELLS = 2, MOST_EDGES = 6;
-  Vector<u64, LANE_OUTPUTS> cells[MOST_CELLS];
-  Vector<u32, LANE_OUTPUTS> word;
+  static constexpr int MOST_EDGES = 6;
   Vector<typename Format::Edge, LANE_OUTPUTS> edges[MOST_EDGES];
-
-  struct Requests {
-    int cells = 0, edges = 0;
-  };
 
   template <bool LOADING>
   struct Block : OneRow<Format> {
     Piece& piece;
-    Requests& made;
+    int& requests;
     TiledBlock<Format, ONCE> source;
 
-    INLINE Words<2> cell(u32 byte) const {
-      if (LOADING) piece.cells[made.cells] = source.load(source.template body_at<u64>(byte));
-      return bits<Words<2>>((u64)piece.cells[made.cells++][source.slot]);
-    }
-    INLINE u32 word(u32 byte) const {
-      if (LOADING) piece.word = source.load(source.template body_at<u32>(byte));
-      return piece.word[source.slot];
-    }
     INLINE u32 edge(u32 byte) const {
-      if (LOADING) piece.edges[made.edges] = source.load(source.edges_at(byte));
-      return piece.edges[made.edges++][source.slot];
+      if (LOADING) piece.edges[requests] = source.load(source.edges_at(byte));
+      return piece.edges[requests++][source.slot];
     }
     static INLINE float byte_as_float(u32 word, u32 byte) { return ::byte_as_float(word, byte); }
   };
 
-  INLINE void load(const u8* tile, int output, u32 group, u32 at) {
-    Requests made;
-    widen<Format>(Block<true>{{}, *this, made, {tile, output, 0, group}}, group % BLOCK_GROUPS<Format>, at);
+  INLINE void load(const u8* tile, int output, u32 step, u32 piece) {
+    int requests = 0;
+    widen<Format>(Block<true>{{}, *this, requests, {tile, output, 0, step}}, column_of<Format>(step, piece),
+                  0);
   }
-  INLINE half8 widened(int output, u32 group, u32 at) {
-    Requests made;
-    return widen<Format>(Block<false>{{}, *this, made, {nullptr, 0, output, 0}}, group % BLOCK_GROUPS<Format>,
-                         at);
+  INLINE half8 widened(int output, u32 step, u32 piece, half8 biased) {
+    int requests = 0;
+    return widen<Format>(Block<false>{{}, *this, requests, {nullptr, 0, output, 0}},
+                         column_of<Format>(step, piece), biased);
   }
 };
 
-// Each format's loop asks anew. Otherwise all their addresses are computed ahead of an outer loop, and spill.
-INLINE int lane_for_format() { return from_here(thread_index()) & (WAVE - 1); }
+// A lane's words of one plane, for STEPS matrix steps from a multiple of STEPS on.
+template <class Format, class P, int STEPS, bool ONCE>
+struct PlaneShare {
+  static constexpr int LOAD_STEPS = STEPS < P::STEPS ? STEPS : P::STEPS,
+                       WORDS = (LOAD_STEPS * P::STEP_QUADS * P::BITS + 7) / 8;
+  static constexpr bool WHOLE_WORDS = LOAD_STEPS * P::STEP_QUADS * P::BITS >= 8;
+  Words<WORDS + !WORDS> words[STEPS / LOAD_STEPS];
 
-// A lane's share of one group of one tile.
-template <class Format, bool ONCE>
-struct PackedFragment {
-  Piece<Format, ONCE> pieces[LANE_PIECES];
-
-  INLINE void load(const u8* tile, int group, int lane) {
-    __builtin_assume(group >= 0 && group < 1 << 20);
-    UNROLL for (int p = 0; p < LANE_PIECES; p++)
-      pieces[p].load(tile, lane_output(lane), group, lane_piece(lane, p) * PIECE);
+  INLINE void load(const u8* tile, u32 first, u32 lane) {
+    UNROLL for (int i = 0; i < STEPS / LOAD_STEPS * !!WORDS; i++) {
+      u32 step = first + i * LOAD_STEPS;
+      TiledBlock<Format, ONCE> block(tile, 0, step);
+      u32 at = P::word(P::quad(step % BLOCK_GROUPS<Format>, lane, 0));
+      words[i] = block.load((decltype(+words))((const u32*)block.start + at));
+    }
   }
 
-  INLINE WeightFragment widened(int group, int lane) {
-    WeightFragment w;
-    UNROLL for (int o = 0; o < LANE_OUTPUTS; o++) {
-      UNROLL for (int p = 0; p < LANE_PIECES; p++)
-        w.at[o][p] = pieces[p].widened(o, group, lane_piece(lane, p) * PIECE);
+  INLINE u32 word(int step, u32 quad) const {
+    return words[step / LOAD_STEPS][(step % LOAD_STEPS * P::STEP_QUADS + quad) * P::BITS / 8];
+  }
+
+  INLINE Words<2> codes(u32 first, int step, u32 lane, int share) const {
+    Words<2> found = 0;
+    UNROLL for (int i = 0; i < 2 * !!WORDS; i++) {
+      u32 quad =
+          WHOLE_WORDS ? step % LOAD_STEPS * P::STEP_QUADS + 2 * share : P::quad(first + step, lane, share);
+      found[i] = P::taken(word(step, 2 * share + i), P::shift(quad + i));
     }
-    return w;
+    return found;
+  }
+};
+
+// The lane's index, made opaque. Otherwise every format's addresses are computed ahead of an outer loop, and
+// spill.
+INLINE int lane_for_format() { return from_here(thread_index()) & (WAVE - 1); }
+
+// A lane's shares of STEPS matrix steps of one tile, as they are stored. In a bundle, STEPS divides `first`.
+template <class Format, int STEPS, bool ONCE>
+struct PackedWeights {
+  static constexpr int PIECES = SHARES / LANE_OUTPUTS;
+  PlaneShare<Format, LowPlane<Format>, STEPS, ONCE> low;
+  PlaneShare<Format, HighPlane<Format>, STEPS, ONCE> high;
+  static constexpr int APART = BUNDLE<Format> > 1 ? 1 : STEPS;  // in a bundle, all steps need the same edges
+  Piece<Format, ONCE> pieces[APART][PIECES];
+
+  // Tells the compiler what it needs to make shifts and offsets constant.
+  static INLINE u32 known(u32 first) {
+    __builtin_assume(first < 1 << 19);
+    return BUNDLE<Format> > 1 ? first & -STEPS : first;
+  }
+
+  INLINE void load(const u8* tile, u32 first, int lane) {
+    first = known(first);
+    low.load(tile, first, lane);
+    high.load(tile, first, lane);
+    UNROLL for (int i = 0; i < APART * PIECES; i++)
+      pieces[i / PIECES][i % PIECES].load(tile, lane_output(lane), first + i / PIECES,
+                                          share_piece(lane, i % PIECES));
+  }
+
+  INLINE WeightFragment widened(u32 first, int step, int lane) {
+    first = known(first);
+    half8 shares[SHARES];
+    UNROLL for (int s = 0; s < SHARES; s++) {
+      half8 biased = 0;
+      if constexpr (HasLevels<Format>) {
+        Words<4> levels = bits<Words<4>>(Vector<u64, 2>{Format::LOW_LEVELS, Format::HIGH_LEVELS});
+        biased = bits<half8>(look_up(low.word(step, 2 * s), levels ^ SIGNS<Format>, EXPONENTS));
+      } else if constexpr (Format::CODE_BITS) {
+        biased = biased_codes<Format>(low.codes(first, step, lane, s) | high.codes(first, step, lane, s));
+      }
+      shares[s] = pieces[step % APART][s / LANE_OUTPUTS].widened(s % LANE_OUTPUTS, first + step,
+                                                                 share_piece(lane, s), biased);
+    }
+    return from_shares(shares);
   }
 };

@@ -102,6 +102,12 @@ def test_graphs_and_wide_passes_give_the_same_bytes(logits, target):
 
 
 @both_targets
+def test_an_expert_cache_gives_the_bytes_of_resident_experts(logits, target):
+    resident = logits("hip", "--rows", "4", target=target, graphs="0")
+    assert logits("hip", "--rows", "4", "--expert-cache", "1", target=target).tobytes() == resident.tobytes()
+
+
+@both_targets
 def test_the_built_in_model_keeps_part_of_a_window_as_the_cpu_does(emulate, target):
     request = (
         "run",

@@ -1,5 +1,6 @@
 """Instructions that move values between the lanes of a wave."""
 
+import re
 from functools import partial
 
 import numpy as np
@@ -104,6 +105,22 @@ def backward_permute(instruction):
     return step
 
 
+def swizzle(instruction):
+    """Only by a pattern for the bits of the source's lane, highest first: 0, 1, or p for the reader's own."""
+    target, source = instruction.expect(2)
+    pattern = re.fullmatch(r'swizzle\(BITMASK_PERM,"([01p]{5})"\)', instruction.modifiers.pop("offset", ""))
+    if not pattern:
+        raise Unsupported("a swizzle other than by a bit mask")
+    kept, fixed = (int("".join("01"[bit == kind] for bit in pattern[1]), 2) for kind in "p1")
+    read, write = reader(source, "u32"), writer(target, "u32")
+
+    def step(waves):
+        values = read(waves) if waves.enabled is None else read(waves) * waves.enabled
+        write(waves, gather(waves, values, (LANES & kept | fixed)[None]))
+
+    return step
+
+
 def read_first_lane(instruction):
     """Lane 0 if every lane is off."""
     target, source = instruction.expect(2)
@@ -140,6 +157,7 @@ DECODERS = {
     "v_permlane16_b32": partial(permute_rows, False),
     "v_permlanex16_b32": partial(permute_rows, True),
     "ds_bpermute_b32": backward_permute,
+    "ds_swizzle_b32": swizzle,
     "v_readfirstlane_b32": read_first_lane,
     "v_readlane_b32": read_lane,
     "v_writelane_b32": write_lane,

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.runtime.runner import Output
 from hipfire_cli.weights.tensor import TYPES
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY, TINY_SIDECAR
@@ -26,9 +25,21 @@ def test_experts_in_host_memory_give_the_same_bits(backend, monkeypatch, rows):
     assert notes == ["The experts of 3 of 4 layers (3 MB) stay in host memory, which is slow."]
     for expected, got in zip(score(whole, IDS, rows), score(split, IDS, rows), strict=True):
         assert got.tobytes() == expected.tobytes()
-    # Too few tokens for a bulk copy of the experts take the other prefill plan.
     assert score(split, IDS[:3])[0].tobytes() == score(whole, IDS[:3])[0].tobytes()
-    assert [len(model.runner._prefills[Output.LOGITS]) for model in (whole, split)] == [1, 1 if rows else 2]
+
+
+@pytest.mark.parametrize("nbytes", [1, 70_000, 300_000, 2_000_000, 1 << 30])
+def test_an_expert_cache_of_any_size_gives_the_same_bits(backend, monkeypatch, nbytes):
+    monkeypatch.setattr(backend, "discrete", True)
+    whole, cached = (load(backend, TINY, TINY_SIDECAR, expert_cache=size) for size in (None, nbytes))
+    assert cached.plan.device_layers == 0 and cached.plan.expert_cache == min(
+        nbytes, cached.plan.host_experts
+    )
+    for rows in None, 1, 16, None, 3:
+        for expected, got in zip(
+            score(whole, range(200), rows), score(cached, range(200), rows), strict=True
+        ):
+            assert got.tobytes() == expected.tobytes()
 
 
 def test_shared_memory_holds_the_experts_once_whatever_is_asked(cpu):

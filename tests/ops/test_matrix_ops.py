@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.families.loader import Placement
 from hipfire_cli.ops.experts import Experts, FeedForward, experts_into
-from hipfire_cli.ops.linear import linear, linear_into, rescore, swiglu
+from hipfire_cli.ops.linear import linear, linear_into, norm, rescore, swiglu
 from hipfire_cli.ops.mixer import Mixer, mix
-from hipfire_cli.ops.movement import low_bit_copy
+from hipfire_cli.ops.movement import low_bit_matrix, requantize_rows
 from hipfire_cli.ops.residual import Residual
 from tests.ops import definitions
 from tests.ops.rig import EPS, TYPES_BY_NAME, whole_blocks
@@ -122,6 +121,30 @@ def test_a_mixer_whose_streams_would_split_a_bundle_is_refused(rig):
         rig.run(lambda plan: mix(plan, mixer, Residual.over(plan, rig.upload(rig.normal(1, 4, 64)))))
 
 
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("size", [0.02, 1e4])
+def test_a_norm_between_an_addition_and_a_product(rig, size, gated):
+    (added, added_values), (weight, values) = rig.matrix("Q8_0", 352, 32), rig.matrix("Q8_0", 32, 352)
+    x, residual, scales = (
+        rig.halves(16, 32) * np.float16(min(size, 1)),
+        rig.normal(16, 1, 352, deviation=size),
+        rig.norm(352) / 8,
+    )
+    normed = definitions.rms(residual[:, 0] + x @ added_values.T, EPS) * scales
+
+    def record(plan, rows):
+        streams = Residual.over(plan, rig.upload(residual[rows]))
+        linear_into(plan, added, rig.activations(x[rows]), streams)
+        y = norm(plan, streams.values, rig.upload(scales), EPS)
+        y = swiglu(plan, weight, weight, y) if gated else linear(plan, [weight], y)
+        assert len(plan.steps[1].launches) == plan.prefill, "decode needs no launch for the norm"
+        return y
+
+    rig.check_rows(
+        record, definitions.swiglu(normed, values, values) if gated else normed @ values.T, 3 * rig.tolerance
+    )
+
+
 def test_a_mixer_has_the_same_bits_straight_after_an_addition(rig):
     weight, down, up = (
         rig.matrix("Q8_0", *shape)[0] for shape in [(2624, 32), (32, 2624 * 5), (2624 * 5, 32)]
@@ -182,38 +205,25 @@ def test_experts(rig, type_name, count, used, inner, row_count):
     rig.check_rows(record, residual + inject[..., None] * y[:, None], 3 * rig.tolerance)
 
 
-@pytest.mark.parametrize(("rows", "prefill", "copies"), [(3, False, 0), (3, True, 0), (20, True, 2)])
-def test_experts_in_host_memory_give_the_same_bits(rig, rows, prefill, copies):
-    def run(placement):
-        rig.random = np.random.default_rng(1)
-        upload = partial(placement.upload, "layer")
-        gate, up = rig.matrix("Q4_K", 6, 64, 256, upload=upload)[0].halves()
-        routed = FeedForward(gate, up, rig.matrix("Q5_1", 6, 256, 32, upload=upload)[0])
-        shared = FeedForward(*(rig.matrix("Q8_0", *shape)[0] for shape in [(32, 256), (32, 256), (256, 32)]))
-        experts = Experts([rig.matrix("F32", 7, 256)[0]], routed, shared, 2)
-        x, residual = rig.activations(rig.halves(rows, 256)), rig.upload(np.zeros((rows, 1, 256)))
-        plan = rig.plan(rows, prefill)
-        experts_into(plan, experts, x, Residual.over(plan, residual), None)
-        plan.compile()()
-        return rig.backend.download(residual), [step.op for step in plan.steps]
-
-    resident = Placement(rig.backend)
-    expected, _ = run(resident)
-    got, ops = run(Placement(rig.backend, 0, *resident.layer_bytes))
-    assert got.tobytes() == expected.tobytes() and expected.all()
-    assert ops == ["copy"] * copies + ["experts"]
-
-
 def test_rescored_logits_are_the_full_product_s(rig):
     weight, _ = rig.matrix("Q8_0", 70, 160)
     x, ids = rig.activations(rig.halves(2, 160)), [[69, 0, 17, 31], [5, 6, 68, 17]]
 
     def record(plan):
-        few = rig.backend.allocate((2, 4), np.float32)
-        rescore(plan, weight, x, rig.upload(ids, np.int32), few)
-        return few, linear(plan, [weight], x)
+        found, few = (rig.backend.allocate((2, 4), dtype) for dtype in (np.int32, np.float32))
+        rescore(
+            plan,
+            weight,
+            x,
+            rig.upload(69 - np.array(ids), np.int32),
+            rig.upload(range(69, -1, -1), np.int32),
+            found,
+            few,
+        )
+        return found, few, linear(plan, [weight], x)
 
-    few, full = rig.run(record, 2)
+    found, few, full = rig.run(record, 2)
+    assert found.tolist() == ids
     assert few.tolist() == np.take_along_axis(full, np.array(ids), 1).tolist()
 
 
@@ -222,7 +232,18 @@ def test_a_low_bit_copy_rounds_each_weight_to_four_bits(rig, type_name):
     width = whole_blocks(type_name, 64)
     weight, values = rig.matrix(type_name, 21, width)
     identity = rig.activations(np.eye(width))
-    copied = rig.run(lambda plan: linear(plan, [low_bit_copy(plan, weight)], identity), width, prefill=True).T
+    rows = rig.random.permutation(21)[:19]
+    target, tokens, values = (
+        low_bit_matrix(rig.backend, 19, width),
+        rig.backend.allocate((19,), np.int32),
+        values[rows],
+    )
+    changes, count = rig.upload(list(enumerate(rows))[::-1], np.int32), rig.upload([19], np.int32)
+    assert (
+        rig.run(lambda plan: requantize_rows(plan, weight, target, tokens, changes, count) or tokens, 19)
+        == rows
+    ).all()
+    copied = rig.run(lambda plan: linear(plan, [target], identity), width, prefill=True).T
     q4_0 = gguf.GGMLQuantizationType.Q4_0
     rounded = gguf.dequantize(gguf.quantize(values.astype(np.float32), q4_0), q4_0)
     # A weight halfway between two levels may go either way.

@@ -1,7 +1,5 @@
 import numpy as np
 
-from hipfire_cli.ops.plan import Plan
-
 
 def test_scratch_is_shared_only_once_its_scope_has_ended(rig):
     plan = rig.plan(3)
@@ -19,10 +17,3 @@ def test_padding_stays_zero_because_no_other_shape_gets_the_buffer(rig):
         padded = plan.scratch(1, (3,), pad_to=4)
     assert padded.shape == (1, 4) and not np.any(rig.backend.download(padded))
     assert plan.scratch(1, (4,)).address != padded.address
-
-
-def test_a_choice_by_length_narrows_the_lengths_that_a_plan_runs(rig):
-    plan = Plan(rig.workspace, 100, prefill=True, tokens=20)
-    assert plan.lengths == range(1, 101)
-    assert plan.has_tokens(8) and not plan.has_tokens(50)
-    assert plan.lengths == range(8, 50)

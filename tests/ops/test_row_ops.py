@@ -6,8 +6,8 @@ import pytest
 from hipfire_cli.backends.abi import TAP_SLOTS
 from hipfire_cli.ops.linear import head_input, norm
 from hipfire_cli.ops.movement import copy, expand, tap
-from hipfire_cli.ops.select import select_best
-from hipfire_cli.sampling import Penalties, penalize
+from hipfire_cli.ops.select import CHAIN, chain_step, select_best, write_chain
+from hipfire_cli.sampling import Penalties, Sampler, best_first, draw, penalize, penalize_candidates
 from tests.ops import definitions
 from tests.ops.rig import EPS, TABLE_TYPES_BY_NAME, assert_close, whole_blocks
 from tests.support.blocks import dequantize
@@ -133,3 +133,34 @@ def test_each_span_s_penalties_have_the_host_s_bits(rig, earlier):
         expected = penalize(logits[row], tokens[row // 2, : earlier + row % 2 + 1].tolist(), each[row // 2])
         assert ids[row].tolist() == sorted(definitions.best(expected, 64))
         assert values[row].tobytes() == expected[ids[row]].tobytes()
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [Sampler(), Sampler(0.7, 5, 0.9, 0.05), Sampler(1.5, 0, 1, 0, Penalties(1.3, 0.7, 0.2, window=5))],
+    ids=["greedy", "cut", "penalized"],
+)
+def test_a_chain_draws_what_the_host_draws(rig, sampler):
+    tokens, embeddings = rig.random.permutation(50)[:12], rig.random.integers(0, 256, (12, 34))
+    history, randoms = rig.random.choice(tokens, 40).tolist(), rig.random.random(15).tolist()
+    chain, on_host = rig.backend.allocate_shared((), CHAIN)
+    write_chain(on_host, sampler, history, randoms)
+    for step, random in enumerate(randoms):
+        entries, logits = rig.random.permutation(12)[:8], rig.normal(8)
+        row = rig.backend.allocate((34,), np.uint8)
+        operands = (
+            rig.upload(entries, np.int32),
+            rig.upload(tokens, np.int32),
+            rig.upload(logits),
+            rig.upload(embeddings, np.uint8),
+            row,
+        )
+        plan = rig.plan(1)
+        chain_step(plan, chain, step, *operands)
+        plan.compile()()
+        (candidates,) = best_first(tokens[entries][None], logits[None])
+        q = sampler.distribution(penalize_candidates(candidates, history, sampler.penalties))
+        history.append(draw(q, lambda random=random: random))
+        assert rig.backend.download(row).tolist() == embeddings[tokens.tolist().index(history[-1])].tolist()
+        assert on_host["ids"][8 * step :][:8].tolist() == tokens[entries].tolist()
+        assert on_host["logits"][8 * step :][:8].tolist() == logits.tolist()

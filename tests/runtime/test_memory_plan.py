@@ -1,6 +1,7 @@
 """The choice of context and expert placement, on a made-up model of Flash-Next's proportions."""
 
 import re
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
@@ -13,11 +14,11 @@ LAYER, LAYERS, DENSE, SCRATCH, PER_TOKEN, TRAINED = 1_500_000_000, 48, 6 * GB, G
 WHOLE = DENSE + LAYERS * LAYER + SCRATCH
 
 
-def plan(available, host=100 * GB, context=None, layers=None):
+def plan(available, host=100 * GB, context=None, layers=None, cache=0, **device):
     def needs(context):
         return Needs(DENSE + LAYERS * LAYER, context * PER_TOKEN, SCRATCH, (LAYER,) * LAYERS)
 
-    planner = Planner(needs, "the card", available, host)
+    planner = Planner(needs, "the card", available, host, cache, **device)
     return planner.plan(context or TRAINED, reducible=context is None, device_layers=layers)
 
 
@@ -41,6 +42,43 @@ def test_a_given_context_or_layer_count_is_obeyed():
     assert plan(31 * GB, context=TRAINED).device_layers == 9
     assert plan(100 * GB, layers=3).device_layers == 3
     assert plan(100 * GB, layers=1000).placement == "device"
+
+
+GIB = 1 << 30
+
+
+@pytest.mark.parametrize(
+    ("host", "resident", "share"), [(88 * GIB, 0, 0.29), (58 * GIB, 10, 0.11), (52 * GB, 14, 0)]
+)
+def test_whole_layers_become_a_cache_as_far_as_the_host_has_room(host, resident, share):
+    cached, whole_layers = plan(31 * GB, host, cache=None), plan(31 * GB, host)
+    assert cached.fits and cached.context == whole_layers.context
+    assert (cached.device_layers, round(cached.cached_share, 2)) == (resident, share)
+    assert (cached.placement == whole_layers.placement) == (not share)
+
+
+def test_a_model_that_nearly_fits_pins_no_more_than_an_ample_cache_needs():
+    nearly = plan(WHOLE - LAYER, cache=None)
+    assert nearly.device_layers > 35 and 2 / 3 <= nearly.cached_share < 0.8
+    assert plan(100 * GB, cache=None).placement == "device"
+
+
+def test_a_given_cache_size_is_obeyed_and_a_given_layer_count_gets_no_cache_of_itself():
+    assert (plan(100 * GB, cache=GB).device_layers, plan(100 * GB, cache=GB).expert_cache) == (0, GB)
+    assert plan(31 * GB, 60 * GB, cache=GB).device_layers == 8
+    assert plan(31 * GB, layers=3, cache=None).expert_cache == 0
+    assert plan(31 * GB, layers=3, cache=GB).placement == "device-3-layers-cache-0"
+    remedy = re.search(r"--expert-cache (\d+) would fit", plan(31 * GB, cache=40 * GB).refusal)
+    assert plan(31 * GB, cache=int(remedy[1]) << 20).fits
+
+
+def test_unified_memory_overflows_to_the_host_with_no_cache_or_landing():
+    halo = partial(plan, cache=None, unified=True, ram_backed=True)
+    stock = halo(61 * GIB, 118 * GIB)
+    assert stock.fits and stock.host_experts and (stock.expert_cache, stock.scratch) == (0, SCRATCH)
+    assert "smaller" in halo(30 * GIB, 58 * GIB).refusal, "both halves are the same RAM"
+    assert "ttm.pages_limit" in halo(4 * GIB, 118 * GIB).refusal
+    assert "BIOS" in plan(60 * GIB, 10 * GIB, cache=None, unified=True).refusal
 
 
 @pytest.mark.parametrize(
@@ -69,6 +107,8 @@ def test_a_refusal_says_by_how_much_and_what_would_fit(arguments, message):
 def test_a_plan_fits_or_is_refused_with_a_remedy_that_does(available, host, context, layers):
     made = plan(available, host, context, layers)
     assert made.fits == (made.refusal is None)
+    cached = plan(available, host, context, layers, cache=None)
+    assert (cached.fits, cached.context) == (made.fits, made.context), "the cache costs no model its place"
     if made.fits:
         assert made.context == (context or made.context) and layers in (None, made.device_layers)
         assert made.weights + made.host_experts == DENSE + LAYERS * LAYER

@@ -36,7 +36,7 @@ class FakeRunner:
     """Its logits follow from the last `memory` tokens; `noise` makes it an imperfect copy of the others."""
 
     chunk_rows = 16
-    last_tap = 1
+    last_tap, mask = 1, 0
     follower_of = Runner.follower_of
 
     def __init__(
@@ -68,21 +68,21 @@ class FakeRunner:
 
     def expose(self, layers): ...
 
-    def warm_up(self, rows, output=None): ...
+    def warm_up(self, rows, output=None, steps=1): ...
 
     def tapped(self, sequence, layer, start):
         """In place of hidden states, the tokens that they stand for."""
         assert start >= sequence.tapped_from, "those taps are gone"
-        return Tapped(sequence.tokens[: sequence.position], start, 0)
+        return Tapped(sequence.tokens[: sequence.position], start, self.mask)
 
     def _run(self, kind, span):
         sequence, ids, prefill = span.sequence, span.ids, kind == "prefill"
         assert 1 <= len(ids) <= (self.chunk_rows if prefill else DECODE_ROWS)
-        assert sequence.position + len(ids) <= sequence.capacity
+        assert sequence.position + span.ahead + len(ids) <= sequence.capacity
         assert all(0 <= token < self.vocabulary for token in ids)
         self.calls.append(kind)
         self.clock.seconds += (self.base_ms + self.row_ms * (len(ids) - 1)) / 1000
-        sequence.begin_pass(len(ids))
+        sequence.begin_pass(span.ahead + len(ids))
         sequence.end_pass(ids, prefill=prefill)
 
     def prefill(self, span):
@@ -98,6 +98,8 @@ class FakeRunner:
 class FakeHead(FakeRunner):
     """Predicts as its trunk would, through `noise`; with `useless`, it predicts the least likely tokens."""
 
+    mask = 1
+
     def __init__(self, trunk, *, noise=1.0, useless=False, step_ms=0.5):
         super().__init__(context=trunk.context, ms=(0, 0))
         self.layout, self.calls = StateLayout(state_bytes=1), trunk.calls
@@ -105,19 +107,24 @@ class FakeHead(FakeRunner):
 
     def store(self, span, kind="absorb"):
         own, source = span.sequence, span.source
-        if source.first == own.position:  # the trunk's hidden states, and not the head's own
+        if source.mask == 0:  # the trunk's hidden states, and not the head's own
             assert (own.tokens[: own.position] + span.ids)[:-1] == source.rows[1:], (
                 "a gap in the head's cache"
             )
-            self._first_token = source.rows[0]
+            self._tokens = [*source.rows, span.ids[-1]]
+        else:
+            self._tokens += span.ids
         self._run(kind, span)
 
     def last_candidates(self, span):
         self.store(span, "draft")
         self._trunk.clock.seconds += self._step_ms / 1000
-        tokens = [self._first_token, *span.sequence.tokens[: span.sequence.position], *span.ids]
-        return top_candidates(self._sign * self._trunk.row(tokens, self._noise), 8)
+        return top_candidates(self._sign * self._trunk.row(self._tokens, self._noise), 8)
 
 
 def fake_mtp(trunk, **head):
-    return MtpDrafter(FakeHead(trunk, **head), trunk)
+    """The real drafter, step by step and with no list of tokens."""
+    drafter = object.__new__(MtpDrafter)
+    drafter.head, drafter._trunk, drafter.taps = FakeHead(trunk, **head), trunk, (trunk.last_tap,)
+    drafter._chains, drafter._vocabulary = False, SimpleNamespace(update=lambda sequence: None)
+    return drafter

@@ -55,7 +55,7 @@ class Reader:
     def head_candidates(self, next_token, drafts=()):
         """What the head predicts after `next_token`, and then after each of these drafts."""
         sampler = ScriptedDrafts([*drafts, 0])
-        self.mtp.propose(self.follow_with(next_token), len(drafts) + 1, sampler)
+        list(self.mtp.propose(self.follow_with(next_token), len(drafts) + 1, sampler))
         return sampler.seen
 
 
@@ -70,11 +70,11 @@ class ScriptedDrafts:
         return Draft(next(self.tokens), {})
 
 
-def load(backend, path, sidecar=None, progress=lambda *_: None, **options):
+def load(backend, path, sidecar=None, progress=lambda *_: None, chained=False, **options):
     head_file = open_gguf(sidecar) if sidecar else None
     blueprint = Blueprint(backend, open_gguf(path), head_file=head_file, **{"context": 1024} | options)
     runner, head = blueprint.load(progress)
-    reader = Reader(runner, head and MtpDrafter(head, runner), runner.new_sequence())
+    reader = Reader(runner, head and MtpDrafter(head, runner, chained=chained), runner.new_sequence())
     reader.plan = blueprint.plan
     return reader
 

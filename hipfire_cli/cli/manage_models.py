@@ -30,8 +30,8 @@ def pull(
       hipfire pull flash-next:UD-IQ4_XS
       hipfire pull Qwen/Qwen3-8B-GGUF:Q4_K_M
     """
+    from hipfire_cli.files import disk_size
     from hipfire_cli.hub.resolve import pull_model
-    from hipfire_cli.weights.disk_space import disk_size
     from hipfire_cli.weights.gguf_file import shard_paths
     from hipfire_cli.weights.sidecar import find_sidecar
 
@@ -95,9 +95,9 @@ def list_models(
 
 
 def _listed_models(home: Path, everything: bool) -> Iterator[ListedModel]:
+    from hipfire_cli.files import disk_size
     from hipfire_cli.hub.cards import MODELS_FOLDER, cards
     from hipfire_cli.hub.inventory import stored_models
-    from hipfire_cli.weights.disk_space import disk_size
 
     for card in cards().values():
         if file := card.source.file:

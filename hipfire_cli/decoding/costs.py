@@ -3,16 +3,15 @@
 import hashlib
 import json
 import math
-import os
 import re
 import statistics
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from hipfire_cli import __version__
+from hipfire_cli.files import replacing
 from hipfire_cli.settings import MAX_DEPTH
 
 CostSource = Literal["calibrated", "published", "generic"]
@@ -105,13 +104,8 @@ class CostFile:
             **table.as_json(),
         }
         self.directory.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self.directory) as scratch:
-            partial = Path(scratch, "table")
-            with partial.open("w", encoding="utf-8") as file:
-                file.write(json.dumps(content, indent=2) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path)
+        with replacing(self.path) as partial:
+            partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
     def load(self, draft_share: float, note: Callable[[str], None]) -> CostTable | None:
         """The saved table, if sound. If it timed another drafter, `draft_share` of an AR step stands in."""

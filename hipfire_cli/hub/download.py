@@ -15,9 +15,9 @@ from http import HTTPStatus
 from pathlib import Path
 
 from hipfire_cli.errors import ModelError
+from hipfire_cli.files import require_space
 from hipfire_cli.hub.hf_cache import HubCache
 from hipfire_cli.reporter import SILENT, Reporter, format_size
-from hipfire_cli.weights.disk_space import require_space
 
 _ANSWER_SECONDS = 15
 _DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from hipfire_cli.errors import ModelError
+from hipfire_cli.files import disk_size
 from hipfire_cli.hub.cards import ModelSource, card_of, parse_name, unknown_name
 from hipfire_cli.hub.file_names import (
     DEFAULT_QUANT,
@@ -20,7 +21,6 @@ from hipfire_cli.hub.hf_cache import HubCache, cached_repositories, exclusive
 from hipfire_cli.hub.repository import Repository
 from hipfire_cli.weights import hf_checkpoint
 from hipfire_cli.weights.convert import FORMAT_VERSION_KEY, converted_path, is_converted
-from hipfire_cli.weights.disk_space import disk_size
 from hipfire_cli.weights.gguf_file import open_gguf
 
 

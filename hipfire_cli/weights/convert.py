@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from hipfire_cli.errors import ModelError
+from hipfire_cli.files import require_space
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.weights import hf_checkpoint
-from hipfire_cli.weights.disk_space import require_space
 from hipfire_cli.weights.gguf_file import open_gguf
 from hipfire_cli.weights.tensor import F16, F32, Q8_0, TensorType
 

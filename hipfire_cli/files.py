@@ -1,0 +1,117 @@
+"""Writing to disk without loss: the one way to replace a file, and whether there is room for it."""
+
+import errno
+import fcntl
+import glob
+import os
+import secrets
+import shutil
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from hipfire_cli.errors import ModelError
+from hipfire_cli.reporter import format_size
+
+_TAG_DIGITS = 8
+_LONGEST_STEM = 200  # bytes, which leaves room for the tag in a name of 255
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield an empty file to write, which becomes `path` once the block has ended and it is on disk.
+
+    If anything fails, `path` is as it was. A link's target is replaced, and keeps its permissions.
+    A pipe, device or open descriptor cannot be replaced, so it is yielded itself.
+    The file's name ends in `.partial`: open it for a writer that adds a suffix, such as `np.save`.
+    """
+    old = None
+    with suppress(FileNotFoundError):
+        old = path.stat()
+    if old and (not stat.S_ISREG(old.st_mode) or _is_descriptor(path)):
+        yield path
+        return
+    if old and not os.access(path, os.W_OK):  # a rename would not mind, but its owner meant it to stay
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+    target = path.resolve()
+    remove_leftovers(target)
+    try:
+        partial, descriptor = _claim(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    try:
+        if old:
+            with suppress(OSError):  # only root may give a file away
+                os.fchown(descriptor, old.st_uid, old.st_gid)
+            with suppress(OSError):  # some disks have no permissions
+                os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+        yield partial
+        os.fsync(descriptor)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+        os.close(descriptor)
+    _sync_folder(target.parent)
+
+
+def unfinished(path: Path) -> list[Path]:
+    """The files that `replacing(path)` is writing, or was when its process was killed."""
+    return sorted(path.parent.glob(f"{glob.escape(_stem(path))}.{'[0-9a-f]' * _TAG_DIGITS}.partial"))
+
+
+def remove_leftovers(path: Path) -> None:
+    """Delete those of `unfinished(path)` that nobody is writing. A writer's lock dies with it."""
+    for partial in unfinished(path):
+        with suppress(OSError), partial.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            partial.unlink()
+
+
+def _claim(target: Path) -> tuple[Path, int]:
+    """A new, locked file beside `target`."""
+    while True:
+        partial = target.with_name(f"{_stem(target)}.{secrets.token_hex(_TAG_DIGITS // 2)}.partial")
+        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        with suppress(OSError):  # on a disk without locks, nothing is taken for a leftover either
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        if partial.exists():  # or another process tidied it away before it was locked
+            return partial, descriptor
+        os.close(descriptor)
+
+
+def _stem(path: Path) -> str:
+    return "." + os.fsencode(path.name)[:_LONGEST_STEM].decode(errors="ignore")
+
+
+def _is_descriptor(path: Path) -> bool:
+    """Whether it leads through /dev/fd, as /dev/stdout does. The opener would keep the old file."""
+    while path.parent.resolve() != Path("/dev/fd").resolve():
+        if not path.is_symlink():
+            return False
+        path = path.parent / path.readlink()
+    return True
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make a rename outlast a power cut, on the disks that can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def disk_size(paths: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in set(map(Path.resolve, paths)) if path.exists())
+
+
+def require_space(folder: Path, size: int) -> None:
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    free = shutil.disk_usage(existing).free
+    if size > free:
+        raise ModelError(
+            f"{folder} has {format_size(free)} free, but the model needs {format_size(size)}. "
+            "`hipfire list` and `hipfire rm` help to make room"
+        )

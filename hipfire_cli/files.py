@@ -7,7 +7,7 @@ import os
 import secrets
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -101,6 +101,21 @@ def _sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+@contextmanager
+def exclusive(path: Path, when_busy: Callable[[], None]) -> Iterator[None]:
+    """A file lock. If another process has it, call `when_busy`, and wait unless that raises."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(path)
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        when_busy()
+        held = lock.acquire()
+    with held:
+        yield
 
 
 def disk_size(paths: Iterable[Path]) -> int:

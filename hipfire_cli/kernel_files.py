@@ -1,6 +1,8 @@
 """The compiled kernels on disk, and the constants of the header that they were compiled with."""
 
+import ctypes
 import re
+from functools import cache
 from pathlib import Path
 
 from hipfire_cli.errors import DeviceError
@@ -29,3 +31,9 @@ def kernel_file(target: str, name: str) -> Path:
     if not (path := FOLDER / target / name).exists():
         raise DeviceError(f"the compiled kernels are missing ({path}): {how_to_build(target)}")
     return path
+
+
+@cache
+def host_library() -> ctypes.CDLL:
+    """The native code in kernels/host, which every back end uses."""
+    return ctypes.CDLL(str(kernel_file("cpu", "host.so")))

@@ -11,6 +11,7 @@ from hipfire_cli.errors import UsageError
 from hipfire_cli.kernel_files import CONSTANTS
 
 Spec = Literal["auto", "off", "mtp", "ngram", "model"]
+Requantize = Literal["q6", "q4", "off"]
 
 MAX_DEPTH = CONSTANTS["DECODE_ROWS"] - 1  # a pass also has the row of the last emitted token
 DEFAULT_DEPTH = 3
@@ -34,6 +35,7 @@ class Settings:
     ngram_min: int = 3
     ngram_max: int = 3
     state_quant: Literal["f32", "q8"] = "f32"
+    requantize: Requantize = "off"
     expert_vram_layers: int | None = None
     graphs: bool = True
     api_key: str | None = field(default=None, repr=False)
@@ -134,6 +136,7 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "HIPFIRE_NGRAM_MOD_N_MIN": ("ngram_min", _integer(1, MAX_DEPTH)),
     "HIPFIRE_NGRAM_MOD_N_MAX": ("ngram_max", _integer(1, MAX_DEPTH)),
     "HIPFIRE_STATE_QUANT": ("state_quant", _choice("f32", "q8")),
+    "HIPFIRE_REQUANTIZE": ("requantize", _choice(*get_args(Requantize))),
     "HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS": ("expert_vram_layers", _layer_count),
     "HIPFIRE_API_KEY": ("api_key", str),
     "HIPFIRE_GRAPHS": ("graphs", _boolean),

@@ -14,14 +14,13 @@ from numpy.typing import NDArray
 from hipfire_cli.backends.abi import pack
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.errors import ModelError
-from hipfire_cli.kernel_files import kernel_file
+from hipfire_cli.kernel_files import host_library
 from hipfire_cli.weights.tensor import Table
 
 
 @cache
 def library() -> ctypes.CDLL:
-    """The native code in kernels/host, which every back end uses."""
-    loaded = ctypes.CDLL(str(kernel_file("cpu", "host.so")))
+    loaded = host_library()
     loaded.runnable_builds.restype = ctypes.c_char_p
     return loaded
 

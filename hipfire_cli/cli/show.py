@@ -12,6 +12,7 @@ from hipfire_cli.cli.terminal import Terminal, print_json, print_section
 from hipfire_cli.errors import UsageError
 from hipfire_cli.reporter import format_size
 from hipfire_cli.settings import Settings
+from hipfire_cli.text.control_characters import neutralise
 
 if TYPE_CHECKING:
     from hipfire_cli.runtime.memory_plan import MemoryPlan
@@ -47,8 +48,10 @@ def show(
         return
     files = [("file", path) for path in found.files]
     draft = [("draft model", found.draft)] if found.draft else []
+    files += [("dense weights", f"narrowed to {found.requantize}")] if found.requantize else []
     print_section(
-        found.name, [("architecture", found.architecture), *files, ("MTP head", found.head or "none"), *draft]
+        neutralise(found.name),
+        [("architecture", found.architecture), *files, ("MTP head", found.head or "none"), *draft],
     )
     print_section("\nMetadata", [(key, _one_line(value)) for key, value in found.metadata.items()])
     print_section(
@@ -74,6 +77,7 @@ def _memory_rows(plan: "MemoryPlan") -> Iterator[tuple[str, str]]:
     yield row("caches", plan.caches, f"for a context of {plan.context} tokens")
     yield row("scratch", plan.scratch)
     yield row("total", plan.total, f"of {format_size(plan.available)} available")
+    yield row("a token reads", plan.token_bytes)
     if plan.host_experts:
         yield row(
             "experts on the host", plan.host_experts, f"of {format_size(plan.host_available)} available"

@@ -38,6 +38,7 @@ class Inspection:
     files: list[str]
     metadata: dict[str, object]
     types: list[TypeShare]
+    requantize: str | None = None
     head: str | None = None
     draft: str | None = None
     device: str | None = None
@@ -63,6 +64,7 @@ def inspect_model(
     found = Inspection(target.name, file.architecture, paths, metadata, _types(file))
     try:
         files = find_files(draft, settings, reporter, target)
+        found.requantize, found.types = files.target.model.requantized, _types(files.target.model)
         found.head = str(files.head.path) if files.head else None
         found.draft = files.draft.name if files.draft else None
         with closing(open_backend(settings.device, threads=threads, note=note)) as backend:

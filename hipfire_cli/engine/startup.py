@@ -5,12 +5,13 @@ import json
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.devices import open_backend
+from hipfire_cli.backends.host import usable_cores
 from hipfire_cli.decoding.costs import CostFile, CostTable
 from hipfire_cli.decoding.speculator import Speculator
 from hipfire_cli.drafters.draft_model import ModelDrafter
@@ -27,6 +28,7 @@ from hipfire_cli.settings import Settings
 from hipfire_cli.text.chat_template import ChatTemplate
 from hipfire_cli.text.tokenizer import Tokenizer
 from hipfire_cli.weights.gguf_file import GgufModel
+from hipfire_cli.weights.requantize import requantize
 from hipfire_cli.weights.sidecar import find_sidecar, holds_head
 
 _DEFAULT_DRAFT_CONTEXT = 32768
@@ -44,12 +46,14 @@ class Files:
 def find_files(
     draft: str | Path | None, settings: Settings, reporter: Reporter, target: Resolved | None = None
 ) -> Files:
-    """Downloads and converts what is missing, unless the `target` has been found already."""
+    """Downloads, converts and narrows what is missing, unless the `target` has been found already."""
     spec, download = settings.spec, target is None
     if spec == "model" and draft is None:
         raise UsageError("--spec model needs --draft with a smaller model.")
     target = target or resolve_model(settings.model, settings.data_directory, reporter)
     check_architecture(target.model)
+    if settings.requantize != "off":
+        target = _narrowed(target, settings, reporter, write=download)
     if spec in ("off", "ngram"):
         if draft is not None:
             reporter.note("--draft is not used, since nothing here drafts with it.")
@@ -63,6 +67,14 @@ def find_files(
         kind = "an MTP sidecar" if named.is_sidecar else "a whole model"
         raise UsageError(f"--draft {named.name} is {kind}, which --spec {spec} cannot use. Leave --spec out.")
     return Files(target, head=named.model) if named.is_sidecar else Files(target, draft=named)
+
+
+def _narrowed(target: Resolved, settings: Settings, reporter: Reporter, *, write: bool) -> Resolved:
+    level, home = settings.requantize, settings.data_directory
+    model = requantize(target.model, level, home, reporter, threads=usable_cores(), write=write)
+    # Published times are those of the original's bytes.
+    card = replace(target.card, row_costs={}) if target.card and model.requantized else target.card
+    return Resolved(target.name, model, card)
 
 
 def _own_head(target: Resolved, required: bool, reporter: Reporter) -> GgufModel | None:
@@ -122,7 +134,7 @@ def load(
         cost_file = CostFile(
             settings.data_directory / "costs",
             device=backend.name,
-            model=target.model.path.name,
+            model=target.model.label,
             placement=large.plan.placement,
             state_quant=settings.state_quant,
             weights=_fingerprint(target.model),

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hipfire_cli.errors import ModelError
+from hipfire_cli.files import exclusive, replacing
 
 _PREFIX = "models--"
 _RECORD = "downloads-v1.json"
@@ -126,11 +127,9 @@ class HubCache:
         source.replace(target)
 
     def _write(self, path: Path, text: str) -> None:
-        for folder in (self._own, path.parent):
-            folder.mkdir(parents=True, exist_ok=True)
-        draft = self._own / "draft"
-        draft.write_text(text)
-        draft.replace(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as partial:
+            partial.write_text(text)
 
     def _record(self) -> dict[str, int]:
         with suppress(OSError, TypeError, ValueError):
@@ -139,21 +138,6 @@ class HubCache:
 
     def _key(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
-
-
-@contextmanager
-def exclusive(path: Path, when_busy: Callable[[], None]) -> Iterator[None]:
-    """A file lock. If another process has it, call `when_busy`, and wait unless that raises."""
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(path)
-    try:
-        held = lock.acquire(blocking=False)
-    except Timeout:
-        when_busy()
-        held = lock.acquire()
-    with held:
-        yield
 
 
 def _root() -> Path:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.files import disk_size
+from hipfire_cli.files import disk_size, exclusive
 from hipfire_cli.hub.cards import ModelSource, card_of, parse_name, unknown_name
 from hipfire_cli.hub.file_names import (
     DEFAULT_QUANT,
@@ -17,10 +17,10 @@ from hipfire_cli.hub.file_names import (
     shard_names,
     sidecar_names,
 )
-from hipfire_cli.hub.hf_cache import HubCache, cached_repositories, exclusive
+from hipfire_cli.hub.hf_cache import HubCache, cached_repositories
 from hipfire_cli.hub.repository import Repository
 from hipfire_cli.weights import hf_checkpoint
-from hipfire_cli.weights.convert import FORMAT_VERSION_KEY, converted_path, is_converted
+from hipfire_cli.weights.convert import FORMAT_VERSION_KEY, conversion_files, converted_path, is_converted
 from hipfire_cli.weights.gguf_file import open_gguf
 
 
@@ -76,7 +76,7 @@ def stored_in(repository: str, home: Path) -> Iterator[StoredModel]:
         yield StoredModel(repository, quant, path, paths(shard_names(name)), sidecars, [])
 
     target = converted_path(home, repository)
-    converted = [path for path in (target, target.with_suffix(".partial")) if _is_conversion(path)]
+    converted = [path for path in conversion_files(target) if _is_conversion(path)]
     weights = [name for name in copies if name.endswith(".safetensors")]
     source = paths((*hf_checkpoint.DESCRIPTION_FILES, hf_checkpoint.TEMPLATE_FILE, *weights))
     if converted or any(map(cache.owns, source)):

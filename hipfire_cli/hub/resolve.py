@@ -10,6 +10,7 @@ from hipfire_cli.hub.file_names import model_names, sidecar_names
 from hipfire_cli.hub.repository import Repository
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
+from hipfire_cli.weights.requantize import OVERLAY_TYPE
 from hipfire_cli.weights.sidecar import check_sidecar, is_sidecar
 
 PREFERRED_MODEL = "flash-next"
@@ -19,6 +20,7 @@ _NOT_MODELS = {
     "mmproj": "a vision projector (mmproj)",
     "adapter": "a LoRA adapter",
     "imatrix": "an importance matrix",
+    OVERLAY_TYPE: "what --requantize lays over a model",
 }
 
 

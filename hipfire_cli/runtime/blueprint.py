@@ -109,7 +109,8 @@ class Blueprint:
             for runner in filter(None, runners):
                 runner.new_sequence()
             caches = running.working_bytes - scratch
-            return Needs(loaded.weight_bytes, caches, loaded.working_bytes + scratch, movable)
+            scratch += loaded.working_bytes
+            return Needs(loaded.weight_bytes, caches, scratch, movable, networks[0].token_bytes)
 
         return needs
 

@@ -18,6 +18,7 @@ class Needs:
     caches: int
     scratch: int
     experts: tuple[int, ...] = ()
+    token_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class MemoryPlan:
     host_experts: int
     host_available: int
     refusal: str | None = None  # by how much it does not fit, and what would
+    token_bytes: int = 0  # of weights, read for one token
 
     @property
     def total(self) -> int:
@@ -113,7 +115,7 @@ class Planner:
         scratch = needs.scratch + landing_bytes(needs.experts, kept)
         return MemoryPlan(
             context, needs.weights - on_host, needs.caches, scratch, self.available,
-            kept, layers, on_host, self.host_available,
+            kept, layers, on_host, self.host_available, token_bytes=needs.token_bytes,
         )  # fmt: skip
 
     def _refusal(self, plan: MemoryPlan, remedy: str | None) -> str:

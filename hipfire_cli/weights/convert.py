@@ -1,20 +1,23 @@
 """Convert a dense checkpoint from safetensors to a Q8_0 GGUF that llama.cpp also runs."""
 
 import math
-import os
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.files import require_space
+from hipfire_cli.files import replacing, require_space, unfinished
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.weights import hf_checkpoint
 from hipfire_cli.weights.gguf_file import open_gguf
 from hipfire_cli.weights.tensor import F16, F32, Q8_0, TensorType
+
+if TYPE_CHECKING:
+    from gguf import GGUFWriter
 
 # Raise this when the output changes, and older conversions are made again.
 FORMAT_VERSION = 1
@@ -51,6 +54,11 @@ def converted_path(home: Path, repository: str) -> Path:
     return home / "models" / f"{repository}-Q8_0.gguf"
 
 
+def conversion_files(target: Path) -> list[Path]:
+    """The conversion, then what an interrupted one may have left."""
+    return [target, target.with_suffix(".partial"), *unfinished(target)]
+
+
 def is_converted(path: Path) -> bool:
     """Whether `path` is a whole conversion in the current format."""
     try:
@@ -67,18 +75,16 @@ def convert(folder: Path, target: Path, name: str, reporter: Reporter = SILENT) 
     from filelock import FileLock
     from safetensors import SafetensorError
 
-    partial = target.with_suffix(".partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_suffix(".lock")):
             if is_converted(target):
                 return
             reporter.note(f"Converting {name} to Q8_0, once, as {target}.")
-            try:
+            for leftover in conversion_files(target)[1:]:
+                leftover.unlink(missing_ok=True)
+            with replacing(target) as partial:
                 _write(folder, partial, name, reporter)
-                partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
     except OSError as error:
         raise ModelError(f"cannot write {target}: {error}. HIPFIRE_HOME chooses another folder") from error
     except KeyError as key:
@@ -110,24 +116,35 @@ def _write(folder: Path, path: Path, name: str, reporter: Reporter) -> None:
     total, done = sum(output.nbytes for output in outputs), 0
     require_space(path.parent, total)
 
-    with closing(gguf.GGUFWriter(path, hf_checkpoint.architecture_of(config))) as writer:
-        for key, value in metadata.items():
-            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(key, value, kind)
-        for output in outputs:
-            raw_type = gguf.GGMLQuantizationType(output.type.id)
-            writer.add_tensor_info(
-                output.mapping.name, output.shape, np.dtype(np.float32), output.nbytes, raw_type
-            )
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
+    entries = [(output.mapping.name, output.type, output.shape) for output in outputs]
+    with new_gguf(path, hf_checkpoint.architecture_of(config), metadata, entries) as writer:
         for output in outputs:
             writer.write_tensor_data(output.mapping.row_order(_quantise(output)))
             done += output.nbytes
             reporter.progress(f"Converting {name}", done, total)
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
+
+
+@contextmanager
+def new_gguf(
+    path: Path,
+    architecture: str,
+    metadata: Mapping[str, Any],
+    tensors: Iterable[tuple[str, TensorType, tuple[int, ...]]],
+) -> Iterator["GGUFWriter"]:
+    """A writer that has written the header, and waits for the tensors' bytes."""
+    import gguf
+
+    with closing(gguf.GGUFWriter(path, architecture)) as writer:
+        for key, value in metadata.items():
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+        for name, type_, shape in tensors:
+            nbytes, raw_type = type_.row_bytes(math.prod(shape)), gguf.GGMLQuantizationType(type_.id)
+            writer.add_tensor_info(name, shape, np.dtype(np.float32), nbytes, raw_type)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        yield writer
 
 
 def _open(path: Path) -> Any:

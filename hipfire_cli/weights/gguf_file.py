@@ -21,6 +21,11 @@ class GgufModel:
     architecture: str
     metadata: Metadata
     tensors: dict[str, Tensor]
+    requantized: str | None = None  # the level, if narrowed tensors are laid over the file's
+
+    @property
+    def label(self) -> str:
+        return f"{self.path.name}+{self.requantized}" if self.requantized else self.path.name
 
 
 def open_gguf(path: Path | str) -> GgufModel:

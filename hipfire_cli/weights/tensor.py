@@ -27,7 +27,10 @@ class TensorType:
 F32 = TensorType(0, "F32", 1, 4)
 F16 = TensorType(1, "F16", 1, 2)
 Q4_0 = TensorType(2, "Q4_0", 32, 18)
+Q5_0 = TensorType(6, "Q5_0", 32, 22)
 Q8_0 = TensorType(8, "Q8_0", 32, 34)
+Q4_K = TensorType(12, "Q4_K", 256, 144)
+Q6_K = TensorType(14, "Q6_K", 256, 210)
 BF16 = TensorType(30, "BF16", 1, 2)
 
 # The gaps are ids that ggml has retired.
@@ -38,15 +41,15 @@ TYPES: dict[int, TensorType] = {
         F16,
         Q4_0,
         TensorType(3, "Q4_1", 32, 20),
-        TensorType(6, "Q5_0", 32, 22),
+        Q5_0,
         TensorType(7, "Q5_1", 32, 24),
         Q8_0,
         TensorType(9, "Q8_1", 32, 36),
         TensorType(10, "Q2_K", 256, 84),
         TensorType(11, "Q3_K", 256, 110),
-        TensorType(12, "Q4_K", 256, 144),
+        Q4_K,
         TensorType(13, "Q5_K", 256, 176),
-        TensorType(14, "Q6_K", 256, 210),
+        Q6_K,
         TensorType(15, "Q8_K", 256, 292),
         TensorType(16, "IQ2_XXS", 256, 66),
         TensorType(17, "IQ2_XS", 256, 74),
@@ -75,6 +78,9 @@ TYPES: dict[int, TensorType] = {
 
 
 Q8_0_BLOCK = np.dtype([("scale", "<f2"), ("quants", "i1", Q8_0.block_weights)])
+
+_HARMLESS_BYTE = 0x3C  # repeated, it is a modest positive number in every float type
+_LONGEST_PLACEHOLDER_ROW = 1 << 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +119,13 @@ class Tensor:
                 f"{self.path}: tensor {self.name} is {self.type.name}; it must be F32, F16, BF16 or Q8_0"
             )
         return values.reshape(self.shape)
+
+
+def placeholder(type_: TensorType, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    """Stands for the `data` of a tensor that is only planned with. It takes one row's memory at most."""
+    row_bytes = type_.row_bytes(shape[-1])
+    row = np.full(row_bytes if row_bytes <= _LONGEST_PLACEHOLDER_ROW else 1, _HARMLESS_BYTE, np.uint8)
+    return np.broadcast_to(row, (*shape[:-1], row_bytes))
 
 
 class Table:

@@ -12,7 +12,8 @@ from hipfire_cli.families.qwen35 import Qwen35
 from hipfire_cli.families.sizes import Keys, trunk_layers
 from hipfire_cli.ops.state import StateLayout
 from hipfire_cli.weights.gguf_file import GgufModel
-from hipfire_cli.weights.sidecar import block_of, head_block, is_head_part
+from hipfire_cli.weights.gguf_header import TOKENS_KEY
+from hipfire_cli.weights.sidecar import block_of, head_block, is_head_part, is_sidecar
 
 FAMILIES: dict[str, Callable[[Loader], Network]] = {
     "qwen4exp": FlashNext,
@@ -22,6 +23,25 @@ FAMILIES: dict[str, Callable[[Loader], Network]] = {
     "llama": Llama,
 }
 
+# Keys that no family applies. None changes a tensor's name or shape, so nothing else would notice them.
+# Writers use 0 for a scale or a limit that is not set.
+_NEUTRAL_VALUES: dict[str, tuple[float | str, ...]] = {
+    "attention.causal": (True,),
+    "attention.rope_pattern": (True,),
+    "use_parallel_residual": (False,),
+    "tensor_data_layout": ("reference", "Meta AI original pth"),
+    "hidden_activation": ("silu", "swish", "swiglu"),
+    "expert_gating_func": (1, 0),  # softmax
+    "expert_weights_norm": (True,),
+    **dict.fromkeys(("expert_group_count", "expert_weights_scale", "num_loops"), (1, 0)),
+    **dict.fromkeys(("embedding_scale", "residual_scale", "logit_scale"), (1, 0)),
+    **dict.fromkeys(("attention.output_scale", "attention.value_scale", "rope.scaling.attn_factor"), (1, 0)),
+    **dict.fromkeys(("attention.max_alibi_bias", "attention.alibi_bias_max", "rope.scaling.alpha"), (0,)),
+    **dict.fromkeys(("attention.clamp_kqv", "attention.clip_kqv", "attention.temperature_scale"), (0,)),
+    **dict.fromkeys((f"{part}_logit_softcapping" for part in ("attn", "router", "final")), (0,)),
+    **dict.fromkeys(("swiglu_clamp", "swiglu_clamp_exp", "swiglu_clamp_shexp"), (0,)),
+}
+
 
 def check_architecture(file: GgufModel) -> None:
     keys = Keys(file)
@@ -29,10 +49,17 @@ def check_architecture(file: GgufModel) -> None:
         raise keys.refuse(
             f"the architecture {file.architecture!r} is not supported; hipfire runs {', '.join(FAMILIES)}"
         )
-    # Neither changes a tensor's name or shape, so nothing else would notice.
-    keys.require(keys.values.flag("attention.causal", True), "attention.causal = false", "true")
+    for key, allowed in _NEUTRAL_VALUES.items():
+        keys.neutral(key, allowed)
     if "prism.hadamard.version" in file.metadata:
         raise keys.refuse("weights in a Hadamard basis (prism.hadamard) are not supported")
+    # Found here, before any time goes into a tokenizer.
+    tokens, embedding = file.metadata.length(TOKENS_KEY), file.tensors.get("token_embd.weight")
+    if tokens and embedding and embedding.shape[0] != tokens and not is_sidecar(file):
+        raise ModelError(
+            f"{file.path} is damaged: its vocabulary has {tokens} tokens, "
+            f"but its embedding has {embedding.shape[0]} rows."
+        )
 
 
 def declares_head(file: GgufModel) -> bool:

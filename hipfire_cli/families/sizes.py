@@ -1,6 +1,10 @@
 """A model's hyperparameters, read from its metadata and held to what the kernels support."""
 
-from collections.abc import Container
+import json
+import math
+from collections.abc import Container, Sequence
+
+import numpy as np
 
 from hipfire_cli.backends.abi import GROUP
 from hipfire_cli.errors import ModelError
@@ -50,11 +54,27 @@ class Keys:
         self.require(value > 0, f"{key} = {value}", "positive")
         return value
 
+    def neutral(self, key: str, allowed: Sequence[float | str]) -> None:
+        """Refuse a key that nothing applies, unless its value, or each layer's, changes nothing."""
+        if key not in self.values:
+            return
+        value = self.values.value(key)
+        for item in np.unique(value).tolist() if isinstance(value, np.ndarray) else [value]:
+            fits = any(_same(item, neutral) for neutral in allowed)
+            self.require(fits, f"{key} = {json.dumps(item):.40}", json.dumps(allowed[0]))
+
     def hidden_width(self) -> int:
         return self.one_of("embedding_length", range(GROUP, MAX_WIDTH, GROUP), f"a multiple of {GROUP}")
 
     def eps(self) -> float:
         return self.positive("attention.layer_norm_rms_epsilon")
+
+
+def _same(value: object, wanted: float | str) -> bool:
+    """Files hold float32."""
+    if isinstance(value, float) and not isinstance(wanted, str):
+        return math.isclose(value, wanted, rel_tol=1e-6)
+    return value == wanted
 
 
 def trunk_layers(keys: Keys) -> int:
@@ -73,6 +93,10 @@ class Sizes:
         self.heads = keys.size("attention.head_count", MAX_HEADS)
         self.kv_heads = keys.divisor("attention.head_count_kv", self.heads, self.heads)
         self.head_size = keys.head_size("attention.key_length", self.width // self.heads)
+        keys.neutral("attention.scale", (self.head_size**-0.5, 0))
+        if window := keys.values.integer("attention.sliding_window", 0):
+            covers_all = window >= keys.values.integer("context_length")
+            keys.require(covers_all, f"attention.sliding_window = {window}", "0, or the whole context")
 
 
 class HybridSizes(Sizes):

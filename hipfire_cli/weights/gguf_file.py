@@ -1,6 +1,7 @@
 """Open a GGUF model: one file, or all the shards of a split one."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,10 +29,13 @@ class GgufModel:
         return f"{self.path.name}+{self.requantized}" if self.requantized else self.path.name
 
 
-def open_gguf(path: Path | str) -> GgufModel:
-    """Index the model that `path`, any of its shards, belongs to. No weight is read."""
-    path = Path(path)
-    metadata, tensors = read_file(path)
+def open_gguf(path: Path | str, whole_sizes: Mapping[Path, int] | None = None) -> GgufModel:
+    """Index the model that `path`, any of its shards, belongs to. No weight is read.
+
+    Files in `whole_sizes` are only begun, as for `read_file`.
+    """
+    path, sizes = Path(path), whole_sizes or {}
+    metadata, tensors = read_file(path, sizes.get(path))
     if (count := metadata.integer("split.count", 1)) > 1:
         paths = shard_paths(path)
         if path.is_symlink() and not (len(paths) == count and all(map(Path.exists, paths))):
@@ -43,7 +47,9 @@ def open_gguf(path: Path | str) -> GgufModel:
                 f"{path} is one of {count} shards, so its name must end like -00001-of-{count:05}.gguf "
                 "for the others to be found"
             )
-        shards = [(metadata, tensors) if other == path else _read_shard(other) for other in paths]
+        shards = [
+            (metadata, tensors) if other == path else _read_shard(other, sizes.get(other)) for other in paths
+        ]
         path, metadata, tensors = paths[0], shards[0][0], _join(shards)
     architecture = metadata.string("general.architecture")
     if not architecture.isprintable() or len(architecture) > _LONGEST_ARCHITECTURE:
@@ -60,10 +66,10 @@ def shard_paths(path: Path) -> list[Path]:
     return [path.with_name(f"{match['stem']}-{number:05}-of-{match['count']}.gguf") for number in numbers]
 
 
-def _read_shard(path: Path) -> tuple[Metadata, dict[str, Tensor]]:
+def _read_shard(path: Path, whole_size: int | None) -> tuple[Metadata, dict[str, Tensor]]:
     if not path.exists():
         raise ModelError(f"the shard {path} is missing; download it into the same folder as the others")
-    return read_file(path)
+    return read_file(path, whole_size)
 
 
 def _join(shards: list[tuple[Metadata, dict[str, Tensor]]]) -> dict[str, Tensor]:

@@ -10,7 +10,6 @@ import stat
 import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TypeAlias, TypeVar, cast
 
@@ -18,23 +17,40 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.weights.tensor import TYPES, Tensor, TensorType
+from hipfire_cli.weights.tensor import TYPES, Tensor, TensorType, placeholder
 
 T = TypeVar("T")
 
-# A list of strings is decoded on demand: a sidecar repeats a vocabulary that nobody reads.
-LazyStrings: TypeAlias = Callable[[], list[str]]
+
+@dataclass(frozen=True)
+class LazyStrings:
+    """A list that is decoded on demand: a sidecar repeats a vocabulary that nobody reads."""
+
+    packed: bytes
+    size: int
+
+    def __call__(self) -> list[str]:
+        strings, packed, length_at, end = [], self.packed, _LENGTH.unpack_from, 0
+        for _ in range(self.size):
+            start = end + 8
+            end = start + length_at(packed, end)[0]
+            strings.append(packed[start:end].decode("utf-8", "replace"))
+        return strings
+
+
 Value: TypeAlias = bool | int | float | str | NDArray[np.generic] | LazyStrings
 
 MAGIC = b"GGUF"
 VERSIONS = (2, 3)
 DEFAULT_ALIGNMENT = 32
+TOKENS_KEY = "tokenizer.ggml.tokens"
 
 MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 16
 MAX_DIMENSIONS = 4
 MAX_NAME_BYTES = 1 << 10
 MAX_ARRAY_LENGTH = 1 << 22
+MAX_TOKENS = 1 << 21
 MAX_HEADER_BYTES = 1 << 27
 
 _STRING, _ARRAY = 8, 9
@@ -67,6 +83,11 @@ class Metadata:
         """Whatever the key holds, for display: a scalar, a NumPy array or a list of strings."""
         value: Value = self._get(key, None, "anything", lambda value: True)
         return value() if callable(value) else value
+
+    def length(self, key: str) -> int:
+        """The items of a list, which stays undecoded. 0 for anything else."""
+        value = self._values.get(self._prefix + key)
+        return value.size if isinstance(value, LazyStrings | np.ndarray) else 0
 
     def integer(self, key: str, default: int | None = None) -> int:
         return int(self._get(key, default, "an integer", lambda value: type(value) is int))
@@ -116,9 +137,20 @@ class _TensorEntry:
     relative_offset: int
 
 
-def read_file(path: Path) -> tuple[Metadata, dict[str, Tensor]]:
-    """Map `path` and index it, touching only its header."""
-    header = _Header(path, _map(path))
+class TruncatedError(ModelError):
+    """A file ends too soon."""
+
+
+class HeaderPendingError(ModelError):
+    """More of a file's start is needed to read its header."""
+
+
+def read_file(path: Path, whole_size: int | None = None) -> tuple[Metadata, dict[str, Tensor]]:
+    """Map `path` and index it, touching only its header.
+
+    With `whole_size` it is only the start of a file of that size, and the tensors' values are placeholders.
+    """
+    header = _Header(path, _map(path), whole_size)
     tensor_count, key_count = header.counts()
     metadata = Metadata(path, header.values(key_count))
     entries = [header.tensor_entry() for _ in range(tensor_count)]
@@ -160,9 +192,10 @@ def _describe_other_file(start: bytes) -> str:
 class _Header:
     """A cursor over the file that never reads past its end."""
 
-    def __init__(self, path: Path, file: mmap.mmap) -> None:
+    def __init__(self, path: Path, file: mmap.mmap, whole_size: int | None = None) -> None:
         self._path = path
         self._file = file
+        self._size = whole_size or len(file)
         self._at = len(MAGIC)
 
     def damaged(self, cause: str) -> ModelError:
@@ -211,9 +244,12 @@ class _Header:
                 raise self.damaged(f"tensor {entry.name} is misaligned or overlaps another")
             byte_shape = (*entry.shape[:-1], entry.type.row_bytes(entry.shape[-1]))
             end = start + math.prod(byte_shape)
-            if end > len(self._file):
+            if end > self._size:
                 raise self._truncated(f"tensor {entry.name} needs {end:,}")
-            data = whole_file[start:end].reshape(byte_shape)
+            is_here = end <= len(whole_file)
+            data = (
+                whole_file[start:end].reshape(byte_shape) if is_here else placeholder(entry.type, entry.shape)
+            )
             tensors[entry.name] = Tensor(entry.name, entry.type, entry.shape, self._path, start, data)
         return tensors
 
@@ -225,7 +261,7 @@ class _Header:
             scalar: bool | int | float = self._numbers(key, kind, 1).item()
             return scalar
         kind = self._unsigned(4)
-        length = self._count(8, MAX_ARRAY_LENGTH, f"items in {key}")
+        length = self._count(8, MAX_TOKENS if key == TOKENS_KEY else MAX_ARRAY_LENGTH, f"items in {key}")
         return self._strings(length) if kind == _STRING else self._numbers(key, kind, length)
 
     def _numbers(self, key: str, kind: int, count: int) -> np.ndarray:
@@ -241,8 +277,8 @@ class _Header:
             for _ in range(count):
                 end += 8 + length_at(file, end)[0]
         except (struct.error, OverflowError):
-            raise self._truncated("its header goes on") from None
-        return partial(_decode_strings, self._take(end - self._at), count)
+            raise self._header_goes_on() from None
+        return LazyStrings(self._take(end - self._at), count)
 
     def _name(self) -> str:
         name = self._take(self._count(8, MAX_NAME_BYTES, "bytes in a name")).decode(errors="replace")
@@ -263,21 +299,17 @@ class _Header:
     def _take(self, size: int) -> bytes:
         start, self._at = self._at, self._at + size
         if self._at > len(self._file):
-            raise self._truncated("its header goes on")
+            raise self._header_goes_on()
         if self._at > MAX_HEADER_BYTES:
             raise self.damaged(f"its header is longer than the limit of {MAX_HEADER_BYTES:,} bytes")
         return self._file[start : self._at]
 
+    def _header_goes_on(self) -> ModelError:
+        if len(self._file) < min(self._size, MAX_HEADER_BYTES):
+            return HeaderPendingError(f"the header of {self._path} has not all arrived")
+        return self._truncated("its header goes on")
+
     def _truncated(self, need: str) -> ModelError:
-        return ModelError(
-            f"{self._path} is truncated: it has {len(self._file):,} bytes, but {need}. Download it again"
+        return TruncatedError(
+            f"{self._path} is truncated: it has {self._size:,} bytes, but {need}. Download it again"
         )
-
-
-def _decode_strings(packed: bytes, count: int) -> list[str]:
-    strings, length_at, end = [], _LENGTH.unpack_from, 0
-    for _ in range(count):
-        start = end + 8
-        end = start + length_at(packed, end)[0]
-        strings.append(packed[start:end].decode("utf-8", "replace"))
-    return strings

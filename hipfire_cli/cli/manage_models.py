@@ -9,19 +9,23 @@ from typer import Argument, Option
 
 from hipfire_cli.cli import flags
 from hipfire_cli.cli.terminal import Terminal, print_json
+from hipfire_cli.errors import ModelError
 from hipfire_cli.reporter import Reporter, format_size
 from hipfire_cli.settings import Settings
 from hipfire_cli.text.control_characters import neutralise
 
+State = Literal["built in", "ready", "incomplete", "unusable", "not downloaded", "requantized", "stale"]
+
 
 def pull(
     model: Annotated[
-        str, Argument(help="A name from `hipfire list --all`, or owner/repo. Either may end in :QUANT.")
+        str, Argument(help="A name from `hipfire list --all`, owner/repo[@REVISION][:QUANT], or a URL.")
     ],
+    force: Annotated[bool, Option("--force", help="Fetch it even if hipfire cannot run it.")] = False,
     as_json: flags.JsonFlag = False,
     quiet: flags.QuietFlag = False,
 ) -> None:
-    """Download a model and its MTP sidecar, or bring one up to date.
+    """Download a model and its MTP sidecar, or repair and update one.
 
     After an interruption, the same command resumes. A safetensors checkpoint is converted.
 
@@ -30,25 +34,28 @@ def pull(
       hipfire pull flash-next:UD-IQ4_XS
       hipfire pull Qwen/Qwen3-8B-GGUF:Q4_K_M
     """
+    from hipfire_cli.engine.inspection import examine
+    from hipfire_cli.engine.startup import check_runnable
     from hipfire_cli.files import disk_size
     from hipfire_cli.hub.resolve import pull_model
     from hipfire_cli.weights.gguf_file import shard_paths
-    from hipfire_cli.weights.sidecar import find_sidecar
 
     with Terminal(quiet=quiet) as terminal:
         home = Settings.from_environment(note=terminal.warn).data_directory
-        pulled = pull_model(model, home, Reporter(terminal.inform, terminal.progress))
-        sidecar = find_sidecar(pulled.model, Reporter(terminal.warn))
-    files = [pulled.model, sidecar] if sidecar else [pulled.model]
-    size = disk_size(shard for file in files for shard in shard_paths(file.path))
+        reporter = Reporter(terminal.inform, terminal.progress)
+        name, path = pull_model(model, home, reporter, check=check_runnable, force=force)
+        sidecar, problem = examine(path, Reporter(terminal.warn))
+    if problem and not force:
+        raise ModelError(f"{name} is downloaded, but hipfire cannot run it: {problem}")
+    size = disk_size(shard for file in filter(None, (path, sidecar)) for shard in shard_paths(file))
     if as_json:
-        sidecar_path = str(sidecar.path) if sidecar else None
-        print_json(
-            {"name": pulled.name, "path": str(pulled.model.path), "sidecar": sidecar_path, "bytes": size}
-        )
+        paths = {"path": str(path), "sidecar": str(sidecar) if sidecar else None}
+        print_json({"name": name, **paths, "bytes": size, "problem": str(problem) if problem else None})
+    elif problem:
+        print(neutralise(f"{name} is downloaded ({format_size(size)}), but hipfire cannot run it: {problem}"))
     else:
         head = " with its MTP sidecar" if sidecar else ""
-        print(neutralise(f"{pulled.name} is ready ({format_size(size)}{head}): {pulled.model.path}"))
+        print(neutralise(f"{name} is ready ({format_size(size)}{head}): {path}"))
 
 
 @dataclass(frozen=True)
@@ -56,12 +63,13 @@ class ListedModel:
     """A line of `hipfire list`. Its fields are those of the JSON."""
 
     name: str
-    state: Literal["built in", "ready", "incomplete", "not downloaded"]
+    state: State
     repository: str | None = None
     quant: str | None = None
     path: str | None = None
     bytes: int | None = None
     removable: bool = False
+    problem: str | None = None
 
 
 def list_models(
@@ -84,20 +92,29 @@ def list_models(
         return
     lines = [("NAME", "SIZE", "STATE", "REPOSITORY")]
     for row in rows:
-        foreign = row.state in ("ready", "incomplete") and not row.removable
+        foreign = row.state in ("ready", "incomplete", "unusable") and not row.removable
         state = f"{row.state} (not hipfire's)" if foreign else row.state
         lines.append(
             (row.name, "" if row.bytes is None else format_size(row.bytes), state, row.repository or "")
         )
     names, sizes, states, _ = (max(map(len, column)) for column in zip(*lines, strict=True))
     for name, size, state, repository in lines:
-        print(neutralise(f"{name:{names}}  {size:>{sizes}}  {state:{states}}  {repository}".rstrip()))
+        print(
+            neutralise(f"{name:{names}}  {size:>{sizes}}  {state:{states}}  {repository}".rstrip()).replace(
+                "\n", "␊"
+            )
+        )
+    for row in rows:
+        if row.problem:
+            Terminal().warn(f"{row.name}: {row.problem}")
 
 
 def _listed_models(home: Path, everything: bool) -> Iterator[ListedModel]:
+    from hipfire_cli.engine.inspection import examine
     from hipfire_cli.files import disk_size
     from hipfire_cli.hub.cards import MODELS_FOLDER, cards
-    from hipfire_cli.hub.inventory import stored_models
+    from hipfire_cli.hub.inventory import named_overlays, stored_models
+    from hipfire_cli.weights.gguf_header import TruncatedError
 
     for card in cards().values():
         if file := card.source.file:
@@ -105,15 +122,24 @@ def _listed_models(home: Path, everything: bool) -> Iterator[ListedModel]:
             yield ListedModel(card.name, "built in", path=str(MODELS_FOLDER / file), bytes=size)
     stored = stored_models(home)
     for model in stored:
-        path = str(model.path) if model.path else None
+        sidecar, problem = examine(model.path) if model.path else (None, None)
+        if model.path and not (sidecar or problem):
+            problem = model.short_sidecar()
+        is_whole = model.path and not isinstance(problem, TruncatedError)
         yield ListedModel(
             model.name,
-            "ready" if path else "incomplete",
+            ("unusable" if problem else "ready") if is_whole else "incomplete",
             model.repository,
             model.quant,
-            path,
+            str(model.path) if is_whole else None,
             model.size,
             model.removable,
+            str(problem) if problem else None,
+        )
+    for name, overlay in named_overlays(home):
+        state: State = "requantized" if overlay.is_current else "stale"
+        yield ListedModel(
+            name, state, path=str(overlay.path), bytes=disk_size([overlay.path]), removable=True
         )
     for card in cards().values() if everything else ():
         if card.source.repository and card.name not in {model.name for model in stored}:
@@ -124,33 +150,41 @@ def remove(
     models: Annotated[list[str], Argument(help="Names from `hipfire list`, or owner/repo:QUANT.")],
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Delete models that hipfire downloaded or converted.
+    """Delete models that hipfire downloaded, converted or narrowed.
 
     Files that another tool put in the Hugging Face cache are left alone.
 
     Examples:
       hipfire rm smollm2:360m
+      hipfire rm smollm2:1.7b+q6
       hipfire rm flash-next:Q8_0 Qwen/Qwen3-8B-GGUF:Q4_K_M
     """
-    from hipfire_cli.hub.inventory import find_removable, how_to_clear, remove_model
+    from hipfire_cli.hub import inventory
+    from hipfire_cli.weights.requantize import StoredOverlay
 
     terminal = Terminal()
     home = Settings.from_environment(note=terminal.warn).data_directory
     # A mistake in any name is found before anything is deleted.
-    found = {model.name: model for model in (find_removable(name, home) for name in models)}
+    found: dict[str, inventory.StoredModel | list[StoredOverlay]] = {}
+    for name in models:
+        named = inventory.find_overlays(name, home) or inventory.find_removable(name, home)
+        found[name if isinstance(named, list) else named.name] = named
     removed = []
     for name, model in found.items():
-        freed, kept = remove_model(model)
+        if isinstance(model, list):
+            freed, kept = inventory.remove_overlays(model), 0
+        else:
+            freed, kept = inventory.remove_model(model, home)
         removed.append({"name": name, "freed_bytes": freed, "kept_bytes": kept})
         if not as_json:
             print(
                 neutralise(f"Removed {name}, which freed {format_size(freed) if freed else 'no space'}."),
                 flush=True,
             )
-        if kept:
+        if kept and not isinstance(model, list):
             terminal.warn(
                 f"{format_size(kept)} of it stays, which hipfire has no record of downloading, or which "
-                f"another tool links to. {how_to_clear(model)}."
+                f"another tool links to. {inventory.how_to_clear(model)}."
             )
     if as_json:
         print_json({"removed": removed})

@@ -81,7 +81,7 @@ class Generation:
         self._tally = Tally()
         self.retirement: str | None = None  # why the drafter was retired, once the reply has ended
         self._result: Result | None = None
-        self._pieces = self._run()
+        self._pieces = loaded.watch.during(self._run())
 
     def __iter__(self) -> Iterator[Piece]:
         return self._pieces

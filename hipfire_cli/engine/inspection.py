@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,13 +10,15 @@ import numpy as np
 
 from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.engine.api import check_limits
-from hipfire_cli.engine.startup import blueprints, find_files
-from hipfire_cli.errors import ModelError
+from hipfire_cli.engine.startup import blueprints, check_runnable, find_files, load_text
+from hipfire_cli.errors import ModelError, UsageError
 from hipfire_cli.hub.resolve import resolve_model
-from hipfire_cli.reporter import Reporter
+from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.runtime.memory_plan import MemoryPlan
 from hipfire_cli.settings import Settings
-from hipfire_cli.weights.gguf_file import GgufModel, shard_paths
+from hipfire_cli.weights.gguf_file import GgufModel, open_gguf, shard_paths
+from hipfire_cli.weights.gguf_header import Metadata
+from hipfire_cli.weights.sidecar import find_sidecar
 
 LONGEST_LIST = 128
 
@@ -59,7 +61,7 @@ def inspect_model(
     reporter = Reporter(note)
     target = resolve_model(settings.model, settings.data_directory, reporter, download=False)
     file = target.model
-    metadata = {key: _brief(file.metadata.value(key)) for key in file.metadata.keys()}  # noqa: SIM118
+    metadata = {key: _summary(file.metadata, key) for key in file.metadata.keys()}  # noqa: SIM118
     paths = [str(path) for path in shard_paths(file.path)]
     found = Inspection(target.name, file.architecture, paths, metadata, _types(file))
     try:
@@ -71,17 +73,34 @@ def inspect_model(
             found.device = f"{backend.kind} ({backend.name})"
             found.memory = blueprints(files, backend, settings, context, note)[0].plan
         found.problem = found.memory.refusal
+        _, template = load_text(files)
+        with suppress(UsageError):  # It may want other messages than these.
+            template.render([{"role": "user", "content": "Hello"}])
     except ModelError as error:
         found.problem = str(error)
     return found
 
 
-def _brief(value: object) -> object:
-    """As JSON can hold it, and without the vocabulary."""
+def examine(path: Path, reporter: Reporter = SILENT) -> tuple[Path | None, ModelError | None]:
+    """A stored model's sidecar, and why it would load on no device."""
+    sidecar = None
+    try:
+        model = open_gguf(path)
+        sidecar = find_sidecar(model, reporter)
+        check_runnable(model, sidecar)
+    except ModelError as error:
+        return sidecar.path if sidecar else None, error
+    return sidecar.path if sidecar else None, None
+
+
+def _summary(metadata: Metadata, key: str) -> object:
+    length = metadata.length(key)
+    return f"{length} items" if length > LONGEST_LIST else _for_json(metadata.value(key))
+
+
+def _for_json(value: object) -> object:
     if isinstance(value, list | np.ndarray):
-        if len(value) > LONGEST_LIST:
-            return f"{len(value)} items"
-        return [_brief(item) for item in (value if isinstance(value, list) else value.tolist())]
+        return [_for_json(item) for item in (value if isinstance(value, list) else value.tolist())]
     return str(value) if isinstance(value, float) and not np.isfinite(value) else value
 
 

@@ -24,6 +24,7 @@ from hipfire_cli.text.messages import Message, checked_messages
 from hipfire_cli.text.reply import OPEN_REASONING, opens_reasoning
 from hipfire_cli.text.tokenizer import Tokenizer
 from hipfire_cli.text.tool_calls import Tool, spelt_out
+from hipfire_cli.weights.file_watch import FileWatch
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class LoadedModel:
     settings: Settings
     reporter: Reporter
     load_s: float
+    watch: FileWatch
     closed: bool = False
     _claims: int = 0
     _reusable: bool = False

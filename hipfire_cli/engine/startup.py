@@ -4,7 +4,7 @@ import hashlib
 import json
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,20 +18,23 @@ from hipfire_cli.drafters.draft_model import ModelDrafter
 from hipfire_cli.drafters.drafter import Drafter
 from hipfire_cli.drafters.mtp import MtpDrafter
 from hipfire_cli.engine.loaded_model import LoadedModel
-from hipfire_cli.errors import ModelError, UsageError
+from hipfire_cli.engine.options import Options, override
+from hipfire_cli.errors import DeviceError, ModelError, UsageError
 from hipfire_cli.families.registry import check_architecture, declares_head
-from hipfire_cli.hub.cards import RowCosts
+from hipfire_cli.hub.cards import RowCosts, file_sampling, unsupported_sampling
 from hipfire_cli.hub.resolve import Resolved, resolve_draft, resolve_model
 from hipfire_cli.reporter import Reporter
 from hipfire_cli.runtime.blueprint import Blueprint
 from hipfire_cli.settings import Settings
 from hipfire_cli.text.chat_template import ChatTemplate
 from hipfire_cli.text.tokenizer import Tokenizer
+from hipfire_cli.weights.file_watch import FileWatch
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.requantize import requantize
 from hipfire_cli.weights.sidecar import find_sidecar, holds_head
 
 _DEFAULT_DRAFT_CONTEXT = 32768
+_LEAST_CONTEXT = 2
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,9 @@ def find_files(
     spec, download = settings.spec, target is None
     if spec == "model" and draft is None:
         raise UsageError("--spec model needs --draft with a smaller model.")
-    target = target or resolve_model(settings.model, settings.data_directory, reporter)
+    target = target or resolve_model(settings.model, settings.data_directory, reporter, check=check_runnable)
     check_architecture(target.model)
+    _note_unused_sampling(target.model, reporter)
     if settings.requantize != "off":
         target = _narrowed(target, settings, reporter, write=download)
     if spec in ("off", "ngram"):
@@ -61,12 +65,26 @@ def find_files(
     if draft is None:
         return Files(target, head=_own_head(target, spec == "mtp", reporter))
 
-    named = resolve_draft(draft, target.model, settings.data_directory, reporter, download=download)
+    named = resolve_draft(
+        draft, target.model, settings.data_directory, reporter, download=download, check=check_runnable
+    )
     check_architecture(named.model)
     if spec == ("model" if named.is_sidecar else "mtp"):
         kind = "an MTP sidecar" if named.is_sidecar else "a whole model"
         raise UsageError(f"--draft {named.name} is {kind}, which --spec {spec} cannot use. Leave --spec out.")
     return Files(target, head=named.model) if named.is_sidecar else Files(target, draft=named)
+
+
+def _note_unused_sampling(file: GgufModel, reporter: Reporter) -> None:
+    """They are only advice, so the model runs without them."""
+    unused = unsupported_sampling(file.metadata)
+    for name, value in file_sampling(file.metadata).items():
+        try:
+            override(Options(), {name: value})
+        except UsageError:
+            unused.append(f"{name} = {value}")
+    if unused:
+        reporter.note(f"The file recommends sampling with {', '.join(unused)}, which hipfire cannot apply.")
 
 
 def _narrowed(target: Resolved, settings: Settings, reporter: Reporter, *, write: bool) -> Resolved:
@@ -112,10 +130,8 @@ def load(
 ) -> LoadedModel:
     started = time.perf_counter()
     target, note = files.target, reporter.note
-    tokenizer = _tokenizer(target.model)
-    template = ChatTemplate.from_metadata(target.model.metadata, tokenizer)
-    if files.draft and not tokenizer.same_vocabulary(_tokenizer(files.draft.model)):
-        raise ModelError(f"{files.draft.name} cannot draft for {target.name}: their vocabularies differ.")
+    watch = FileWatch(filter(None, (target.model, files.head, files.draft.model if files.draft else None)))
+    tokenizer, template = load_text(files)
 
     with ExitStack() as on_failure:
         backend = open_backend(settings.device, threads=threads, graphs=settings.graphs, note=note)
@@ -146,18 +162,36 @@ def load(
         on_failure.pop_all()
     load_s = time.perf_counter() - started
     return LoadedModel(
-        target, tokenizer, template, backend, speculator, sequence, cost_file, settings, reporter, load_s
+        target,
+        tokenizer,
+        template,
+        backend,
+        speculator,
+        sequence,
+        cost_file,
+        settings,
+        reporter,
+        load_s,
+        watch,
     )
 
 
-def _tokenizer(file: GgufModel) -> Tokenizer:
-    tokenizer, embedding = Tokenizer.from_metadata(file.metadata), file.tensors.get("token_embd.weight")
-    if embedding and embedding.shape[0] != tokenizer.size:
-        raise ModelError(
-            f"{file.path} is damaged: its vocabulary has {tokenizer.size} tokens, "
-            f"but its embedding has {embedding.shape[0]} rows."
-        )
-    return tokenizer
+def load_text(files: Files) -> tuple[Tokenizer, ChatTemplate]:
+    target, draft = files.target, files.draft
+    tokenizer = Tokenizer.from_metadata(target.model.metadata)
+    if draft and not tokenizer.same_vocabulary(Tokenizer.from_metadata(draft.model.metadata)):
+        raise ModelError(f"{draft.name} cannot draft for {target.name}: their vocabularies differ.")
+    return tokenizer, ChatTemplate.from_metadata(target.model.metadata, tokenizer)
+
+
+def check_runnable(model: GgufModel, sidecar: GgufModel | None = None) -> None:
+    """Raise what loading would on any device, memory apart. It needs the headers alone."""
+    check_architecture(model)
+    file_sampling(model.metadata)
+    # Without the CPU's kernels the layers go unchecked, which is no fault of the model's.
+    with suppress(DeviceError), closing(open_backend("cpu", threads=1)) as backend:
+        Blueprint(backend, model, head_file=sidecar, context=_LEAST_CONTEXT)
+    load_text(Files(Resolved(model.path.name, model, None)))
 
 
 def _draft_context(file: GgufModel, context: int | None) -> int:

@@ -1,4 +1,4 @@
-"""Model cards, and the names that refer to models: `CARD[:quant]` and `owner/repo[:quant]`.
+"""Model cards, and the names of models: `CARD[:quant]`, `owner/repo[@revision][:quant]`, or a URL.
 
 A card is a TOML file in `models/` with a model's source, sampling defaults and published timings.
 """
@@ -11,20 +11,31 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.hub.file_names import QUANT
+from hipfire_cli.hub.hf_cache import MAIN
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.gguf_header import Metadata
 
 _PACKAGE = Path(__file__).parents[1]
 MODELS_FOLDER = _PACKAGE / "_models" if (_PACKAGE / "_models").is_dir() else _PACKAGE.parent / "models"
 
-_SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p"}
+_SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repeat_penalty": "penalty_repeat",
+}
+_WHOLE_CONTEXT = 1 << 24
 
 _REPOSITORY = re.compile(
-    r"((https://)?(hf|huggingface)\.co/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>[\w.-]+))?"
+    r"(hf://|(https://)?(hf|huggingface)\.co/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)"
+    r"(@(?P<revision>refs/\w+/[\w.-]+|[\w.%+-]+))?(:(?P<quant>[\w.-]+))?"
 )
+_ADDRESS = re.compile(r"(hf://|https?://|(hf|huggingface)\.co/)\S+")
+_REVISION = re.compile(r"\w[\w.+-]{0,199}(/\w[\w.+-]{0,199}){0,7}")  # it becomes a path under refs/
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,8 @@ class ModelSource:
     repository: str | None = None
     quant: str | None = None
     former_quants: Sequence[str] = ()  # what the name used to fetch, and still finds
+    revision: str = MAIN  # a branch, a tag or a commit
+    path: str = ""  # a file or folder in the repository
 
 
 @dataclass(frozen=True)
@@ -86,7 +99,18 @@ def file_sampling(metadata: Metadata) -> dict[str, float]:
     values = {name: round(declared.number(key), 6) for name, key in _SAMPLING_KEYS.items() if key in declared}
     if "top_k" in declared:
         values["top_k"] = max(0, declared.integer("top_k"))
+    if "penalty_last_n" in declared:
+        window = declared.integer("penalty_last_n")
+        values["penalty_window"] = _WHOLE_CONTEXT if window == -1 else min(window, _WHOLE_CONTEXT)
     return values
+
+
+def unsupported_sampling(metadata: Metadata) -> list[str]:
+    """What the file's `general.sampling.*` turns on, and no option stands for."""
+    declared = metadata.scoped("general.sampling")
+    keys = ("mirostat", "xtc_probability", "sequence")
+    values = {key: str(declared.value(key)) for key in keys if key in declared}
+    return [f"{key} = {value:.80}" for key, value in values.items() if value not in ("", "0", "0.0")]
 
 
 def _card(table: dict[str, Any]) -> Card:
@@ -114,12 +138,36 @@ def parse_name(text: str) -> ModelName | None:
             f"{card.name}:{quant}", ModelSource(repository=card.source.repository, quant=quant), card
         )
     match = _REPOSITORY.fullmatch(text)
+    source = None
     if match and not match["repository"].lower().endswith(".gguf"):
-        return ModelName(text, ModelSource(repository=match["repository"], quant=match["quant"]))
-    return None
+        revision = unquote(match["revision"] or MAIN)
+        source = ModelSource(repository=match["repository"], quant=match["quant"], revision=revision)
+    elif _ADDRESS.fullmatch(text):
+        source = _source_at(text)
+    return ModelName(text, source) if source and _REVISION.fullmatch(source.revision) else None
+
+
+def _source_at(address: str) -> ModelSource | None:
+    """From an `hf://` address, or the URL of a repository's page, folder or file."""
+    from huggingface_hub import constants, parse_hf_uri
+
+    try:
+        uri = parse_hf_uri(address, endpoint=constants.ENDPOINT)
+    except ValueError:
+        return None
+    if uri.type != "model":
+        return None
+    names_checkpoint = uri.path_in_repo.endswith((".safetensors", ".json"))
+    path = "" if names_checkpoint else uri.path_in_repo.rstrip("/")
+    return ModelSource(repository=uri.id, revision=uri.revision or MAIN, path=path)
 
 
 def unknown_name(text: str, *, takes_paths: bool = False) -> ModelError:
+    if _ADDRESS.fullmatch(text):
+        return ModelError(
+            f"{text} is not the address of a model's repository, folder or file on the Hugging Face hub. "
+            "Download any other file yourself, and pass its path with -m"
+        )
     nearest = difflib.get_close_matches(text.lower(), cards(), n=1)
     hint = f"Did you mean {nearest[0]}? " if nearest else ""
     fault, paths = ("neither a file nor", "a GGUF path, ") if takes_paths else ("not", "")

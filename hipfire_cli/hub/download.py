@@ -7,25 +7,30 @@ import errno
 import hashlib
 import os
 import re
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 from pathlib import Path
+from typing import BinaryIO
+from urllib.parse import urlsplit
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.files import require_space
-from hipfire_cli.hub.hf_cache import HubCache
+from hipfire_cli.hub.hf_cache import MAIN, HubCache
 from hipfire_cli.reporter import SILENT, Reporter, format_size
+from hipfire_cli.weights.gguf_header import MAX_HEADER_BYTES, HeaderPendingError, read_file
 
-_ANSWER_SECONDS = 15
 _DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _NEEDS_TOKEN = "a gated or private repository needs HF_TOKEN, from an account that has access"
 
 MAX_IMPLICIT_BYTES = 5_000_000_000
 RANGE_BYTES = 1 << 28  # the hub refuses to send a very large file in one piece
 RETRY_SECONDS = (1, 2, 4, 8, 16, 32)
+LONGEST_WAIT_SECONDS = 3600
+_FIRST_HEADER_BYTES = 1 << 20
 _HASHED_AT_ONCE = 1 << 24
 _SHA256_DIGITS = 64
 
@@ -36,6 +41,19 @@ class HubError(ModelError):
 
 class HubUnavailableError(HubError):
     """The hub could not be reached, or is busy. Trying again may help."""
+
+
+class HubBusyError(HubUnavailableError):
+    """The hub answered, but not now. `seconds` is the wait that it asked for, if any."""
+
+    def __init__(self, message: str, seconds: int | None) -> None:
+        super().__init__(message)
+        self.seconds = seconds
+
+
+# Raises ModelError unless the files in a folder are worth fetching. Some are only begun, and the mapping
+# gives their whole sizes.
+Vet = Callable[[Path, Mapping[Path, int]], None]
 
 
 @dataclass(frozen=True)
@@ -51,7 +69,7 @@ class RemoteFile:
 
 @dataclass(frozen=True)
 class Listing:
-    """The files of a repository's current revision, by name."""
+    """The files of a repository at one commit, by name."""
 
     repository: str
     revision: str
@@ -74,19 +92,44 @@ def is_offline() -> bool:
     return constants.HF_HUB_OFFLINE
 
 
-def list_files(repository: str) -> Listing:
-    from huggingface_hub import HfApi
+def list_files(repository: str, revision: str = MAIN, reporter: Reporter = SILENT) -> Listing:
+    """A busy hub is waited for, but a machine without a network is told so at once."""
+    failures = 0
+    while True:
+        try:
+            return _list_files(repository, revision)
+        except HubBusyError as error:
+            if not _wait(error, failures, "The hub is busy", reporter):
+                raise
+            failures += 1
+
+
+def _list_files(repository: str, revision: str) -> Listing:
+    from huggingface_hub import HfApi, constants
     from huggingface_hub.hf_api import RepoFile
 
-    files = {}
+    files, asked = {}, None if revision == MAIN else revision
     with _explained(repository):
         # The listing has no time limit and retries for long, so ask something that fails fast first.
-        revision = str(HfApi().model_info(repository, timeout=_ANSWER_SECONDS).sha)
-        for entry in HfApi().list_repo_tree(repository, recursive=True, revision=revision):
+        commit = str(
+            HfApi().model_info(repository, revision=asked, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
+        )
+        for entry in HfApi().list_repo_tree(repository, recursive=True, revision=commit):
             if isinstance(entry, RepoFile):
                 digest = entry.lfs.sha256 if entry.lfs else entry.blob_id
-                files[entry.path] = RemoteFile(repository, revision, entry.path, entry.size, digest)
-    return Listing(repository, revision, files)
+                files[entry.path] = RemoteFile(repository, commit, entry.path, entry.size, digest)
+    return Listing(repository, commit, files)
+
+
+def _wait(error: HubUnavailableError, failures: int, what: str, reporter: Reporter) -> bool:
+    """Sleep before another try. Returns False if there should be none."""
+    asked = error.seconds if isinstance(error, HubBusyError) else None
+    if failures == len(RETRY_SECONDS) or (asked or 0) > LONGEST_WAIT_SECONDS:
+        return False
+    seconds = RETRY_SECONDS[failures] if asked is None else asked + 1  # the hub rounds down
+    reporter.note(f"{what}; trying again in {seconds} s.")
+    time.sleep(seconds)
+    return True
 
 
 def _read_range(file: RemoteFile, start: int, end: int) -> Iterator[bytes]:
@@ -128,10 +171,19 @@ def _explained(repository: str) -> Iterator[None]:
         raise HubError(f"{repository} is not downloaded, and HF_HUB_OFFLINE is set") from error
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
-        answer = f"cannot get {repository}: the hub answered {status}"
+        reason = " ".join(str(error.server_message or "").split())[:300].rstrip(".")
+        answer = f"cannot get {repository}: the hub answered {status}{f' ({reason})' if reason else ''}"
         if status >= HTTPStatus.TOO_MANY_REQUESTS or status == HTTPStatus.REQUEST_TIMEOUT:
-            raise HubUnavailableError(f"{answer}. Try again later") from error
-        raise HubError(f"{answer}. Check the name; {_NEEDS_TOKEN}") from error
+            seconds = _asked_wait(error.response.headers)
+            when = f"in {seconds} s" if seconds else "later"
+            raise HubBusyError(f"{answer}. Try again {when}", seconds) from error
+        if isinstance(error, errors.GatedRepoError):
+            answer += ". Ask for access on its page, and set HF_TOKEN"
+        elif isinstance(error, errors.RepositoryNotFoundError) or not reason:
+            answer += f". Check the name; {_NEEDS_TOKEN}"
+        elif status == HTTPStatus.UNAUTHORIZED:
+            answer += ". Renew or unset HF_TOKEN, or run `hf auth login`"
+        raise HubError(answer) from error
     except errors.HFValidationError as error:
         raise HubError(f"{repository} is not a valid name for a repository") from error
     except Exception as error:  # the client's transport and its exceptions change between releases
@@ -142,97 +194,195 @@ def _explained(repository: str) -> Iterator[None]:
         ) from error
 
 
-def download(files: Sequence[RemoteFile], reporter: Reporter, *, implicit: str | None) -> Path:
-    """Fetch, in order, those of one revision's files that the cache lacks. Returns their folder.
+def _asked_wait(headers: Mapping[str, str]) -> int | None:
+    from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
+
+    if (limit := parse_ratelimit_headers(headers)) and limit.remaining == 0:
+        return int(limit.reset_in_seconds)
+    delay = headers.get("Retry-After", "")
+    return int(delay) if re.fullmatch("[0-9]{1,9}", delay) else None
+
+
+def download(
+    files: Sequence[RemoteFile],
+    reporter: Reporter,
+    *,
+    implicit: str | None,
+    revision: str = MAIN,
+    vet: Vet | None = None,
+) -> Path:
+    """Fetch, in order, those of one commit's files that are missing or damaged. Returns their folder.
 
     `implicit` is the model's name if the user did not ask for a download, which is then limited in size.
+    `vet` sees the headers of GGUF files before any weights are fetched.
     """
-    repository, revision = files[0].repository, files[0].revision
-    cache = HubCache(repository)
-    snapshot = cache.snapshot(revision)
-    if all(_size(snapshot / file.name) == file.size for file in files):
-        return snapshot
-    if implicit and (size := sum(_bytes_to_come(cache, file) for file in files)) > MAX_IMPLICIT_BYTES:
+    repository, commit = files[0].repository, files[0].revision
+    cache, reporter = HubCache(repository), _with_hub_settings(reporter)
+    snapshot = cache.snapshot(commit)
+    absent = [file for file in files if not _stored(cache, file)]
+    if implicit and (size := _bytes_to_come(cache, absent)) > MAX_IMPLICIT_BYTES:
         raise ModelError(
             f"{implicit} is a download of {format_size(size)}, and one over "
             f"{format_size(MAX_IMPLICIT_BYTES)} is never started unasked. "
             f"Fetch it with: hipfire pull {implicit}"
         )
+    damaged = [
+        file
+        for file in files
+        if (path := _stored(cache, file)) and not is_intact(path, reporter, file.digest)
+    ]
+    held = cache.copies(revision)
+    if not (absent or damaged) and all(_stored(cache, file) in held.get(file.name, ()) for file in files):
+        return snapshot
+    for file in damaged:
+        reporter.note(f"{file.name} is damaged, and is fetched again.")
     with cache.locked(lambda: reporter.note(f"Waiting for another download from {repository} to end.")):
+        missing = [file for file in files if file in damaged or not _stored(cache, file)]
         for file in files:
-            cache.drop_stale_partials(file.name, file.digest)
-        advance = _announce(cache, files, reporter)
+            cache.drop_stale_partials(file.name, file.digest, revision)
+        advance = _announce(cache, files, missing, reporter)
         # All are begun at once, so that the model is listed, and can be removed, from the start.
-        partials = {
-            file: cache.partial(file.name, file.digest) for file in files if not _is_stored(cache, file)
-        }
+        partials = {file: cache.partial(file.name, file.digest) for file in missing}
         for partial in partials.values():
-            partial.parent.mkdir(parents=True, exist_ok=True)
-            partial.touch()
+            cache.begin(partial, revision)
+        if vet:
+            for file, partial in partials.items():
+                _fetch_header(file, partial, reporter, advance)
+            _show_headers(vet, cache, files, partials)
         for file in files:
+            path, blob = snapshot / file.name, cache.blob(file.digest)
             if file in partials:
                 fetch(file, partials[file], reporter, advance)
                 cache.keep(partials[file], file.digest)
-            if _size(snapshot / file.name) != file.size:
-                cache.link(revision, file.name, file.digest)
-        cache.set_main(revision)
+            cache.hold(path, revision)
+            if _size(path) != file.size or (file in partials and not path.samefile(blob)):
+                cache.link(commit, file.name, file.digest)
     return snapshot
+
+
+def is_intact(path: Path, reporter: Reporter, digest: str | None = None) -> bool:
+    """Whether a cached file has its checksum. By default that is its blob's name, if it has such a one."""
+    digest = digest or path.resolve().name
+    if not _DIGEST.fullmatch(digest):
+        return True
+    with path.open("rb") as stream:
+        return _checksum(stream, digest, path.stat().st_size, reporter).hexdigest() == digest
 
 
 def fetch(
     file: RemoteFile, path: Path, reporter: Reporter = SILENT, advance: Callable[[int], None] = lambda _: None
 ) -> None:
     """Append what `path` lacks of `file`, and check the whole. `advance` is told each piece's size."""
-    is_large = len(file.digest) == _SHA256_DIGITS
-    checksum = hashlib.sha256() if is_large else hashlib.sha1(b"blob %d\0" % file.size, usedforsecurity=False)
+    with _appending(path) as stream:
+        checksum = _checksum(stream, file.digest, file.size, reporter)
+        for piece in _pieces(file, stream.tell(), file.size, reporter):
+            stream.write(piece)
+            checksum.update(piece)
+            advance(len(piece))
+        stream.flush()
+        os.fsync(stream.fileno())
+    if checksum.hexdigest() != file.digest:
+        path.unlink()
+        raise ModelError(f"{file.name} arrived with the wrong checksum, and was discarded. Try again")
+
+
+def _fetch_header(file: RemoteFile, path: Path, reporter: Reporter, advance: Callable[[int], None]) -> None:
+    """A header does not state its length, so ever more is fetched until it can be read."""
+    wanted = min(_FIRST_HEADER_BYTES, RANGE_BYTES)
+    while True:
+        with _appending(path) as stream:
+            for piece in _pieces(file, stream.tell(), min(wanted, file.size), reporter):
+                advance(stream.write(piece))
+        try:
+            read_file(path, file.size)
+        except HeaderPendingError:
+            wanted *= 2
+            continue
+        except ModelError:  # The vetting meets it again, and knows whether it matters.
+            pass
+        return
+
+
+def _show_headers(
+    vet: Vet, cache: HubCache, files: Sequence[RemoteFile], partials: dict[RemoteFile, Path]
+) -> None:
+    """Lay the files out under their own names for `vet`. If it refuses, nothing new stays."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        for file in files:
+            (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
+            source = partials.get(file) or _stored(cache, file) or cache.blob(file.digest)
+            os.symlink(source.absolute(), folder / file.name)  # noqa: PTH211
+        try:
+            vet(folder, {folder / file.name: file.size for file in partials})
+        except ModelError as error:
+            cache.delete(path for path in partials.values() if path.stat().st_size <= MAX_HEADER_BYTES)
+            raise ModelError(str(error).replace(f"{folder}/", "")) from None
+
+
+@contextmanager
+def _appending(path: Path) -> Iterator[BinaryIO]:
     try:
         with path.open("a+b") as stream:
-            present = stream.tell()
-            stream.seek(0)
-            while piece := stream.read(_HASHED_AT_ONCE):
-                checksum.update(piece)
-                reporter.progress(f"Checking {path.name}", stream.tell(), present)
-            for piece in _pieces(file, present, reporter):
-                stream.write(piece)
-                checksum.update(piece)
-                advance(len(piece))
-            stream.flush()
-            os.fsync(stream.fileno())
+            yield stream
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         raise ModelError(
             f"the disk filled up while {path} was being written. Make room, and the same command resumes"
         ) from error
-    if checksum.hexdigest() != file.digest:
-        path.unlink()
-        raise ModelError(f"{file.name} arrived with the wrong checksum, and was discarded. Try again")
 
 
-def _pieces(file: RemoteFile, at: int, reporter: Reporter) -> Iterator[bytes]:
-    """The file's bytes from `at` on, in ranges that are retried when they break off."""
+def _checksum(stream: BinaryIO, digest: str, whole_size: int, reporter: Reporter) -> "hashlib._Hash":
+    """Of what `stream` holds, and of the same kind as `digest`."""
+    is_large = len(digest) == _SHA256_DIGITS
+    checksum = (
+        hashlib.sha256() if is_large else hashlib.sha1(b"blob %d\0" % whole_size, usedforsecurity=False)
+    )
+    present = stream.seek(0, os.SEEK_END)
+    stream.seek(0)
+    while piece := stream.read(_HASHED_AT_ONCE):
+        checksum.update(piece)
+        if present > _HASHED_AT_ONCE:
+            reporter.progress(f"Checking {Path(stream.name).name}", stream.tell(), present)
+    return checksum
+
+
+def _pieces(file: RemoteFile, at: int, end: int, reporter: Reporter) -> Iterator[bytes]:
+    """The file's bytes from `at` to at least `end`, in ranges that are retried when they break off."""
     failures = 0
-    while at < file.size:
+    while at < end:
         try:
-            for piece in _read_range(file, at, min(at + RANGE_BYTES, file.size)):
+            for piece in _read_range(file, at, min(at + RANGE_BYTES, end)):
                 at, failures = at + len(piece), 0
                 yield piece
+                if at > end:  # from a mirror that ignores ranges
+                    return
         except HubUnavailableError as error:
-            if failures == len(RETRY_SECONDS):
+            what = "The hub is busy" if isinstance(error, HubBusyError) else f"{file.name} broke off"
+            if not _wait(error, failures, what, reporter):
                 raise HubError(f"{error}. What has arrived is kept, and the same command resumes") from error
-            reporter.note(f"{file.name} broke off; trying again in {RETRY_SECONDS[failures]} s.")
-            time.sleep(RETRY_SECONDS[failures])
             failures += 1
 
 
-def _announce(cache: HubCache, files: Sequence[RemoteFile], reporter: Reporter) -> Callable[[int], None]:
+def _with_hub_settings(reporter: Reporter) -> Reporter:
+    from huggingface_hub import constants
+
+    return replace(reporter, progress=SILENT.progress) if constants.HF_HUB_DISABLE_PROGRESS_BARS else reporter
+
+
+def _announce(
+    cache: HubCache, files: Sequence[RemoteFile], missing: Sequence[RemoteFile], reporter: Reporter
+) -> Callable[[int], None]:
     """Check the free space and state the size. Returns what moves the progress bar."""
+    from huggingface_hub import constants
+
     label = f"Downloading {files[0].repository}"
-    total, to_come = sum(file.size for file in files), sum(_bytes_to_come(cache, file) for file in files)
+    total, to_come = sum(file.size for file in files), _bytes_to_come(cache, missing)
     require_space(cache.folder, to_come)
     if to_come:
         rest = f" of {format_size(total)} to go" if to_come < total else ""
-        reporter.note(f"{label} ({format_size(to_come)}{rest}) from huggingface.co.")
+        reporter.note(f"{label} ({format_size(to_come)}{rest}) from {urlsplit(constants.ENDPOINT).hostname}.")
     done = total - to_come
 
     def advance(size: int) -> None:
@@ -243,13 +393,14 @@ def _announce(cache: HubCache, files: Sequence[RemoteFile], reporter: Reporter) 
     return advance
 
 
-def _bytes_to_come(cache: HubCache, file: RemoteFile) -> int:
-    arrived = _size(cache.partial(file.name, file.digest)) or 0
-    return 0 if _is_stored(cache, file) else max(file.size - arrived, 0)
+def _bytes_to_come(cache: HubCache, files: Sequence[RemoteFile]) -> int:
+    return sum(max(file.size - (_size(cache.partial(file.name, file.digest)) or 0), 0) for file in files)
 
 
-def _is_stored(cache: HubCache, file: RemoteFile) -> bool:
-    return file.size in (_size(cache.blob(file.digest)), _size(cache.snapshot(file.revision) / file.name))
+def _stored(cache: HubCache, file: RemoteFile) -> Path | None:
+    """Where the cache has the file at its full size."""
+    paths = cache.snapshot(file.revision) / file.name, cache.blob(file.digest)
+    return next((path for path in paths if _size(path) == file.size), None)
 
 
 def _size(path: Path) -> int | None:

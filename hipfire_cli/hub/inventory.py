@@ -1,14 +1,17 @@
 """The models stored on this machine: listing them, and deleting those that hipfire downloaded."""
 
+import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
+from urllib.parse import unquote
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.files import disk_size, exclusive
-from hipfire_cli.hub.cards import ModelSource, card_of, parse_name, unknown_name
+from hipfire_cli.hub.cards import MODELS_FOLDER, ModelSource, card_of, cards, parse_name, unknown_name
 from hipfire_cli.hub.file_names import (
     DEFAULT_QUANT,
     has_quant,
@@ -17,18 +20,23 @@ from hipfire_cli.hub.file_names import (
     shard_names,
     sidecar_names,
 )
-from hipfire_cli.hub.hf_cache import HubCache, cached_repositories
-from hipfire_cli.hub.repository import Repository
+from hipfire_cli.hub.hf_cache import MAIN, HubCache, cached_repositories
+from hipfire_cli.hub.repository import Repository, conversion_of, pinned_name
 from hipfire_cli.weights import hf_checkpoint
 from hipfire_cli.weights.convert import FORMAT_VERSION_KEY, conversion_files, converted_path, is_converted
 from hipfire_cli.weights.gguf_file import open_gguf
+from hipfire_cli.weights.gguf_header import TruncatedError, read_file
+from hipfire_cli.weights.requantize import LEVELS, StoredOverlay, overlay_lock, stored_overlays
+
+_CONVERSION = re.compile(rf"\.?(?P<name>[^@]+)(@(?P<revision>.+))?-{DEFAULT_QUANT}\.(gguf|partial).*")
 
 
 @dataclass(frozen=True)
 class StoredModel:
-    """A model on disk. `cached` has its files in every revision, `converted` those in hipfire's home."""
+    """A model on disk. `cached` has its files in every commit, `converted` those in hipfire's home."""
 
     repository: str
+    revision: str
     quant: str
     path: Path | None  # None until it is complete
     cached: list[Path]
@@ -37,6 +45,8 @@ class StoredModel:
 
     @property
     def name(self) -> str:
+        if self.revision != MAIN:
+            return f"{pinned_name(self.repository, self.revision)}:{self.quant}"
         card = card_of(self.repository)
         if card and (card.source.quant or DEFAULT_QUANT).lower() == self.quant.lower():
             return card.name
@@ -51,20 +61,41 @@ class StoredModel:
         """Whether hipfire wrote any of it."""
         return bool(self.converted) or any(map(HubCache(self.repository).owns, self.cached))
 
+    def short_sidecar(self) -> TruncatedError | None:
+        """The model would run without it, but the download is not whole."""
+        for path in self.sidecars:
+            try:
+                read_file(path)
+            except TruncatedError as error:
+                return error
+            except ModelError:
+                continue
+        return None
+
 
 def stored_models(home: Path) -> list[StoredModel]:
     """Every GGUF in the Hugging Face cache, whoever fetched it, and every conversion."""
-    converted = (
-        f"{path.parent.name}/{path.stem.rpartition('-')[0]}"
-        for path in converted_path(home, "_").parent.glob("*/*")
-    )
+    converted = (repository for repository, _ in _conversions(home))
     found = [model for name in {*cached_repositories(), *converted} for model in stored_in(name, home)]
     return sorted(found, key=lambda model: model.name.lower())
 
 
 def stored_in(repository: str, home: Path) -> Iterator[StoredModel]:
+    converted = {revision for name, revision in _conversions(home) if name == repository}
+    for revision in sorted(HubCache(repository).revisions() | converted):
+        yield from _stored_for(repository, revision, home)
+
+
+def _conversions(home: Path) -> Iterator[tuple[str, str]]:
+    """The repository and revision of each."""
+    for path in converted_path(home, "_").parent.glob("*/*"):
+        if match := _CONVERSION.fullmatch(path.name):
+            yield f"{path.parent.name}/{match['name']}", unquote(match["revision"] or MAIN)
+
+
+def _stored_for(repository: str, revision: str, home: Path) -> Iterator[StoredModel]:
     cache = HubCache(repository)
-    copies = cache.copies()
+    copies = cache.copies(revision)
 
     def paths(names: Iterable[str]) -> list[Path]:
         return [path for name in names for path in copies.get(name, ())]
@@ -72,17 +103,16 @@ def stored_in(repository: str, home: Path) -> Iterator[StoredModel]:
     sidecars = paths(shard for name in sidecar_names(copies) for shard in shard_names(name))
     for name in model_names(copies):
         quant = quant_label(name, copies)
-        path = Repository(ModelSource(repository=repository, quant=quant), home).ready()
-        yield StoredModel(repository, quant, path, paths(shard_names(name)), sidecars, [])
+        path = Repository(ModelSource(repository=repository, quant=quant, revision=revision), home).ready()
+        yield StoredModel(repository, revision, quant, path, paths(shard_names(name)), sidecars, [])
 
-    target = converted_path(home, repository)
+    target = conversion_of(repository, revision, home)
     converted = [path for path in conversion_files(target) if _is_conversion(path)]
     weights = [name for name in copies if name.endswith(".safetensors")]
     source = paths((*hf_checkpoint.DESCRIPTION_FILES, hf_checkpoint.TEMPLATE_FILE, *weights))
     if converted or any(map(cache.owns, source)):
-        yield StoredModel(
-            repository, DEFAULT_QUANT, target if is_converted(target) else None, source, [], converted
-        )
+        path = target if is_converted(target) else None
+        yield StoredModel(repository, revision, DEFAULT_QUANT, path, source, [], converted)
 
 
 def _is_conversion(path: Path) -> bool:
@@ -100,7 +130,10 @@ def find_removable(name: str, home: Path) -> StoredModel:
     source = named.source
     if not source.repository:
         raise ModelError(f"{name} is built in, and cannot be removed")
-    here = list(stored_in(source.repository, home))
+    here = [model for model in stored_in(source.repository, home) if model.revision == source.revision]
+    if source.path:
+        path = Repository(source, home).ready()
+        here = [model for model in here if path and model.path == path]
     for quant in (source.quant, *source.former_quants):
         exact = [model for model in here if quant is None or model.quant.lower() == quant.lower()]
         matching = exact or [model for model in here if has_quant(model.quant, quant or "")]
@@ -113,9 +146,9 @@ def find_removable(name: str, home: Path) -> StoredModel:
     raise ModelError(f"{name} is not downloaded. `hipfire list` shows what is")
 
 
-def remove_model(model: StoredModel) -> tuple[int, int]:
+def remove_model(model: StoredModel, home: Path) -> tuple[int, int]:
     """Returns the bytes freed and the bytes kept. A sidecar goes with its repository's last model."""
-    cache = HubCache(model.repository)
+    cache, revision, unwanted = HubCache(model.repository), model.revision, []
 
     def refuse() -> NoReturn:
         raise ModelError(f"{model.repository} is being downloaded or converted. Stop that first, or wait")
@@ -124,14 +157,71 @@ def remove_model(model: StoredModel) -> tuple[int, int]:
         if model.cached:
             locks.enter_context(cache.locked(refuse))
         if model.converted:
-            locks.enter_context(exclusive(model.converted[0].with_suffix(".lock"), refuse))
-        freed = disk_size(model.converted)
-        for path in model.converted:
-            path.unlink(missing_ok=True)
+            lock = conversion_of(model.repository, revision, home).with_suffix(".lock")
+            locks.enter_context(exclusive(lock, refuse))
+        freed = _delete(model.converted)
         if model.cached:
-            freed += cache.delete(model.cached)
-            freed += cache.delete([] if model_names(cache.copies()) else model.sidecars)
-    return freed, disk_size(model.cached)
+            freed += cache.delete(unwanted := cache.release(model.cached, revision))
+            if not model_names(cache.copies(revision)):
+                freed += cache.delete(cache.release(model.sidecars, revision))
+    return freed + remove_orphaned_overlays(model.repository, home), disk_size(unwanted)
+
+
+def named_overlays(home: Path) -> list[tuple[str, StoredOverlay]]:
+    """What `--requantize` has stored. Each is called after its model and its level, as `smollm2:1.7b+q6`."""
+    overlays = list(stored_overlays(home))
+    names = {MODELS_FOLDER / card.source.file: card.name for card in cards().values() if card.source.file}
+    names |= {model.path: model.name for model in (stored_models(home) if overlays else ()) if model.path}
+    by_source = {path.resolve(): name for path, name in names.items()}
+    return [
+        (f"{by_source.get(each.source, each.source)}+{each.level}" if each.source else str(each.path), each)
+        for each in overlays
+    ]
+
+
+def find_overlays(name: str, home: Path) -> list[StoredOverlay]:
+    """Those that `name` stands for. Empty if it is no overlay's name."""
+    model, _, level = name.rpartition("+")
+    sources = {Path(os.path.expanduser(model)).resolve()}  # noqa: PTH111 - it must not raise
+    if level in LEVELS and (named := parse_name(model)) and named.source.repository:
+        sources |= {path.resolve()} if (path := Repository(named.source, home).ready()) else set()
+    found = [
+        overlay
+        for listed, overlay in named_overlays(home)
+        if name in (listed, str(overlay.path)) or (overlay.source in sources and overlay.level == level)
+    ]
+    if level in LEVELS and not found:
+        raise ModelError(f"{model} has not been narrowed to {level}. `hipfire list` shows what is here")
+    return found
+
+
+def remove_overlays(overlays: list[StoredOverlay]) -> int:
+    """Returns the bytes freed."""
+
+    def refuse() -> NoReturn:
+        raise ModelError("a model is being narrowed. Stop that first, or wait")
+
+    with exclusive(overlay_lock(overlays[0].path), refuse):
+        return _delete([overlay.path for overlay in overlays])
+
+
+def remove_orphaned_overlays(repository: str, home: Path) -> int:
+    """Those of this repository's files that are gone. Any other model may be on a disk that is unplugged."""
+    folders = HubCache(repository).folder.resolve(), converted_path(home, repository).parent.resolve()
+    return _delete(
+        [
+            overlay.path
+            for overlay in stored_overlays(home)
+            if (source := overlay.source) and any(map(source.is_relative_to, folders)) and not source.exists()
+        ]
+    )
+
+
+def _delete(paths: list[Path]) -> int:
+    size = disk_size(paths)
+    for path in paths:
+        path.unlink(missing_ok=True)
+    return size
 
 
 def how_to_clear(model: StoredModel) -> str:

@@ -1,12 +1,13 @@
 """A Hugging Face repository as a source of one GGUF: found in the cache, downloaded, or converted."""
 
 import tempfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from urllib.parse import quote
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.hub.cards import ModelSource, card_of
-from hipfire_cli.hub.download import Listing, download, fetch, is_offline, list_files
+from hipfire_cli.hub.download import Listing, download, fetch, is_intact, is_offline, list_files
 from hipfire_cli.hub.file_names import (
     DEFAULT_QUANT,
     has_quant,
@@ -15,22 +16,32 @@ from hipfire_cli.hub.file_names import (
     shard_names,
     sidecar_names,
 )
-from hipfire_cli.hub.hf_cache import HubCache, files_in
+from hipfire_cli.hub.hf_cache import MAIN, HubCache, files_in
 from hipfire_cli.reporter import Reporter
 from hipfire_cli.weights import hf_checkpoint
 from hipfire_cli.weights.convert import convert, converted_path, is_converted
+from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
+from hipfire_cli.weights.sidecar import fitting_sidecar, holds_head
+
+# Raises ModelError unless a model runs, with that sidecar if there is one. It reads only their headers.
+Check = Callable[[GgufModel, GgufModel | None], None]
 
 
 class Repository:
-    """One quantisation of one repository. Conversions are kept under `home`."""
+    """One quantisation of one revision of a repository. Conversions are kept under `home`.
 
-    def __init__(self, source: ModelSource, home: Path) -> None:
+    A model that fails `check` is not fetched, unless by `force`, and never takes another's place.
+    """
+
+    def __init__(
+        self, source: ModelSource, home: Path, check: Check | None = None, force: bool = False
+    ) -> None:
         assert source.repository
-        self.name = source.repository
-        self._cache = HubCache(self.name)
-        self._converted = converted_path(home, self.name)
+        self.name, self._revision, self._path = source.repository, source.revision, source.path
+        self._cache, self._check, self._force = HubCache(self.name), check, force
+        self._converted = conversion_of(self.name, self._revision, home)
         self._quant = next(filter(self._cached, (source.quant, *source.former_quants)), source.quant)
-        self._may_convert = (self._quant or DEFAULT_QUANT).upper() == DEFAULT_QUANT
+        self._may_convert = not self._path and (self._quant or DEFAULT_QUANT).upper() == DEFAULT_QUANT
 
     def ready(self) -> Path | None:
         """The model, if it needs neither a download nor a conversion."""
@@ -42,42 +53,56 @@ class Repository:
         """The model's path, after fetching and converting what is missing. `implicit` is `download`'s."""
         if path := self.ready():
             return path
-        for snapshot in self._cache.snapshots() if self._may_convert else ():
-            if _checkpoint_files(files_in(snapshot)):
+        for snapshot, names in self._cache.contents(self._revision) if self._may_convert else ():
+            sources = _checkpoint_files(names)
+            if sources and all(is_intact(snapshot / name, reporter) for name in sources):
                 return self._convert(snapshot, reporter)
-        listing = list_files(self.name)
+        listing = list_files(self.name, self._revision, reporter)
         sources = _checkpoint_files(listing.files)
-        if model_names(listing.files) or not sources:
+        if self._path or model_names(listing.files) or not sources:
             return self._download(listing, self._choose(listing.files), reporter, implicit)
         if not self._may_convert:
             raise ModelError(
                 f"{self.name} holds safetensors, which convert to Q8_0 only. Leave out ':{self._quant}'"
             )
         with tempfile.TemporaryDirectory() as folder:  # refuse before the big file
-            fetch(listing.checked("config.json"), Path(folder, "config.json"))
+            fetch(listing.checked("config.json"), Path(folder, "config.json"), reporter)
             hf_checkpoint.read_config(Path(folder, "config.json"), self.name)
         wanted = [listing.checked(name) for name in sources]
-        return self._convert(download(wanted, reporter, implicit=implicit), reporter)
+        snapshot = download(wanted, reporter, implicit=implicit, revision=self._revision)
+        self._adopt(snapshot, [], reporter)
+        return self._convert(snapshot, reporter)
 
     def pull(self, reporter: Reporter) -> Path:
-        """Like `obtain`, but of any size, and a GGUF that is here is brought up to date."""
+        """Like `obtain`, but of any size, and a GGUF that is here is checked and brought up to date."""
         found = self._cached(self._quant)
         if not found:
             return self.obtain(reporter, implicit=None)
         snapshot, model = found
         if is_offline():
             reporter.note("HF_HUB_OFFLINE is set, so the hub was not asked for a newer upload.")
+            for path in (snapshot / name for name in _with_sidecar(model, files_in(snapshot))):
+                if path.exists() and not is_intact(path, reporter):
+                    raise ModelError(f"{path} is damaged. Pull it again without HF_HUB_OFFLINE")
             return snapshot / model
-        listing = list_files(self.name)
+        listing = list_files(self.name, self._revision, reporter)
         if self._quant or model not in listing.files:  # uploads get renamed, and split differently
             model = self._choose(listing.files)
         return self._download(listing, model, reporter, None)
 
+    def _models(self, names: Collection[str], quant: str | None) -> list[str]:
+        """Those that the source's path leaves. Any shard names its model."""
+        first_shard = shard_names(self._path)[0] if self._path else None
+        return [
+            name
+            for name in model_names(names, quant)
+            if first_shard in (None, name) or name.startswith(f"{self._path}/")
+        ]
+
     def _cached(self, quant: str | None) -> tuple[Path, str] | None:
         """The snapshot and name of a GGUF whose shards are all in the cache."""
-        for snapshot in self._cache.snapshots():
-            files = files_in(snapshot)
-            for name in model_names(files, quant):
+        for snapshot, files in self._cache.contents(self._revision):
+            for name in self._models(files, quant):
                 if set(shard_names(name)) <= set(files):
                     return snapshot, name
         return None
@@ -87,27 +112,91 @@ class Repository:
         return self._converted
 
     def _download(self, listing: Listing, model: str, reporter: Reporter, implicit: str | None) -> Path:
-        # The sidecar goes first: once the model's shards are there, the download counts as done.
-        names = [shard for name in (*sidecar_names(listing.files)[:1], model) for shard in shard_names(name)]
-        snapshot = download([listing.checked(name) for name in names], reporter, implicit=implicit)
-        self._drop_earlier_upload(snapshot, shard_names(model), reporter)
+        names, before = _with_sidecar(model, listing.files), self._cached(self._quant)
+        earlier = before[0] if before and before[0].name != listing.revision else None
+
+        def refusal(error: ModelError) -> ModelError:
+            cause = str(error).removesuffix(". Download it again").rstrip(".")
+            kept = "The copy that is here stays. " if earlier else ""
+            return ModelError(
+                f"hipfire cannot run this upload of {self.name}: {cause}. "
+                f"{kept}`hipfire pull --force` fetches it anyway"
+            )
+
+        def vet(folder: Path, whole_sizes: Mapping[Path, int]) -> None:
+            try:
+                self._open(folder, model, names[0], whole_sizes)
+            except ModelError as error:
+                raise refusal(error) from error
+
+        files, revision = [listing.checked(name) for name in names], self._revision
+        snapshot = download(
+            files, reporter, implicit=implicit, revision=revision, vet=None if self._force else vet
+        )
+        try:
+            trunk, sidecar = self._open(snapshot, model, names[0], {})
+        except ModelError as error:
+            if earlier:
+                self._set_aside([snapshot / name for name in shard_names(model)], snapshot.name, reporter)
+            else:
+                self._adopt(snapshot, [], reporter)
+            if self._force:
+                return snapshot / model
+            raise refusal(error) from error
+        if names[0] != model and not (sidecar or holds_head(trunk)):
+            reporter.note(f"{names[0]} is damaged or another model's, so it is not used.")
+        self._adopt(snapshot, self._replaced(snapshot, model, trunk, sidecar), reporter)
         return snapshot / model
 
-    def _drop_earlier_upload(self, snapshot: Path, shards: list[str], reporter: Reporter) -> None:
-        """Delete it only if its contents differ, so that a known path survives a mere new revision."""
-        copies = self._cache.copies()
-        earlier = {
-            path: snapshot / name for name in shards for path in copies[name] if path != snapshot / name
-        }
-        if not all(path.samefile(current) for path, current in earlier.items()):
+    def _open(
+        self, folder: Path, model: str, sidecar: str, whole_sizes: Mapping[Path, int]
+    ) -> tuple[GgufModel, GgufModel | None]:
+        """The checked model, and the sidecar if it is one that fits."""
+        trunk = open_gguf(folder / model, whole_sizes)
+        head = fitting_sidecar(folder / sidecar, trunk, whole_sizes)
+        if self._check:
+            self._check(trunk, head)
+        return trunk, head
+
+    def _replaced(self, snapshot: Path, model: str, trunk: GgufModel, head: GgufModel | None) -> list[Path]:
+        """Earlier uploads. One with the same contents stays, so that a known path survives a new commit."""
+        copies = self._cache.copies(self._revision)
+
+        def differing(names: list[str]) -> list[Path]:
+            earlier = {path: snapshot / name for name in names for path in copies.get(name, ())}
+            earlier = {path: current for path, current in earlier.items() if path != current}
+            same = all(current.exists() and path.samefile(current) for path, current in earlier.items())
+            return [] if same else list(earlier)
+
+        replaced = differing(shard_names(model))
+        for name in sidecar_names(copies):
+            # A sidecar under another name may be another model's.
+            fits = any(fitting_sidecar(path, trunk) for path in copies.get(name, ()))
+            if head and (fits or snapshot / name == head.path):
+                replaced += differing(shard_names(name))
+        return replaced
+
+    def _adopt(self, snapshot: Path, replaced: list[Path], reporter: Reporter) -> None:
+        if replaced or not self._cache.is_at(snapshot, self._revision):
             with self._cache.locked(lambda: None):
-                if self._cache.delete(earlier):
+                self._cache.set_ref(self._revision, snapshot.name)
+                if replaced and self._cache.delete(self._cache.release(replaced, self._revision)):
                     reporter.note("The earlier upload of this model is deleted.")
+
+    def _set_aside(self, paths: list[Path], commit: str, reporter: Reporter) -> None:
+        """Leave the model's name to the earlier upload."""
+        with self._cache.locked(lambda: None):
+            for path in paths:
+                self._cache.hold(path, commit)
+            self._cache.release(paths, self._revision)
+        reporter.note(f"The earlier upload keeps its name. The new one is {self.name}@{commit}.")
 
     def _choose(self, names: Collection[str]) -> str:
         card = card_of(self.name)
-        quant = self._quant or (card.source.quant if card else None)
-        offered, matching = model_names(names), model_names(names, quant)
+        quant = self._quant or (card.source.quant if card and not self._path else None)
+        offered, matching = model_names(names), self._models(names, quant)
+        if self._path and not matching:
+            raise ModelError(f"{self.name} has no GGUF model at {self._path}")
         if not offered:
             raise ModelError(f"{self.name} holds neither a GGUF model nor a whole safetensors checkpoint")
         if matching and (quant or len(matching) == 1 or has_quant(matching[0], DEFAULT_QUANT)):
@@ -115,6 +204,19 @@ class Repository:
         fault = f"has no {quant} file" if quant else "holds several models"
         labels = ", ".join(sorted(quant_label(name, offered) for name in offered))
         raise ModelError(f"{self.name} {fault}. Choose with {self.name}:QUANT from {labels}")
+
+
+def conversion_of(repository: str, revision: str, home: Path) -> Path:
+    return converted_path(home, repository if revision == MAIN else pinned_name(repository, revision))
+
+
+def pinned_name(repository: str, revision: str) -> str:
+    return f"{repository}@{quote(revision, safe='')}"
+
+
+def _with_sidecar(model: str, names: Collection[str]) -> list[str]:
+    """The sidecar goes first: once the model's shards are there, the download counts as done."""
+    return [shard for name in (*sidecar_names(names)[:1], model) for shard in shard_names(name)]
 
 
 def _checkpoint_files(names: Collection[str]) -> list[str]:

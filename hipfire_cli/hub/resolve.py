@@ -7,7 +7,8 @@ from pathlib import Path
 from hipfire_cli.errors import ModelError
 from hipfire_cli.hub.cards import MODELS_FOLDER, Card, ModelName, card_for, cards, parse_name, unknown_name
 from hipfire_cli.hub.file_names import model_names, sidecar_names
-from hipfire_cli.hub.repository import Repository
+from hipfire_cli.hub.inventory import remove_orphaned_overlays
+from hipfire_cli.hub.repository import Check, Repository
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
 from hipfire_cli.weights.requantize import OVERLAY_TYPE
@@ -38,14 +39,20 @@ class Resolved:
 
 
 def resolve_model(
-    reference: str | Path | None, home: Path, reporter: Reporter = SILENT, *, download: bool = True
+    reference: str | Path | None,
+    home: Path,
+    reporter: Reporter = SILENT,
+    *,
+    download: bool = True,
+    check: Check | None = None,
 ) -> Resolved:
-    """Open a path, a card's name or `owner/repo[:quant]`; None is the default model.
+    """Open a path, a card's name or a repository; None is the default model.
 
     Conversions are kept under `home`. Without `download`, a model that is not ready on disk is an error.
+    A download must pass `check`.
     """
     resolved = _resolve(
-        _default_model(home) if reference is None else str(reference), home, reporter, download
+        _default_model(home) if reference is None else str(reference), home, reporter, download, check
     )
     if resolved.is_sidecar:
         raise ModelError(
@@ -62,22 +69,28 @@ def resolve_draft(
     reporter: Reporter = SILENT,
     *,
     download: bool = True,
+    check: Check | None = None,
 ) -> Resolved:
     """Open a draft model, or a sidecar, which is checked against `target`."""
-    resolved = _resolve(str(reference), home, reporter, download)
+    resolved = _resolve(str(reference), home, reporter, download, check)
     if resolved.is_sidecar:
         check_sidecar(resolved.model, target)
     return resolved
 
 
-def pull_model(name: str, home: Path, reporter: Reporter = SILENT) -> Resolved:
-    """Download a named model whatever its size, or bring it up to date."""
+def pull_model(
+    name: str, home: Path, reporter: Reporter = SILENT, *, check: Check | None = None, force: bool = False
+) -> tuple[str, Path]:
+    """Download a named model whatever its size, or repair and update it. Returns its name and its path."""
     named = parse_name(name)
     if not named:
         raise unknown_name(name)
-    source = named.source
-    path = MODELS_FOLDER / source.file if source.file else Repository(source, home).pull(reporter)
-    return _open(named.name, path)
+    if named.source.file:
+        return named.name, MODELS_FOLDER / named.source.file
+    repository = Repository(named.source, home, check, force)
+    path = repository.pull(reporter)
+    remove_orphaned_overlays(repository.name, home)
+    return named.name, path
 
 
 def names_a_model(text: str) -> bool:
@@ -91,35 +104,41 @@ def _default_model(home: Path) -> str:
     return PREFERRED_MODEL if Repository(cards()[PREFERRED_MODEL].source, home).ready() else FALLBACK_MODEL
 
 
-def _resolve(reference: str, home: Path, reporter: Reporter, download: bool) -> Resolved:
+def _resolve(reference: str, home: Path, reporter: Reporter, download: bool, check: Check | None) -> Resolved:
     path = Path(os.path.expanduser(reference))  # noqa: PTH111 - Path.expanduser raises on an unknown user
     named = parse_name(reference)
     if named and named.card:
-        return Resolved(named.name, open_gguf(_locate(named, home, reporter, download)), named.card)
+        return Resolved(named.name, _open_named(named, home, reporter, download, check), named.card)
     if reference and os.path.lexists(path):
-        return _open(reference, _only_model_in(path) if path.is_dir() else path)
+        return _described(reference, open_gguf(_only_model_in(path) if path.is_dir() else path))
     if named and not path.parent.is_dir():
-        return _open(reference, _locate(named, home, reporter, download))
-    if "/" in reference or reference.lower().endswith(".gguf"):
+        return _described(reference, _open_named(named, home, reporter, download, check))
+    if "://" not in reference and ("/" in reference or reference.lower().endswith(".gguf")):
         raise ModelError(f"{reference}: no such file or folder")
     raise unknown_name(reference, takes_paths=True)
 
 
-def _locate(named: ModelName, home: Path, reporter: Reporter, download: bool) -> Path:
+def _open_named(
+    named: ModelName, home: Path, reporter: Reporter, download: bool, check: Check | None
+) -> GgufModel:
     if named.source.file:
-        return MODELS_FOLDER / named.source.file
-    repository = Repository(named.source, home)
+        return open_gguf(MODELS_FOLDER / named.source.file)
+    repository = Repository(named.source, home, check)
     path = repository.obtain(reporter, implicit=named.name) if download else repository.ready()
     if not path:
         raise ModelError(f"{named.name} is not downloaded. Fetch it with: hipfire pull {named.name}")
-    return path
+    try:
+        return open_gguf(path)
+    except ModelError as error:
+        raise ModelError(f"{error}. `hipfire pull {named.name}` repairs a damaged download") from error
 
 
-def _open(name: str, path: Path) -> Resolved:
-    model = open_gguf(path)
+def _described(name: str, model: GgufModel) -> Resolved:
     kind = "mmproj" if model.architecture == "clip" else model.metadata.string("general.type", "model")
     if kind in _NOT_MODELS:
-        raise ModelError(f"{path} is {_NOT_MODELS[kind]}, not a language model. Pass the model's own GGUF")
+        raise ModelError(
+            f"{model.path} is {_NOT_MODELS[kind]}, not a language model. Pass the model's own GGUF"
+        )
     return Resolved(name, model, card_for(model))
 
 

@@ -6,6 +6,8 @@ This recognises one, finds the one that belongs to a model (its trunk), and chec
 import difflib
 import os
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from hipfire_cli.errors import ModelError
@@ -89,20 +91,37 @@ def find_sidecar(trunk: GgufModel, reporter: Reporter = SILENT) -> GgufModel | N
     """The best-fitting sidecar near `trunk`. If none fits, a note says what was wrong with each."""
     if holds_head(trunk):
         return None
-    fitting, faults = [], []
-    for path in _candidates(trunk.path):
-        try:
-            sidecar = open_gguf(path)
-            if sidecar.architecture == trunk.architecture and is_sidecar(sidecar):
-                check_sidecar(sidecar, trunk)
-                fitting.append((_likeness(sidecar, trunk), sidecar))
-        except ModelError as fault:
-            faults.append(fault)
-    if fitting:
-        return max(fitting, key=lambda entry: entry[0])[1]
+    faults = []
+    for candidates in map(_candidates, _folders(trunk.path)):
+        fitting = []
+        for path in candidates:
+            try:
+                if sidecar := _open_for(path, trunk, {}):
+                    fitting.append(sidecar)
+            except ModelError as fault:
+                faults.append(fault)
+        if fitting:
+            return max(fitting, key=lambda sidecar: _likeness(sidecar, trunk))
     for passed_over in faults:
         reporter.note(f"Passed over a sidecar: {passed_over}.")
     return None
+
+
+def fitting_sidecar(
+    path: Path, trunk: GgufModel, whole_sizes: Mapping[Path, int] | None = None
+) -> GgufModel | None:
+    """The file at `path`, if it is a sidecar that `trunk` would use. `whole_sizes` is `open_gguf`'s."""
+    with suppress(ModelError):
+        return None if holds_head(trunk) else _open_for(path, trunk, whole_sizes or {})
+    return None
+
+
+def _open_for(path: Path, trunk: GgufModel, whole_sizes: Mapping[Path, int]) -> GgufModel | None:
+    sidecar = open_gguf(path, whole_sizes)
+    if sidecar.architecture != trunk.architecture or not is_sidecar(sidecar):
+        return None
+    check_sidecar(sidecar, trunk)
+    return sidecar
 
 
 def _traits(model: GgufModel) -> dict[str, object]:
@@ -116,13 +135,24 @@ def _traits(model: GgufModel) -> dict[str, object]:
     return traits
 
 
-def _candidates(trunk: Path) -> list[Path]:
-    """The files that may be sidecars, nearest first.
+def _folders(trunk: Path) -> Iterator[list[Path]]:
+    """Groups of folders to search around, nearest first.
 
     Both a link's folder and its target's are searched: in the Hugging Face cache, only links have names.
+    There, a model may also have outlived its commit's sidecar, so the other commits follow.
     """
+    folder = Path(os.path.normpath(trunk.absolute())).parent
+    yield [folder, trunk.resolve().parent]
+    for own in (folder, folder.parent):
+        if own.parent.name == "snapshots" and own.parents[1].name.startswith("models--"):
+            others = sorted(own.parent.glob("*/"), key=lambda other: other.stat().st_mtime, reverse=True)
+            yield from ([other / folder.relative_to(own), other] for other in others if other != own)
+
+
+def _candidates(folders: list[Path]) -> list[Path]:
+    """The files that may be sidecars."""
     paths = []
-    for folder in (Path(os.path.normpath(trunk.absolute())).parent, trunk.resolve().parent):
+    for folder in folders:
         for place in (folder, folder / "MTP", folder.parent, folder.parent / "MTP"):
             paths += [
                 path

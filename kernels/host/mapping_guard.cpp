@@ -20,20 +20,21 @@ struct sigaction earlier;
 u64 page_bytes;
 
 void on_bus_error(int number, siginfo_t* fault, void*) {
-  u64 at = (u64)fault->si_addr, page = at / page_bytes * page_bytes;
+  u64 at = (u64)fault->si_addr, page = at / page_bytes * page_bytes, end = 0;
   for (volatile Range& range : ranges) {
     if (at < range.start || at >= range.end) continue;
     range.faulted = true;
-    int flags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS;
-    if (mmap((void*)page, range.end - page, PROT_READ, flags, -1, 0) != MAP_FAILED) return;
+    end = range.end;
   }
+  int flags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS;
+  if (end && mmap((void*)page, end - page, PROT_READ, flags, -1, 0) != MAP_FAILED) return;
   sigaction(number, &earlier, nullptr);
   raise(number);
 }
 
 }  // namespace
 
-// Returns the range's slot, or -1 if there is none left. These two must not run at once.
+// Returns the range's slot, or -1 if there is none left. Two calls must not run at once.
 EXPORT int guard_mapping(u64 start, u64 end) {
   if (!page_bytes) {
     page_bytes = sysconf(_SC_PAGESIZE);
@@ -52,9 +53,8 @@ EXPORT int guard_mapping(u64 start, u64 end) {
   return -1;
 }
 
-// Returns whether a read failed while it was guarded.
-EXPORT int release_mapping(int slot) {
-  if (slot < 0) return false;
-  ranges[slot].end = 0;
-  return ranges[slot].faulted;
+EXPORT int mapping_faulted(int slot) { return slot >= 0 && ranges[slot].faulted; }
+
+EXPORT void release_mapping(int slot) {
+  if (slot >= 0) ranges[slot].end = 0;
 }

@@ -27,7 +27,9 @@ def hub(tmp_path, monkeypatch):
 @pytest.fixture
 def upload(tmp_path):
     """A folder per quantisation and one for sidecars, as the large repositories have."""
-    trunk = write_flash_next(tmp_path / "source" / "m.gguf", hidden=32, layers=2, delta_head_size=32)
+    trunk = write_flash_next(
+        tmp_path / "source" / "m.gguf", hidden=32, layers=2, attention_interval=2, delta_head_size=64
+    )
     shards = gguf_edit.write_shards(trunk, trunk.parent, 2, "m-Q8_0")
     return {f"Q8_0/{shard.name}": shard.read_bytes() for shard in shards} | {
         "MTP/mtp-m-Q8_0.gguf": sidecar_path(trunk).read_bytes(),

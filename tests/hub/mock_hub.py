@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -13,6 +14,8 @@ class MockHub(ThreadingHTTPServer):
 
     `status` makes every request fail, and `token` those without it. `on_download(name, start, body)` returns
     what is really sent of a body. `downloads` lists the files asked for from their start.
+    `refusals` has a status and headers, or None, for each of the next requests. `revisions[name]` is the
+    commit and the files of a branch or tag.
     """
 
     def __init__(self):
@@ -20,6 +23,7 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories, self.requests, self.downloads = {}, [], []
         self.commit, self.status, self.token = "1" * 40, None, None
+        self.refusals, self.revisions = [], {}
         self.on_download, self.takes_ranges, self.bytes_sent = lambda name, start, body: body, True, 0
 
     def __enter__(self):
@@ -43,18 +47,27 @@ def _entry(name, data):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
-        hub.requests.append(path)
-        parts = path.removeprefix("/api/models").strip("/").split("/")
-        files = hub.repositories.get("/".join(parts[:2]))
-        if hub.status == "hang up":
+        hub, path = self.server, urlsplit(self.path).path
+        hub.requests.append(unquote(path))
+        parts = list(map(unquote, path.removeprefix("/api/models").strip("/").split("/")))
+        commit, files = hub.commit, hub.repositories.get("/".join(parts[:2]))
+        asked = parts[3] if parts[3:] else "main"
+        known = [
+            entry for name, entry in hub.revisions.items() if asked == name or entry[0].startswith(asked)
+        ]
+        commit, files = known[0] if known else (commit, files)
+        if hub.refusals and (refusal := hub.refusals.pop(0)):
+            self._send(refusal[0], b"", refusal[1])
+        elif hub.status == "hang up":
             self.close_connection = True
         elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self._send(401, b"")
         elif hub.status or files is None:
             self._send(hub.status or 404, b"")
-        elif len(parts) == 2:
-            self._send(200, json.dumps({"id": "/".join(parts), "sha": hub.commit}).encode())
+        elif parts[2:3] == ["revision"] and not (known or asked == "main" or commit.startswith(asked)):
+            self._send(404, b"", {"X-Error-Code": "RevisionNotFound", "X-Error-Message": "Invalid rev id"})
+        elif parts[2:3] in ([], ["revision"]):
+            self._send(200, json.dumps({"id": "/".join(parts[:2]), "sha": commit}).encode())
         elif parts[2] == "tree":
             self._send(200, json.dumps([_entry(*file) for file in files.items()]).encode())
         else:
@@ -75,10 +88,13 @@ class _Handler(BaseHTTPRequestHandler):
             hub.downloads += [name] * (start == 0)
             body = hub.on_download(name, start, data[start:end])
             hub.bytes_sent += len(body)
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # a reader of headers hangs up on a whole file
+                self.wfile.write(body)
 
-    def _send(self, status, body):
+    def _send(self, status, body, headers=None):
         self.send_response(status)
+        for name, value in (headers or {}).items():
+            self.send_header(name, value)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if self.command == "GET":

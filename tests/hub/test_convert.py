@@ -20,6 +20,7 @@ CONFIG = {
     "num_hidden_layers": 1,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
+    "head_dim": 64,
     "max_position_embeddings": 64,
     "rms_norm_eps": 1e-5,
     "rope_theta": 1000,
@@ -36,7 +37,8 @@ SHAPES = {
     "lm_head": (5, 32),
     "model.norm": (32,),
     **{f"model.layers.0.{name}_layernorm": (32,) for name in ("input", "post_attention")},
-    **{f"model.layers.0.self_attn.{name}_proj": (16 if name in "kv" else 32, 32) for name in "qkvo"},
+    **{f"model.layers.0.self_attn.{name}_proj": (128 if name in "kv" else 256, 32) for name in "qkv"},
+    "model.layers.0.self_attn.o_proj": (32, 256),
     **{f"model.layers.0.mlp.{name}_proj": (40, 32) for name in ("gate", "up")},
     "model.layers.0.mlp.down_proj": (32, 40),
 }
@@ -63,11 +65,13 @@ def test_conversion(files, tmp_path):
     assert types == ["Q8_0", "F16", "F32"]
     assert model.metadata.number("llama.rope.freq_base") == 1000
 
-    paired = [0, 4, 1, 5, 2, 6, 3, 7]
-    for name, order in {"q": paired, "k": paired, "v": list(range(8))}.items():
+    paired = [row for first in range(32) for row in (first, first + 32)]
+    for name, order in {"q": paired, "k": paired, "v": list(range(64))}.items():
         source = WEIGHTS[f"model.layers.0.self_attn.{name}_proj.weight"].astype(np.float32)
         stored = model.tensors[f"blk.0.attn_{name}.weight"].floats()
-        np.testing.assert_allclose(stored.reshape(-1, 8, 32), source.reshape(-1, 8, 32)[:, order], atol=0.02)
+        np.testing.assert_allclose(
+            stored.reshape(-1, 64, 32), source.reshape(-1, 64, 32)[:, order], atol=0.02
+        )
 
     tokenizer = Tokenizer.from_metadata(model.metadata)
     assert (tokenizer.encode("aba<end>"), tokenizer.stop_ids, tokenizer.decode([4])) == ([2, 0, 3], {3}, "")

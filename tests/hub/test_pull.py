@@ -175,7 +175,7 @@ def test_two_at_once_download_once_and_rm_keeps_out(hipfire, hub, total, tmp_pat
         refused = hipfire("rm", REPO)
         go_on.set()
     assert "is being downloaded" in refused.err
-    assert first.result().model.path == second.result().model.path and hub.bytes_sent == total
+    assert first.result() == second.result() and hub.bytes_sent == total
 
 
 def test_a_new_revision_costs_only_what_changed(hipfire, hub, upload, total):

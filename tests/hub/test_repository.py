@@ -25,7 +25,7 @@ def test_shards_and_sidecar_are_downloaded_once(hub, upload, tmp_path, reporter,
     assert sorted(hub.downloads) == sorted(name for name in upload if "m-Q8_0" in name)
     assert find_sidecar(resolved.model).path.name == "mtp-m-Q8_0.gguf"
     total = sum(len(upload[name]) for name in hub.downloads)
-    assert events[0] == "Downloading owner/repo (1 MB) from huggingface.co."
+    assert events[0] == "Downloading owner/repo (1 MB) from 127.0.0.1."
     assert events[1:] == sorted(events[1:]) and events[-1] == ("Downloading owner/repo", total, total)
     assert capfd.readouterr() == ("", "")
 

@@ -1,9 +1,11 @@
-"""Files that hipfire 0.1.0 wrote, one for each version of each stored format. Never write them again.
+"""Files that hipfire wrote, one for each version of each stored format. Never write them again.
 
 The model is a one-layer `llama` with random weights, converted from `owner/dense` on the mock hub. The
-download is the cache's folder after that model was pulled as `owner/dense-GGUF`.
+download is the cache's folder after that model was pulled as `owner/dense-GGUF`. The overlay
+is that model's at q4, and the pins say that the download was for the tag `v1`.
 """
 
+import hashlib
 import json
 import os
 import shutil
@@ -57,6 +59,23 @@ def test_a_download_record_lets_its_model_be_listed_and_removed(hipfire):
     assert (row["state"], row["removable"], row["bytes"]) == ("ready", True, 67168)
     assert hipfire("run", "-m", name, "-n", 1, "abc").status == 0
     assert removed(hipfire, name) == (67168, 0) and not folder.exists()
+
+
+def test_pins_say_which_revision_a_download_is(hipfire):
+    folder = Path(constants.HF_HUB_CACHE, "models--owner--dense-GGUF")
+    shutil.copytree(HERE / "download_record_1", folder, symlinks=True)
+    shutil.copyfile(HERE / "pins_1.json", folder / ".hipfire/pins-v1.json")
+    assert list(listed(hipfire))[1:] == ["owner/dense-GGUF@v1:Q8_0"]
+    assert hipfire("run", "-m", "owner/dense-GGUF@v1", "-n", 1, "abc").status == 0
+
+
+def test_an_overlay_is_used_without_narrowing_again(hipfire, tmp_path):
+    os.utime(model := shutil.copyfile(HERE / "converted_model_1.gguf", tmp_path / "m.gguf"), ns=(0, 0))
+    digest = hashlib.sha256(bytes(model.resolve())).hexdigest()[:16]
+    (tmp_path / "home/requantized").mkdir(parents=True)
+    shutil.copyfile(HERE / "requantized_1.gguf", tmp_path / f"home/requantized/{digest}-q4.gguf")
+    outcome = hipfire("run", "-m", model, "-n", 1, "abc", REQUANTIZE="q4")
+    assert outcome.status == 0 and "Narrowing" not in outcome.err and "changes nothing" not in outcome.err
 
 
 def test_a_chat_history_is_recalled_and_continued(tmp_path):

@@ -1,0 +1,84 @@
+"""Noticing that a loaded model's file was overwritten or cut short. Its weights are still read from there."""
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from typing import TypeVar
+
+from hipfire_cli.errors import ModelError
+from hipfire_cli.kernel_files import host_library
+from hipfire_cli.weights.gguf_file import GgufModel
+from hipfire_cli.weights.tensor import Tensor
+
+T = TypeVar("T")
+
+_GUARDING = threading.Lock()
+
+
+class FileWatch:
+    """Files that are renamed, deleted or replaced by a rename are no harm: the open ones stay whole."""
+
+    def __init__(self, models: Iterable[GgufModel]) -> None:
+        tensors = sorted((t for model in models for t in model.tensors.values()), key=lambda t: t.offset)
+        last_in_mapping = {_mapping_start(tensor): tensor for tensor in tensors}
+        self._files = list(map(_WatchedFile, last_in_mapping.values()))
+
+    def check(self) -> None:
+        for file in self._files:
+            file.check()
+
+    def during(self, steps: Generator[T, None, None]) -> Generator[T, None, None]:
+        """`steps`, but none that was computed from a changed file, and with that as any failure's cause."""
+        with closing(steps):
+            while True:
+                self.check()
+                try:
+                    step = next(steps)
+                except StopIteration:
+                    return
+                finally:
+                    self.check()
+                yield step
+
+
+class _WatchedFile:
+    """While this lives, reading a part of the mapping that is gone gives zeros, and not SIGBUS."""
+
+    def __init__(self, last: Tensor) -> None:
+        self._last, self._end = last, last.offset + last.nbytes
+        self._descriptor = os.open(last.path, os.O_RDONLY)
+        self._opened, start = os.fstat(self._descriptor), _mapping_start(last)
+        with _GUARDING:
+            self._slot = host_library().guard_mapping(*map(ctypes.c_uint64, (start, start + self._end)))
+        weakref.finalize(self, _release, self._descriptor, self._slot, last)
+
+    def check(self) -> None:
+        if fault := self._fault():
+            raise ModelError(
+                f"{self._last.path} {fault} while it was in use. Start hipfire again once it is whole. "
+                "To swap a model safely, write the new one under another name, and rename it"
+            )
+
+    def _fault(self) -> str | None:
+        try:
+            now = os.fstat(self._descriptor)
+        except OSError:  # a network disk's server may drop the file
+            return "became unreadable"
+        if now.st_size < self._end:
+            return "was cut short"
+        if (now.st_size, now.st_mtime_ns) != (self._opened.st_size, self._opened.st_mtime_ns):
+            return "was overwritten"
+        return "became unreadable" if host_library().mapping_faulted(self._slot) else None
+
+
+def _release(descriptor: int, slot: int, mapped: Tensor) -> None:
+    """`mapped` keeps the addresses from being reused while they are guarded."""
+    host_library().release_mapping(slot)
+    os.close(descriptor)
+
+
+def _mapping_start(tensor: Tensor) -> int:
+    return tensor.data.ctypes.data - tensor.offset

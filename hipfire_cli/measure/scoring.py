@@ -1,7 +1,7 @@
 """Perplexity and logits of a given text, through the prefill kernels or the decode ones."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,7 +57,7 @@ def score(
         if file:
             header = {"descr": "<f4", "fortran_order": False, "shape": (total_rows, runner.vocabulary)}
             np.lib.format.write_array_header_1_0(file, header)
-        for block in _passes(loaded, ids, rows, mtp):
+        for block in loaded.watch.during(_passes(loaded, ids, rows, mtp)):
             if file:
                 file.write(np.ascontiguousarray(block).data)
             surprise += math.fsum(map(_surprise, block, targets[done : done + len(block)]))
@@ -87,7 +87,7 @@ def _check(runner: Runner, ids: list[int], rows: int | None, head: bool) -> None
 
 def _passes(
     loaded: LoadedModel, ids: list[int], rows: int | None, mtp: MtpDrafter | None
-) -> Iterator[NDArray[np.float32]]:
+) -> Generator[NDArray[np.float32], None, None]:
     runner, sequence = loaded.runner, loaded.sequence
     step, prefill = rows or runner.chunk_rows, rows is None or rows > DECODE_ROWS
 

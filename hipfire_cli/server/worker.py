@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from hipfire_cli.engine import Engine, Generation, Options, Piece, Result
 from hipfire_cli.engine.loaded_model import LoadedModel, Request
-from hipfire_cli.errors import DeviceError, HipfireError
+from hipfire_cli.errors import DeviceError, HipfireError, ModelError
 from hipfire_cli.server.api_error import ApiError
 
 Event = Piece | Result | ApiError
@@ -49,6 +49,10 @@ class Worker:
             raise _shutting_down()
         if not self._loaded:
             raise ApiError(503, "model_loading", "The model is still loading.")
+        try:
+            self._loaded.watch.check()
+        except ModelError as error:
+            raise ApiError(503, "model_changed", f"{error}.") from None
         return self._loaded
 
     @contextmanager

@@ -11,6 +11,7 @@ from hipfire_cli.errors import UsageError
 from hipfire_cli.kernel_files import CONSTANTS
 
 Spec = Literal["auto", "off", "mtp", "ngram", "model"]
+Requantize = Literal["q6", "q4", "off"]
 
 MAX_DEPTH = CONSTANTS["DECODE_ROWS"] - 1  # a pass also has the row of the last emitted token
 DEFAULT_DEPTH = 3
@@ -36,6 +37,7 @@ class Settings:
     ngram_max: int = 3
     draft_vocabulary: int = 65536
     state_quant: Literal["f32", "q8"] = "f32"
+    requantize: Requantize = "off"
     expert_vram_layers: int | None = None
     expert_cache_mib: int | None = None
     graphs: bool = True
@@ -138,6 +140,7 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "HIPFIRE_NGRAM_MOD_N_MAX": ("ngram_max", _integer(1, MAX_DEPTH)),
     "HIPFIRE_MTP_VOCABULARY": ("draft_vocabulary", _integer(0, 1 << 21)),
     "HIPFIRE_STATE_QUANT": ("state_quant", _choice("f32", "q8")),
+    "HIPFIRE_REQUANTIZE": ("requantize", _choice(*get_args(Requantize))),
     "HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS": ("expert_vram_layers", _layer_count),
     "HIPFIRE_EXPERT_CACHE": ("expert_cache_mib", _integer(0, MOST_CACHE_MIB)),
     "HIPFIRE_API_KEY": ("api_key", str),

@@ -27,6 +27,7 @@ class Needs:
     caches: int
     scratch: int
     experts: tuple[int, ...] = ()
+    token_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class MemoryPlan:
     host_available: int
     expert_cache: int = 0
     refusal: str | None = None  # by how much it does not fit, and what would
+    token_bytes: int = 0  # of weights, read for one token
 
     @property
     def total(self) -> int:
@@ -171,6 +173,7 @@ class Planner:
         plan = MemoryPlan(
             context, needs.weights - on_host, needs.caches, scratch, self.available, kept, layers, on_host,
             self.host_available, expert_cache=0 if self.unified else min(self.cache or 0, on_host),
+            token_bytes=needs.token_bytes,
         )  # fmt: skip
         return (
             replace(plan, host_available=max(self.host_available - plan.total, 0))

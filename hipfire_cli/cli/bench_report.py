@@ -1,6 +1,7 @@
 """What `hipfire bench` prints: tables and charts of its speeds, or of each op's time with `--profile`."""
 
 import itertools
+import statistics
 import sys
 from collections.abc import Sequence
 from dataclasses import astuple
@@ -16,6 +17,7 @@ from hipfire_cli.measure.profile import PassProfile, Profile
 from hipfire_cli.text.control_characters import neutralise
 
 _STYLES = {"AR": "blue", "mtp": "green", "model": "green", "ngram": "green"}
+_NOTICEABLE = 0.05  # of a speed
 
 
 def title(result: Comparison) -> str:
@@ -29,7 +31,7 @@ def print_report(results: Sequence[Comparison], runs: int, max_tokens: int) -> N
         cases = list(group)
         screen.print(heading, style="bold")
         screen.print(f"Tokens: {max_tokens}. Runs: {runs}. Under each median is its range.")
-        screen.print(_speeds(cases))
+        screen.print(_speeds(cases, runs))
         for side in _sides(cases[0]):
             if side.distinct_experts:
                 screen.print(
@@ -43,6 +45,29 @@ def print_report(results: Sequence[Comparison], runs: int, max_tokens: int) -> N
             for index, side in enumerate(_sides(case))
         ]
         screen.print("Decode tok/s", bar_chart(bars, _STYLES), "", sep="\n")
+        if verdict := _verdict(cases):
+            screen.print(verdict, end="\n\n", soft_wrap=True)
+
+
+def _verdict(cases: Sequence[Comparison]) -> str | None:
+    """What to do about speculation. Synthetic acceptance says nothing of that."""
+    speedups = [case.speedup for case in cases if case.speedup and not case.synthetic]
+    if not speedups:
+        return None
+    medians = [speedup.median for speedup in speedups]
+    usual = statistics.geometric_mean(medians)
+    ratio = f"{usual:.2f} times as fast as plain decoding (AR)"
+    if abs(usual - 1) < _NOTICEABLE:
+        return f"Speculation makes little difference overall, at {ratio}: leave it as it is."
+    if all(speedup.min < 1 < speedup.max for speedup in speedups):
+        return "The runs disagree on whether speculation helps: repeat with more --runs on a quiet machine."
+    if usual > 1:
+        return f"Speculation is {ratio} here: keep it on."
+    if max(medians) > 1 + _NOTICEABLE:
+        return (
+            f"Speculation is only {ratio} overall: use --spec off, except for work like the cases that gain."
+        )
+    return f"Speculation is only {ratio} here: use --spec off."
 
 
 def plot(results: Sequence[Comparison], path: Path) -> None:
@@ -56,13 +81,14 @@ def plot(results: Sequence[Comparison], path: Path) -> None:
     save_plot(path, "\n".join(titles), "decode tok/s, median and range", groups, series)
 
 
-def _speeds(cases: Sequence[Comparison]) -> Table:
+def _speeds(cases: Sequence[Comparison], runs: int) -> Table:
     numbers = ("prefill\ntok/s", "decode\ntok/s", "speed-up", "GB/s", "tokens/\nwindow")
-    table = _table(["case", ""], numbers, ["kept, by\ndepth"])
+    table = _table(["case", ""], numbers, ["drafts\nkept"])
     for case in cases:
         for side in _sides(case):
             drafted = side is case.speculative
-            retired = f"\nretired in {side.retired_runs}" if side.retired_runs else ""
+            retired = [f"gave up in {side.retired_runs} of {runs} runs"] if side.retired_runs else []
+            kept = [f"#{at}: {share:.0%}" for at, share in enumerate(side.acceptance_by_depth, 1)]
             table.add_row(
                 "" if drafted else _label(case).replace(", ", "\n"),
                 _name(side),
@@ -71,7 +97,7 @@ def _speeds(cases: Sequence[Comparison]) -> Table:
                 _spread(case.speedup, 2) if drafted and case.speedup else "",
                 f"{side.gb_s:.1f}",
                 f"{side.tokens_per_window:.2f}",
-                " ".join(f"{share:.0%}" for share in side.acceptance_by_depth) + retired,
+                "\n".join([*kept, *retired]),
             )
     return table
 

@@ -8,6 +8,7 @@ from hipfire_cli.cli import flags
 from hipfire_cli.cli.flags import ModelFlags
 from hipfire_cli.cli.terminal import Terminal, console, print_json
 from hipfire_cli.settings import Settings
+from hipfire_cli.text.control_characters import neutralise
 
 if TYPE_CHECKING:
     from hipfire_cli.decoding.costs import CostTable
@@ -45,7 +46,7 @@ def calibrate(
         save_plot(plot, title, "ms", [f"{depth + 1} rows" if depth else "1 row" for depth in depths], series)
     if not as_json:
         _print_table(table)
-        print(f"Saved to {path}")
+        print(neutralise(f"Saved to {path}"))
         return
     base_ms, per_row_ms = table.fit()
     print_json(

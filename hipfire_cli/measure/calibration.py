@@ -26,6 +26,7 @@ _VISIT = 3
 _VISIT_TOKENS = _VISIT * (MAX_DEPTH + 1)  # at most
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 12
 _ENOUGH_S = 5.0
+_NOISY = 0.15  # of a time, for the range of its middle half; a further row can add less than that
 _CONTEXT_NEEDED = _PROMPT_TOKENS + _VISIT_TOKENS
 # What a pass and a draft cost depends a little on how much the window before it kept.
 _TYPICAL_ACCEPTANCE = [0.75**depth for depth in _DEPTHS[1:]]
@@ -73,11 +74,22 @@ def calibrate(engine: Engine, progress: Callable[[int, int], None] | None = None
     # A first draft costs more than the next, so the step is averaged over the depths in common use.
     usual = [window for window in windows if not window.free and 0 < len(window.drafts) <= DEFAULT_DEPTH]
     draft_ms = statistics.median(window.draft_ms / len(window.drafts) for window in usual) if usual else 0.0
+    noise = statistics.median(_spread([window.verify_ms for window in same]) for same in by_depth)
+    if noise > _NOISY:
+        loaded.reporter.note(
+            f"The timings are too noisy to trust: equal passes differed by {noise:.0%}. "
+            "Close other programs, and calibrate again."
+        )
 
     table = CostTable(rows_ms, draft_ms, "calibrated")
     loaded.cost_file.save(table)
     loaded.speculator.table = table
     return table
+
+
+def _spread(times: list[float]) -> float:
+    low, middle, high = statistics.quantiles(times, method="inclusive")
+    return (high - low) / middle
 
 
 def _timed_windows(loaded: LoadedModel, progress: Callable[[int, int], None] | None) -> list[Window]:

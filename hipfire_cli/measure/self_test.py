@@ -4,6 +4,7 @@
 """
 
 import json
+import math
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -65,10 +66,16 @@ def accuracy(
     logprobs = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
     found, expected = np.take_along_axis(logprobs, top_ids[: len(logits)], 1), top_logprobs[: len(logits)]
     errors = (np.exp(expected) * np.abs(found - expected)).sum(1)
-    spans = {len(errors): limits[0], min(EARLY, len(errors)): limits[1]}
+    early = min(EARLY, len(errors))
+    spans = {len(errors): limits[0], early: round(limits[1] * _allowance(early), 3)}
     measured = [(errors[:count].mean(), count, limit) for count, limit in spans.items()]
     detail = ", ".join(f"{error:.4f} over {count} tokens (limit {limit})" for error, count, limit in measured)
     return Check(name, all(error <= limit for error, _, limit in measured), f"error {detail}")
+
+
+def _allowance(count: int) -> float:
+    """At least half of a limit is room for chance, which grows as a mean is taken over fewer positions."""
+    return (1 + math.sqrt(EARLY / count)) / 2
 
 
 def row_exactness(runner: Runner, ids: list[int]) -> Check:

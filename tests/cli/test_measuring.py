@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 
 from hipfire_cli.backends.cpu import CpuBackend
+from hipfire_cli.decoding.window import Window
 from hipfire_cli.measure import calibration
+from hipfire_cli.measure.benchmark import Comparison, Side, Spread
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY
 from tests.support.passes import load
@@ -133,3 +135,34 @@ def test_a_profile_is_a_table_and_must_fit_the_context(hipfire):
     assert "3.0 distinct experts" in hipfire("bench", "--profile").out
     outcome = hipfire("bench", "--profile", "--depth", 62, "-c", 64)
     assert outcome.status == 2 and "no room" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("speedup", "advice"),
+    [
+        (Spread(0.93, 0.9, 0.95), "0.93 times as fast as plain decoding (AR) here: use --spec off."),
+        (Spread(1.5, 1.4, 1.6), "keep it on."),
+        (Spread(1.01, 1.0, 1.02), "leave it as it is."),
+        (Spread(1.2, 0.8, 1.6), "repeat with more --runs"),
+    ],
+)
+def test_bench_ends_with_what_to_do(hipfire, monkeypatch, speedup, advice):
+    speed = Spread(10, 10, 10)
+    plain, drafted = (Side(mode, speed, speed, 1, 0, None, 1, [0.33, 0], 1, []) for mode in ("off", "mtp"))
+    case = Comparison("m", "cpu", "code", 9, 0, "greedy", False, "generic", {}, plain, drafted, speedup, True)
+    monkeypatch.setattr("hipfire_cli.measure.benchmark.benchmark", lambda *_: [case])
+    shown = hipfire("bench").out
+    assert advice in shown.strip().splitlines()[-1]
+    assert "#1: 33%" in shown and "gave up in 1 of 3 runs" in shown
+
+
+@pytest.mark.parametrize(("times", "noisy"), [((10, 10.2, 10.4), False), ((10, 14, 25), True)])
+def test_calibrate_says_when_its_timings_are_too_noisy(hipfire, monkeypatch, times, noisy):
+    windows = [Window("mtp", 0, [0] * depth, [0], 1.0, ms) for depth in range(16) for ms in times]
+    monkeypatch.setattr(calibration, "_timed_windows", lambda *_: windows)
+    outcome = hipfire("calibrate")
+    assert (outcome.status, "too noisy" in outcome.err) == (0, noisy)
+
+
+def test_doctor_passes_on_its_smallest_sample(hipfire):
+    assert hipfire("doctor", "--device", "cpu", "--tokens", 16, "--json").json["passed"]

@@ -49,6 +49,8 @@ class ReplyStream:
         self._stop = tuple(stop)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
+        self._breaks = 0  # line breaks that follow the held text
+        self._long_gap = "\n" * max(map(len, [*stop, CLOSE_REASONING]))
         self._pieces: list[Piece] = []
         self._section: Kind | None = None if split_reasoning else "answer"
         self._after_tag = False
@@ -79,7 +81,13 @@ class ReplyStream:
         if self.stopped:
             return []
         known = len(self._pieces)
-        self._held += self._decoder.decode(data, final)
+        text = self._decoder.decode(data, final)
+        waiting = self._section != "answer" and not final and self._held.endswith(self._long_gap)
+        if waiting and not text.strip("\n"):  # More line breaks decide nothing, so they are only counted.
+            self._breaks += len(text)
+            return []
+        self._held += "\n" * self._breaks + text
+        self._breaks = 0
         if self._section is None:
             self._read_opening(final)
         if self._section == "reasoning":

@@ -74,6 +74,16 @@ def test_a_reply_cut_while_thinking_or_in_a_character():
     assert stream.finish() == [Piece("reasoning", "\ufffd")] and stream.is_reasoning
 
 
+@pytest.mark.parametrize(("prompt", "start"), [("", ""), (THINKING, "a")])
+def test_a_run_of_line_breaks_is_counted_and_not_read_again(prompt, start):
+    stream = ReplyStream(Chunks, prompt, ["\n\nc"])
+    for chunk in [start.encode(), *[b"\n"] * 15_000]:
+        stream.push(chunk)
+        assert len(stream._held) < 20
+    stream.push(b"b")
+    assert stream.reasoning + stream.answer == start + "\n" * 15_000 + "b"
+
+
 def test_the_split_can_be_turned_off():
     assert run([b"a</think>b"], THINKING, split_reasoning=False) == ("", "a</think>b", False)
 

@@ -36,6 +36,7 @@ class Settings:
     state_quant: Literal["f32", "q8"] = "f32"
     expert_vram_layers: int | None = None
     graphs: bool = True
+    parse_special: bool = False
     api_key: str | None = field(default=None, repr=False)
     home: Path | None = None
     debug: bool = False
@@ -137,6 +138,7 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS": ("expert_vram_layers", _layer_count),
     "HIPFIRE_API_KEY": ("api_key", str),
     "HIPFIRE_GRAPHS": ("graphs", _boolean),
+    "HIPFIRE_PARSE_SPECIAL": ("parse_special", _boolean),
     "HIPFIRE_HOME": ("home", lambda text: Path(text).expanduser()),
     "HIPFIRE_DEBUG": ("debug", _boolean),
 }

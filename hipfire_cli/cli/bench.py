@@ -41,7 +41,9 @@ def bench(
     ] = False,
     models: Annotated[
         list[str] | None,
-        Option("-m", "--model", help=f"{flags.MODEL_HELP} Repeatable.", rich_help_panel=MODEL),
+        Option(
+            "-m", "--model", metavar="MODEL", help=f"{flags.MODEL_HELP} Repeatable.", rich_help_panel=MODEL
+        ),
     ] = None,
     device: flags.DeviceFlag = None,
     context: flags.ContextFlag = None,
@@ -92,6 +94,8 @@ def bench(
         fixed_depth=bool(rates) if fixed_depth is None else fixed_depth,
     )
     samplings = ("greedy",) if sampler.temperature == 0 else _names("--sampling", sampling, _SAMPLINGS)
+    if sampler.temperature == 0 and "greedy" not in _names("--sampling", sampling, _SAMPLINGS):
+        raise UsageError("-t 0 is greedy, so it cannot go with --sampling sampled.")
     depths = tuple(dict.fromkeys(_numbers("--depth", depth, int)))
     if rates and (prompts or files):
         raise UsageError("--synthetic-acceptance runs on random tokens, so it takes no --prompts or -f.")
@@ -156,7 +160,7 @@ def _prompts(names: str | None, files: list[Path], terminal: Terminal) -> dict[s
     chosen = _names("--prompts", names, PROMPTS) if names is not None else () if files else PROMPTS
     texts = {name: PROMPTS[name] for name in chosen}
     for file in files:
-        text = read_text(file, stdin=False, remedy="", warn=terminal.warn).rstrip("\n")
+        text = read_text(file, warn=terminal.warn).rstrip("\n")
         if not text.strip():
             raise UsageError(f"The prompt file {file} is empty.")
         texts[str(file) if file.name in texts else file.name] = text

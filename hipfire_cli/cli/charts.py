@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hipfire_cli.errors import UsageError
+from hipfire_cli.files import replacing
 
 _BAR_WIDTH = 32
 _EIGHTHS = " ▏▎▍▌▋▊▉"
@@ -61,4 +62,5 @@ def save_plot(
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title, parse_math=False, wrap=True)
     figure.legend(loc="outside lower center", ncols=len(series), frameon=False)
-    figure.savefig(path)
+    with replacing(path) as partial:
+        figure.savefig(partial, format=path.suffix[1:].lower())

@@ -36,31 +36,39 @@ ContextFlag = Annotated[
         "-c",
         "--context",
         "--ctx-size",
-        help="Context in tokens. By default the trained length, reduced to fit memory.",
+        callback=lambda tokens: tokens or None,
+        help="Tokens of prompt and reply together. By default, or with 0, the trained length or what fits.",
         rich_help_panel=MODEL,
     ),
 ]
 ThreadsFlag = Annotated[int | None, Option(help="Threads of the CPU back end.", rich_help_panel=MODEL)]
 DraftFlag = Annotated[
     str | None,
-    Option(help="An MTP sidecar, or a smaller model with the same vocabulary.", rich_help_panel=MODEL),
+    Option(
+        metavar="MODEL",
+        help="What guesses tokens ahead: a smaller model with the same vocabulary, or a file with the "
+        "model's multi-token prediction (MTP) head.",
+        rich_help_panel=MODEL,
+    ),
 ]
 
 
 SpecFlag = Annotated[
     Spec | None,
     Option(
-        help="The drafter. auto takes --draft, else the MTP head, else n-grams.", rich_help_panel=SPECULATION
+        help="What drafts tokens for the model to check, which is faster and gives the same reply. "
+        "auto takes --draft, else the model's MTP head, else repeats of earlier text (ngram).",
+        rich_help_panel=SPECULATION,
     ),
 ]
 MtpKFlag = Annotated[
     int | None,
     Option(
-        help=f"Most drafts in a window: 1 to {MAX_DEPTH}, {DEFAULT_DEPTH} by default.",
+        help=f"The most tokens to draft at a time: 1 to {MAX_DEPTH}, {DEFAULT_DEPTH} by default.",
         rich_help_panel=SPECULATION,
     ),
 ]
-FIXED_DEPTH_HELP = "Always draft --mtp-k tokens: no chooser, takeover or floor."
+FIXED_DEPTH_HELP = "Always draft --mtp-k tokens, even where fewer or none would be faster."
 
 PlotFlag = Annotated[
     Path | None, Option(help="Also draw the chart to this .svg file.", rich_help_panel=OUTPUT)
@@ -76,7 +84,9 @@ QuietFlag = Annotated[
 class ModelFlags:
     """Which model to load, and onto what."""
 
-    model: Annotated[str | None, Option("-m", "--model", help=MODEL_HELP, rich_help_panel=MODEL)] = None
+    model: Annotated[
+        str | None, Option("-m", "--model", metavar="MODEL", help=MODEL_HELP, rich_help_panel=MODEL)
+    ] = None
     device: DeviceFlag = None
     context: ContextFlag = None
     threads: ThreadsFlag = None
@@ -105,7 +115,8 @@ class SamplingFlags:
         Option(help="Keep this many candidates, at most 64; 0 keeps 64.", rich_help_panel=SAMPLING),
     ] = None
     top_p: Annotated[
-        float | None, Option(help="Keep the likeliest tokens up to this mass.", rich_help_panel=SAMPLING)
+        float | None,
+        Option(help="Keep the likeliest tokens, up to this total probability.", rich_help_panel=SAMPLING),
     ] = None
     min_p: Annotated[
         float | None, Option(help="Drop tokens under this share of the likeliest.", rich_help_panel=SAMPLING)
@@ -167,7 +178,7 @@ class ReplyFlags(SamplingFlags):
         list[str] | None, Option(help="End the answer before this text. Repeatable.", rich_help_panel=OUTPUT)
     ] = None
     ignore_eos: Annotated[
-        bool, Option("--ignore-eos", help="Treat stop tokens as ordinary ones.", rich_help_panel=OUTPUT)
+        bool, Option("--ignore-eos", help="Go on when the model ends its turn.", rich_help_panel=OUTPUT)
     ] = False
 
 

@@ -5,6 +5,7 @@ import inspect
 import io
 import itertools
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from hipfire_cli.cli import (
     chat,
     completion,
     doctor,
+    habits,
     manage_models,
     run,
     score,
@@ -27,11 +29,12 @@ from hipfire_cli.cli import (
     show,
 )
 from hipfire_cli.cli.flags import expand_groups
-from hipfire_cli.cli.terminal import console, print_json, report_error
+from hipfire_cli.cli.terminal import print_json, report_error
 from hipfire_cli.errors import HipfireError, UsageError
 from hipfire_cli.settings import Settings
 
 INTERRUPTED = 130
+_VALUE_WORDS = {r"\bint\b": "N", r"\bfloat\b": "X", r"\bPath\b": "FILE"}  # by an option's type
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run,
@@ -50,7 +53,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 
 
 class CommandWithExamples(TyperCommand):
-    """A command whose `--help` ends with examples.
+    """A command that also takes other engines' flags, and whose `--help` ends with examples.
 
     Its docstring's last paragraph is `Examples:`, and then a shell command on each line.
     """
@@ -62,19 +65,47 @@ class CommandWithExamples(TyperCommand):
         self.help = "\n\n".join(" ".join(paragraph.split()) for paragraph in prose.split("\n\n"))
         self.examples = [line.strip() for line in examples.splitlines()]
 
-    def format_help(self, ctx: Any, formatter: Any) -> None:
-        """The examples get no box and no line breaks, so that they can be copied."""
-        super().format_help(ctx, formatter)
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, habits.rewritten(args, self.get_params(ctx)))
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Typer's own tables cut long flags short, and name Python's types."""
+        sections: dict[str, list[tuple[str, str]]] = {}
+        parameters: list[Any] = self.get_params(ctx)
+        annotations = self.callback.__annotations__
+        for parameter in parameters:
+            is_argument = parameter.param_type_name == "argument"
+            title = "Arguments" if is_argument else getattr(parameter, "rich_help_panel", None) or "Options"
+            sections.setdefault(title, []).append(_help_row(parameter, annotations.get(parameter.name)))
+        for title, rows in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(rows, col_max=24)
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        """The examples get no line breaks, so that they can be copied."""
         if self.examples:
-            out = console(sys.stdout)
-            out.print("\n Examples:", style="bold")
-            for example in self.examples:
-                out.print(f"   {example}", soft_wrap=True)
+            formatter.write("\nExamples:\n" + "".join(f"  {example}\n" for example in self.examples))
 
 
-app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+def _help_row(parameter: Any, annotation: object) -> tuple[str, str]:
+    text = parameter.help or ""
+    choices = "|".join(item.value for item in parameter.shell_complete(None, ""))
+    if parameter.param_type_name == "argument":
+        return choices or (parameter.metavar or parameter.name.upper()).strip("[]"), text
+    names = ", ".join([*sorted(parameter.opts, key=lambda name: name[1] == "-"), *parameter.secondary_opts])
+    if parameter.is_flag:
+        return names, text
+    kind = next((word for name, word in _VALUE_WORDS.items() if re.search(name, repr(annotation))), "TEXT")
+    default = "" if parameter.default is None else f" Default: {parameter.default}."
+    return f"{names} {parameter.metavar or choices or kind}", text + default
+
+
+app = typer.Typer(
+    add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
+)
 for name, command in _COMMANDS.items():
-    app.command(name, cls=CommandWithExamples)(expand_groups(command))
+    summary = inspect.cleandoc(command.__doc__ or "").partition("\n")[0]  # which Typer would cut to fit
+    app.command(name, cls=CommandWithExamples, short_help=summary)(expand_groups(command))
 
 
 def _print_version(asked: bool) -> None:
@@ -138,7 +169,8 @@ def _explain(error: Exception) -> tuple[str, str, int]:
     if format_message := getattr(error, "format_message", None):
         complaint = format_message()
         stop = "" if complaint.endswith((".", "?")) else "."
-        remedy = "Put quotes around a prompt." if "extra argument" in complaint else "See --help."
+        extra = "extra argument" in complaint
+        remedy = "Put quotes around a prompt, and -m before a model." if extra else "See --help."
         error = UsageError(f"{complaint}{stop} {remedy}")
     if isinstance(error, HipfireError):
         return error.code, str(error), error.exit_code

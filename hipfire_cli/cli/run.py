@@ -13,7 +13,7 @@ from typer import Argument, Exit, Option
 
 from hipfire_cli.cli import flags
 from hipfire_cli.cli.flags import PROMPT, SPECULATION, ModelFlags, ReplyFlags
-from hipfire_cli.cli.prompt_input import open_input, read_text
+from hipfire_cli.cli.prompt_input import STDIN, is_pipe, is_redirected, note_unread, open_input, read_text
 from hipfire_cli.cli.terminal import Terminal, print_json
 from hipfire_cli.errors import HipfireError, UsageError
 from hipfire_cli.settings import Settings
@@ -29,15 +29,21 @@ if TYPE_CHECKING:
 def run(
     *,
     prompt: Annotated[
-        str | None, Argument(help="The prompt. Piped input is the prompt, or follows this one.")
+        str | None,
+        Argument(metavar="PROMPT", help="The prompt. Piped input is the prompt, or follows this one."),
     ] = None,
     loading: ModelFlags,
     prompt_flag: Annotated[
         str | None, Option("-p", "--prompt", help="The same as PROMPT.", rich_help_panel=PROMPT)
     ] = None,
-    file: Annotated[
-        Path | None,
-        Option("-f", "--file", help="Read the prompt from a file, after PROMPT.", rich_help_panel=PROMPT),
+    files: Annotated[
+        list[Path] | None,
+        Option(
+            "-f",
+            "--file",
+            help="Read the prompt from a file, after PROMPT. Repeatable.",
+            rich_help_panel=PROMPT,
+        ),
     ] = None,
     no_stdin: Annotated[
         bool, Option("--no-stdin", help="Leave standard input unread.", rich_help_panel=PROMPT)
@@ -45,14 +51,15 @@ def run(
     batch: Annotated[
         Path | None,
         Option(
-            help="Answer each line of this JSON Lines file (- is standard input) with a line of JSON.",
+            help="Answer each request in this JSON or JSON Lines file (- is standard input), in JSON.",
             rich_help_panel=PROMPT,
         ),
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Skip the chat template.", rich_help_panel=PROMPT)] = False,
     replying: ReplyFlags,
     trace: Annotated[
-        bool, Option("--trace", help="Show each window on stderr.", rich_help_panel=SPECULATION)
+        bool,
+        Option("--trace", help="Show on stderr which drafts each pass kept.", rich_help_panel=SPECULATION),
     ] = False,
     quiet: flags.QuietFlag = False,
     as_json: flags.JsonFlag = False,
@@ -70,35 +77,42 @@ def run(
         settings = Settings.from_environment(note=terminal.warn)
         load = partial(loading.open, replying.spec, settings, terminal)
         if batch:
-            if (prompt, prompt_flag, file) != (None, None, None):
+            if files or (prompt, prompt_flag) != (None, None):
                 raise UsageError("--batch takes its prompts from its lines, so leave out PROMPT, -p and -f.")
+            if not no_stdin:
+                note_unread("--batch", [batch], "`--batch -` reads it.", terminal.warn)
             _answer_batch(load, batch, options, terminal, trace=trace)
             return
-        typed = _typed_prompt(prompt, prompt_flag, loading.model)
-        piped = read_text(file, stdin=not no_stdin, remedy="--no-stdin leaves it unread.", warn=terminal.warn)
-        text = _joined(typed, piped if raw else piped.rstrip("\n"))
+        if prompt is not None and prompt_flag is not None:
+            raise UsageError("The prompt was given twice, as an argument and with -p.")
+        parts = _read_parts(files or [], prompt or prompt_flag or "", terminal, stdin=not no_stdin, raw=raw)
+        if not (text := "\n\n".join(filter(None, parts))).strip():
+            model = f" -m {shlex.quote(loading.model)}" if loading.model else ""
+            raise UsageError(
+                f'There is no prompt. Give one as in `hipfire run{model} "Hello"`, with -f FILE, or by a '
+                f"pipe. `hipfire chat{model}` holds a conversation."
+            )
         with load() as engine:
             _answer(engine, text, options, terminal, trace=trace, as_json=as_json)
 
 
-def _typed_prompt(prompt: str | None, prompt_flag: str | None, model: str | None) -> str:
-    from hipfire_cli.hub.resolve import names_a_model
+def _read_parts(files: list[Path], typed: str, terminal: Terminal, *, stdin: bool, raw: bool) -> list[str]:
+    """What was typed, and then each file or else standard input."""
+    from hipfire_cli.text.prompt_file import MAX_BYTES, too_large
 
-    if prompt and model is None and names_a_model(prompt):
-        command = f"hipfire run -m {shlex.quote(prompt)} {shlex.quote(prompt_flag or 'your prompt')}"
-        raise UsageError(f"{prompt} is a model, not a prompt. Use: {command}")
-    if prompt is not None and prompt_flag is not None:
-        raise UsageError("The prompt was given twice, as an argument and with -p.")
-    return prompt or prompt_flag or ""
-
-
-def _joined(typed: str, piped: str) -> str:
-    text = "\n\n".join(part for part in (typed, piped) if part)
-    if not text.strip():
-        raise UsageError(
-            'There is no prompt. Give one as in `hipfire run "Hello"`, with -f FILE, or by a pipe.'
-        )
-    return text
+    if files and stdin:
+        note_unread("-f", files, "Add `-f -` to read it, or --no-stdin to hide this note.", terminal.warn)
+    parts, empty = [typed], []
+    for file in files or [STDIN] * (stdin and is_redirected()):
+        text = read_text(file, remedy="--no-stdin leaves it unread.", warn=terminal.warn)
+        parts.append(text if raw else text.rstrip("\n"))
+        if sum(map(len, parts[1:])) > MAX_BYTES:
+            raise too_large("The text of the files together")
+        if not text.strip() and (files or is_pipe()):
+            empty.append("Standard input" if file == STDIN else str(file))
+    if empty and any(map(str.strip, parts)):
+        terminal.warn(f"{empty[0]} is empty, so the prompt has nothing from it.")
+    return parts
 
 
 def _generate(
@@ -119,13 +133,13 @@ def _answer_batch(
 
     with open_input(file) as stream, load() as engine:
         generate = partial(_generate, engine, terminal if trace else None)
-        _print_outcomes(run_batch(generate, decode_lines(stream), options), terminal)
+        lines = decode_lines(stream, terminal.warn)
+        _print_outcomes(run_batch(generate, lines, options, terminal.warn), terminal)
 
 
 def _answer(
     engine: "Engine", text: str, options: "Options", terminal: Terminal, *, trace: bool, as_json: bool
 ) -> None:
-
     generation = _generate(engine, terminal if trace else None, text, options)
     # Where the trace and the reply share a screen, the reply waits, so that neither cuts into the other.
     held = trace and sys.stdout.isatty() and sys.stderr.isatty()
@@ -183,19 +197,14 @@ def _report(result: "Result", retirement: str | None, terminal: Terminal) -> Non
 
 
 def _warning(result: "Result") -> str | None:
-    only_reasoned = result.reasoning and not result.text
     if result.finish_reason == "stop":
-        return (
-            "The answer is empty: the model stopped while thinking. Try --no-think."
-            if only_reasoned
-            else None
-        )
+        return None
     count = len(result.token_ids)
     if count == result.settings["max_tokens"]:
         limit, flag = f"the limit of {count} tokens", "-n"
     else:
         limit, flag = f"the context of {result.settings['context']} tokens", "-c"
-    if only_reasoned:
+    if result.reasoning and not result.text:
         return f"The answer is empty: thinking used up {limit}. Raise {flag}, or use --no-think."
     return f"The reply was cut short by {limit}. {flag} raises it."
 

@@ -40,9 +40,8 @@ def print_section(title: str, rows: list[tuple[str, str]]) -> None:
     """Plain text, so that it survives being pasted into a report."""
     if rows:
         width = max(len(label) for label, _ in rows)
-        print(
-            title, *(neutralise(f"  {label:{width}}  {text}") for label, text in rows), sep="\n", flush=True
-        )
+        lines = [title, *(f"  {label:{width}}  {text}" for label, text in rows)]
+        print(neutralise("\n".join(lines)), flush=True)
 
 
 def print_json(content: object) -> None:

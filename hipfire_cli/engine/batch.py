@@ -1,77 +1,176 @@
-"""Many requests on one load: JSON Lines in, and a result or an error for each."""
+"""Many requests on one load: JSON Lines or an array in, and a result or an error for each."""
 
+import difflib
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from hipfire_cli.engine.generation import Generation, Result
-from hipfire_cli.engine.options import Options, override
+from hipfire_cli.engine.options import (
+    NAMES,
+    OTHER_NAMES,
+    THINKING_BUDGETS,
+    UNSUPPORTED,
+    Options,
+    first_unsupported,
+    override,
+)
 from hipfire_cli.errors import HipfireError, ModelError, UsageError
-from hipfire_cli.text.messages import Message, checked_messages
-from hipfire_cli.text.prompt_file import check_decoded
+from hipfire_cli.text.messages import Message, checked_messages, from_openai
+from hipfire_cli.text.prompt_file import MAX_BYTES, too_large
 
 _EXAMPLE = 'Each line is one object, such as {"prompt": "Hello"}.'
+_RAW_BY_URL = {"/v1/chat/completions": False, "/v1/completions": True}
+_SERVER_ONLY = ("tools", "chat_template_kwargs", "reuse_prefix", "cache_prompt")
+_SERVER_OBJECTS = ("thinking", "reasoning")  # as text or a list, each is a data set's column
+_TEXT_OPTIONS = ("system", "reasoning_effort", "stop", "spec")
+_NEAR_MISS = 0.82  # difflib's ratio: `topk` is 0.89 of top_k, and `step` 0.75 of stop
+_MOST_NOTES = 32
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`line` counts from 1, blank lines included. `id` is the line's own, if it has one that can be read."""
+    """`line` counts lines, or an array's items, from 1. `names` is the line's `id` and any `custom_id`."""
 
-    id: object
+    names: dict[str, object]
     line: int
     result: Result | HipfireError
 
     def as_json(self) -> dict[str, Any]:
-        heading = {"id": self.id, "line": self.line}
+        heading = self.names | {"line": self.line}
         if isinstance(self.result, Result):
             return heading | asdict(self.result)
         return heading | {"error": {"code": self.result.code, "message": str(self.result)}}
 
 
 def run_batch(
-    generate: Callable[[str | list[Message], Options], Generation], lines: Iterable[str], defaults: Options
+    generate: Callable[[str | list[Message], Options], Generation],
+    lines: Iterable[str | UsageError],
+    defaults: Options,
+    note: Callable[[str], None],
 ) -> Iterator[Outcome]:
     """`generate` is an engine's. A line is read only once the last is answered; a failing device ends all."""
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        identifier = None
+    noted: set[str] = set()
+    for number, entry in _entries(lines):
+        names: dict[str, object] = {"id": None}
         try:
-            request = _parse(line)
-            identifier = request.pop("id", None)
-            check_decoded(line)
-            yield Outcome(identifier, number, generate(*_request(request, defaults)).result())
+            if isinstance(entry, UsageError):
+                raise entry
+            if not isinstance(entry, dict):
+                raise UsageError(f"The line is not a JSON object. {_EXAMPLE}")
+            names = _take_names(entry)
+            prompt, options, extra = _request(_flattened(entry), defaults)
+            for key in extra:
+                if key not in noted and len(noted) < _MOST_NOTES:
+                    noted.add(key)
+                    note(f"The batch has the key {key!r:.60}, which is not a line's setting and is ignored.")
+            yield Outcome(names, number, generate(prompt, options).result())
         except (UsageError, ModelError) as error:
-            yield Outcome(identifier, number, error)
+            yield Outcome(names, number, error)
 
 
-def _parse(line: str) -> dict[str, Any]:
+def _entries(lines: Iterable[str | UsageError]) -> Iterator[tuple[int, object]]:
+    """Each JSON value with its number, or the error in its place."""
+    numbered, first = enumerate(lines, 1), True
+    for number, line in numbered:
+        if isinstance(line, UsageError):
+            yield number, line
+        elif not line.strip():
+            continue
+        elif first and (line.lstrip().startswith("[") or line.strip() == "{"):
+            yield from _document(number, line, (later for _, later in numbered))
+        else:
+            yield number, _parse(line)
+        first = False
+
+
+def _document(number: int, first: str, rest: Iterable[str | UsageError]) -> Iterator[tuple[int, object]]:
+    """An array, or an object over several lines, which can be read only as a whole."""
+    lines, size = [first], len(first)
+    for line in rest:
+        if isinstance(line, UsageError):
+            raise line
+        lines.append(line)
+        if (size := size + len(line)) > MAX_BYTES:
+            raise too_large("The batch, which is not JSON Lines and so must be read whole,")
+    whole = _parse("\n" * (number - 1) + "".join(lines), "The batch")
+    if isinstance(whole, UsageError) and len(lines) > 1 and not isinstance(_parse(first), UsageError):
+        yield from ((at, _parse(line)) for at, line in enumerate(lines, number) if line.strip())
+    else:
+        yield from enumerate(whole if isinstance(whole, list) else [whole], 1)
+
+
+def _parse(text: str, subject: str = "The line") -> object:
     try:
-        request = json.loads(line.rstrip())
-        if not isinstance(request, dict):
-            raise UsageError(f"The line is not a JSON object. {_EXAMPLE}")
-        json.dumps(request.get("id"), allow_nan=False)
+        return json.loads(text.rstrip())
     except json.JSONDecodeError as error:
-        check_decoded(line)
-        fault = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        raise UsageError(f"The line is not JSON: {fault}. {_EXAMPLE}") from None
+        place = f"line {error.lineno}, " * (error.lineno > 1) + f"column {error.colno}"
+        return UsageError(f"{subject} is not JSON: {error.msg.removesuffix(' at')} at {place}. {_EXAMPLE}")
     except ValueError:
-        raise UsageError("The line's id is NaN, or one of its numbers is too large.") from None
+        return UsageError(f"{subject} has a number that is too large.")
     except RecursionError:
-        raise UsageError("The line is nested too deeply.") from None
-    return request
+        return UsageError(f"{subject} is nested too deeply.")
 
 
-def _request(request: dict[str, Any], defaults: Options) -> tuple[str | list[Message], Options]:
+def _take_names(entry: dict[str, Any]) -> dict[str, object]:
+    names = {"id": entry.pop("id", entry.get("custom_id"))}
+    if "custom_id" in entry:
+        names["custom_id"] = entry.pop("custom_id")
+    try:
+        json.dumps(names, allow_nan=False)
+    except (ValueError, RecursionError):
+        raise UsageError("The line's id is NaN, or cannot be written as JSON again.") from None
+    return names
+
+
+def _flattened(entry: dict[str, Any]) -> dict[str, Any]:
+    """A line of OpenAI's batch format as one of ours. Any other is left as it is."""
+    if not isinstance(entry.get("body"), dict) or "prompt" in entry or "messages" in entry:
+        return entry
+    request, url = entry.pop("body"), str(entry.pop("url", "/v1/chat/completions"))
+    entry.pop("method", None)
+    if url not in _RAW_BY_URL:
+        raise UsageError(f"The url {url!r:.60} is not supported, only {' and '.join(_RAW_BY_URL)}.")
+    if "messages" in request:
+        request["messages"] = from_openai(checked_messages(request["messages"]))
+    if request.get("reasoning_effort") == "none":
+        request |= {"reasoning_effort": None, "think": False}
+    return {"raw": _RAW_BY_URL[url], **entry, **request}
+
+
+def _request(request: dict[str, Any], defaults: Options) -> tuple[str | list[Message], Options, list[str]]:
+    """The prompt, its options, and the keys that mean nothing here."""
     prompt, messages = request.pop("prompt", None), request.pop("messages", None)
     if (prompt is None) == (messages is None):
         raise UsageError(f'The line needs "prompt" or "messages", and not both. {_EXAMPLE}')
-    if messages is None:
-        if not (isinstance(prompt, str) and prompt.strip()):
-            raise UsageError('"prompt" must be a string that is not blank.')
-        return prompt, override(defaults, request)
-    checked = checked_messages(messages)
-    if any(message["role"] == "system" for message in checked):
-        defaults = replace(defaults, system=None)
-    return checked, override(defaults, request)
+    if messages is not None:
+        prompt = checked_messages(messages)
+        if any(message["role"] == "system" for message in prompt):
+            defaults = replace(defaults, system=None)
+    elif not (isinstance(prompt, str) and prompt.strip()):
+        raise UsageError('"prompt" must be a string that is not blank.')
+    if unsupported := first_unsupported(request):
+        raise UsageError("{!r} is not supported, and would change the result. {}".format(*unsupported))
+    settings = {key: _typed(key, value) for key, value in request.items() if key in (*NAMES, *OTHER_NAMES)}
+    extra = [key for key in request if key not in settings and key not in UNSUPPORTED]
+    for key in extra:
+        _check_extra(key, request[key])
+    return prompt, override(defaults, settings), extra
+
+
+def _typed(key: str, value: object) -> object:
+    """A table that was saved as JSON has its numbers and switches as text, and empty cells."""
+    if isinstance(value, str) and OTHER_NAMES.get(key, key) not in _TEXT_OPTIONS:
+        with suppress(ValueError, RecursionError):
+            return json.loads(value.lower()) if value.strip() else None
+    return value
+
+
+def _check_extra(key: str, value: object) -> None:
+    asks = (key in _SERVER_ONLY and value) or (key in _SERVER_OBJECTS and isinstance(value, dict))
+    if asks or (key in THINKING_BUDGETS and value not in (None, -1)):
+        raise UsageError(f"{key!r} is not a setting of a batch, and would change the result. Leave it out.")
+    if nearest := difflib.get_close_matches(key[:64].lower(), [*NAMES, *OTHER_NAMES], 1, _NEAR_MISS):
+        raise UsageError(f"{key!r:.60} is not a setting. Did you mean {nearest[0]}?")

@@ -15,6 +15,8 @@ from hipfire_cli.errors import UsageError
 from hipfire_cli.settings import DEFAULT_DEPTH
 from hipfire_cli.text.reply import Piece, ReplyStream
 
+NO_ANSWER = "The answer is empty: the model stopped while thinking. Ask again, or turn thinking off."
+
 
 @dataclass(frozen=True)
 class Timings:
@@ -133,6 +135,8 @@ class Generation:
         pieces = self._reply.finish()
         self._result = self._summarise(prefill_s, decode_s)
         yield from pieces
+        if self._stopped and not self._result.text and (self._reply.is_reasoning or self._result.reasoning):
+            loaded.reporter.note(NO_ANSWER)
 
     @property
     def _stopped(self) -> bool:

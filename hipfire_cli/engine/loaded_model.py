@@ -19,11 +19,15 @@ from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.sampling import POOL, Sampler
 from hipfire_cli.settings import Settings
-from hipfire_cli.text.chat_template import FALLBACK_NOTE, ChatTemplate
+from hipfire_cli.text.chat_template import FALLBACK_NOTE, ChatTemplate, check_supplied
 from hipfire_cli.text.messages import Message, checked_messages
-from hipfire_cli.text.reply import OPEN_REASONING, opens_reasoning
-from hipfire_cli.text.tokenizer import Tokenizer
-from hipfire_cli.text.tool_calls import Tool, spelt_out
+from hipfire_cli.text.reply import CLOSE_REASONING, OPEN_REASONING, opens_reasoning
+from hipfire_cli.text.tokenizer import Tokenizer, unmarked
+from hipfire_cli.text.tool_calls import CLOSE_CALL, OPEN_CALL, Tool, spelt_out
+
+# A model writes these itself, so they are tokens again when its reply comes back as a message.
+_REPLY_TAGS = (OPEN_REASONING, CLOSE_REASONING, OPEN_CALL, CLOSE_CALL)
+_ALWAYS_COUNTED = 4096  # tokens
 
 
 @dataclass(frozen=True)
@@ -96,8 +100,14 @@ class LoadedModel:
         return self.prepare(self.render(prompt, options), options)
 
     def prepare(self, text: str, options: Options, ids: list[int] | None = None) -> Request:
-        """`text` has been through the template. Like `render`, this never touches the device."""
-        ids = self.tokenizer.encode(text) if ids is None else ids
+        """`text` is raw, or comes from `render`. Like that, this never touches the device."""
+        if ids is None:
+            self.check_length(text)
+        if ids is None and options.raw:
+            ids = self.tokenizer.encode(text, most=self.most_counted)
+        elif ids is None:
+            text = self.tokenizer.mark(unmarked(text)) if self.settings.parse_special else text
+            ids, text = self.tokenizer.encode_marked(text, most=self.most_counted), unmarked(text)
         if not ids:
             raise UsageError("The prompt is empty.")
         self.check_fit(len(ids))
@@ -108,11 +118,24 @@ class LoadedModel:
         )
         return Request(text, ids, options, sampler, strategy)
 
+    @property
+    def most_counted(self) -> int:
+        """Where tokenising gives up: past the context, so that a near miss is told its length."""
+        return max(self.runner.context * 5 // 4, _ALWAYS_COUNTED)
+
+    def spelt_count(self, tokens: int) -> str:
+        return f"more than {self.most_counted}" if tokens > self.most_counted else str(tokens)
+
+    def check_length(self, text: str) -> None:
+        """Refuses, without tokenising it, a text that even the longest tokens could not spell."""
+        if len(text) > self.most_counted and len(text) > self.most_counted * self.tokenizer.longest_token:
+            self.check_fit(self.most_counted + 1)
+
     def check_fit(self, prompt_tokens: int) -> None:
         if prompt_tokens >= self.runner.context:
             raise ContextError(
-                f"The prompt has {prompt_tokens} tokens, but the context holds {self.runner.context}, "
-                "reply included. Shorten the prompt, or raise -c."
+                f"The prompt has {self.spelt_count(prompt_tokens)} tokens, but the context holds "
+                f"{self.runner.context}, reply included. Shorten the prompt, or raise -c."
             )
 
     def render(
@@ -122,6 +145,7 @@ class LoadedModel:
         tools: abc.Sequence[Tool] = (),
         variables: abc.Mapping[str, object] | None = None,
     ) -> str:
+        """The prompt for `prepare`. Unless it is raw, its real control tokens are marked."""
         if options.raw:
             if not isinstance(prompt, str):
                 raise UsageError("A raw prompt must be text, not messages.")
@@ -131,18 +155,32 @@ class LoadedModel:
         )
         if options.system is not None:
             messages.insert(0, {"role": "system", "content": options.system})
-        if self.template.is_fallback:
+        template = self.template.for_tools if tools else self.template
+        if messages[-1]["role"] in ("user", "tool"):  # A template may drop earlier text, but not this.
+            latest = str(messages[-1]["content"])
+            self.check_length(latest.strip() if template.trims else latest)
+        check_supplied(messages, tools, variables, options.reasoning_effort)
+        marker = None if self.settings.parse_special else self.tokenizer
+        if marker:
+            messages = [_with_reply_tags(message, marker) for message in messages]
+        if template.is_fallback:
             self._note_once(FALLBACK_NOTE)
-        if not self.template.takes_tools and (tools or any("tool_calls" in message for message in messages)):
+        if not template.takes_tools and (tools or any("tool_calls" in message for message in messages)):
             self._note_once("This model's chat template knows no tools, so they are described in plain text.")
-            messages = spelt_out(messages, tools)
-        return self.template.render(
+            messages = spelt_out(messages, tools, marker.mark if marker else str)
+        text = template.render(
             messages,
             enable_thinking=options.think,
             reasoning_effort=options.reasoning_effort,
             tools=tools or None,
             others=variables,
+            marker=marker,
         )
+        if options.reasoning_effort and "reasoning_effort" not in template.source:
+            self._note_once("This model's chat template takes no reasoning effort, so that has no effect.")
+        if options.think not in (None, opens_reasoning(text)) and "enable_thinking" not in template.source:
+            self._note_once("This model's chat template cannot turn thinking on or off.")
+        return text
 
     def _fill(self, options: Options, *, thinking: bool) -> Options:
         """Flags beat the environment, which beats the card, then the file, then our own defaults."""
@@ -165,3 +203,10 @@ class LoadedModel:
         if message not in self._noted:
             self._noted.add(message)
             self.reporter.note(message)
+
+
+def _with_reply_tags(message: Message, tokenizer: Tokenizer) -> Message:
+    if message["role"] != "assistant":
+        return message
+    texts = (name for name in ("content", "reasoning_content") if name in message)
+    return {**message, **{name: tokenizer.mark(str(message[name]), _REPLY_TAGS) for name in texts}}

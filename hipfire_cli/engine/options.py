@@ -1,6 +1,7 @@
 """A request's options: how they are checked, changed by name, and filled in with defaults."""
 
 import difflib
+import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -29,6 +30,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "mtp_k": (int, 1, MAX_DEPTH),
 }
 _SWITCHES = ("raw", "ignore_eos", "fixed_depth", "reuse_prefix")
+_MOST_STOPS, _LONGEST_STOP = 1024, 4096  # Every piece of a reply is searched for each.
 
 
 class OptionError(UsageError):
@@ -91,6 +93,8 @@ def _stop_strings(stop: object) -> tuple[str, ...]:
         _check_type("stop", string, str, optional=False)
     if "" in strings:
         raise OptionError("stop", "cannot be empty")
+    if len(strings) > _MOST_STOPS or any(len(string) > _LONGEST_STOP for string in strings):
+        raise OptionError("stop", f"takes at most {_MOST_STOPS} strings of {_LONGEST_STOP} characters")
     return strings
 
 
@@ -145,10 +149,59 @@ def sampler_of(filled: Any) -> Sampler:
 NAMES = tuple(field.name for field in fields(Options) if field.name != "reuse_prefix")
 
 WHOLE_NUMBERS = {field.name for field in fields(Options) if field.type == int | None}
-_LLAMA_CPP_NAMES = {"temp": "temperature", "n_predict": "max_tokens", "repeat_last_n": "penalty_window"}
+OTHER_NAMES = {
+    **dict.fromkeys(("n_predict", "num_predict", "max_completion_tokens", "max_new_tokens"), "max_tokens"),
+    "temp": "temperature",
+    "repetition_penalty": "repeat_penalty",
+    "repeat_last_n": "penalty_window",
+    "enable_thinking": "think",
+    "system_prompt": "system",
+}
+WHOLE_CONTEXT = 1 << 31  # as a penalty window
 _UNSET_BY_MINUS_ONE = ("max_tokens", "seed")
 _LOADING = ("model", "device", "context", "ctx_size", "threads", "draft")
 _NO_TEMPLATE: dict[str, Any] = {"system": None, "think": None, "reasoning_effort": None}
+
+# What other engines' requests can ask for and hipfire cannot do, each with the values that ask for nothing.
+# Null always does, and so does anything empty unless the default is true.
+UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("n", "n_cmpl", "best_of", "typical_p", "tfs_z", "length_penalty", "min_keep"), (1,)),
+    **dict.fromkeys(("top_n_sigma", "adaptive_target", "t_max_predict_ms"), (-1,)),
+    **dict.fromkeys(("add_generation_prompt", "include_reasoning", "separate_reasoning"), (True,)),
+    **dict.fromkeys(
+        (
+            *("logprobs", "top_logprobs", "prompt_logprobs", "n_probs", "logit_bias", "echo", "suffix"),
+            *("return_tokens", "return_token_ids", "response_fields", "prompt_embeds", "logits_processors"),
+            *("functions", "audio", "web_search_options", "lora", "lora_path", "documents", "chat_template"),
+            *("grammar", "json_schema", "structured_outputs", "structural_tag", "regex", "ebnf"),
+            *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+            *("allowed_token_ids", "bad_words", "stop_token_ids", "stop_sequences", "n_indent"),
+            *("top_a", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "samplers"),
+            *("min_tokens", "min_new_tokens", "use_beam_search", "no_repeat_ngram_size"),
+            *("include_stop_str_in_output", "no_stop_trim", "truncate_prompt_tokens"),
+            "continue_final_message",
+        ),
+        (),
+    ),
+    "response_format": ({"type": "text"},),
+    "function_call": ("none",),
+    "modalities": (["text"],),
+    "verbosity": ("medium",),
+    "reasoning_format": ("auto", "deepseek", "parsed"),
+}
+THINKING_BUDGETS = (
+    *("thinking_budget", "thinking_token_budget", "thinking_budget_tokens"),
+    *("reasoning_budget", "reasoning_budget_tokens"),
+)
+
+
+def first_unsupported(sent: Mapping[str, object]) -> tuple[str, str] | None:
+    """A field of a request that asks for something in `UNSUPPORTED`, and the remedy."""
+    for name, neutral in UNSUPPORTED.items():
+        value, on_by_default = sent.get(name), bool(neutral) and neutral[0] is True
+        if value is not None and value not in neutral and (value or on_by_default):
+            return name, f"Leave it out{f', or send {json.dumps(neutral[0])}' if neutral else ''}."
+    return None
 
 
 def override(options: Options, changes: Mapping[str, Any]) -> Options:
@@ -161,6 +214,8 @@ def override(options: Options, changes: Mapping[str, Any]) -> Options:
         name = option_name(spelling)
         if name in WHOLE_NUMBERS:
             value = as_whole(value)
+        if name == "penalty_window" and value == -1:
+            value = WHOLE_CONTEXT
         if value is not None:
             values[name] = None if name in _UNSET_BY_MINUS_ONE and value == -1 else value
     return replace(options, **(_NO_TEMPLATE | values if values.get("raw") else values))
@@ -172,7 +227,7 @@ def as_whole(value: Any) -> Any:
 
 
 def option_name(spelling: str) -> str:
-    name = _LLAMA_CPP_NAMES.get(spelling, spelling)
+    name = OTHER_NAMES.get(spelling, spelling)
     if name in _LOADING:
         raise UsageError(f"{name!r} is fixed when the model loads. Use --{name.replace('_', '-')} instead.")
     if name not in NAMES:

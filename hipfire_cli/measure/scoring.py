@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,21 +14,31 @@ from hipfire_cli.backends.abi import DECODE_ROWS
 from hipfire_cli.drafters.mtp import MtpDrafter
 from hipfire_cli.engine import Engine
 from hipfire_cli.engine.loaded_model import LoadedModel
-from hipfire_cli.errors import ContextError, UsageError
+from hipfire_cli.errors import ContextError, DeviceError, UsageError
+from hipfire_cli.files import replacing
+from hipfire_cli.reporter import format_size
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.sampling import NotANumberError
 
 _LARGEST_EXPONENT = 709.0  # JSON has no infinity.
+# A prefill holds a whole chunk's logits, which the memory plan has no room for. Past this, decode is used.
+_PREFILL_LOGITS_BYTES = 64 << 20
+_LOGIT = np.dtype("<f4")
 
 
 @dataclass(frozen=True)
 class Score:
-    """Of the `tokens`, all but the first are `scored` (all but two for the head)."""
+    """Of the `tokens`, all but the first are `scored` (all but two for the head).
+
+    With saved logits, `kl` is the mean of KL(saved || these) in nats, over every row.
+    """
 
     perplexity: float
     tokens: int
     scored: int
+    kl: float | None = None
+    top1_agreement: float | None = None
 
 
 def score(
@@ -37,36 +48,115 @@ def score(
     rows: int | None = None,
     head: bool = False,
     logits: Path | None = None,
+    against: Path | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Score:
-    """Scores a text or token ids, `rows` tokens a pass; `logits` names a .npy file to write them to."""
+    """Scores a text or token ids, `rows` tokens a pass.
+
+    `logits` names a .npy file to write them to, and `against` one that was written so, to compare with.
+    """
     loaded = engine.loaded
     runner, drafter = loaded.runner, loaded.speculator.drafter
     mtp = drafter if head and isinstance(drafter, MtpDrafter) else None
     if head and not mtp:
         raise UsageError("--head needs an MTP head, and none is loaded. Name its sidecar with --draft.")
-    ids = loaded.tokenizer.encode(text) if isinstance(text, str) else [int(token) for token in text]
+    if isinstance(text, str):
+        loaded.check_length(text)
+        text = loaded.tokenizer.encode(text, most=loaded.most_counted)
+    if len(text) > runner.context:
+        raise ContextError(
+            f"The input has {loaded.spelt_count(len(text))} tokens, but the context holds {runner.context}. "
+            "Shorten it, or raise -c."
+        )
+    ids = [int(token) for token in text]
     _check(runner, ids, rows, head)
-    loaded.claim()
+    rows = _affordable_rows(runner, rows)
     # A trunk row predicts the next token; a head row is given that one, and predicts the one after.
     ahead = 2 if head else 1
     total_rows, targets = len(ids) - ahead + 1, ids[ahead:]
+    shape = total_rows, runner.vocabulary
     surprise, done = 0.0, 0
     with ExitStack() as stack:
-        file = stack.enter_context(logits.open("wb")) if logits else None
+        comparison = _Comparison(against, stack.enter_context(against.open("rb")), shape) if against else None
+        file = stack.enter_context(stack.enter_context(replacing(logits)).open("wb")) if logits else None
         if file:
-            header = {"descr": "<f4", "fortran_order": False, "shape": (total_rows, runner.vocabulary)}
+            header = {"descr": _LOGIT.str, "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(file, header)
+        loaded.claim()
         for block in _passes(loaded, ids, rows, mtp):
             if file:
                 file.write(np.ascontiguousarray(block).data)
             surprise += math.fsum(map(_surprise, block, targets[done : done + len(block)]))
+            if not math.isfinite(surprise):
+                raise NotANumberError
+            if comparison:
+                comparison.add(block)
             done += len(block)
             if progress:
                 progress(done, total_rows)
-    if not math.isfinite(surprise):
-        raise NotANumberError
-    return Score(math.exp(min(surprise / len(targets), _LARGEST_EXPONENT)), len(ids), len(targets))
+    compared = (comparison.kl / total_rows, comparison.agreed / total_rows) if comparison else (None, None)
+    return Score(math.exp(min(surprise / len(targets), _LARGEST_EXPONENT)), len(ids), len(targets), *compared)
+
+
+def mapped_array(path: Path) -> "np.memmap[Any, Any]":
+    """Mapped, so that a header which claims a huge shape allocates nothing."""
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except ValueError as error:
+        raise UsageError(f"{path} is not a sound .npy file ({error}).") from None
+
+
+def saved_logits(path: Path) -> "np.memmap[Any, Any]":
+    array = mapped_array(path)
+    if array.dtype != _LOGIT or array.ndim != 2 or not array.flags.c_contiguous:
+        order = "" if array.flags.c_contiguous else ", in column order"
+        raise UsageError(
+            f"{path} holds {array.dtype} of shape {array.shape}{order}, not the float32 rows of --logits."
+        )
+    return array
+
+
+class _Comparison:
+    """Sums over the rows so far. The saved ones are read in turn, as pages of a map would stay in memory."""
+
+    def __init__(self, path: Path, file: BinaryIO, shape: tuple[int, int]) -> None:
+        saved = saved_logits(path)
+        if saved.shape != shape:
+            raise UsageError(
+                f"{path} holds logits of shape {saved.shape}, but these will have {shape}. "
+                "Both need the same text, vocabulary and --head."
+            )
+        file.seek(saved.offset)
+        self._path, self._file = path, file
+        self.kl, self.agreed = 0.0, 0
+
+    def add(self, block: NDArray[np.float32]) -> None:
+        for row in block:
+            data = self._file.read(row.nbytes)
+            if len(data) < row.nbytes or not np.isfinite(saved := np.frombuffer(data, _LOGIT)).all():
+                raise UsageError(f"{self._path} was cut short, or holds a logit that is not finite.")
+            if not np.isfinite(row).all():
+                raise NotANumberError
+            before, now = _log_softmax(saved), _log_softmax(row)
+            self.kl += max(float((np.exp(before) * (before - now)).sum()), 0.0)
+            self.agreed += int(saved.argmax() == row.argmax())
+
+
+def _log_softmax(row: NDArray[np.float32]) -> NDArray[np.float64]:
+    shifted: NDArray[np.float64] = row.astype(np.float64) - row.max()
+    return shifted - math.log(np.exp(shifted).sum())
+
+
+def _affordable_rows(runner: Runner, rows: int | None) -> int | None:
+    chunk_bytes = min(runner.chunk_rows, runner.context) * runner.vocabulary * _LOGIT.itemsize
+    if chunk_bytes <= _PREFILL_LOGITS_BYTES or (rows and rows <= DECODE_ROWS):
+        return rows
+    if rows and 2 * chunk_bytes > runner.backend.free_bytes():  # They are also downloaded.
+        raise DeviceError(
+            f"--rows {rows} needs {format_size(2 * chunk_bytes)} for logits, which is more than is free. "
+            "Leave it out."
+        )
+    return rows or DECODE_ROWS
 
 
 def _check(runner: Runner, ids: list[int], rows: int | None, head: bool) -> None:
@@ -76,11 +166,6 @@ def _check(runner: Runner, ids: list[int], rows: int | None, head: bool) -> None
         raise UsageError(f"--rows {rows} is more than this model's largest pass, {runner.chunk_rows} tokens.")
     if len(ids) < (least := 3 if head else 2):
         raise UsageError(f"Scoring needs at least {least} tokens, and the input has {len(ids)}.")
-    if len(ids) > runner.context:
-        raise ContextError(
-            f"The input has {len(ids)} tokens, but the context holds {runner.context}. "
-            "Shorten it, or raise -c."
-        )
     if strays := [token for token in ids if not 0 <= token < runner.vocabulary]:
         raise UsageError(f"Token id {strays[0]} is outside this model's vocabulary of {runner.vocabulary}.")
 

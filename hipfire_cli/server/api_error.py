@@ -22,6 +22,8 @@ class ApiError(Exception):
     def headers(self) -> dict[str, str]:
         if self.status == 401:
             return {"WWW-Authenticate": "Bearer"}
+        if self.status == 408:
+            return {"Connection": "close"}
         return {"Retry-After": "2"} if self.status in (429, 503) else {}
 
 

@@ -49,6 +49,7 @@ class Config:
     log: Callable[[str], None]
     note: Callable[[str], None]
     keep_alive_s: float = 5.0
+    upload_patience_s: float = 20.0
 
 
 @contextmanager
@@ -131,7 +132,7 @@ def _version_1(worker: Worker, config: Config) -> APIRouter:
     async def check_key(request: Request) -> None:
         guards.check_key(request, config.api_key)
 
-    async def prepare(data: bytes, chat: bool) -> PreparedRequest:
+    async def prepare(chat: bool, data: bytes) -> PreparedRequest:
         prepared = await asyncio.wrap_future(
             preparer.submit(lambda: prepare_request(worker.loaded, data, config.defaults, chat=chat))
         )
@@ -142,8 +143,8 @@ def _version_1(worker: Worker, config: Config) -> APIRouter:
         return prepared
 
     async def complete(request: Request, *, chat: bool) -> Response:
-        data = await guards.read_body(request, config.body_bytes)
-        return CompletionResponse(worker, partial(prepare, data, chat), config.keep_alive_s)
+        read = partial(guards.read_body, request, config.body_bytes, config.upload_patience_s)
+        return CompletionResponse(worker, read, partial(prepare, chat), config.keep_alive_s)
 
     def description() -> Json:
         loaded = worker.loaded

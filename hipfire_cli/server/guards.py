@@ -1,5 +1,6 @@
 """Access control for the server: checks of a request's origin, host name, API key and size."""
 
+import asyncio
 import hmac
 import ipaddress
 import re
@@ -10,6 +11,7 @@ from starlette.requests import ClientDisconnect
 
 from hipfire_cli.server.api_error import ApiError, client_left
 
+_MOST_SILENCES = 6  # A body that trickles in has this many times as long as one that stalls.
 _LOCAL_NAMES = re.compile(r"(.+\.)?localhost|host\.(docker|containers)\.internal|")
 
 
@@ -48,17 +50,22 @@ def check_key(request: Request, key: str | None) -> None:
         raise ApiError(401, "invalid_api_key", message)
 
 
-async def read_body(request: Request, limit: int) -> bytes:
+async def read_body(request: Request, limit: int, patience_s: float) -> bytes:
     """The body, if it is within `limit`. A chunked one declares no length, so it is counted as it comes."""
     too_large = ApiError(413, "body_too_large", f"The body is over {limit:,} bytes. --max-body raises that.")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
     try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise too_large
+        async with asyncio.timeout(_MOST_SILENCES * patience_s), asyncio.timeout(patience_s) as silence:
+            async for chunk in request.stream():
+                silence.reschedule(asyncio.get_running_loop().time() + patience_s)
+                body += chunk
+                if len(body) > limit:
+                    raise too_large
+    except TimeoutError:
+        message = f"The body stalled, or came too slowly, after {len(body):,} bytes. Send it again."
+        raise ApiError(408, "request_timeout", message) from None
     except ClientDisconnect:
         raise client_left() from None
     return bytes(body)

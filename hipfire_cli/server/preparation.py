@@ -1,21 +1,18 @@
 """From a request's body to a tokenised prompt. Whatever can be refused is refused here, before the queue."""
 
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import takewhile
 
 from hipfire_cli.engine.loaded_model import LoadedModel, Request
 from hipfire_cli.engine.options import Options
 from hipfire_cli.errors import ContextError, HipfireError, UsageError
 from hipfire_cli.server.api_error import ApiError
 from hipfire_cli.server.schemas import ChatBody, TextBody
-from hipfire_cli.text.messages import Message
+from hipfire_cli.text.messages import Message, from_openai
 from hipfire_cli.text.reply import CLOSE_REASONING, opens_reasoning
-from hipfire_cli.text.tool_calls import CLOSE_CALL, Tool, call_opening
+from hipfire_cli.text.tool_calls import CLOSE_CALL, OPEN_CALL, Tool, call_opening
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 # OpenAI has more levels than Flash-Next's template takes.
 _NEAREST_EFFORT = {"minimal": "low", "high": "xhigh", "max": "xhigh"}
 
@@ -40,7 +37,7 @@ def prepare_request(loaded: LoadedModel, data: bytes, defaults: Options, *, chat
             tools: Sequence[Tool] = [] if body.tool_choice == "none" else body.tools
             request, opening = _chat_request(loaded, body, tools, body.options(defaults))
         else:
-            tools, opening, request = [], "", _text_request(loaded, body.prompt, body.options(defaults))
+            tools, opening, request = [], "", _text_request(loaded, body, body.options(defaults))
     except ContextError as error:
         # Agents look for these words, to know that they should shorten the conversation.
         message = f"This model's maximum context length is {loaded.runner.context} tokens. {error}"
@@ -53,10 +50,14 @@ def prepare_request(loaded: LoadedModel, data: bytes, defaults: Options, *, chat
     return PreparedRequest(request, chat, opening, schemas, body.stream, bool(body.include_usage), ignored)
 
 
-def _text_request(loaded: LoadedModel, prompt: str | list[int], options: Options) -> Request:
-    options = replace(options, raw=True, system=None, think=None, reasoning_effort=None)
+def _text_request(loaded: LoadedModel, body: TextBody, options: Options) -> Request:
+    options, prompt = replace(options, raw=True, system=None, think=None, reasoning_effort=None), body.prompt
     if isinstance(prompt, str):
-        return loaded.prepare(_without_surrogates(prompt), options)
+        loaded.check_length(prompt)
+        add_bos = None if body.add_special_tokens else False
+        ids = loaded.tokenizer.encode(prompt, add_bos, most=loaded.most_counted)
+        return loaded.prepare(prompt, options, ids)
+    loaded.check_fit(len(prompt))
     return loaded.prepare(loaded.tokenizer.decode(prompt), options, prompt)
 
 
@@ -70,26 +71,13 @@ def _chat_request(
         options = replace(options, think=False)
     if named or not body.parallel_tool_calls:
         options = replace(options, stop=(*options.stop, CLOSE_CALL))
-    text = _rendered(loaded, _template_messages(body.messages), options, tools, body.chat_template_kwargs)
+    text = _rendered(loaded, from_openai(body.messages), options, tools, body.chat_template_kwargs)
     if forced:
-        text += f"\n{CLOSE_REASONING}\n\n" if opens_reasoning(text) else ""
+        text += loaded.tokenizer.mark(f"\n{CLOSE_REASONING}\n\n") if opens_reasoning(text) else ""
         name = tools[0]["function"]["name"] if len(tools) == 1 else named
-        opening = call_opening(name, xml=loaded.template.writes_xml_calls)
-    return loaded.prepare(_without_surrogates(text + opening), options), opening
-
-
-def _template_messages(sent: Sequence[Message]) -> list[Message]:
-    """With the names that templates know. They take one system message, so those at the start are joined."""
-    messages: list[Message] = []
-    for message in sent:
-        reasoning = message.get("reasoning")
-        renamed = {"reasoning_content": reasoning} if isinstance(reasoning, str) else {}
-        role = "system" if message["role"] == "developer" else message["role"]
-        messages.append({**renamed, **message, "role": role})
-    system = [str(message["content"]) for message in takewhile(lambda m: m["role"] == "system", messages)]
-    if len(system) > 1:
-        messages[: len(system)] = [{"role": "system", "content": "\n\n".join(system)}]
-    return messages
+        opening = call_opening(name, xml=loaded.template.for_tools.writes_xml_calls)
+        text += loaded.tokenizer.mark(OPEN_CALL) + opening.removeprefix(OPEN_CALL)
+    return loaded.prepare(text, options), opening
 
 
 def _rendered(
@@ -112,8 +100,3 @@ def _rendered(
         with suppress(UsageError):
             return loaded.render(*attempt, tools, variables)
     return loaded.render(one_system, nearest, tools, variables)
-
-
-def _without_surrogates(text: str) -> str:
-    """Clients cut strings in mid-emoji, and to refuse the half would end that conversation for good."""
-    return _SURROGATE.sub("\ufffd", text)

@@ -12,6 +12,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from hipfire_cli.engine import Piece, Result
+from hipfire_cli.engine.generation import NO_ANSWER
 from hipfire_cli.server.api_error import ApiError, client_left
 from hipfire_cli.server.preparation import PreparedRequest
 from hipfire_cli.server.worker import Event, QueuedRequest, Worker
@@ -53,9 +54,9 @@ class CompletionBuilder:
 
     def end(self, result: Result) -> list[Json]:
         chunks = self._chunks(self._parser.finish()) if self._parser else []
-        chunks.append(self._chunk({}, self._finish_reason(result)))
+        chunks.append(self._chunk({}, self._finish_reason(result)) | _note(result))
         if self._prepared.stream_usage:
-            chunks.append(chunks[-1] | {"choices": [], "usage": _usage(result)})
+            chunks.append(self._chunk({}) | {"choices": [], "usage": _usage(result)})
         return chunks
 
     def whole(self, result: Result) -> Json:
@@ -66,7 +67,8 @@ class CompletionBuilder:
         if self._calls:
             message |= {"content": content or None, "tool_calls": self._calls}
         said = {"message": message} if self._prepared.chat else {"text": content}
-        return self._object("chat.completion", said, self._finish_reason(result)) | {"usage": _usage(result)}
+        completion = self._object("chat.completion", said, self._finish_reason(result))
+        return completion | {"usage": _usage(result)} | _note(result)
 
     def _answer(self, text: str) -> list[Json]:
         return self._chunks(self._parser.push(text) if self._parser else [text] if text else [])
@@ -95,6 +97,12 @@ class CompletionBuilder:
         return "tool_calls" if self._calls and result.finish_reason == "stop" else result.finish_reason
 
 
+def _note(result: Result) -> Json:
+    """OpenAI has no finish reason for this, and a client does not see the server's log."""
+    only_reasoned = result.finish_reason == "stop" and result.reasoning and not result.text
+    return {"note": NO_ANSWER} if only_reasoned else {}
+
+
 def _usage(result: Result) -> Json:
     return {
         "prompt_tokens": result.prompt_tokens,
@@ -120,10 +128,14 @@ class CompletionResponse(Response):
     """
 
     def __init__(
-        self, worker: Worker, prepare: Callable[[], Awaitable[PreparedRequest]], keep_alive_s: float
+        self,
+        worker: Worker,
+        read: Callable[[], Awaitable[bytes]],
+        prepare: Callable[[bytes], Awaitable[PreparedRequest]],
+        keep_alive_s: float,
     ) -> None:
         super().__init__()
-        self._worker, self._prepare, self._keep_alive_s = worker, prepare, keep_alive_s
+        self._worker, self._read, self._prepare, self._keep_alive_s = worker, read, prepare, keep_alive_s
         self._events: asyncio.Queue[Event] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -134,17 +146,21 @@ class CompletionResponse(Response):
                 loop.call_soon_threadsafe(self._events.put_nowait, event)
 
         with self._worker.admitted():
-            prepared = await self._prepare()
-            builder = CompletionBuilder(prepared, self._worker.loaded.source.name)
-            with self._worker.queued(QueuedRequest(prepared.request, emit)):
-                watcher = asyncio.create_task(self._watch(receive))
-                try:
+            preparing = asyncio.ensure_future(self._prepare(await self._read()))
+            watcher = asyncio.create_task(self._watch(receive))
+            try:
+                await asyncio.wait([preparing, watcher], return_when=asyncio.FIRST_COMPLETED)
+                if preparing.cancel():  # so that a prompt that nobody waits for is not tokenised
+                    raise client_left()
+                prepared = preparing.result()
+                builder = CompletionBuilder(prepared, self._worker.loaded.source.name)
+                with self._worker.queued(QueuedRequest(prepared.request, emit)):
                     if prepared.stream:
                         await self._stream(builder, send)
                     else:
                         await JsonResponse(await self._collect(builder))(scope, receive, send)
-                finally:
-                    watcher.cancel()
+            finally:
+                watcher.cancel()
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

@@ -21,39 +21,29 @@ from pydantic import (
     field_validator,
 )
 
-from hipfire_cli.engine.options import WHOLE_NUMBERS, OptionError, Options, as_whole
-from hipfire_cli.errors import UsageError
+from hipfire_cli.engine.options import (
+    THINKING_BUDGETS,
+    UNSUPPORTED,
+    WHOLE_CONTEXT,
+    WHOLE_NUMBERS,
+    OptionError,
+    Options,
+    as_whole,
+    first_unsupported,
+)
+from hipfire_cli.errors import ContextError, UsageError
 from hipfire_cli.server.api_error import ApiError
 from hipfire_cli.text.messages import checked_messages
+from hipfire_cli.text.tokenizer import SURROGATE
 
 T = TypeVar("T")
 Object = dict[str, Any]
 
-# Each has the value that asks for nothing, which is allowed. So are empty values.
-_UNSUPPORTED: dict[str, object] = {
-    **dict.fromkeys(("n", "best_of", "typical_p", "tfs_z", "length_penalty"), 1),
-    **dict.fromkeys(
-        (
-            *("logprobs", "top_logprobs", "prompt_logprobs", "n_probs", "logit_bias", "echo", "suffix"),
-            *("functions", "audio", "web_search_options", "lora", "documents", "chat_template"),
-            *("grammar", "json_schema", "structured_outputs", "guided_json", "guided_regex"),
-            *("guided_choice", "guided_grammar", "allowed_token_ids", "bad_words", "stop_token_ids"),
-            *("top_a", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "samplers"),
-            *("min_tokens", "use_beam_search", "no_repeat_ngram_size", "include_stop_str_in_output"),
-            *("truncate_prompt_tokens", "continue_final_message", "thinking_budget"),
-        )
-    ),
-    "response_format": {"type": "text"},
-    "function_call": "none",
-    "modalities": ["text"],
-    "verbosity": "medium",
-    "top_n_sigma": -1,
-    "add_generation_prompt": True,
-}
 _WITHOUT_EFFECT = (
     *("model", "store", "user", "metadata", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention"),
 )
+_OWN_VARIABLES = {"messages", "tools", "bos_token", "eos_token"}  # which every template is given
 _ROLES = ("developer", "system", "user", "assistant", "tool")
 _NAME = re.compile(r"[^\s<>]+")
 # By pydantic's error type.
@@ -102,6 +92,12 @@ def _shaped_as(model: type[BaseModel]) -> AfterValidator:
     return AfterValidator(lambda sent: model.model_validate(sent) and sent)
 
 
+def _without_surrogates(sent: Any) -> Any:
+    """Clients cut strings in mid-emoji, and to refuse the half would end that conversation for good."""
+    text, count = SURROGATE.subn("\ufffd", json.dumps(sent, ensure_ascii=False))
+    return json.loads(text) if count else sent
+
+
 def _nested(*path: str) -> Any:
     return Field(None, validation_alias=AliasPath(*path))
 
@@ -119,7 +115,7 @@ def _engine_option(value: Any, info: ValidationInfo) -> Any:
     elif name in WHOLE_NUMBERS:
         value = as_whole(value)
         if value == -1 and name != "mtp_k":
-            value = {"top_k": 0, "penalty_window": 1 << 31}.get(name)
+            value = {"top_k": 0, "penalty_window": WHOLE_CONTEXT}.get(name)
         elif name == "seed" and type(value) is int and value < 0:
             value %= 1 << 64
     try:
@@ -130,7 +126,17 @@ def _engine_option(value: Any, info: ValidationInfo) -> Any:
 
 
 _Option = Annotated[T | None, BeforeValidator(_engine_option)]
-_NoBudget = Annotated[Any, _rule(lambda budget: not budget, "Use reasoning_effort.", _UnsupportedError)]
+_NO_BUDGET = "Send 0 to turn thinking off, or use reasoning_effort."
+_Budget = Annotated[Any, _rule(lambda budget: budget in (None, -1, 0), _NO_BUDGET, _UnsupportedError)]
+_Unset = Annotated[Any, _rule(lambda value: not value, "Leave it out.", _UnsupportedError)]
+_Variables = Annotated[
+    Object,
+    _rule(
+        lambda given: not any(map(given.get, _OWN_VARIABLES)) and given.get("add_generation_prompt", True),
+        f"Leave out add_generation_prompt, {', '.join(sorted(_OWN_VARIABLES))}.",
+        _UnsupportedError,
+    ),
+]
 _ToolName = Annotated[str, _rule(_NAME.fullmatch, "must be a name, without spaces or angle brackets")]
 # Every piece of a reply is searched for the start of each stop string.
 _FEW_STOPS = _rule(
@@ -150,7 +156,9 @@ class RequestBody(BaseModel, strict=True):
     ignore_eos: _Option[bool] = None
     fixed_depth: _Option[bool] = None
     reuse_prefix: _Option[bool] = _spelt("cache_prompt")
-    max_tokens: _Option[int] = _spelt("max_completion_tokens", "max_tokens", "n_predict")
+    max_tokens: _Option[int] = _spelt(
+        "max_completion_tokens", "max_tokens", "n_predict", "num_predict", "max_new_tokens"
+    )
     temperature: _Option[float] = None
     top_k: _Option[int] = None
     top_p: _Option[float] = None
@@ -162,22 +170,21 @@ class RequestBody(BaseModel, strict=True):
     penalty_window: _Option[int] = _spelt("penalty_window", "repeat_last_n")
     mtp_k: _Option[int] = None
     spec: _Option[str] = None
+    ollama_options: _Unset = _spelt("options")
+    ollama_format: _Unset = _spelt("format")
 
     @classmethod
     def parse(cls, data: bytes, vocabulary_size: int) -> tuple[Self, list[str]]:
         """The body, and the names in it that are unknown. Raises ApiError."""
         try:  # Pydantic's own parser refuses half of a surrogate pair, which clients do send.
-            sent = json.loads(data)
+            sent = _without_surrogates(json.loads(data))
         except (ValueError, RecursionError) as error:
             raise ApiError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
         if not isinstance(sent, dict):
             raise ApiError(400, "invalid_json", "The body must be a JSON object.")
-        for name, neutral in _UNSUPPORTED.items():
-            if sent.get(name) and sent[name] != neutral:
-                raise _unsupported_parameter(
-                    name, f"Leave it out{f', or send {json.dumps(neutral)}' if neutral else ''}."
-                )
-        known: list[object] = [*_UNSUPPORTED, *_WITHOUT_EFFECT]
+        if unsupported := first_unsupported(sent):
+            raise _unsupported_parameter(*unsupported)
+        known: list[object] = [*UNSUPPORTED, *_WITHOUT_EFFECT]
         for name, field in cls.model_fields.items():
             alias = field.validation_alias
             known += alias.choices if isinstance(alias, AliasChoices) else [alias or name]
@@ -197,6 +204,7 @@ class TextBody(RequestBody):
     """`POST /v1/completions`."""
 
     prompt: str | list[int]
+    add_special_tokens: bool = True
 
     @field_validator("prompt", mode="plain")
     @classmethod
@@ -228,11 +236,13 @@ class _ChatMessage(BaseModel):
 class ChatBody(RequestBody):
     """`POST /v1/chat/completions`. Every server spells thinking differently, and so do their clients."""
 
-    chat_template_kwargs: Object = {}
+    chat_template_kwargs: _Variables = {}
     thinking: Object | None = None
     reasoning: Object | None = None
-    budget_tokens: _NoBudget = _nested("thinking", "budget_tokens")
-    reasoning_tokens: _NoBudget = _nested("reasoning", "max_tokens")
+    budget: _Budget = _spelt(*THINKING_BUDGETS)
+    thinking_tokens: _Budget = _nested("thinking", "budget_tokens")
+    reasoning_tokens: _Budget = _nested("reasoning", "max_tokens")
+    hidden_reasoning: _Unset = _nested("reasoning", "exclude")
     reasoning_effort: str | None = None
     nested_effort: str | None = _nested("reasoning", "effort")
     template_effort: str | None = _nested("chat_template_kwargs", "reasoning_effort")
@@ -276,13 +286,16 @@ class ChatBody(RequestBody):
     @classmethod
     def _as_text(cls, messages: object) -> object:
         try:
-            return checked_messages(messages)
+            return _without_surrogates(checked_messages(messages))  # Arguments were JSON within JSON.
+        except ContextError:
+            raise
         except UsageError as error:
             raise ValueError(f"is not valid: {str(error).rstrip('.')}") from None
 
     def options(self, defaults: Options) -> Options:
         effort = self.reasoning_effort or self.nested_effort or self.template_effort
         switches = [
+            False if 0 in (self.budget, self.thinking_tokens, self.reasoning_tokens) else None,
             *(self.think, self.enable_thinking, self.template_thinking, self.reasoning_enabled),
             self.thinking_type != "disabled" if self.thinking_type else None,
             effort != "none" if effort else None,

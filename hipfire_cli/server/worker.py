@@ -53,7 +53,7 @@ class Worker:
 
     @contextmanager
     def admitted(self) -> Iterator[None]:
-        """Hold a slot in the queue, from before parsing until the answer. For the HTTP thread alone."""
+        """Hold a slot in the queue, from before the upload until the answer. For the HTTP thread alone."""
         if self._admitted > self._most_waiting:
             message = f"The queue of {self._most_waiting} requests is full. Try again, or raise --queue."
             raise ApiError(429, "queue_full", message)

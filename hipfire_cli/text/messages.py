@@ -1,24 +1,43 @@
 """Chat messages in OpenAI's format: checking them, and normalising them for a chat template."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice, takewhile
 
-from hipfire_cli.errors import UsageError
+from hipfire_cli.errors import ContextError, UsageError
 
 Message = Mapping[str, object]
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_MOST_MESSAGES = 1 << 16
 
 
 def checked_messages(messages: object) -> list[Message]:
     """The messages, each with one string as its content. Unknown keys are left for the template."""
     if not isinstance(messages, Iterable) or isinstance(messages, str | bytes | Mapping):
         raise UsageError(f"The messages must be a list, but they are {_kind(messages)}.")
-    checked = [_checked(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    listed = list(islice(messages, _MOST_MESSAGES + 1))
+    if len(listed) > _MOST_MESSAGES:
+        raise ContextError(f"There are more than {_MOST_MESSAGES:,} messages, which is the limit.")
+    checked = [_checked(message, f"messages[{index}]") for index, message in enumerate(listed)]
     if not checked:
         raise UsageError("There are no messages.")
     return checked
+
+
+def from_openai(sent: Sequence[Message]) -> list[Message]:
+    """With the names that templates know. They take one system message, so those at the start are joined."""
+    messages: list[Message] = []
+    for message in sent:
+        reasoning = message.get("reasoning")
+        renamed = {"reasoning_content": reasoning} if isinstance(reasoning, str) else {}
+        role = "system" if message["role"] == "developer" else message["role"]
+        messages.append({**renamed, **message, "role": role})
+    system = [str(message["content"]) for message in takewhile(lambda m: m["role"] == "system", messages)]
+    if len(system) > 1:
+        messages[: len(system)] = [{"role": "system", "content": "\n\n".join(system)}]
+    return messages
 
 
 def _checked(message: object, where: str) -> Message:

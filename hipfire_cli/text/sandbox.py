@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -37,8 +37,9 @@ class SandboxedTemplate:
         self._lock = threading.Lock()
         self._renderer: _Renderer | None = None
 
-    def render(self, variables: Mapping[str, object]) -> str:
-        request = json.dumps([self._source, variables], default=_plain)
+    def render(self, variables: Mapping[str, object], marks: Sequence[tuple[str, str]] = ()) -> str:
+        """Each of `marks` is a pattern, and what to put before it wherever the template itself spells it."""
+        request = json.dumps([self._source, marks, variables], default=plain)
         with self._lock:
             # A renderer is kept only once it has answered, so that Ctrl-C leaves no stale answer behind.
             renderer, self._renderer = self._renderer, None
@@ -78,7 +79,7 @@ class _Renderer:
         process = self._process
         assert process.stdin and process.stdout
         with suppress(BrokenPipeError):
-            process.stdin.write(f"{request}\n".encode())
+            process.stdin.writelines([request.encode(), b"\n"])
             process.stdin.flush()
         if (answer := process.stdout.readline()).endswith(b"\n"):
             return list(json.loads(answer))
@@ -92,7 +93,7 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
         process.kill()
 
 
-def _plain(value: object) -> object:
+def plain(value: object) -> object:
     """A caller's message may hold things that JSON has no form for, such as a client library's objects."""
     if isinstance(value, Mapping):
         return dict(value)

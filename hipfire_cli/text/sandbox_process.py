@@ -4,6 +4,7 @@ It runs as a script, and imports nothing of hipfire's, so that it starts quickly
 """
 
 import json
+import re
 import resource
 import signal
 import sys
@@ -44,21 +45,30 @@ def _raise_exception(message: object) -> NoReturn:
 
 
 @cache
-def _compile(source: str) -> Template:
-    """Use the dialect that transformers gives chat templates."""
+def _compile(source: str, marks: tuple[tuple[str, str], ...]) -> Template:
+    """Use the dialect that transformers gives chat templates, and mark the template's own strings."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
     environment.globals |= {"raise_exception": _raise_exception, "strftime_now": time.strftime}
-    return environment.from_string(source)
+    tree = environment.parse(source)
+    for pattern, mark in marks:
+        for constant in tree.find_all(nodes.Const):
+            if isinstance(constant.value, str):
+                constant.value = re.sub(pattern, rf"{mark}\g<0>", constant.value)
+        for text in tree.find_all(nodes.TemplateData):
+            text.data = re.sub(pattern, rf"{mark}\g<0>", text.data)
+    return environment.from_string(tree)
 
 
-def _answer(source: str, variables: dict[str, object], max_length: int) -> tuple[str, str]:
+def _answer(
+    source: str, marks: list[list[str]], variables: dict[str, object], max_length: int
+) -> tuple[str, str]:
     """The outcome, and the text or the message."""
     try:
         pieces, length = [], 0
-        for piece in _compile(source).generate(variables):
+        for piece in _compile(source, tuple(map(tuple, marks))).generate(variables):
             pieces.append(piece)
             length += len(piece)
             if length > max_length:
@@ -80,8 +90,8 @@ def _serve(max_bytes: int, seconds: float, max_length: int) -> None:
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
-            source, variables = json.loads(line)
-            answer = json.dumps(_answer(source, variables, max_length))
+            source, marks, variables = json.loads(line)
+            answer = json.dumps(_answer(source, marks, variables, max_length))
         except MemoryError:
             answer = json.dumps(("fault", f"it needs more than {max_bytes >> 20:,} MiB of memory"))
         print(answer, flush=True)

@@ -6,7 +6,7 @@ Qwen writes them as XML or as JSON, inside one tag.
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,22 +31,27 @@ def call_opening(name: str | None, *, xml: bool) -> str:
     return f"{OPEN_CALL}\n" + (f"<function={name}>\n" if xml else f'{{"name": {_json(name)}, "arguments":')
 
 
-def spelt_out(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-    """The messages with tools, calls and results as plain text, for a template that knows no tools."""
-    plain = [_plain(message) for message in messages]
+def spelt_out(
+    messages: Sequence[Message], tools: Sequence[Tool], mark: Callable[[str], str]
+) -> list[Message]:
+    """The messages with tools, calls and results as plain text, for a template that knows no tools.
+
+    The wording is ours and stands in for a template's, so it goes through `mark`.
+    """
+    plain = [_plain(message, mark) for message in messages]
     if tools:
         system = [str(plain.pop(0)["content"])] if plain[0]["role"] == "system" else []
-        instructions = _INSTRUCTIONS.format(tools="\n".join(map(_json, tools)))
+        instructions = mark(_INSTRUCTIONS).format(tools="\n".join(map(_json, tools)))
         plain.insert(0, {"role": "system", "content": "\n\n".join([*system, instructions])})
     return plain
 
 
-def _plain(message: Mapping[str, Any]) -> Message:
+def _plain(message: Mapping[str, Any], mark: Callable[[str], str]) -> Message:
     if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-    calls = [
-        f"{OPEN_CALL}\n{_json(call['function'])}\n{CLOSE_CALL}" for call in message.get("tool_calls", ())
-    ]
+        wrapper = mark("<tool_response>\n{}\n</tool_response>")
+        return {"role": "user", "content": wrapper.format(message["content"])}
+    wrapper = mark(f"{OPEN_CALL}\n{{}}\n{CLOSE_CALL}")
+    calls = [wrapper.format(_json(call["function"])) for call in message.get("tool_calls", ())]
     return {**message, "content": "\n".join(filter(None, [message["content"], *calls]))}
 
 
@@ -54,6 +59,10 @@ def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+_TAG = re.compile(f"{OPEN_CALL}|{CLOSE_CALL}")
+# An argument may spell a tag, so a call that is not sound at one tag is read again up to the next. To keep
+# that linear, all such readings together may cover this many times the answer's length.
+_MOST_READINGS = 64
 _FUNCTION = re.compile(r"<function=([^<>\n]+)>(.*)</function>", re.DOTALL)
 _PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>(.*?)</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
 
@@ -85,47 +94,64 @@ class ToolCallParser:
 
     def __init__(self, schemas: Mapping[str, object]) -> None:
         self._schemas = schemas
-        self._held = ""
-        self._searched = 0  # in the held text of an open call, for a closing tag that ends it
+        self._held: list[str] = []
+        self._tail = ""  # enough of the latest text to see a tag that is cut across pushes
+        self._is_open = False
+        self._searched = 0  # in the body of an open call, for a tag that ends it
+        self._consumed = self._reread = 0  # characters
         self._after_call = False
 
     def push(self, text: str) -> list[str | ToolCall]:
-        self._held += text
-        return self._advance(final=False)
+        recent = self._tail + text
+        self._held.append(text)
+        self._tail = recent[1 - len(CLOSE_CALL) :]
+        # What is held can be long, so it is looked at only if this text can change its meaning.
+        undecided = not _TAG.search(recent) if self._is_open else recent.isspace()
+        return [] if undecided else self._advance(final=False)
 
     def finish(self) -> list[str | ToolCall]:
         return self._advance(final=True)
 
     def _advance(self, final: bool) -> list[str | ToolCall]:
         found: list[str | ToolCall] = []
-        while (start := self._held.find(OPEN_CALL)) >= 0:
-            found += self._release(len(self._held[:start].rstrip()))
-            start = self._held.index(OPEN_CALL) + len(OPEN_CALL)
-            if calls := self._take_calls(start, final):
-                found += calls
-                self._after_call = True
-            elif final:
-                found += self._release(start)  # A later call may yet be sound.
+        held, at, self._is_open = "".join(self._held), 0, False
+        while not self._is_open and (start := held.find(OPEN_CALL, at)) >= 0:
+            before = held[at:start].rstrip()
+            found += self._as_text(before)
+            at, body = at + len(before), start + len(OPEN_CALL)
+            if (read := self._read_calls(held, body, final)) is None:
+                self._is_open = True
             else:
-                return found
-            self._searched = 0
-        if final:
-            return found + self._release(len(self._held))
-        return found + self._release(len(self._held[: unfinished_at(self._held, [OPEN_CALL])].rstrip()))
+                calls, end = read
+                found += calls or self._as_text(held[at:end])
+                at, self._searched, self._after_call = end, 0, bool(calls)
+        if not self._is_open:
+            rest = held[at:]
+            rest = rest if final else rest[: unfinished_at(rest, [OPEN_CALL])].rstrip()
+            found += self._as_text(rest)
+            at += len(rest)
+        self._held, self._consumed = [held[at:]], self._consumed + at
+        return found
 
-    def _take_calls(self, start: int, final: bool) -> list[ToolCall]:
-        """Parse and consume the open call. An argument may spell the closing tag, and a reply may lack it."""
-        while (end := self._held.find(CLOSE_CALL, max(start, self._searched))) >= 0 or final:
-            calls = _parse(self._held[start : end if end >= 0 else None].strip(), self._schemas)
-            if calls:
-                self._held = self._held[end + len(CLOSE_CALL) :] if end >= 0 else ""
-            if calls or end < 0:
-                return calls
-            self._searched = end + 1
-        return []
+    def _read_calls(self, held: str, body: int, final: bool) -> tuple[list[ToolCall], int] | None:
+        """The calls whose text begins at `body`, and where to go on. None while more text could mend them.
 
-    def _release(self, length: int) -> list[str]:
-        text, self._held = self._held[:length], self._held[length:]
+        A reply may lack the closing tag. After a malformed call, a later one may yet be sound.
+        """
+        for tag in _TAG.finditer(held, body + self._searched):
+            if tag[0] == CLOSE_CALL and (calls := _parse(held[body : tag.start()].strip(), self._schemas)):
+                return calls, tag.end()
+            self._searched = tag.end() - body
+            if self._reread + self._searched > _MOST_READINGS * (self._consumed + tag.end()):
+                return [], body
+            self._reread += self._searched
+        if not final:
+            return None
+        self._reread += len(held) - body
+        calls = _parse(held[body:].strip(), self._schemas)
+        return calls, len(held) if calls else body
+
+    def _as_text(self, text: str) -> list[str]:
         if self._after_call:
             text = text.lstrip()
             self._after_call = not text

@@ -55,7 +55,7 @@ def test_each_bad_line_gets_its_error_and_the_rest_go_on(batch):
         (b'["def"]', None, "not a JSON object"),
         (b'{"id": NaN, "prompt": "def"}', None, "NaN"),
         (b"[" * 100_000, None, "too deeply"),
-        (b'{"id": 7, "prompt": "caf\xe9"}', 7, "column 25. Save the file as UTF-8"),
+        (b'{"id": 7, "prompt": "a\0\0 b"}', None, "binary data"),
         (b'{"id": 7}', 7, '"prompt" or "messages"'),
         (b'{"id": 7, "prompt": "a", "messages": []}', 7, "not both"),
         (b'{"id": 7, "prompt": ["a"]}', 7, "must be a string"),
@@ -63,8 +63,11 @@ def test_each_bad_line_gets_its_error_and_the_rest_go_on(batch):
         (b'{"id": 7, "messages": []}', 7, "no messages"),
         (b'{"id": 7, "prompt": "a", "max-tokens": 3}', 7, "Did you mean max_tokens?"),
         (b'{"id": 7, "prompt": "a", "reuse_prefix": true}', 7, "not a setting"),
-        (b'{"id": 7, "prompt": "a", "model": "other"}', 7, "Use --model"),
-        (b'{"id": 7, "prompt": "a", "top_k": "3"}', 7, "whole number"),
+        (b'{"id": 7, "prompt": "a", "temprature": 0}', 7, "Did you mean temperature?"),
+        (b'{"id": 7, "prompt": "a", "n": 2}', 7, "'n' is not supported"),
+        (b'{"id": 7, "prompt": "a", "tools": [{}]}', 7, "would change the result"),
+        (b'{"custom_id": 7, "url": "/v1/embeddings", "body": {}}', 7, "/v1/embeddings"),
+        (b'{"id": 7, "prompt": "a", "top_k": "three"}', 7, "whole number"),
         (b'{"id": 7, "prompt": "a", "top_p": NaN}', 7, "from 0 to 1"),
         (b'{"id": 7, "prompt": "a", "think": "no"}', 7, "think"),
         (b'{"id": 7, "prompt": "a", "stop": 3}', 7, "stop"),
@@ -85,6 +88,54 @@ def test_files_from_windows_read_the_same(batch, encoding):
     outcome, _ = batch(text.encode(encoding))
     first, second = map(json.loads, outcome.out.splitlines())
     assert (first["id"], first["token_ids"]) == ("é\N{LINE SEPARATOR}", second["token_ids"])
+
+
+CHAT_BODY = {"model": "other", "messages": [{"role": "user", "content": GOOD["prompt"]}], "stream": False}
+THREE = GOOD | {"max_tokens": 3}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps([THREE, THREE]),
+        "\n" + json.dumps([THREE, THREE], indent=2),
+        lines(*[THREE | {"answer": "a", "model": "b", "context": "c", "topic": "d", "options": ["e"]}] * 2),
+        lines(*[GOOD | {"max_tokens": "3", "think": "FALSE", "top_p": "0.5", "seed": ""}] * 2),
+        lines(
+            *[{"custom_id": "good", "method": "POST", "body": CHAT_BODY | {"max_completion_tokens": 3}}] * 2
+        ),
+        lines(THREE, THREE).replace("\n", "\r"),
+    ],
+    ids=["array", "indented array", "columns", "numbers as text", "OpenAI", "CR"],
+)
+def test_other_forms_of_a_batch_give_the_same_results(batch, text):
+    (expected,) = batch(lines(THREE))[1]
+    outcome, results = batch(text)
+    found = [(result["id"], result["line"], result["token_ids"]) for result in results]
+    assert found == [("good", number, expected["token_ids"]) for number in (1, 2)]
+    assert outcome.err.count("'answer'") == ("answer" in text)
+
+
+def test_openais_completion_lines_are_raw_and_keep_their_custom_id(batch):
+    (result,) = batch(lines({"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "def"}}))[1]
+    assert (result["custom_id"], result["prompt_tokens"]) == ("a", 1)
+
+
+def test_a_broken_array_names_the_place_and_a_broken_first_line_spoils_no_other(batch):
+    assert "at line 3" in batch(f"[\n{lines(GOOD, GOOD)}]")[1][0]["error"]["message"]
+    assert ["error" in result for result in batch(lines(["def"], GOOD))[1]] == [True, False]
+
+
+def test_each_line_may_be_utf8_or_windows_1252(batch):
+    accented = lines(GOOD | {"id": "“café”"})
+    outcome, results = batch(lines(GOOD).encode() + accented.encode("cp1252") * 2 + accented.encode())
+    assert [result["id"] for result in results] == ["good", *["“café”"] * 3]
+    assert outcome.err.count("Windows-1252") == 1
+
+
+def test_a_line_past_the_limit_spoils_no_other(batch):
+    _, (first, second) = batch(lines({"prompt": "a" * (33 << 20)}, GOOD))
+    assert "limit of 32 MiB" in first["error"]["message"] and (second["id"], second["line"]) == ("good", 2)
 
 
 def test_misuse_is_refused_before_loading(hipfire, tmp_path):

@@ -29,6 +29,15 @@ def test_help_ends_with_unbroken_examples_that_parse(hipfire, monkeypatch, name)
         COMMANDS[command].make_context(command, arguments).close()
 
 
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_spells_every_flag_in_full_and_names_no_python_type(hipfire, monkeypatch, name):
+    monkeypatch.setenv("COLUMNS", "60")
+    shown = hipfire(name, "--help").out
+    flags = {flag for parameter in COMMANDS[name].params for flag in parameter.opts if flag[0] == "-"}
+    assert flags <= set(shown.replace(",", " ").split())
+    assert not [word for word in ("<bool>", "<str>", "…", "takeover") if word in shown]
+
+
 OFFERS = {
     "ca": "calibrate",
     "--v": "--version",

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -57,6 +58,20 @@ def test_a_slow_producer_is_waited_for_with_a_note():
         assert b"--no-stdin" in process.stderr.readline()
         out, _ = process.communicate(b" close", timeout=TIMEOUT)
     assert json.loads(out)["prompt_tokens"] == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "piped", "notes"),
+    [
+        (["def"], b"", [b"Standard input is empty"]),
+        (["-f", __file__], b"def", [b"Standard input is not read"]),
+        (["-f", __file__], b"", []),
+    ],
+)
+def test_a_pipe_that_adds_nothing_to_the_prompt_gets_a_note(flags, piped, notes):
+    command = [*HIPFIRE, "run", "-q", "-m", "absent.gguf", *flags]
+    done = subprocess.run(command, input=piped, capture_output=True, timeout=TIMEOUT)
+    assert re.findall(rb"note: ([^,]*)", done.stderr) == notes
 
 
 def test_no_stdin_leaves_a_read_loop_its_lines():

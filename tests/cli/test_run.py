@@ -80,6 +80,24 @@ def test_where_the_prompt_comes_from(hipfire, prompts, tmp_path):
     assert prompts == ["piped", "typed\n\npiped", "typed", "file", "typed\n\nfile", "piped", "piped\n"]
 
 
+def test_every_file_is_read_and_an_unread_input_gets_a_note(hipfire, prompts, tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text(f"{name}\n")
+    files = ("run", "-n", 1, "-f", tmp_path / "a", "-f", tmp_path / "b")
+    outcomes = [hipfire(*files, *more, stdin=b"piped") for more in ([], ["-f", "-"], ["--no-stdin"])]
+    assert prompts == ["a\n\nb", "a\n\nb\n\npiped", "a\n\nb"]
+    assert ["Standard input is not read" in outcome.err for outcome in outcomes] == [True, False, False]
+
+
+def test_windows_1252_and_cr_line_ends_give_the_same_prompt(hipfire, prompts, tmp_path):
+    text = "-café\n+“déjà vu” for 5 €"
+    (file := tmp_path / "prompt.txt").write_bytes(text.encode("cp1252"))
+    assert "read as Windows-1252" in hipfire("run", "-n", 1, "-f", file).err
+    for data in text.encode("cp1252"), text.replace("\n", "\r").encode():
+        hipfire("run", "-n", 1, stdin=data)
+    assert prompts == [text] * 3
+
+
 def test_files_from_windows_give_the_same_prompt(hipfire, prompts, tmp_path):
     text = "naïve\r\n你好\r\n"
     for data in (text.encode(), codecs.BOM_UTF8 + text.encode(), text.encode("utf-16")):

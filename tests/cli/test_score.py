@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+from hipfire_cli.runtime.runner import Runner
 from tests.support.accuracy import GOLDEN, assert_within_limits, golden_ids, log_softmax
+from tests.support.random_models import write_llama
 
 
 @pytest.fixture
@@ -68,3 +70,41 @@ def test_input_that_is_missing_or_not_npy(hipfire, tmp_path):
     for path in (GOLDEN, tmp_path / "empty.npy"):
         outcome = hipfire("score", "--ids", path)
         assert outcome.status == 2 and "not a sound .npy" in outcome.err
+
+
+@pytest.mark.parametrize("flags", [[], ["--head"]])
+def test_against_gives_the_kl_divergence_from_the_saved_logits(score, hipfire, tmp_path, flags):
+    ids, saved = golden_ids()[:300], tmp_path / "saved.npy"
+    plain, now = score(ids, *flags)
+    same, _ = score(ids, *flags, "--against", tmp_path / "out.npy")
+    assert "kl" not in plain and (same["kl"], same["top1_agreement"]) == (0, 1)
+
+    before = now + np.random.default_rng(0).normal(size=now.shape).astype(np.float32)
+    np.save(saved, before)
+    result, _ = score(ids, *flags, "--against", saved)
+    p, q = log_softmax(before), log_softmax(now)
+    assert result["kl"] == pytest.approx((np.exp(p) * (p - q)).sum(1).mean(), rel=1e-5)
+    assert result["top1_agreement"] == pytest.approx((before.argmax(1) == now.argmax(1)).mean())
+    printed = hipfire("score", "--ids", tmp_path / "ids.npy", *flags, "--against", saved).out
+    assert f"KL divergence {result['kl']:.6f}" in printed
+
+
+@pytest.mark.parametrize(
+    ("saved", "cause"),
+    [
+        (np.zeros((5, 2048), np.float32), "(5, 2048), but these will have (4, 2048)"),
+        (np.zeros((4, 2048), np.float16), "float16"),
+        (np.zeros((4, 2048), np.float32, order="F"), "column order"),
+        (np.full((4, 2048), np.nan, np.float32), "not finite"),
+    ],
+)
+def test_against_refuses_other_logits(score, tmp_path, saved, cause):
+    np.save(tmp_path / "saved.npy", saved)
+    result, _ = score([1, 2, 3, 4], "--against", tmp_path / "saved.npy")
+    assert cause in result["error"]["message"] and not list(tmp_path.glob("*out.npy*"))
+
+
+def test_a_large_vocabulary_is_scored_without_a_whole_chunk_of_logits(hipfire, tmp_path, monkeypatch):
+    model = write_llama(tmp_path / "model.gguf", vocabulary=70_000, layers=1)
+    monkeypatch.setattr(Runner, "prefill_logits", lambda *_: pytest.fail("a chunk's logits were allocated"))
+    assert hipfire("score", "-m", model, "--json", stdin=b"a b " * 20).json["tokens"] > 32

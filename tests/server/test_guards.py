@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.servers import CHAT, openai, serving, user
+from tests.support.servers import CHAT, openai, serving, user, wait_until
 
 BODY = {"messages": user("a"), "max_tokens": 1}
 PAGE = "http://localhost:3000"
@@ -52,6 +52,37 @@ def test_an_allowed_origin_gets_its_cors_headers(open_engine):
             assert (response.status, response.getheader("Access-Control-Allow-Origin")) == (200, PAGE)
             connection.close()
         assert refusal(served, CHAT, BODY, {"Origin": f"{PAGE}1"})[0] == 403
+
+
+def test_stalled_uploads_count_against_the_queue_and_time_out(open_engine):
+    declared = {"Content-Length": "900000"}
+    with serving(open_engine(), queue=1) as served:
+        stalled = [served.send(CHAT, b"{", declared) for _ in range(2)]
+        wait_until(lambda: served.worker._admitted == 2)
+        assert refusal(served, CHAT, b"{", declared) == (429, "queue_full")
+        for connection in stalled:
+            connection.close()
+        wait_until(lambda: not served.worker._admitted)
+    with serving(open_engine(), queue=0, upload_patience_s=0.5) as served:
+        assert refusal(served, CHAT, b"{", declared) == (408, "request_timeout")
+        assert served.ask(CHAT, BODY)[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"messages": user("\n" * 3_900_000)}, "more than 4096 tokens"),
+        ({"messages": user("a" * 7_900_000)}, "more than 4096 tokens"),
+        ({"messages": user("a") * 65_537}, "more than 65,536 messages"),
+        ({"tools": [{"function": {"name": "a"}}] * 4097}, "the limit is 4,096"),
+        ({"stop": ["a"] * 65}, "at most 64"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_request_past_a_limit_is_refused(open_engine, body, cause):
+    with serving(open_engine(), body_bytes=8 << 20) as served:
+        status, answer = served.ask(CHAT, BODY | body)
+        assert status == 400 and cause in answer["error"]["message"]
 
 
 def test_a_large_body_is_refused_whether_declared_or_chunked(open_engine):

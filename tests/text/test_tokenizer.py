@@ -1,4 +1,6 @@
 import json
+import random
+import unicodedata
 from dataclasses import replace
 
 import pytest
@@ -7,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hipfire_cli.errors import ModelError, UsageError
-from hipfire_cli.text.tokenizer import PRE_TOKENIZERS, Tokenizer, Vocabulary, merge_pairs
+from hipfire_cli.text.tokenizer import PRE_TOKENIZERS, Tokenizer, Vocabulary, merge_pairs, spell
 from hipfire_cli.weights.gguf_file import open_gguf
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY
@@ -27,6 +29,7 @@ def library_tokenizer(vocabulary):
     description = {
         "version": "1.0",
         "added_tokens": [],
+        "normalizer": {"type": "NFC"},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": ids, "merges": vocabulary.merges},
@@ -43,7 +46,7 @@ def test_ids_equal_the_tokenizers_packages_and_decode_back(tokenizer):
     @given(TEXTS)
     def check(text):
         assert tokenizer.encode(text) == theirs.encode(text).ids
-        assert tokenizer.decode(tokenizer.encode(text)) == text
+        assert tokenizer.decode(tokenizer.encode(text)) == unicodedata.normalize("NFC", text)
 
     check()
 
@@ -59,7 +62,7 @@ def test_ids_equal_the_tokenizers_packages_and_decode_back(tokenizer):
     ],
 )
 def test_words(name, words):
-    assert PRE_TOKENIZERS[name].words(words.replace("|", "")) == words.split("|")
+    assert list(PRE_TOKENIZERS[name].words(words.replace("|", ""))) == words.split("|")
 
 
 def test_merging_goes_by_rank_then_from_the_left():
@@ -69,6 +72,33 @@ def test_merging_goes_by_rank_then_from_the_left():
 
 def test_one_long_word_is_not_quadratic(tokenizer):
     assert tokenizer.decode(tokenizer.encode(" " * 30_000)) == " " * 30_000
+
+
+@pytest.mark.parametrize("letters", [" ", "-=", "ab", "selfrtun", "é你a"])
+def test_a_long_word_gets_the_ids_of_merging_it_whole(tokenizer, letters):
+    vocabulary, choose = tokenizer.vocabulary, random.Random(0)
+    ranks = {merge: rank for rank, merge in enumerate(vocabulary.merges)}
+    for _ in range(10):
+        word = "".join(choose.choices(letters, k=choose.randrange(257, 2000)))
+        spelt = [vocabulary.tokens[token] for token in tokenizer.encode(word)]
+        assert spelt == merge_pairs(list(spell(word.encode())), ranks)
+
+
+@pytest.mark.parametrize("unit", ["\n", "a", "def ", "<think>", "\u0301\u0316"])
+def test_encoding_gives_up_soon_after_the_limit(tokenizer, unit):
+    assert 100 < len(tokenizer.encode(unit * 200_000, most=100)) < 1000
+
+
+def test_merges_cannot_make_a_control_token():
+    vocabulary = Vocabulary(["<", ">", "<>"], [1, 1, 3], ["< >"], "llama-bpe")
+    for name in "llama-bpe", "qwen2":
+        tokenizer = Tokenizer(replace(vocabulary, pre_tokenizer=name))
+        assert tokenizer.encode_marked(tokenizer.mark("<>") + "<>") == [2, 0, 1]
+
+
+def test_added_words_and_white_space_are_not_markup():
+    tokenizer = Tokenizer(Vocabulary(["a", "word", "  "], [1, 4, 4], [], "qwen2"))
+    assert tokenizer.encode_marked("a  word") == [0, 2, 1]
 
 
 def test_both_end_tokens_stop(tokenizer):

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from hipfire_cli.text import tool_calls
 from hipfire_cli.text.tool_calls import ToolCall, ToolCallParser, typed
 
 SCHEMAS = {"f": {"properties": {"a": {"type": "string"}, "b": {"type": "number"}}}}
@@ -82,6 +83,27 @@ def test_a_sound_call_after_a_malformed_one_is_found():
         "<tool_call>oops</tool_call>",
         ToolCall("f", {}),
     ]
+
+
+@pytest.mark.parametrize(
+    "unit", ["<tool_call>oops</tool_call>", xml("<parameter=a>\n1\n"), "<tool_call>", "</tool_call>", "\n"]
+)
+def test_the_text_that_is_read_grows_in_step_with_the_answer(monkeypatch, unit):
+    seen = []
+    for name in "_parse", "unfinished_at":
+        real = getattr(tool_calls, name)
+        monkeypatch.setattr(tool_calls, name, lambda a, b, real=real: seen.append(len(a)) or real(a, b))
+    text, stream = unit * 3000, ToolCallParser(SCHEMAS)
+    parts = [part for at in range(0, len(text), 3) for part in stream.push(text[at : at + 3])]
+    assert "".join(parts + stream.finish()) == text
+    assert sum(seen) < 100 * len(text)
+
+
+def test_a_value_may_spell_many_tags_and_a_call_may_follow_many_malformed_ones():
+    value = "<tool_call>a</tool_call>" * 32
+    assert read(xml(parameter("a", value))) == [ToolCall("f", {"a": value})]
+    malformed = "<tool_call>oops</tool_call>" * 500
+    assert read(malformed + xml("")) == [malformed, ToolCall("f", {})]
 
 
 def test_text_is_given_as_soon_as_it_is_certain():

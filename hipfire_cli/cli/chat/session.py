@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hipfire_cli.cli.chat.screen import Screen, Stopped
-from hipfire_cli.cli.prompt_input import open_input
+from hipfire_cli.cli.prompt_input import STDIN, open_input
 from hipfire_cli.cli.terminal import print_json
 from hipfire_cli.engine import Options, Result
 from hipfire_cli.engine.conversation import Conversation, Turn
 from hipfire_cli.engine.options import NAMES, option_name, override
 from hipfire_cli.errors import ContextError, ModelError, UsageError
-from hipfire_cli.text.prompt_file import check_decoded, decode_lines
+from hipfire_cli.files import replacing
+from hipfire_cli.text.prompt_file import decode_lines
 
 _SETTINGS = tuple(name for name in NAMES if name != "raw")
 
@@ -42,7 +43,8 @@ class Session:
     def run(self, history_folder: Path | None) -> int:
         """Chat until the input ends. The exit status is a script's first failure, and 0 for a person."""
         if not self.screen.interactive:
-            return self._handle(line.rstrip("\n") for line in decode_lines(open_input(Path("-"))))
+            lines = decode_lines(open_input(STDIN), self.screen.warn)
+            return self._handle(line.rstrip("\n") if isinstance(line, str) else line for line in lines)
         from hipfire_cli.cli.chat.editor import typed_entries
 
         self.screen.inform("/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.")
@@ -50,14 +52,15 @@ class Session:
             self._handle(entries)
         return 0
 
-    def _handle(self, entries: Iterable[str]) -> int:
+    def _handle(self, entries: Iterable[str | UsageError]) -> int:
         status = 0
-        for entry in filter(str.strip, entries):
+        for entry in entries:
             try:
-                check_decoded(entry)
+                if isinstance(entry, UsageError):
+                    raise entry
                 if _COMMAND.fullmatch(entry):
                     _run_command(self, entry)
-                else:
+                elif entry.strip():
                     self.answer(entry)
             except _Exit:
                 break
@@ -100,7 +103,7 @@ class Session:
             self.screen.warn(f"The reply was cut short at {count} tokens. /set max_tokens raises the limit.")
         elif result.finish_reason == "length":
             self.screen.warn(f"The reply was cut short by the context of {context} tokens. -c raises it.")
-        elif not result.text:
+        elif not (result.text or result.reasoning):
             self.screen.warn("The answer is empty. /retry asks again.")
         self.screen.inform(
             f"{count} tokens at {result.timings.decode_tok_s:.1f} tok/s | "
@@ -195,9 +198,13 @@ def _save(session: Session, name: str) -> None:
     for turn in session.conversation.turns:
         sections += [("User", turn.question), ("Reasoning", turn.reasoning), ("Assistant", turn.answer)]
     path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path.expanduser raises on an unknown user
+    if os.path.lexists(path):
+        raise UsageError(f"{path}: File exists. Save under another name.")
     try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write("\n".join(f"## {title}\n\n{text}\n" for title, text in sections if text))
+        with replacing(path) as partial:
+            partial.write_text(
+                "\n".join(f"## {title}\n\n{text}\n" for title, text in sections if text), "utf-8"
+            )
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}. Save under another name.") from None
     session.screen.inform(f"Saved to {path}")

@@ -1,0 +1,61 @@
+"""Command lines as they are typed for llama.cpp and ollama."""
+
+import shlex
+
+import pytest
+
+from tests.support.accuracy import TINY, TINY_SIDECAR
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("hi -ngl 99 -fa on -ctk f16 --jinja", "hi"),
+        ("--n-gpu-layers=all -fa hi -c 0", "hi"),
+        (f"-hf {TINY} -md {TINY_SIDECAR} hi", f"-m {TINY} --draft {TINY_SIDECAR} hi"),
+        ("-sys -ngl hi", "--system=-ngl hi"),
+        ("--system-prompt=Brief. -p hi -s 3 -r x", "--system Brief. hi --seed 3 --stop x"),
+        (f"{TINY} hi --think=false", f"-m {TINY} hi --no-think"),
+        (f"{TINY} -qp -fa -no-cnv", f"-m {TINY} --raw -- -fa"),
+    ],
+)
+def test_a_form_that_has_an_equivalent_works(hipfire, theirs, ours):
+    found, expected = (
+        hipfire("run", "-n", 2, "-t", 0, "--json", *shlex.split(line)).json for line in (theirs, ours)
+    )
+    for field in "token_ids", "prompt_tokens", "model", "settings":
+        assert found[field] == expected[field]
+
+
+def test_no_gpu_layers_means_the_cpu(hipfire):
+    assert (
+        hipfire("run", "hi", "-ngl", 0, "-n", 1, "--json", DEVICE="hip:99").json["device"].startswith("cpu")
+    )
+
+
+@pytest.mark.parametrize("command", [["run", "flash-next:tiny"], ["chat", "flash-next:tiny"]])
+def test_a_model_may_come_first_with_its_prompt_piped(hipfire, command):
+    assert (
+        hipfire(*command, "-n", 1, "--json", stdin=b"hi", MODEL="absent").json["model"] == "flash-next:tiny"
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("run hi -ngl 20", "HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS"),
+        ("run hi -ngl 0 --device hip", "only one of them"),
+        ("run hi -ctk q8_0", "lower -c"),
+        ("run hi -fa off", "always fused"),
+        ("serve -np 4", "--queue"),
+        ("run hi -mg 1", "--device"),
+        ("run -cnv", "hipfire chat"),
+        ("run hi -hfv a/b", "No such option: -hfv"),
+        ("run llama3 hi", "-m before a model"),
+        ("run -p a -p b", "-p was given twice"),
+        ("score -f a -f b", "-f was given twice"),
+    ],
+)
+def test_any_other_says_what_to_use(hipfire, line, advice):
+    outcome = hipfire(*line.split())
+    assert (outcome.status, outcome.out) == (2, "") and advice in outcome.err

@@ -41,6 +41,7 @@ class Settings:
     expert_vram_layers: int | None = None
     expert_cache_mib: int | None = None
     graphs: bool = True
+    parse_special: bool = False
     api_key: str | None = field(default=None, repr=False)
     home: Path | None = None
     debug: bool = False
@@ -145,6 +146,7 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "HIPFIRE_EXPERT_CACHE": ("expert_cache_mib", _integer(0, MOST_CACHE_MIB)),
     "HIPFIRE_API_KEY": ("api_key", str),
     "HIPFIRE_GRAPHS": ("graphs", _boolean),
+    "HIPFIRE_PARSE_SPECIAL": ("parse_special", _boolean),
     "HIPFIRE_HOME": ("home", lambda text: Path(text).expanduser()),
     "HIPFIRE_DEBUG": ("debug", _boolean),
 }

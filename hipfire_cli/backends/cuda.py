@@ -23,7 +23,7 @@ class CudaDriver:
             raise DeviceError(f"there is no device cuda:{index or 0}: the driver sees {count}")
         self._device = self._call("cuDeviceGet", index or 0)
         self.name: str = self._call("cuDeviceGetName", 256, self._device).split(b"\0")[0].decode()
-        self.integrated = bool(self._attribute("INTEGRATED"))
+        self.integrated = self.ram_backed = bool(self._attribute("INTEGRATED"))
         if self._attribute("COMPUTE_CAPABILITY_MAJOR") < OLDEST_CAPABILITY:
             raise DeviceError(
                 f"{self.name} is too old: the kernels need compute capability {OLDEST_CAPABILITY}.0"

@@ -29,6 +29,7 @@ class Driver(Protocol):
     target: str  # the folder of compiled kernels
     module_suffix: str
     integrated: bool  # shares its memory with the host
+    ram_backed: bool  # what it allocates comes out of the host's RAM, and not out of a BIOS carve-out
 
     def activate(self) -> None:
         """Make the device current on the calling thread."""

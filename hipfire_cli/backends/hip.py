@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from hipfire_cli.backends.amd_memory import AmdMemory
 from hipfire_cli.backends.driver import BoundLaunch, Handle, NoRuntimeError
 from hipfire_cli.errors import DeviceError
 from hipfire_cli.kernel_files import built_targets, how_to_build
@@ -32,6 +33,7 @@ class AmdGpu:
     memory_bytes: int
     processors: int
     integrated: bool
+    address: str = ""  # on the PCI bus
 
     @property
     def problem(self) -> str | None:
@@ -82,7 +84,8 @@ class HipRuntime:
         found = self.call("hipGetDeviceProperties", index)
         target = found.gcnArchName.partition(":")[0]  # features such as xnack follow a colon
         sizes = found.totalGlobalMem, found.multiProcessorCount
-        return AmdGpu(index, found.name, target, *sizes, bool(found.integrated))
+        address = f"{found.pciDomainID:04x}:{found.pciBusID:02x}:{found.pciDeviceID:02x}.0"
+        return AmdGpu(index, found.name, target, *sizes, bool(found.integrated), address)
 
 
 class HipDriver:
@@ -95,6 +98,8 @@ class HipDriver:
         card = choose_card(runtime.cards(), index)
         self._index = card.index
         self.name, self.target, self.integrated = card.name, card.target, card.integrated
+        self._memory = AmdMemory(card.address, card.integrated)
+        self.ram_backed = self._memory.ram_backed
         self.activate()
         # Other users of the default stream in this process must not join a capture.
         self._stream = self._call("hipStreamCreateWithFlags", self._hip.hipStreamNonBlocking)
@@ -105,7 +110,7 @@ class HipDriver:
         self._call("hipSetDevice", self._index)
 
     def free_bytes(self) -> int:
-        return int(self._call("hipMemGetInfo")[0])
+        return self._memory.free_bytes(*map(int, self._call("hipMemGetInfo")))
 
     def allocate(self, nbytes: int) -> int:
         return int(self._call("hipMalloc", nbytes))

@@ -1,0 +1,40 @@
+"""How much memory an AMD card has free. HIP's figure leaves out other programs, and can exceed the total."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from hipfire_cli.backends.host import available_memory
+
+SYSFS = Path("/sys")
+
+
+@dataclass(frozen=True)
+class AmdMemory:
+    """`address` is the card's on the PCI bus. A container may hide sysfs, which then caps nothing."""
+
+    address: str
+    integrated: bool
+
+    @property
+    def ram_backed(self) -> bool:
+        """On an integrated GPU, amdgpu allocates from RAM (GTT) if the BIOS's carve-out is the smaller."""
+        carve_out, gtt = self._bytes("vram_total"), self._bytes("gtt_total")
+        return self.integrated and (carve_out is None or gtt is None or carve_out < gtt)
+
+    def free_bytes(self, reported_free: int, reported_total: int) -> int:
+        free = min(reported_free, reported_total)
+        if self.ram_backed:
+            return min(free, available_memory())
+        total, used = self._bytes("vram_total"), self._bytes("vram_used")
+        return free if total is None or used is None else min(free, max(total - used, 0))
+
+    def _bytes(self, name: str) -> int | None:
+        with suppress(OSError, ValueError):
+            return int((SYSFS / "bus/pci/devices" / self.address / f"mem_info_{name}").read_text())
+        return None
+
+
+def pages_limit_parameter() -> str:
+    """The boot parameter that limits GTT. AMD's DKMS driver has its own ttm, under another name."""
+    return "amdttm.pages_limit" if (SYSFS / "module/amdttm").exists() else "ttm.pages_limit"

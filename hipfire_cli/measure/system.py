@@ -11,6 +11,7 @@ from importlib import metadata
 
 from hipfire_cli import __version__
 from hipfire_cli.backends import hip, host
+from hipfire_cli.backends.amd_memory import pages_limit_parameter
 from hipfire_cli.backends.cuda import CudaDriver
 from hipfire_cli.backends.driver import NoRuntimeError
 from hipfire_cli.errors import DeviceError, UsageError
@@ -23,6 +24,8 @@ GIB = 1 << 30
 PAGE_BYTES = 4096
 STRIX_HALO = "gfx1151"
 STRIX_HALO_LINUX, STRIX_HALO_HIP = (6, 18, 4), (7, 2)
+# HIP's last number is a build: ROCm 7.2.0 has 7.2.26015, and 7.2.1 has this one.
+FIXED_DISPATCH_HIP = (7, 2, 53211)
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,8 @@ def _add_hip(system: System) -> None:
         )
         system.devices.append(device)
         if not card.problem:
-            system.advice += card_advice(device, version, platform.release(), system.memory_bytes)
+            advice = card_advice(device, version, platform.release(), system.memory_bytes)
+            system.advice += [line for line in advice if line not in system.advice]
     if "HSA_OVERRIDE_GFX_VERSION" in system.environment:
         system.advice.append("HSA_OVERRIDE_GFX_VERSION may load another chip's kernels. Try without it.")
 
@@ -131,11 +135,14 @@ def card_advice(card: Device, hip_version: str, linux_version: str, host_bytes: 
             f"AMD lists {STRIX_HALO} as stable on ROCm 7.2, or 7.11 and later, with Linux 6.18.4 or later. "
             f"This is HIP {hip_version} on Linux {linux_version}{': update it' if behind else ''}."
         )
+    if FIXED_DISPATCH_HIP[:2] <= _numbers(hip_version) < FIXED_DISPATCH_HIP:
+        yield f"HIP {hip_version} is from ROCm 7.2.0, whose kernel dispatch can hang. Use 7.2.1 or later."
     usable = host_bytes - max(host_bytes // 16, 8 * GIB)  # the rest is left to the system
     if card.integrated and card.memory_bytes < 0.8 * usable:
         yield (
             f"{card.id} may use {card.memory_bytes / GIB:.0f} of the machine's {host_bytes / GIB:.0f} GiB. "
-            f"For {usable / GIB:.0f} GiB, boot Linux with ttm.pages_limit={usable // PAGE_BYTES}."
+            "Experts beyond that are read in place from RAM. If a model still does not fit, boot Linux with "
+            f"{pages_limit_parameter()}={usable // PAGE_BYTES}, for {usable / GIB:.0f} GiB."
         )
 
 

@@ -98,10 +98,10 @@ def test_rows_that_depend_on_their_company_are_named():
 @pytest.mark.parametrize(
     ("hip", "linux", "behind"),
     [
-        ("7.2.0", "6.18.4-arch1", False),
+        ("7.2.53211", "6.18.4-arch1", False),
         ("7.15.0", "7.0.0", False),
         ("7.1.9", "6.19.0", True),
-        ("7.2.0", "6.8.0-45", True),
+        ("7.2.53211", "6.8.0-45", True),
     ],
 )
 def test_strix_halo_is_told_which_versions_are_stable(hip, linux, behind):
@@ -112,9 +112,26 @@ def test_strix_halo_is_told_which_versions_are_stable(hip, linux, behind):
 @pytest.mark.parametrize("integrated", [False, True])
 def test_only_shared_memory_gets_advice_on_its_limit(integrated):
     advice = list(
-        card_advice(Device("hip:0", "Card", "gfx1103", 64 * GIB, integrated), "7.2.0", "7.0.0", 128 * GIB)
+        card_advice(Device("hip:0", "Card", "gfx1103", 64 * GIB, integrated), "7.11.0", "7.0.0", 128 * GIB)
     )
     assert ["ttm.pages_limit=31457280" in line for line in advice] == [True] * integrated
+
+
+@pytest.mark.parametrize(
+    ("hip", "warned"), [("7.1.52802", False), ("7.2.26015", True), ("7.2.53211", False), ("7.11.0", False)]
+)
+def test_any_card_is_warned_of_the_release_whose_dispatch_hangs(hip, warned):
+    advice = card_advice(Device("hip:0", "R9700", "gfx1201", 32 * GIB), hip, "7.0.0", 128 * GIB)
+    assert ["7.2.1 or later" in line for line in advice] == [True] * warned
+
+
+@pytest.mark.parametrize(("modules", "name"), [(["ttm"], "ttm"), (["ttm", "amdttm"], "amdttm")])
+def test_the_limit_is_named_as_the_loaded_driver_names_it(tmp_path, monkeypatch, modules, name):
+    monkeypatch.setattr("hipfire_cli.backends.amd_memory.SYSFS", tmp_path)
+    for module in modules:
+        (tmp_path / "module" / module).mkdir(parents=True)
+    (advice,) = card_advice(Device("hip:0", "Card", "gfx1103", 64 * GIB, True), "7.11.0", "7.0.0", 128 * GIB)
+    assert f"If a model still does not fit, boot Linux with {name}.pages_limit=" in advice
 
 
 def test_the_report_leaves_out_secrets_and_unrelated_variables():

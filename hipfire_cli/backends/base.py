@@ -52,6 +52,7 @@ class Backend(ABC):
     chunk_rows: int  # tokens in one prefill pass
     discrete = False  # has memory of its own, apart from the host's
     waited_s = 0.0  # for kernels, in all
+    compiled = 0  # plans, in all
 
     @abstractmethod
     def free_bytes(self) -> int: ...

@@ -117,6 +117,7 @@ class Plan:
     def compile(self, *, graph: bool = True) -> Program:
         """A call that runs the plan and waits for it. A prefill's grids vary, so it is never a graph."""
         backend, parts, start = self.workspace.backend, [], 0
+        backend.compiled += 1
         for end, work in [*self._host_work.items(), (len(self.steps), backend.wait)]:
             parts.append((backend.compile(self.steps[start:end], graph=graph and not self.prefill), work))
             start = end

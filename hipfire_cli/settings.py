@@ -29,10 +29,12 @@ class Settings:
     mtp_sampled: bool = True
     mtp_ngram: bool = True
     ar_floor: bool = True
+    draft_confidence: bool = True
+    long_copies: bool = True
     penalty_prepass: bool = True
     ngram_match: int = 5
     ngram_min: int = 3
-    ngram_max: int = 3
+    ngram_max: int | None = None
     state_quant: Literal["f32", "q8"] = "f32"
     expert_vram_layers: int | None = None
     graphs: bool = True
@@ -41,10 +43,10 @@ class Settings:
     debug: bool = False
 
     def __post_init__(self) -> None:
-        if self.ngram_min > self.ngram_max:
+        if self.ngram_min > (most := self.ngram_max or DEFAULT_DEPTH):
             raise UsageError(
                 f"HIPFIRE_NGRAM_MOD_N_MIN ({self.ngram_min}) is above HIPFIRE_NGRAM_MOD_N_MAX "
-                f"({self.ngram_max}). Set both."
+                f"({most}). Set both."
             )
 
     @classmethod
@@ -129,6 +131,8 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "HIPFIRE_MTP_SAMPLED": ("mtp_sampled", _boolean),
     "HIPFIRE_MTP_NGRAM": ("mtp_ngram", lambda text: text.lower() == "auto" or _boolean(text)),
     "HIPFIRE_MTP_AR_FLOOR": ("ar_floor", _boolean),
+    "HIPFIRE_DRAFT_CONFIDENCE": ("draft_confidence", _boolean),
+    "HIPFIRE_NGRAM_LONG_COPIES": ("long_copies", _boolean),
     "HIPFIRE_QWEN4_PENALTY_PREPASS": ("penalty_prepass", _boolean),
     "HIPFIRE_NGRAM_MOD_N_MATCH": ("ngram_match", _integer(1, _LONGEST_MATCH)),
     "HIPFIRE_NGRAM_MOD_N_MIN": ("ngram_min", _integer(1, MAX_DEPTH)),

@@ -13,6 +13,8 @@ from hipfire_cli.settings import Settings
         ("MTP_NGRAM", "Off", "mtp_ngram", False),
         ("MTP_NGRAM", "AUTO", "mtp_ngram", True),
         ("MTP_AR_FLOOR", "no", "ar_floor", False),
+        ("DRAFT_CONFIDENCE", "0", "draft_confidence", False),
+        ("NGRAM_LONG_COPIES", "off", "long_copies", False),
         ("QWEN4_PENALTY_PREPASS", "FALSE", "penalty_prepass", False),
         ("GRAPHS", " 0 ", "graphs", False),
         ("GRAPHS", "", "graphs", True),

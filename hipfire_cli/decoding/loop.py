@@ -1,11 +1,12 @@
 """The one generation loop. Plain decoding is the window with no drafts."""
 
 import time
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hipfire_cli.backends.abi import NARROW_ROWS
+from hipfire_cli.decoding.confidence import EarlyStop
 from hipfire_cli.decoding.policy import Policy
 from hipfire_cli.decoding.verification import Verifier
 from hipfire_cli.decoding.window import PLAIN, Window
@@ -44,6 +45,24 @@ def fork_and_strides(cached: int, shared: int, length: int) -> set[int]:
     """Where this prompt left the one before, since the next may do so too, and strides through the rest."""
     fork = [shared - 1] if shared - cached > _WORTH_A_PASS else []
     return {*fork, *range(cached + _STRIDE, length - _WORTH_A_PASS, _STRIDE)}
+
+
+def read_drafts(proposed: Iterable[Draft], stop: EarlyStop | None) -> tuple[list[Draft], int]:
+    """The drafts to send, and how many were read. Each is made only once it is known to be wanted."""
+    if not stop:
+        drafts = list(proposed)
+        return drafts, len(drafts)
+    drafts, read = [], 0
+    for draft in proposed:
+        read += 1
+        if not stop.sends(draft.confidence):
+            break
+        drafts.append(draft)
+        if not stop.wants_more():
+            break
+    if isinstance(proposed, Generator):
+        proposed.close()
+    return drafts, read
 
 
 @dataclass
@@ -86,10 +105,11 @@ class Loop:
     def decode(self, limit: int) -> Iterator[Window]:
         """Windows that emit `limit` tokens in all. The prompt and those must fit the sequence."""
         sequence, verifier, clock = self.sequence, self.verifier, self.clock
+        backend = self.runner.backend
         end = len(sequence.tokens) + limit
         while len(sequence.tokens) < end:
-            position, started = sequence.position, clock()
-            drafter, drafts = self._draft(room=end - len(sequence.tokens) - 1)
+            position, compiled, started = sequence.position, backend.compiled, clock()
+            drafter, drafts, unsent = self._draft(room=end - len(sequence.tokens) - 1)
             ids = [draft.token for draft in drafts]
             drafted = clock()
 
@@ -100,6 +120,7 @@ class Loop:
 
             times = 1000 * (drafted - started), 1000 * (clock() - drafted)
             window = Window(PLAIN, position, ids, emitted, *times)
+            window.unsent, window.cold = unsent, backend.compiled > compiled
             if drafter and drafts:
                 window.source, window.free = drafter.name, drafter is self.free_drafter
             self.policy.record(window)
@@ -140,12 +161,20 @@ class Loop:
         for drafter in filter(None, (self._working_drafter(), self.free_drafter)):
             drafter.observe(self.sequence)
 
-    def _draft(self, room: int) -> tuple[Drafter | None, list[Draft]]:
+    def _draft(self, room: int) -> tuple[Drafter | None, list[Draft], int]:
+        """Who drafts this window, the drafts to send, and how many more were made."""
         sequence, free = self.sequence, self.free_drafter
-        guess = free.propose(sequence, self.free_depth, self.verifier) if free else []
-        choice = self.policy.choose(room, [draft.token for draft in guess])
+        guess = list(free.propose(sequence, self.free_depth, self.verifier)) if free else []
+        choice = self.policy.choose(room, guess)
         if drafter := self._working_drafter():
             if choice.depth and not choice.free:
-                return drafter, drafter.propose(sequence, choice.depth, self.verifier)
+                drafts, read = read_drafts(
+                    drafter.propose(sequence, choice.depth, self.verifier), choice.stop
+                )
+                return (
+                    drafter,
+                    drafts,
+                    (choice.depth if read and drafter.drafts_at_once else read) - len(drafts),
+                )
             drafter.observe(sequence)
-        return free, guess[: choice.depth]
+        return free, guess[: choice.depth], 0

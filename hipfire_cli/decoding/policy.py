@@ -1,7 +1,8 @@
 """Who drafts the next window, and how deep. It is pure: times arrive inside the windows that are recorded.
 
 The main drafter costs time, so it is asked only once it has been chosen, and is retired if it does not pay.
-The free drafter is asked before every window, and takes that window if its guess promises as much.
+The free drafter is asked before every window, and takes that window if its guess promises as much. It must
+draw nothing at random, since its whole guess is seen before any of it is chosen.
 """
 
 import math
@@ -9,8 +10,10 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from hipfire_cli.decoding.confidence import Chances, EarlyStop, Earnings
 from hipfire_cli.decoding.costs import CostTable
 from hipfire_cli.decoding.window import Window
+from hipfire_cli.drafters.drafter import Draft
 from hipfire_cli.settings import MAX_DEPTH
 
 _REMEMBERED = 9
@@ -52,14 +55,24 @@ class TablePrices:
         self._listed = {
             free: [table.break_even(depth, free_drafts=free) for depth in depths] for free in (False, True)
         }
+        self._step = table.draft_ms / table.rows_ms[0]
+        self._main_scale = 1.0
+
+    def step(self) -> float:
+        """The part of the main drafter's costs that is making one draft."""
+        return self._step * self._main_scale
 
     def costs(self, *, free: bool) -> list[float]:
         """By depth, for the free drafter or for the main one."""
         return self._listed[free]
 
+    def price(self, window: Window) -> float:
+        """What such a window usually costs."""
+        return self.costs(free=window.free)[len(window.drafts)] + window.unsent * self.step()
+
     def charge(self, window: Window) -> float:
         """What the window cost; NaN if its timing makes no sense."""
-        return self._listed[window.free][len(window.drafts)]
+        return self.price(window)
 
 
 class ClockPrices(TablePrices):
@@ -87,26 +100,33 @@ class ClockPrices(TablePrices):
         else:
             self._ar_ms = min(self._ar_ms, window.verify_ms)  # One row cannot cost more than several.
         self.ar_timing_due = window.position - self._ar_position >= _RETIME_TOKENS
+        if window.cold:
+            return self.price(window)
         cost = window.ms / self._ar_ms
         if window.drafts and not math.isnan(cost):
-            self._correct(window.free, len(window.drafts), cost)
+            self._correct(window, cost)
         return cost
 
-    def _correct(self, free: bool, depth: int, cost: float) -> None:
-        listed = self._listed[free]
-        self._extras[free].append((cost - 1, max(listed[depth] - 1, 0)))
+    def _correct(self, window: Window, cost: float) -> None:
+        free, listed = window.free, self._listed[window.free]
+        extra = max(listed[len(window.drafts)] - 1, 0) + window.unsent * self._step
+        self._extras[free].append((cost - 1, extra))
         extras = sorted(self._extras[free], key=lambda pair: pair[0] - pair[1])
         # The worst may be another process's doing; one stall must not condemn a drafter.
         trusted = extras[:-1] or [(0.0, 0.0)]
         measured, predicted = map(sum, zip(*trusted, strict=True))
         scale = (max(measured, 0) + _TABLE_WEIGHT) / (predicted + _TABLE_WEIGHT)
         self._corrected[free] = [1 + scale * max(steps - 1, 0) for steps in listed]
+        if not free:
+            self._main_scale = scale
 
 
 # Old counts fade, so an estimate that stopped the drafting drifts back to the prior and is tried again.
 _DECAY = 0.97
 _PRIOR_HITS, _PRIOR_TRIES = 1.4, 2.0
 _POOLED_TRIES = 4.0
+# The free drafter is scored whether or not it is sent, so it is safe to start by believing it.
+_FREE_TRUST = 3.0
 
 PROBES = 3
 # Three windows say little about acceptance, so a drafter that has had a hit may lose this many AR steps.
@@ -126,10 +146,13 @@ class Acceptance:
         tried = min(drafted, accepted + 1)
         self._tries = [tries * _DECAY + (depth < tried) for depth, tries in enumerate(self._tries)]
 
+    def pooled(self) -> float:
+        """Over all depths."""
+        return (sum(self._hits) + _PRIOR_HITS) / (sum(self._tries) + _PRIOR_TRIES)
+
     def expected_tokens(self, deepest: int) -> list[float]:
         """For each depth from 0 to `deepest`: 1 + a1 + a1 a2 + ..."""
-        pooled = (sum(self._hits) + _PRIOR_HITS) / (sum(self._tries) + _PRIOR_TRIES)
-        expected, reached = [1.0], 1.0
+        pooled, expected, reached = self.pooled(), [1.0], 1.0
         for depth in range(deepest):
             reached *= (self._hits[depth] + _POOLED_TRIES * pooled) / (self._tries[depth] + _POOLED_TRIES)
             expected.append(expected[-1] + reached)
@@ -157,6 +180,10 @@ class Floor:
     def probing(self) -> bool:
         return self._windows < PROBES and not self.retirement
 
+    @property
+    def behind(self) -> bool:
+        return self._lost >= ALLOWED_LOSS
+
     def reject_timing(self) -> None:
         self.retirement = "the clock gave an invalid timing"
 
@@ -171,15 +198,16 @@ class Floor:
             self.retirement = f"its {PROBES} probe windows accepted nothing"
         elif self._windows == PROBES and best_depth(range(1, len(expected) + 1), costs)[0] == 0:
             self.retirement = "its windows cost more than even perfect drafts would save"
-        elif self._lost >= ALLOWED_LOSS and best_depth(expected, costs)[0] == 0:
+        elif self.behind and best_depth(expected, costs)[0] == 0:
             self.retirement = "no depth was cheaper than plain decoding"
 
 
 class Choice(NamedTuple):
-    """Depth 0 is an AR step."""
+    """Depth 0 is an AR step. With a `stop`, the main drafter's window may end short of `depth`."""
 
     depth: int
     free: bool = False
+    stop: EarlyStop | None = None
 
 
 class Policy(Protocol):
@@ -187,7 +215,7 @@ class Policy(Protocol):
     def retirement(self) -> str | None:
         """Why the main drafter gets no more work in this request, if so."""
 
-    def choose(self, room: int, guess: Sequence[int]) -> Choice:
+    def choose(self, room: int, guess: Sequence[Draft]) -> Choice:
         """`room` is how many drafts the request can still use; `guess` is what the free drafter offers."""
 
     def record(self, window: Window) -> None: ...
@@ -201,7 +229,7 @@ class FixedPolicy:
     def __init__(self, depth: int) -> None:
         self._depth = depth
 
-    def choose(self, room: int, guess: Sequence[int]) -> Choice:
+    def choose(self, room: int, guess: Sequence[Draft]) -> Choice:
         return Choice(min(self._depth or len(guess), room), free=not self._depth)
 
     def record(self, window: Window) -> None:
@@ -209,33 +237,52 @@ class FixedPolicy:
 
 
 class PricedPolicy:
-    """The depth chooser, free takeovers and the floor. `deepest` is 0 without a main drafter."""
+    """The depth chooser, free takeovers and the floor. `deepest` is 0 without a main drafter.
 
-    def __init__(self, prices: TablePrices, *, deepest: int, free_min: int, floor: bool) -> None:
+    Without `confidence`, a draft's chance is judged by its depth alone.
+    """
+
+    def __init__(
+        self,
+        prices: TablePrices,
+        *,
+        deepest: int,
+        free_min: int,
+        floor: bool,
+        confidence: bool = True,
+        drafts_at_once: bool = False,
+    ) -> None:
         self._prices = prices
         self._deepest = deepest
         self._free_min = free_min
         self._floor = Floor() if floor and deepest else None
         self._opens_with_ar = floor
-        self._main = Acceptance(deepest)
-        self._free = Acceptance()
-        self._guess: Sequence[int] = ()
+        self._confidence, self._drafts_at_once = confidence, drafts_at_once
+        self._main, self._main_chances = Acceptance(deepest), Chances()
+        self._free, self._free_chances = Acceptance(), Chances(_FREE_TRUST)
+        self._earnings = Earnings()
+        self._guess: Sequence[Draft] = ()
+        self._stop: EarlyStop | None = None
 
     @property
     def retirement(self) -> str | None:
         return self._floor.retirement if self._floor else None
 
-    def choose(self, room: int, guess: Sequence[int]) -> Choice:
-        self._guess = guess
+    def choose(self, room: int, guess: Sequence[Draft]) -> Choice:
+        self._guess, self._stop = guess, None
         if self._opens_with_ar or self._prices.ar_timing_due:
             return Choice(0)
         depth, rate = self._main_window(room)
+        if depth and self._confidence:
+            rate = self._earnings.rate(prior=rate)
         guessed = min(len(guess), room)
         if guessed >= self._free_min and not (self._floor and self._floor.probing):
-            expected = self._free.expected_tokens(guessed)
-            free_depth, free_rate = best_depth(expected, self._prices.costs(free=True), self._free_min)
+            free_depth, free_rate = self._free_window(guessed)
             if free_rate >= rate:
                 return Choice(free_depth, free=True)
+        # A drafter that is behind is judged by whole windows, since picked drafts would flatter it.
+        if depth and self._confidence and not (self._floor and self._floor.behind):
+            return self._stopping_early(depth, rate, room)
         return Choice(depth)
 
     def _main_window(self, room: int) -> tuple[int, float]:
@@ -246,18 +293,47 @@ class PricedPolicy:
         least = 1 if self._floor else 0
         return best_depth(self._main.expected_tokens(deepest), self._prices.costs(free=False), least)
 
+    def _free_window(self, guessed: int) -> tuple[int, float]:
+        if self._confidence:
+            expected = self._free_chances.expected_tokens([each.confidence for each in self._guess[:guessed]])
+        else:
+            expected = self._free.expected_tokens(guessed)
+        return best_depth(expected, self._prices.costs(free=True), self._free_min)
+
+    def _stopping_early(self, usual_depth: int, rate: float, room: int) -> Choice:
+        depth, step = min(self._deepest, room), self._prices.step()
+        rows = [cost - step * made for made, cost in enumerate(self._prices.costs(free=False)[: depth + 1])]
+        if self._drafts_at_once:  # Steps that may go unused are a gamble, and once made they cost no more.
+            depth, step = min(usual_depth + 1, depth), 0.0
+        least = 0 if self._floor and not self._floor.probing and self._main_chances.trusted else 1
+        self._stop = EarlyStop(self._main_chances, rows[: depth + 1], step, rate, self._main.pooled(), least)
+        return Choice(depth, stop=self._stop)
+
     def record(self, window: Window) -> None:
         self._opens_with_ar = False
         cost = self._prices.charge(window)
-        # Whoever drafted, the emitted tokens show how the free guess would have fared.
-        right = [ours == true for ours, true in zip(self._guess, window.emitted, strict=False)]
-        self._free.record(len(right), [*right, False].index(False))
+        self._score_guess(window.emitted)
         if not self._deepest or self.retirement:
             return
-        main = bool(window.drafts) and not window.free
+        main = bool(window.drafts or window.unsent) and not window.free
         self._main.record(*((len(window.drafts), window.accepted) if main else (0, 0)))
+        if self._confidence:
+            self._main_chances.record(self._stop.sent if self._stop else (), window.accepted)
+            if main:
+                self._earnings.record(len(window.emitted), self._prices.price(window))
         if self._floor and math.isnan(cost):
             self._floor.reject_timing()
         elif self._floor and main:
             expected = self._main.expected_tokens(self._deepest)
             self._floor.record(window.accepted, cost, expected, self._prices.costs(free=False))
+
+    def _score_guess(self, emitted: list[int]) -> None:
+        """Whoever drafted, the emitted tokens show how the free guess would have fared."""
+        if self._confidence and not self._guess:  # Every guess is scored, so counts need not fade in between.
+            return
+        right = [ours.token == true for ours, true in zip(self._guess, emitted, strict=False)]
+        accepted = [*right, False].index(False)
+        if self._confidence:
+            self._free_chances.record([each.confidence for each in self._guess[: len(right)]], accepted)
+        else:
+            self._free.record(len(right), accepted)

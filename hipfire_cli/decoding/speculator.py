@@ -16,7 +16,7 @@ from hipfire_cli.errors import UsageError
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.sampling import Sampler
-from hipfire_cli.settings import DEFAULT_DEPTH, Settings, Spec
+from hipfire_cli.settings import DEFAULT_DEPTH, MAX_DEPTH, Settings, Spec
 
 _WARM_UP_STEPS = 6
 _WARM_UP_MS = 50.0
@@ -30,6 +30,7 @@ class Strategy:
     depth: int = 0
     free_depth: int = 0
     fixed: bool = True
+    long_copies: bool = False  # the free drafter rarely goes deep, so those plans wait until they are needed
 
 
 class Speculator:
@@ -59,11 +60,19 @@ class Speculator:
         if spec == "off" or (sampled and not settings.mtp_sampled):
             return Strategy("off")
         if spec == "ngram" or (not main and settings.mtp_ngram):
-            return Strategy("ngram", 0, mtp_k or (DEFAULT_DEPTH if fixed else settings.ngram_max), fixed)
+            if mtp_k or fixed:
+                return Strategy("ngram", 0, mtp_k or DEFAULT_DEPTH, fixed)
+            return self._with_copies("ngram", 0)
         if not main:
             return Strategy("off")
-        takeovers = settings.mtp_ngram and spec != "model" and not fixed
-        return Strategy(main, mtp_k or DEFAULT_DEPTH, settings.ngram_max if takeovers else 0, fixed)
+        if settings.mtp_ngram and spec != "model" and not fixed:
+            return self._with_copies(main, mtp_k or DEFAULT_DEPTH)
+        return Strategy(main, mtp_k or DEFAULT_DEPTH, 0, fixed)
+
+    def _with_copies(self, mode: str, depth: int) -> Strategy:
+        if self._settings.long_copies and not self._settings.ngram_max:
+            return Strategy(mode, depth, MAX_DEPTH, fixed=False, long_copies=True)
+        return Strategy(mode, depth, self._settings.ngram_max or DEFAULT_DEPTH, fixed=False)
 
     def loop(
         self,
@@ -79,7 +88,8 @@ class Speculator:
         if not (strategy.depth or (reuse and drafter and drafter.taps)):  # that one cannot catch up later
             drafter = None
         free_drafter = self.free_drafter if strategy.free_depth else None
-        rows = max(strategy.depth + 1, strategy.free_depth + 1, NARROW_ROWS if reuse else 1)
+        usual_copy = DEFAULT_DEPTH if strategy.long_copies else strategy.free_depth
+        rows = max(strategy.depth + 1, usual_copy + 1, NARROW_ROWS if reuse else 1)
         self._warm_up(rows, [each for each in (drafter, free_drafter) if each])
         policy: Policy = FixedPolicy(strategy.depth)
         if not strategy.fixed:
@@ -91,6 +101,8 @@ class Speculator:
                 deepest=strategy.depth,
                 free_min=max(min(settings.ngram_min, strategy.free_depth), 1),
                 floor=settings.ar_floor,
+                confidence=settings.draft_confidence,
+                drafts_at_once=bool(drafter and drafter.drafts_at_once),
             )
         return Loop(
             self.runner,
@@ -105,7 +117,7 @@ class Speculator:
         )
 
     def _warm_up(self, rows: int, drafters: list[Drafter]) -> None:
-        """A plan's first run is slow, and the floor would blame the drafter for it."""
+        """A plan's first run is slow, and would tell the floor nothing about the drafter."""
         for drafter in drafters:
             self.runner.expose(drafter.taps)
             drafter.warm_up(rows)

@@ -18,6 +18,8 @@ class Window:
     draft_ms: float
     verify_ms: float
     free: bool = False  # the drafts were the free drafter's
+    unsent: int = 0  # drafts that were made too, but not thought worth a row
+    cold: bool = False  # its times include recording a plan, which happens only once
 
     @property
     def accepted(self) -> int:

@@ -1,5 +1,7 @@
 """Drafts with a smaller model that has the target's tokenizer."""
 
+from collections.abc import Iterator
+
 from hipfire_cli.backends.abi import DECODE_ROWS, NARROW_ROWS
 from hipfire_cli.drafters.drafter import Draft, Drafter, DraftSampler
 from hipfire_cli.runtime.feed import Span
@@ -31,11 +33,10 @@ class ModelDrafter(Drafter):
             for first in range(own.position, end, runner.chunk_rows):
                 runner.prefill(Span(own, own.tokens[first : min(first + runner.chunk_rows, end)]))
 
-    def propose(self, sequence: Sequence, depth: int, sampler: DraftSampler) -> list[Draft]:
+    def propose(self, sequence: Sequence, depth: int, sampler: DraftSampler) -> Iterator[Draft]:
         self.observe(sequence)
         own = self.runner.follower_of(sequence)
         known = len(own.tokens)
-        drafts: list[Draft] = []
         for _ in range(min(depth, own.capacity - known + 1)):
             ((*_, last),) = self.runner.candidates(Span(own, own.tokens[own.position :], sampler.penalties))
             # A recurrent state cannot go back over several passes, so it is fed its drafts again each time.
@@ -43,9 +44,9 @@ class ModelDrafter(Drafter):
             usable = self._in_target_vocabulary(last)
             if not len(usable.ids):
                 break
-            drafts.append(sampler.draft(usable))
-            own.tokens.append(drafts[-1].token)
-        return drafts
+            draft = sampler.draft(usable)
+            own.tokens.append(draft.token)
+            yield draft
 
     def warm_up(self, rows: int) -> None:
         self.runner.warm_up(max(rows, NARROW_ROWS))

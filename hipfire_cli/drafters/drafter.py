@@ -1,6 +1,7 @@
 """What every kind of drafter offers the decoding loop."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from hipfire_cli.runtime.sequence import Sequence
@@ -38,14 +39,19 @@ class Drafter(ABC):
     name: str  # in traces and in a result's `speculation.mode`
     step_cost: float  # a guess at one draft, in plain decoding steps, for use until it is calibrated
     taps: tuple[int, ...] = ()  # the target's layers whose input it reads; see `Runner.tapped`
+    drafts_at_once = False  # it pays for all `depth` drafts, however few are read
 
     @abstractmethod
     def observe(self, sequence: Sequence) -> None:
         """Catches up with the committed rows."""
 
     @abstractmethod
-    def propose(self, sequence: Sequence, depth: int, sampler: DraftSampler) -> list[Draft]:
-        """Catches up, and guesses up to `depth` tokens after the last of the sequence."""
+    def propose(self, sequence: Sequence, depth: int, sampler: DraftSampler) -> Iterable[Draft]:
+        """Catches up, and guesses up to `depth` tokens after the last of the sequence.
+
+        The loop asks for the first, may stop after any, and closes a generator before the target's pass.
+        Whether a draft is given must not depend on the token drawn for it, or on later ones.
+        """
 
     def warm_up(self, rows: int) -> None:  # noqa: B027
         """Does any slow first-time work for following passes of up to `rows` rows."""

@@ -39,7 +39,7 @@ class _EveryDepth:
     def __init__(self, *, free: bool) -> None:
         self._choices = itertools.cycle(Choice(depth, free) for depth in _DEPTHS for _ in range(_VISIT))
 
-    def choose(self, room: int, guess: abc.Sequence[int]) -> Choice:
+    def choose(self, room: int, guess: abc.Sequence[Draft]) -> Choice:
         return next(self._choices)
 
     def record(self, window: Window) -> None:

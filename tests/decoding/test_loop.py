@@ -128,7 +128,7 @@ def test_the_pool_takes_over_from_a_weaker_head_and_the_head_keeps_up():
     windows, retirement = run(with_head(model=FakeRunner(memory=1), noise=1.5))
     assert ids(windows) == plain_greedy(GREEDY, model=FakeRunner(memory=1))
     assert sources(windows)[:4] == ["ar", "mtp", "mtp", "mtp"]
-    assert sources(windows).count("ngram") > 20
+    assert len(ids(window for window in windows if window.free)) > 80
     assert retirement is None
 
 
@@ -229,3 +229,69 @@ def test_switching_off_takeovers():
 def test_a_drafter_that_is_not_loaded_is_refused(spec, named):
     with pytest.raises(UsageError, match=named):
         run(Speculator(FakeRunner(), None, CostTable.generic(0), DEFAULTS), spec=spec)
+
+
+def test_an_unsure_draft_is_not_sent_unless_confidence_is_off_or_the_depth_is_fixed():
+    windows, _ = run(with_head(noise=1.5), spec="mtp", limit=60)
+    assert {len(window.drafts) for window in windows if window.unsent} >= {1, 2}
+    for settings, fixed in (replace(DEFAULTS, draft_confidence=False), False), (DEFAULTS, True):
+        windows, _ = run(with_head(settings, noise=1.5), spec="mtp", fixed=fixed, limit=60)
+        assert not any(window.unsent for window in windows)
+
+
+def test_a_draft_model_makes_no_draft_after_one_that_is_not_sent():
+    speculator = with_draft_model(can_rewind=True)
+    windows, _ = run(speculator, spec="model", k=8)
+    assert max(window.unsent for window in windows) == 1
+    made = sum(len(window.drafts) + window.unsent for window in windows)
+    assert speculator.drafter.runner.calls.count("candidates") == made
+
+
+def test_a_drafter_that_drafts_at_once_is_asked_for_little_more_than_it_sends():
+    speculator = with_head(replace(DEFAULTS, mtp_ngram=False), noise=2.0)
+    speculator.drafter.drafts_at_once = True
+    windows, _ = run(speculator, k=MAX_DEPTH)
+    made = [len(window.drafts) + window.unsent for window in windows]
+    assert sum(made) == speculator.runner.calls.count("draft") and 0 < max(made) < 8
+
+
+def copies(settings=DEFAULTS, model=None, **options):
+    """The toy model soon repeats itself for ever."""
+    model = model or FakeRunner(memory=1)
+    windows, _ = run(Speculator(model, None, CostTable.generic(0), settings, model.clock), **options)
+    assert ids(windows) == plain_greedy(GREEDY, model=FakeRunner(memory=1))
+    return [len(window.drafts) for window in windows if window.free]
+
+
+def test_copies_grow_with_the_match():
+    lengths = copies()
+    assert lengths[0] < max(lengths) == MAX_DEPTH
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "longest"),
+    [
+        ({"long_copies": False}, {}, 3),
+        ({"ngram_max": 3}, {}, 3),
+        ({"ngram_max": 6, "long_copies": False}, {}, 6),
+        ({}, {"spec": "ngram", "k": 5}, 5),
+        ({}, {"fixed": True}, 3),
+    ],
+)
+def test_a_given_limit_caps_the_copies(settings, options, longest):
+    assert max(copies(replace(DEFAULTS, **settings), **options)) == longest
+
+
+def test_plans_for_long_copies_are_recorded_when_needed_and_their_time_is_not_held_against_them():
+    idle, quick, slow = (FakeRunner(memory=1, recording_ms=ms) for ms in (0, 0, 5000))
+    run(with_head(model=idle), limit=1)
+    assert max(idle.recorded) == 4
+    assert copies(model=slow) == copies(model=quick)
+    assert slow.backend.compiled > 2
+
+
+def test_recording_a_plan_is_not_held_against_the_head():
+    speculator = with_head(model=FakeRunner(recording_ms=5000), noise=0.5)
+    speculator.runner.warm_up = lambda rows: None
+    windows, retirement = run(speculator, limit=60)
+    assert sum(window.cold for window in windows) > 1 and retirement is None

@@ -32,3 +32,15 @@ def test_it_knows_only_the_sequence_s_present_tokens():
     assert proposed(drafter, sequence_of([5, 1, 2]), 1) == []
     sequence.resume([1, 2, 4, 1, 2])
     assert proposed(drafter, sequence, 1) == [4]
+
+
+def test_it_keeps_to_the_longest_match_past_a_later_short_one():
+    sequence = sequence_of([7, 8, 1, 2, 3, 4, 5, 0, 1, 2, 9, 2, 3, 6, 7, 8, 1, 2])
+    assert proposed(NgramDrafter(match=2), sequence, 4) == [3, 4, 5, 0]
+
+
+def test_a_longer_match_is_surer():
+    text = list(range(100))
+    short, long = (NgramDrafter(5).propose(sequence_of(text + text[80 - n : 80]), 15, None) for n in (5, 70))
+    assert [draft.token for draft in short] == [draft.token for draft in long] == text[80:95]
+    assert short[0].confidence < short[-1].confidence < long[0].confidence == long[-1].confidence < 1

@@ -49,14 +49,17 @@ class FakeRunner:
         can_rewind=False,
         clock=None,
         ms=(10.0, 2.0),
+        recording_ms=0.0,
     ):
         self.vocabulary, self.context = vocabulary, context
         self.layout = StateLayout() if can_rewind else StateLayout(state_bytes=1, recurrent=True)
         self.clock = clock or FakeClock()
         self.base_ms, self.row_ms = ms
         self.network = SimpleNamespace(token_bytes=int(1000 * self.base_ms))
+        self.backend = SimpleNamespace(compiled=0)
         self.calls = []
-        self._memory, self._noise = memory, noise
+        self.recorded = set()  # row counts
+        self._memory, self._noise, self._recording_ms = memory, noise, recording_ms
 
     def row(self, tokens, noise=None):
         key = tuple(tokens[-self._memory :])
@@ -68,7 +71,8 @@ class FakeRunner:
 
     def expose(self, layers): ...
 
-    def warm_up(self, rows, output=None): ...
+    def warm_up(self, rows, output=None):
+        self.recorded.update(range(1, rows + 1))
 
     def tapped(self, sequence, layer, start):
         """In place of hidden states, the tokens that they stand for."""
@@ -89,6 +93,10 @@ class FakeRunner:
         self._run("prefill", span)
 
     def candidates(self, span):
+        if len(span.ids) not in self.recorded:
+            self.recorded.add(len(span.ids))
+            self.backend.compiled += 1
+            self.clock.seconds += self._recording_ms / 1000
         self._run("candidates", span)
         read = span.sequence.tokens[: span.sequence.position][-self._memory :]
         logits = np.array([self.row(read + span.ids[: row + 1]) for row in range(len(span.ids))])

@@ -42,7 +42,8 @@ def machine(*rows, **options):
         ((R9700, R9700), 0),
     ],
 )
-def test_the_best_supported_card_is_chosen(rows, chosen):
+def test_the_best_supported_card_is_chosen(monkeypatch, rows, chosen):
+    monkeypatch.setattr("hipfire_cli.backends.hip.built_targets", lambda: ["gfx1151", "gfx1201"])
     assert choose_card(cards(*rows), None).index == chosen
 
 

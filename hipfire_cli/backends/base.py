@@ -53,6 +53,7 @@ class Backend(ABC):
     discrete = False  # has memory of its own, apart from the host's
     ram_backed = True  # what it allocates comes out of the host's RAM
     waited_s = 0.0  # for kernels, in all
+    compiled = 0  # plans, in all
 
     @abstractmethod
     def free_bytes(self) -> int: ...

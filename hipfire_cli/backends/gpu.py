@@ -101,7 +101,7 @@ class GpuBackend(Backend):
     def __init__(self, driver: Driver, *, graphs: bool, note: Callable[[str], None]) -> None:
         self.kind, self.name, self.target = driver.kind, driver.name, driver.target
         self.graphs, self.discrete = graphs, not driver.integrated
-        self.ram_backed = driver.integrated
+        self.ram_backed = driver.ram_backed
         self._driver = driver
         self._note = note
         self._replay_checked = False

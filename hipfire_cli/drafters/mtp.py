@@ -30,8 +30,8 @@ class MtpDrafter(Drafter):
         assert isinstance(head.network, MtpHead)
         self.head, self._trunk, self._network = head, trunk, head.network
         chained = head.backend.kind != "cpu" if chained is None else chained
-        self._chains = chained and head.vocabulary >= DRAFT_CANDIDATES
-        self._vocabulary = DraftVocabulary(head.backend, head.network, embeddings=self._chains)
+        self.drafts_at_once = chained and head.vocabulary >= DRAFT_CANDIDATES
+        self._vocabulary = DraftVocabulary(head.backend, head.network, embeddings=self.drafts_at_once)
         self._chain, self._host_chain = head.backend.allocate_shared((), CHAIN)
         self._draws: dict[tuple[int, object], Program] = {}
         self.taps = (trunk.last_tap,)
@@ -62,7 +62,7 @@ class MtpDrafter(Drafter):
         history = sequence.tokens[-penalties.window :] if penalties.active else []
         steps = (
             self._chained(span, depth, sampler, history)
-            if self._chains
+            if self.drafts_at_once
             else self._one_by_one(span, depth, history)
         )
         for candidates in steps:
@@ -120,7 +120,7 @@ class MtpDrafter(Drafter):
 
     def warm_up(self, rows: int) -> None:
         self.head.warm_up(rows, Output.STATE)
-        self.head.warm_up(rows, Output.LAST_CANDIDATES, steps=rows - 1 if self._chains else 1)
+        self.head.warm_up(rows, Output.LAST_CANDIDATES, steps=rows - 1 if self.drafts_at_once else 1)
 
     def _reopen_last_row(self, sequence: Sequence) -> bool:
         """A prompt's last row runs again to predict the first draft. A decode pass rounds it differently, so

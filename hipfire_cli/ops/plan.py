@@ -106,12 +106,11 @@ class Plan:
         self._host_work[len(self.steps)] = work
 
     def compile(self, *, graph: bool = True, wait: bool = True) -> Program:
-        """A call that runs the plan and waits for it. A prefill's grids vary, so it is never a graph."""
+        """A call that runs the plan, and may `wait` for it. A prefill's grids vary, so it is never a graph."""
         backend, parts, start = self.workspace.backend, [], 0
-        for end, work in [
-            *self._host_work.items(),
-            (len(self.steps), backend.wait if wait else lambda: None),
-        ]:
+        backend.compiled += 1
+        last = backend.wait if wait else lambda: None
+        for end, work in [*self._host_work.items(), (len(self.steps), last)]:
             parts.append((backend.compile(self.steps[start:end], graph=graph and not self.prefill), work))
             start = end
 

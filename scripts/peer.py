@@ -67,8 +67,12 @@ def is_healthy(url: str) -> bool:
 
 
 def served_speed(url: str, **request: object) -> float:
+    return served_timings(url, **request)["predicted_per_second"]
+
+
+def served_timings(url: str, **request: object) -> dict[str, float]:
     body = json.dumps({"ignore_eos": True, "cache_prompt": False, **request}).encode()
     with urllib.request.urlopen(
         urllib.request.Request(url, body, {"Content-Type": "application/json"})
     ) as reply:
-        return float(json.load(reply)["timings"]["predicted_per_second"])
+        return dict(json.load(reply)["timings"])

@@ -1,29 +1,37 @@
 """Time hipfire and llama.cpp on the same files and machine, and print the medians side by side.
 
     side_by_side.py LLAMA_BIN gpu BENCHMARK_MODEL
-    side_by_side.py LLAMA_BIN host BENCHMARK_MODEL --host-layers N
+    side_by_side.py LLAMA_BIN dense DENSE_MODEL...
+    side_by_side.py LLAMA_BIN host UNEVEN_MODEL --expert-cache MIB
     side_by_side.py LLAMA_BIN cpu MODEL... [--draft SMALL_MODEL]
 
-LLAMA_BIN holds llama-bench and llama-server. The host suite keeps N layers' experts in host memory. With
---draft, the last model is also run with that drafter.
+LLAMA_BIN holds llama-bench and llama-server. The host suite gives each engine that much of the card for
+experts, and also times hipfire with whole layers in it. With --draft,
+the last model is also run with that drafter.
 """
 
 import argparse
+import itertools
+import multiprocessing
 import os
+import random
 import statistics
 import sys
 import time
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
-from peer import llama_bench, llama_server, output_of, served_speed
+from peer import llama_bench, llama_server, output_of, served_speed, served_timings
 
 from hipfire_cli.backends.abi import DECODE_ROWS
 from hipfire_cli.cli.charts import check_plot, save_plot
-from hipfire_cli.engine import Engine
+from hipfire_cli.engine import Engine, Generation, Options
 from hipfire_cli.families.sizes import Keys, trunk_layers
+from hipfire_cli.measure.workloads import SyntheticVerifier, distinct_tokens
 from hipfire_cli.runtime.feed import Span
+from hipfire_cli.settings import Settings
 from hipfire_cli.weights.gguf_file import open_gguf
 
 HIPFIRE = [sys.executable, "-m", "hipfire_cli"]
@@ -68,7 +76,7 @@ def pass_speeds(model: Path, device: str, row_counts: tuple[int, ...], repeats: 
 def fresh_pass_speeds(
     model: Path, device: str, row_counts: tuple[int, ...], repeats: int
 ) -> list[list[float]]:
-    with ProcessPoolExecutor(1) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(pass_speeds, model, device, row_counts, repeats).result()
 
 
@@ -122,31 +130,64 @@ def hipfire_on_gpu(model: Path, device: str) -> None:
         record("Start to first token, s", "hipfire", time.perf_counter() - began)
 
 
-def both_with_host_experts(folder: Path, model: Path, device: str, host_layers: int) -> None:
-    """llama.cpp decodes those experts on the CPU; hipfire's GPU reads them over the bus."""
-    layers = trunk_layers(Keys(open_gguf(model)))
-    os.environ["HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS"] = str(layers - host_layers)
-    bench = *HIPFIRE, "bench", "-m", model, "--device", device, "--synthetic-acceptance", RATES, "--json"
-    (ours,) = output_of(*bench, "--runs", RUNS, "-n", TOKENS // 2, "-t", 0)["results"]
-    record("AR decode", "hipfire", *ours["ar"]["decode_tok_s"].values())
-    record("Greedy MTP, synthetic", "hipfire", *ours["speculative"]["decode_tok_s"].values())
-    lengths = 512, 2048
-    for rows, speeds in zip(lengths, fresh_pass_speeds(model, device, lengths, RUNS), strict=True):
-        record(f"Prefill {rows}", "hipfire", *speeds)
+def both_dense(folder: Path, model: Path, device: str) -> None:
+    """From an empty context, as llama-bench does."""
+    theirs = llama_bench(folder, model, "-ngl", 99, "-fa", 1, "-r", RUNS, "-p", 512, "-n", 128)
+    record(f"{model.stem}: AR", "llama.cpp", *theirs[0, 128, 0])
+    record(f"{model.stem}: prefill 512", "llama.cpp", *theirs[512, 0, 0])
+    with Engine(model, device=device, spec="off", context=4096) as engine:
+        options = Options(raw=True, temperature=0, max_tokens=128, ignore_eos=True)
+        speeds = [engine.generate("def", options).result().timings.decode_tok_s for _ in range(1 + RUNS)]
+    record(f"{model.stem}: AR", "hipfire", *speeds[1:])
+    record(f"{model.stem}: prefill 512", "hipfire", *fresh_pass_speeds(model, device, (512,), RUNS)[0])
 
-    common = "-ngl", 99, "-fa", 1, "--n-cpu-moe", host_layers, "-t", len(os.sched_getaffinity(0))
-    theirs = llama_bench(folder, model, *common, "-r", RUNS, "-ub", 2048, "-p", "512,2048", "-n", 64)
-    record("AR decode", "llama.cpp", *theirs[0, 64, 0])
-    for rows in lengths:
-        record(f"Prefill {rows}", "llama.cpp", *theirs[rows, 0, 0])
-    with llama_server(
-        folder, model, *common, "--spec-type", "draft-mtp", "--spec-synth-rates", RATES
-    ) as server:
-        for run in range(RUNS):
-            speed = served_speed(
-                f"{server}/completion", prompt="def", n_predict=TOKENS // 2, seed=run, temperature=0
-            )
-            record("Greedy MTP, synthetic", "llama.cpp", speed)
+
+def hipfire_with_host_experts(model: Path, device: str, label: str, settings: Settings) -> None:
+    """Pinning takes long, so one load serves all runs. Each has its own tokens, after one to warm up."""
+    with Engine(model, device=device, context=4096, settings=settings) as engine:
+        loaded, rates = engine.loaded, [float(rate) for rate in RATES.split(",")]
+        tokens = distinct_tokens(loaded.runner.vocabulary, seed=0)
+        plain = Options(raw=True, temperature=0, max_tokens=TOKENS // 2, ignore_eos=True, spec="off")
+        cases = {"AR decode": plain, "Default MTP, synthetic": replace(plain, spec="mtp")}
+        for run, (case, options) in itertools.product(range(1 + RUNS), cases.items()):
+            request = replace(loaded.request("def", options), ids=list(itertools.islice(tokens, 513)))
+            result = Generation(
+                loaded, request, None, SyntheticVerifier(request.sampler, rates, tokens)
+            ).result()
+            if run:
+                record(f"{case}{label}", "hipfire", result.timings.decode_tok_s)
+                record(f"Prefill 512{label}", "hipfire", result.timings.prefill_tok_s)
+            if run and result.expert_miss_rate:
+                record(f"{case}: misses, %", "hipfire", 100 * result.expert_miss_rate)
+
+
+def both_with_host_experts(folder: Path, model: Path, device: str, cache_mib: int) -> None:
+    """A random model repeats a token when greedy, which would flatter a cache, so both get varied ones."""
+    file = open_gguf(model)
+    layers = trunk_layers(Keys(file))
+    layer_bytes = sum(
+        t.nbytes for name, t in file.tensors.items() if name.startswith("blk.0.") and "_exps" in name
+    )
+    whole_layers = Settings(expert_vram_layers=(cache_mib << 20) // layer_bytes)
+    for label, settings in ("", Settings(expert_cache_mib=cache_mib)), (", whole layers", whole_layers):
+        hipfire_with_host_experts(model, device, label, settings)
+
+    placed = "-ngl", 99, "-fa", 1, "--n-cpu-moe", layers, "--moe-cache-mib", cache_mib
+    drafting = "--spec-type", "draft-mtp", "--spec-synth-rates", RATES
+    stream, vocabulary = random.Random(0), file.tensors["token_embd.weight"].shape[0]
+    for case, flags in ("AR decode", ()), ("Default MTP, synthetic", drafting):
+        with llama_server(folder, model, *placed, "-t", len(os.sched_getaffinity(0)), *flags) as server:
+            for run in range(1 + RUNS):
+                prompt, varied = (
+                    stream.sample(range(vocabulary), 512),
+                    {"temperature": 2, "top_k": 200, "seed": run},
+                )
+                timings = served_timings(
+                    f"{server}/completion", prompt=prompt, n_predict=TOKENS // 2, **varied
+                )
+                if run:
+                    record(case, "llama.cpp", timings["predicted_per_second"])
+                    record("Prefill 512", "llama.cpp", timings["prompt_per_second"])
 
 
 def both_on_cpu(folder: Path, model: Path) -> None:
@@ -231,18 +272,23 @@ def plot(path: Path, title: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("llama_bin", type=Path)
-    parser.add_argument("suite", choices=["gpu", "host", "cpu"])
+    parser.add_argument("suite", choices=["gpu", "dense", "host", "cpu"])
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--device", default="auto", help="hipfire's GPU")
-    parser.add_argument("--host-layers", type=int, default=32)
+    parser.add_argument("--expert-cache", type=int, default=12000, metavar="MIB")
     parser.add_argument("--draft", type=Path)
     parser.add_argument("--plot", type=Path, help="draw the gpu suite's decode speeds to this .svg file")
     args = parser.parse_args()
     check_plot(args.plot)
-    if args.suite != "cpu" and (len(args.models) > 1 or args.draft):
+    if args.suite in ("gpu", "host") and len(args.models) > 1:
         parser.error(f"the {args.suite} suite takes one model, with its head inside")
-    if args.suite == "host":
-        both_with_host_experts(args.llama_bin, args.models[0], args.device, args.host_layers)
+    if args.draft and args.suite != "cpu":
+        parser.error("--draft is for the cpu suite")
+    if args.suite == "dense":
+        for model in args.models:
+            both_dense(args.llama_bin, model, args.device)
+    elif args.suite == "host":
+        both_with_host_experts(args.llama_bin, args.models[0], args.device, args.expert_cache)
     elif args.suite == "gpu":
         hipfire_on_gpu(args.models[0], args.device)
         llama_on_gpu(args.llama_bin, args.models[0])

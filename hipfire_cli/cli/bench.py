@@ -49,6 +49,8 @@ def bench(
     context: flags.ContextFlag = None,
     threads: flags.ThreadsFlag = None,
     draft: flags.DraftFlag = None,
+    expert_cache: flags.ExpertCacheFlag = None,
+    requantize: flags.RequantizeFlag = None,
     sampler: SamplingFlags,
     spec: flags.SpecFlag = None,
     mtp_k: flags.MtpKFlag = None,
@@ -108,7 +110,7 @@ def bench(
         references: Sequence[str | None] = models if models else (None,)
         jobs = [
             BenchmarkSpec(
-                overridden(settings, model, device, spec),
+                overridden(settings, model, device, spec, expert_cache, requantize),
                 context,
                 threads,
                 draft,

@@ -33,6 +33,8 @@ def print_report(results: Sequence[Comparison], runs: int, max_tokens: int) -> N
         screen.print(f"Tokens: {max_tokens}. Runs: {runs}. Under each median is its range.")
         screen.print(_speeds(cases, runs))
         for side in _sides(cases[0]):
+            if side.expert_miss_rate is not None:
+                screen.print(f"{_name(side)}: {side.expert_miss_rate:.1%} of experts missed the cache.")
             if side.distinct_experts:
                 screen.print(
                     f"{_name(side)}: {side.distinct_experts:.1f} distinct experts a layer in each window."

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from hipfire_cli.cli.terminal import Terminal
-from hipfire_cli.settings import DEFAULT_DEPTH, MAX_DEPTH, Settings, Spec
+from hipfire_cli.settings import DEFAULT_DEPTH, MAX_DEPTH, Requantize, Settings, Spec
 
 if TYPE_CHECKING:
     from hipfire_cli.engine import Engine, Options
@@ -42,6 +42,18 @@ ContextFlag = Annotated[
     ),
 ]
 ThreadsFlag = Annotated[int | None, Option(help="Threads of the CPU back end.", rich_help_panel=MODEL)]
+ExpertCacheFlag = Annotated[
+    int | None,
+    Option(
+        metavar="MIB",
+        help="The card's cache of experts. By default, what is free if they do not all fit.",
+        rich_help_panel=MODEL,
+    ),
+]
+RequantizeFlag = Annotated[
+    Requantize | None,
+    Option(help="Narrow the dense weights: faster, and less exact.", rich_help_panel=MODEL),
+]
 DraftFlag = Annotated[
     str | None,
     Option(
@@ -91,6 +103,8 @@ class ModelFlags:
     context: ContextFlag = None
     threads: ThreadsFlag = None
     draft: DraftFlag = None
+    expert_cache: ExpertCacheFlag = None
+    requantize: RequantizeFlag = None
 
     def open(self, spec: Spec | None, settings: Settings, terminal: Terminal) -> "Engine":
         from hipfire_cli.engine import Engine

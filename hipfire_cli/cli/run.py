@@ -219,6 +219,8 @@ def _statistics(result: "Result", retirement: str | None) -> str:
     if speculation.drafted:
         kept = f"kept {speculation.accepted} of {speculation.drafted} drafts"
         parts.append(f"{speculation.mode} {kept} in {speculation.windows} windows")
+    if result.expert_miss_rate is not None:
+        parts.append(f"{result.expert_miss_rate:.0%} of experts missed the cache")
     if retirement:
         parts.append(f"{speculation.mode} retired, as {retirement}")
     return " | ".join(parts)

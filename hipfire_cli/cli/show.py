@@ -39,7 +39,14 @@ def show(
         raise UsageError("Name the model once: either with -m or without.")
     warn = Terminal().warn
     model = loading.model if name is None else name
-    settings = overridden(Settings.from_environment(note=warn), model, loading.device, spec)
+    settings = overridden(
+        Settings.from_environment(note=warn),
+        model,
+        loading.device,
+        spec,
+        loading.expert_cache,
+        loading.requantize,
+    )
     found = inspect_model(
         settings, draft=loading.draft, context=loading.context, threads=loading.threads, note=warn
     )
@@ -76,6 +83,8 @@ def _memory_rows(plan: "MemoryPlan") -> Iterator[tuple[str, str]]:
     yield row("weights", plan.weights, split if plan.expert_layers else "")
     yield row("caches", plan.caches, f"for a context of {plan.context} tokens")
     yield row("scratch", plan.scratch)
+    if plan.expert_cache:
+        yield row("expert cache", plan.expert_cache, f"for {plan.cached_share:.0%} of those on the host")
     yield row("total", plan.total, f"of {format_size(plan.available)} available")
     yield row("a token reads", plan.token_bytes)
     if plan.host_experts:

@@ -168,7 +168,9 @@ class Loop:
         choice = self.policy.choose(room, guess)
         if drafter := self._working_drafter():
             if choice.depth and not choice.free:
-                drafts, read = read_drafts(drafter.propose(sequence, choice.depth, self.verifier), choice.stop)
+                drafts, read = read_drafts(
+                    drafter.propose(sequence, choice.depth, self.verifier), choice.stop
+                )
                 made = choice.depth if read and drafter.drafts_at_once else read
                 return drafter, drafts, made - len(drafts)
             drafter.observe(sequence)

@@ -1,6 +1,7 @@
 """The tokens that a drafter ranks: a fixed list of likely ones, and those of the request."""
 
 from collections.abc import Iterable
+from itertools import groupby
 
 import numpy as np
 
@@ -59,11 +60,12 @@ class DraftVocabulary:
         self._seen, sequence.derived[self] = len(sequence.tokens), self._owner
 
     def _write(self, changes: Iterable[tuple[int, int]]) -> None:
-        pairs = np.array(sorted(changes), np.int32)
+        pairs = sorted(changes)
         self._host_changes[: len(pairs)], self._host_count[0] = pairs, len(pairs)
         self._requantize(len(pairs))
         if self.embeddings:
-            for run in np.split(pairs, np.flatnonzero(np.diff(pairs[:, 0]) != 1) + 1):
-                TableReader(self._head.embedding, self.embeddings[int(run[0, 0]) :][: len(run)]).read(
-                    run[:, 1].tolist()
+            for _, neighbours in groupby(enumerate(pairs), lambda item: item[1][0] - item[0]):
+                entries, tokens = zip(*(pair for _, pair in neighbours), strict=True)
+                TableReader(self._head.embedding, self.embeddings[entries[0] : entries[-1] + 1]).read(
+                    list(tokens)
                 )

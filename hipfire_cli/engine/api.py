@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Self, get_args
 
 from hipfire_cli.engine.generation import Generation
-from hipfire_cli.engine.options import Options, check_range, check_spec
+from hipfire_cli.engine.options import OptionError, Options, check_range, check_spec
 from hipfire_cli.engine.startup import find_files, load
 from hipfire_cli.reporter import SILENT, Reporter
-from hipfire_cli.settings import Settings, Spec
+from hipfire_cli.settings import MOST_CACHE_MIB, Requantize, Settings, Spec
 from hipfire_cli.text.messages import Message
 
 _MOST_THREADS = 1024
@@ -31,12 +31,16 @@ class Engine:
         threads: int | None = None,
         draft: str | Path | None = None,
         spec: Spec | None = None,
+        expert_cache: int | None = None,
+        requantize: Requantize | None = None,
         settings: Settings | None = None,
         note: Callable[[str], None] = SILENT.note,
         progress: Callable[[str, int, int], None] = SILENT.progress,
     ) -> None:
         check_limits(context, threads)
-        settings = overridden(settings or Settings.from_environment(note=note), model, device, spec)
+        settings = overridden(
+            settings or Settings.from_environment(note=note), model, device, spec, expert_cache, requantize
+        )
         reporter = Reporter(note, progress)
         files = find_files(draft, settings, reporter)
         # Below the stable API: for hipfire's own commands, server and measurements.
@@ -74,13 +78,25 @@ def check_limits(context: int | None, threads: int | None) -> None:
 
 
 def overridden(
-    settings: Settings, model: str | Path | None, device: str | None, spec: Spec | None
+    settings: Settings,
+    model: str | Path | None,
+    device: str | None,
+    spec: Spec | None,
+    expert_cache: int | None = None,
+    requantize: Requantize | None = None,
 ) -> Settings:
     """Flags beat the environment."""
     check_spec(spec)
+    check_range("expert_cache", expert_cache, int, 0, MOST_CACHE_MIB)
+    if requantize not in (None, *get_args(Requantize)):
+        raise OptionError(
+            "requantize", f"must be one of {', '.join(get_args(Requantize))}, not {requantize!r:.80}"
+        )
     return replace(
         settings,
         model=settings.model if model is None else str(model),
         device=settings.device if device is None else device.lower(),
         spec=spec or settings.spec,
+        expert_cache_mib=settings.expert_cache_mib if expert_cache is None else expert_cache,
+        requantize=requantize or settings.requantize,
     )

@@ -14,12 +14,13 @@ from hipfire_cli.drafters.drafter import Draft, Drafter, DraftSampler
 from hipfire_cli.engine import Engine, Options
 from hipfire_cli.engine.loaded_model import LoadedModel
 from hipfire_cli.errors import ContextError
-from hipfire_cli.measure.workloads import SyntheticVerifier, distinct_tokens
+from hipfire_cli.measure.workloads import SyntheticVerifier, distinct_tokens, filler_text
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.settings import DEFAULT_DEPTH, MAX_DEPTH
 
 _DEPTHS = range(MAX_DEPTH + 1)
 _PROMPT_TOKENS = 96
+_FILLER_CHARACTERS = 50_000
 # A round visits every depth, so that a slow spell of the machine falls on all of them alike. The first
 # window of a visit is not counted: it still pays for the depth before it.
 _VISIT = 3
@@ -95,6 +96,10 @@ def _spread(times: list[float]) -> float:
 def _timed_windows(loaded: LoadedModel, progress: Callable[[int, int], None] | None) -> list[Window]:
     drafter, sequence = loaded.speculator.drafter, loaded.sequence
     tokens = distinct_tokens(loaded.runner.vocabulary, seed=0)
+    if (
+        loaded.runner.expert_tally
+    ):  # Real text returns to the same experts, and a row's price depends on that.
+        tokens = itertools.cycle(loaded.tokenizer.encode(filler_text()[:_FILLER_CHARACTERS]))
     verifier = SyntheticVerifier(
         loaded.request("Calibrate.", Options(raw=True)).sampler, _TYPICAL_ACCEPTANCE, tokens
     )

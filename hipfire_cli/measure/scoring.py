@@ -22,8 +22,6 @@ from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.sampling import NotANumberError
 
 _LARGEST_EXPONENT = 709.0  # JSON has no infinity.
-# A prefill holds a whole chunk's logits, which the memory plan has no room for. Past this, decode is used.
-_PREFILL_LOGITS_BYTES = 64 << 20
 _LOGIT = np.dtype("<f4")
 
 
@@ -70,7 +68,6 @@ def score(
         )
     ids = [int(token) for token in text]
     _check(runner, ids, rows, head)
-    rows = _affordable_rows(runner, rows)
     # A trunk row predicts the next token; a head row is given that one, and predicts the one after.
     ahead = 2 if head else 1
     total_rows, targets = len(ids) - ahead + 1, ids[ahead:]
@@ -147,23 +144,17 @@ def _log_softmax(row: NDArray[np.float32]) -> NDArray[np.float64]:
     return shifted - math.log(np.exp(shifted).sum())
 
 
-def _affordable_rows(runner: Runner, rows: int | None) -> int | None:
-    chunk_bytes = min(runner.chunk_rows, runner.context) * runner.vocabulary * _LOGIT.itemsize
-    if chunk_bytes <= _PREFILL_LOGITS_BYTES or (rows and rows <= DECODE_ROWS):
-        return rows
-    if rows and 2 * chunk_bytes > runner.backend.free_bytes():  # They are also downloaded.
-        raise DeviceError(
-            f"--rows {rows} needs {format_size(2 * chunk_bytes)} for logits, which is more than is free. "
-            "Leave it out."
-        )
-    return rows or DECODE_ROWS
-
-
 def _check(runner: Runner, ids: list[int], rows: int | None, head: bool) -> None:
     if rows is not None and rows < 1:
         raise UsageError(f"--rows must be at least 1, not {rows}.")
     if rows and rows > runner.chunk_rows:
         raise UsageError(f"--rows {rows} is more than this model's largest pass, {runner.chunk_rows} tokens.")
+    # A whole chunk's, on the device and again once downloaded.
+    nbytes = 2 * min(runner.chunk_rows, runner.context) * runner.vocabulary * _LOGIT.itemsize
+    if rows and rows > runner.logit_rows and nbytes > runner.backend.free_bytes():
+        raise DeviceError(
+            f"--rows {rows} needs {format_size(nbytes)} for logits, which is more than is free. Leave it out."
+        )
     if len(ids) < (least := 3 if head else 2):
         raise UsageError(f"Scoring needs at least {least} tokens, and the input has {len(ids)}.")
     if strays := [token for token in ids if not 0 <= token < runner.vocabulary]:
@@ -174,7 +165,7 @@ def _passes(
     loaded: LoadedModel, ids: list[int], rows: int | None, mtp: MtpDrafter | None
 ) -> Generator[NDArray[np.float32], None, None]:
     runner, sequence = loaded.runner, loaded.sequence
-    step, prefill = rows or runner.chunk_rows, rows is None or rows > DECODE_ROWS
+    step, prefill = rows or runner.logit_rows, rows is None or rows > DECODE_ROWS
 
     def logits(runner: Runner, span: Span) -> NDArray[np.float32]:
         if prefill:

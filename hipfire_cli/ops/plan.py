@@ -106,7 +106,7 @@ class Plan:
         self._host_work[len(self.steps)] = work
 
     def compile(self, *, graph: bool = True, wait: bool = True) -> Program:
-        """A call that runs the plan, and may `wait` for it. A prefill's grids vary, so it is never a graph."""
+        """A call that runs the plan and may `wait` for it. A prefill's grids vary, so it is no graph."""
         backend, parts, start = self.workspace.backend, [], 0
         backend.compiled += 1
         last = backend.wait if wait else lambda: None

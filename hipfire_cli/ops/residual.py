@@ -60,7 +60,7 @@ def fold_norm(plan: Plan, x: Buffer) -> Arguments:
 
 
 def _last_addition(steps: list[Step], values: int, rows: int) -> Arguments | None:
-    """The Residual of the last op, if that adds to these rows. A tap is passed over, so that it changes no bit."""
+    """The last op's Residual, if it adds to these rows. Taps are passed over, so that they change no bit."""
     last = next((step for step in reversed(steps) if step.op != "tap"), None)
     into = getattr(last.arguments, "into", None) if last else None
     return into if into and (into.values, into.rows.fixed) == (values, rows) else None

@@ -31,6 +31,7 @@ class Output(Enum):
     LAST_CANDIDATES = auto()  # of the last row alone, without penalties
 
 
+_LOGITS_BYTES = 64 << 20  # that fit the memory plan's headroom
 _WANTED_ROWS = {Output.STATE: None, Output.LAST_CANDIDATES: slice(-1, None)}
 
 
@@ -57,6 +58,7 @@ class Runner:
         self.backend, self.network, self.context = workspace.backend, network, context
         self.vocabulary = network.output.outputs
         self.chunk_rows = self.backend.chunk_rows
+        self.logit_rows = min(max(_LOGITS_BYTES // (4 * self.vocabulary), 2 * DECODE_ROWS), self.chunk_rows)
         self.last_tap = len(network.layers)  # the residual after the last layer
         self.prepass = True  # the device applies the penalties and picks the candidates
         self.expert_tally: Buffer | None = None  # if its network has an expert cache
@@ -89,6 +91,7 @@ class Runner:
         self._prefill(span, Output.STATE)
 
     def prefill_logits(self, span: Span) -> NDArray[np.float32]:
+        """More than `logit_rows` tokens take a whole chunk's logits, for which there may be no room."""
         logits = self._prefill(span, Output.LOGITS).logits
         assert logits is not None
         return self.backend.download(logits[: len(span.ids)])
@@ -169,7 +172,7 @@ class Runner:
         return chosen, missed
 
     def warm_up(self, rows: int, output: Output | None = None, *, steps: int = 1) -> None:
-        """Runs each pass of up to `rows` rows, and a chain's `steps`, so that none is recorded while timed."""
+        """Runs each pass of up to `rows` rows, and a chain's `steps`, so that no timing has a first use."""
         output = output or (Output.CANDIDATES if self.prepass else Output.LOGITS)
         shapes = [(count, 0) for count in range(1, min(rows, self.context) + 1)] + [
             (1, step) for step in range(1, steps)
@@ -194,12 +197,12 @@ class Runner:
 
     def _prefill(self, span: Span, output: Output) -> RecordedPass:
         self._checked_rows([span], self.chunk_rows)
-        start = span.sequence.position
+        start, rows = span.sequence.position, self._longest_chunk
+        if output is Output.LOGITS and len(span.ids) <= self.logit_rows:
+            rows = min(rows, self.logit_rows)
         if span.sequence.replay:  # only decode replays rows, which keeps their bits however they were grouped
             self._decode([Span(span.sequence, span.ids[:1])], Output.CANDIDATES)
-        recorded = self._run(
-            self._recorded(self._longest_chunk, output, prefill=True), [span], penalize=False
-        )
+        recorded = self._run(self._recorded(rows, output, prefill=True), [span], penalize=False)
         self._latest_prefill = span.sequence, start
         return recorded
 

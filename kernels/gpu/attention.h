@@ -131,8 +131,8 @@ struct Attender {
                 eight_halves(queries + starts[step][r] + column + lane_piece(lane_index(), p) * PIECE);
         }
       }
-      // RDNA's compiler would otherwise wait for each load by itself.
-      if constexpr (LANE_PIECES > 1) issue_loads();
+      // RDNA's compiler would otherwise wait for each load by itself. With heads of 64 this would spill.
+      if constexpr (LANE_PIECES > 1 && SIZE > 64) issue_loads();
       UNROLL for (int step = 0; step < STEPS; step++)
         matrix_step(dots[step], k, q[step]);
     }

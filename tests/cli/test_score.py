@@ -106,5 +106,12 @@ def test_against_refuses_other_logits(score, tmp_path, saved, cause):
 
 def test_a_large_vocabulary_is_scored_without_a_whole_chunk_of_logits(hipfire, tmp_path, monkeypatch):
     model = write_llama(tmp_path / "model.gguf", vocabulary=70_000, layers=1)
-    monkeypatch.setattr(Runner, "prefill_logits", lambda *_: pytest.fail("a chunk's logits were allocated"))
-    assert hipfire("score", "-m", model, "--json", stdin=b"a b " * 20).json["tokens"] > 32
+    recorded, sizes = Runner._recorded, []
+
+    def noting(runner, rows, *args, **options):
+        sizes.append(rows * runner.vocabulary * 4)
+        return recorded(runner, rows, *args, **options)
+
+    monkeypatch.setattr(Runner, "_recorded", noting)
+    assert hipfire("score", "-m", model, "--json", stdin=b"a b " * 100).json["tokens"] > 256
+    assert 0 < max(sizes) <= 64 << 20

@@ -249,7 +249,15 @@ def test_a_draft_model_makes_no_draft_after_one_that_is_not_sent():
 
 def test_a_drafter_that_drafts_at_once_is_asked_for_little_more_than_it_sends():
     speculator = with_head(replace(DEFAULTS, mtp_ngram=False), noise=2.0)
-    speculator.drafter.drafts_at_once = True
+
+    def chained(span, depth, _sampler, _history):
+        guesses, steps = [], []
+        for candidates in speculator.drafter._one_by_one(span, depth, guesses):
+            guesses.append(int(candidates.ids[0]))
+            steps.append(candidates)
+        return iter(steps)
+
+    speculator.drafter.drafts_at_once, speculator.drafter._chained = True, chained
     windows, _ = run(speculator, k=MAX_DEPTH)
     made = [len(window.drafts) + window.unsent for window in windows]
     assert sum(made) == speculator.runner.calls.count("draft") and 0 < max(made) < 8

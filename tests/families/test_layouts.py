@@ -94,7 +94,6 @@ def short_output(head):
 OF_BOTH = [separate, separate_in_mixed_types, all_merged, norms_by_stream]
 OF_THE_HEAD = {
     "halves apart": halves_apart,
-    "short output": short_output,
     "mixer at the top": mixer_at_the_top,
     "shared head norm": lambda head: renamed(
         mixer_at_the_top(head), "output_hc_norm", f"{NEXTN}.shared_head_norm"
@@ -126,8 +125,9 @@ def assert_same_run(device, tmp_path_factory):
     expected = run(TINY)
     assert expected[1].mode == "mtp" and 0 < expected[1].accepted < expected[1].drafted
 
-    def check(path):
-        assert run(path) == expected
+    def check(path, same_drafts=True):
+        ids, speculation = run(path)
+        assert ids == expected[0] and speculation.accepted and (speculation == expected[1]) == same_drafts
 
     return check
 
@@ -142,6 +142,11 @@ def test_tensor_layouts(assert_same_run, tmp_path, change):
 def test_sidecars_from_forks(assert_same_run, trunk, tmp_path, form):
     changed(TINY_SIDECAR, tmp_path / "mtp-model.gguf", OF_THE_HEAD[form])
     assert_same_run(trunk)
+
+
+def test_a_sidecar_s_own_list_of_tokens_changes_only_the_drafts(assert_same_run, trunk, tmp_path):
+    changed(TINY_SIDECAR, tmp_path / "mtp-model.gguf", short_output)
+    assert_same_run(trunk, same_drafts=False)
 
 
 def test_a_shared_sidecar(assert_same_run, trunk, tmp_path):

@@ -156,14 +156,15 @@ def test_nothing_is_widened_and_nothing_happens_unasked(hipfire, tmp_path):
 
 
 def test_flash_next_reads_few_enough_bytes(hipfire, tmp_path, monkeypatch):
-    def fill_routers(path, start, spec):
+    def fill_routers(path, start, spec, skew):
         if "ffn_gate_inp." in spec.name:  # Zeros would pass for BF16.
-            fill(path, start, spec)
+            fill(path, start, spec, skew)
 
     fill = benchmark_model.fill
     monkeypatch.setattr(benchmark_model, "fill", fill_routers)
     path = tmp_path / "sparse.gguf"
-    benchmark_model.write_model(path, list(benchmark_model.tensor_specs(48, 128, "q4")), 48, 128)
+    monkeypatch.setattr("sys.argv", ["benchmark_model.py", str(path), "--mix", "q4"])
+    benchmark_model.main()
     off, q6, q4 = (
         hipfire("show", path, "-c", 256, "--json", REQUANTIZE=level).json["memory"]["token_bytes"]
         for level in ("off", "q6", "q4")

@@ -36,7 +36,7 @@ class FakeRunner:
     """Its logits follow from the last `memory` tokens; `noise` makes it an imperfect copy of the others."""
 
     chunk_rows = 16
-    last_tap, mask = 1, 0
+    last_tap, mask, expert_tally = 1, 0, None
     follower_of = Runner.follower_of
 
     def __init__(

@@ -30,7 +30,10 @@ _RENAMED = _table(
     }
 )
 _ALWAYS_ON = ("--jinja", "-st", "--single-turn", "--no-display-prompt")
-_EXPERTS = "Experts that do not fit the card stay in host memory. HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS sets that."
+_EXPERTS = (
+    "Experts that do not fit the card stay in host memory, and the card caches them. "
+    "--expert-cache and HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS set that."
+)
 _ADVICE = _table(
     {
         "-cnv --conversation -i --interactive -if -mli": "Use `hipfire chat`.",

@@ -182,6 +182,7 @@ class Generation:
                 "mtp_k": strategy.depth or strategy.free_depth or request.options.mtp_k or DEFAULT_DEPTH,
                 "context": loaded.runner.context,
                 "state_quant": loaded.settings.state_quant,
+                "requantize": loaded.source.model.requantized or "off",
             },
             timings=Timings(loaded.load_s, prefilled / prefill_s, decoded / decode_s),
             speculation=Speculation(

@@ -159,7 +159,7 @@ OTHER_NAMES = {
 }
 WHOLE_CONTEXT = 1 << 31  # as a penalty window
 _UNSET_BY_MINUS_ONE = ("max_tokens", "seed")
-_LOADING = ("model", "device", "context", "ctx_size", "threads", "draft")
+_LOADING = ("model", "device", "context", "ctx_size", "threads", "draft", "expert_cache", "requantize")
 _NO_TEMPLATE: dict[str, Any] = {"system": None, "think": None, "reasoning_effort": None}
 
 # What other engines' requests can ask for and hipfire cannot do, each with the values that ask for nothing.

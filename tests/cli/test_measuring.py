@@ -148,7 +148,9 @@ def test_a_profile_is_a_table_and_must_fit_the_context(hipfire):
 )
 def test_bench_ends_with_what_to_do(hipfire, monkeypatch, speedup, advice):
     speed = Spread(10, 10, 10)
-    plain, drafted = (Side(mode, speed, speed, 1, 0, None, None, 1, [0.33, 0], 1, []) for mode in ("off", "mtp"))
+    plain, drafted = (
+        Side(mode, speed, speed, 1, 0, None, None, 1, [0.33, 0], 1, []) for mode in ("off", "mtp")
+    )
     case = Comparison("m", "cpu", "code", 9, 0, "greedy", False, "generic", {}, plain, drafted, speedup, True)
     monkeypatch.setattr("hipfire_cli.measure.benchmark.benchmark", lambda *_: [case])
     shown = hipfire("bench").out

@@ -22,6 +22,8 @@ typedef unsigned long long u64;
 // for them alone: with fewer registers, and no far jump to a format's loop, a short launch is a tenth
 // quicker.
 #define SLIM_FORMATS(ROW) ROW(Q8_0, 8) ROW(F32, 0)
+// The plain decode products are built a third time, for the types of a Q4_K_M file.
+#define Q4KM_FORMATS(ROW) ROW(Q6_K, 14) ROW(Q4_K, 12)
 
 constexpr int WAVE = 32;
 constexpr int GROUP = 32;  // inputs per matrix step; every matrix is padded to a multiple

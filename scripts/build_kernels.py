@@ -23,8 +23,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = ROOT / "kernels"
-# A source that includes one of these headers is built a second time, with that macro; see arguments.h.
-VARIANTS = {"wide": "decode.h", "slim": "widening.h"}
+# A source is built again with each macro whose file it uses, for more rows or fewer formats; see arguments.h.
+VARIANTS = {"wide": "decode.h"}, {"slim": "widening.h", "q4km": "linear.hip"}
 OUTPUT = ROOT / "hipfire_cli" / "_kernels"
 
 AMD_TARGETS = ["gfx1151", "gfx1201", "gfx1100"]
@@ -105,9 +105,9 @@ def with_headers(sources: Iterable[Path]) -> set[Path]:
 
 
 def variants_of(source: Path) -> list[tuple[str, ...]]:
-    headers = {path.name for path in with_headers([source])}
-    names = [name for name, header in VARIANTS.items() if header in headers]
-    return [chosen for count in range(len(names) + 1) for chosen in itertools.combinations(names, count)]
+    used = {path.name for path in with_headers([source])}
+    choices = [["", *(name for name, file in group.items() if file in used)] for group in VARIANTS]
+    return [tuple(filter(None, chosen)) for chosen in itertools.product(*choices)]
 
 
 def gpu_module(source: Path, variant: Sequence[str]) -> tuple[str, list[str]]:

@@ -9,7 +9,7 @@ from hipfire_cli.kernel_files import CONSTANTS, HEADER
 _FIELD = re.compile(r"(?:const )?(\w+)(\*?) (\w+)(?:\[(.+)\])?;")
 _SCALARS = {"int": ctypes.c_int32, "i64": ctypes.c_int64, "float": ctypes.c_float}
 
-FORMATS, TABLE_FORMATS, SLIM_FORMATS = (
+FORMATS, TABLE_FORMATS, SLIM_FORMATS, Q4KM_FORMATS = (
     {int(type_id): name for name, type_id in re.findall(r"ROW\((\w+), (\d+)\)", rows)}
     for rows in HEADER.split("#define")[1:]
 )

@@ -1,6 +1,7 @@
 """NVIDIA's driver API, through cuda-bindings."""
 
 import ctypes
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,19 @@ from hipfire_cli.errors import DeviceError
 from hipfire_cli.kernel_files import built_targets, how_to_build
 
 OLDEST_CAPABILITY = 8  # the matrix instruction that the kernels use
+OVERLAP_CAPABILITY = 9  # programmatic dependent launch
+
+
+def with_overlap(ptx: bytes) -> bytes:
+    """Enables the instructions that kernels/gpu/portability.h leaves in comments."""
+    return ptx.replace(b".target sm_80", b".target sm_90").replace(b"//sm_90 ", b"")
+
+
+def waiting_kernels(ptx: bytes) -> set[str]:
+    """Those that wait for earlier kernels by themselves, and so may be started early."""
+    names_and_code = re.split(rb"\.entry (\w+)", ptx)[1:]
+    pairs = zip(names_and_code[::2], names_and_code[1::2], strict=True)
+    return {name.decode() for name, code in pairs if b"griddepcontrol.wait" in code}
 
 
 class CudaDriver:
@@ -24,7 +38,8 @@ class CudaDriver:
         self._device = self._call("cuDeviceGet", index or 0)
         self.name: str = self._call("cuDeviceGetName", 256, self._device).split(b"\0")[0].decode()
         self.integrated = self.ram_backed = bool(self._attribute("INTEGRATED"))
-        if self._attribute("COMPUTE_CAPABILITY_MAJOR") < OLDEST_CAPABILITY:
+        self._capability = self._attribute("COMPUTE_CAPABILITY_MAJOR")
+        if self._capability < OLDEST_CAPABILITY:
             raise DeviceError(
                 f"{self.name} is too old: the kernels need compute capability {OLDEST_CAPABILITY}.0"
             )
@@ -36,6 +51,8 @@ class CudaDriver:
         self.activate()
         self._stream = self._call("cuStreamCreate", cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self._modules: list[Handle] = []
+        self._waiting: set[str] = set()
+        self._capturing = False
 
     def _call(self, name: str, *arguments: object) -> Any:
         status, *results = getattr(self._cuda, name)(*arguments)
@@ -75,23 +92,41 @@ class CudaDriver:
         self._call("cuMemcpyDtoHAsync", pinned, source, nbytes, self._stream)
 
     def load_module(self, image: bytes) -> Handle:
+        if self._capability >= OVERLAP_CAPABILITY:
+            image = with_overlap(image)
+            self._waiting |= waiting_kernels(image)
         self._modules.append(self._call("cuModuleLoadData", image + b"\0"))
         return self._modules[-1]
 
     def find_kernel(self, module: Handle, name: str) -> Handle:
-        return self._call("cuModuleGetFunction", module, name.encode())
+        return self._call("cuModuleGetFunction", module, name.encode()), name in self._waiting
 
     def launch(self, launch: BoundLaunch) -> None:
-        shape = (*launch.grid, launch.threads, 1, 1)
-        self._call(
-            "cuLaunchKernel", launch.kernel, *shape, 0, self._stream, ctypes.addressof(launch.parameters), 0
-        )
+        """Only a graph's kernels overlap, so the check of replay against single launches covers that too."""
+        (kernel, waits), parameters = launch.kernel, ctypes.addressof(launch.parameters)
+        if waits and self._capturing:
+            self._call("cuLaunchKernelEx", self._early_start(launch), kernel, parameters, 0)
+        else:
+            shape = (*launch.grid, launch.threads, 1, 1)
+            self._call("cuLaunchKernel", kernel, *shape, 0, self._stream, parameters, 0)
+
+    def _early_start(self, launch: BoundLaunch) -> Any:
+        early = self._cuda.CUlaunchAttribute()
+        early.id = self._cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config = self._cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+        config.hStream, config.attrs, config.numAttrs = self._stream, [early], 1
+        return config
 
     def begin_capture(self) -> None:
         mode = self._cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         self._call("cuStreamBeginCapture", self._stream, mode)
+        self._capturing = True
 
     def end_capture(self) -> Handle:
+        self._capturing = False
         captured = self._call("cuStreamEndCapture", self._stream)
         try:
             return self._call("cuGraphInstantiate", captured, 0)

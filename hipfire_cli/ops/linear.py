@@ -6,6 +6,7 @@ from hipfire_cli.backends.abi import (
     DECODE_ROWS,
     NARROW_ROWS,
     PLAIN_THREADS,
+    Q4KM_FORMATS,
     SLIM_FORMATS,
     TILE,
     WAVE,
@@ -39,7 +40,10 @@ def built_rows(plan: Plan) -> int:
 def module_for(plan: Plan, source: str, *weights: Matrix) -> str:
     """The smallest build of a kernel source that takes this plan's rows and can read these weights."""
     wide = not plan.prefill and built_rows(plan) > NARROW_ROWS
-    return source + "_wide" * wide + "_slim" * all(w.type.id in SLIM_FORMATS for w in weights)
+    module, types = source + "_wide" * wide, {w.type.id for w in weights}
+    if types <= SLIM_FORMATS.keys():
+        return f"{module}_slim"
+    return f"{module}_q4km" if source == "linear" and types <= Q4KM_FORMATS.keys() else module
 
 
 def output_blocks(weights: Sequence[Matrix], outputs_per_block: int) -> int:

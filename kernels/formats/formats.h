@@ -26,8 +26,10 @@
 // Calls `use` with the format whose GGUF type id is `id`.
 template <class Use>
 INLINE void with_format(int id, Use use) {
-#ifdef SLIM
+#if defined(SLIM)
   switch (id) { SLIM_FORMATS(FORMAT_CASE) }
+#elif defined(Q4KM)
+  switch (id) { Q4KM_FORMATS(FORMAT_CASE) }
 #else
   switch (id) { FORMATS(FORMAT_CASE) }
 #endif

@@ -7,6 +7,7 @@
 // Grid: splits, by runs of up to TILE query heads within a KV head, by rows.
 template <int SIZE>
 INLINE void attend(const Attention& a) {
+  await_earlier_kernels();
   int split = block_x(), row = block_z(), group = a.heads / a.kv_heads, runs = divide_up(group, TILE);
   int kv_head = block_y() / runs, in_group = block_y() % runs * TILE;
   int first_head = kv_head * group + in_group, heads = min(TILE, group - in_group);
@@ -35,6 +36,7 @@ KERNEL(ATTENTION_THREADS) attend_256(Attention a) { attend<256>(a); }
 
 // Grid: heads by rows, and a thread per dimension.
 KERNEL(PLAIN_THREADS) attention_merge(Attention a) {
+  await_earlier_kernels();
   int head = block_x(), row = block_y(), dimension = thread_index();
   int splits = splits_used(a, row);
   float gate = gate_of(a, row, head, dimension);

@@ -68,6 +68,7 @@ INLINE void store_index_key(const Attention& a, const Span& span, int row) {
 }
 
 KERNEL(WAVE) attention_store(Attention a) {
+  await_earlier_kernels();
   int head = block_x(), row = block_y(), size = a.size;
   Span span = span_of(a.table, row);
   LayerCache cache(a, span);

@@ -7,6 +7,7 @@
 KERNEL(DRAFT_CANDIDATES * WAVE) chain_step(ChainStep a) {
   static SHARED float logits[DRAFT_CANDIDATES];
   static SHARED int drawn;
+  await_earlier_kernels();
   int candidate = wave_index(), token = a.tokens[a.entries[candidate]], times = 0;
   for (int i = history_begin(a) + lane_index(); i < history_end(a); i += WAVE)
     times += a.chain->history[i] == token;

@@ -21,6 +21,19 @@ struct Nothing {
   INLINE void operator()() const {}
 };
 
+// A tile has as many 16-byte cells as a row has bytes.
+INLINE void prefetch_tile(const Matrix& w, int first_output) {
+  if (lane_index() == 0) prefetch_cells(tile_start(w, 0, first_output), w.row_bytes);
+}
+
+// The first of one wave's weights. More would hold up the kernel that is still running.
+INLINE void prefetch(const Matrix& w, int expert, int first_output, Groups groups) {
+  constexpr int CELLS = 80;
+  int begin = groups.begin * (w.row_bytes * reciprocal(w.inputs / GROUP));
+  if (lane_index() == 0 && begin < w.row_bytes)
+    prefetch_cells(tile_start(w, expert, first_output) + begin * TILE, min(w.row_bytes - begin, CELLS));
+}
+
 // One wave's sums. The speed of memory is reached by having several groups in flight at a time.
 struct DecodeProduct {
   static constexpr int COUNT = DECODE_SUMS / WAVE, LONG_RUN = 5;
@@ -120,8 +133,10 @@ INLINE void project_decode(const Segments& weights, int block, Groups groups, in
   static SHARED SliceSums sums;
   Segment<TILE> segment(weights, block);
   Matrix w = weights.part[segment.index];
-  sums.put(wave_index(),
-           DecodeProduct(w, 0, segment.first_output, groups.part(uniform(wave_index()), slices), input));
+  Groups mine = groups.part(uniform(wave_index()), slices);
+  prefetch(w, 0, segment.first_output, mine);
+  await_earlier_kernels();
+  sums.put(wave_index(), DecodeProduct(w, 0, segment.first_output, mine, input));
   float scale = has_rows(rows) ? norm_scale(norm, rows) : 0;
   sync_shared();
   int row = thread_index() / TILE, output = segment.first_output + thread_index() % TILE;
@@ -140,7 +155,10 @@ INLINE void swiglu_tile(const Matrix& gate, const Matrix& up, int expert, int fi
   int wave = uniform(wave_index());
   Matrix w = gate;
   if (wave >= SLICES) w = up;
-  sums.put(wave, DecodeProduct(w, expert, first_output, all_groups(w).part(wave % SLICES, SLICES), input));
+  Groups mine = all_groups(w).part(wave % SLICES, SLICES);
+  prefetch(w, expert, first_output, mine);
+  await_earlier_kernels();
+  sums.put(wave, DecodeProduct(w, expert, first_output, mine, input));
   float scale = has_rows(rows) ? norm_scale(norm, rows) : 0;
   sync_shared();
   int row = thread_index() / TILE, output = first_output + thread_index() % TILE;

@@ -47,6 +47,7 @@ KERNEL(PLAIN_THREADS) cache_assign(ExpertCache a) {
   static SHARED u32 demand[MAX_EXPERTS], counters[COUNTERS];
   static SHARED u64 lacking[MAX_EXPERTS], evictable[MAX_EXPERTS];  // a priority above the expert or slot
   static SHARED int victims[MAX_EXPERTS];
+  await_earlier_kernels();
   CacheTable table(a);
   bool prefill = a.counts;
   int now = *table.passes + 1;
@@ -107,6 +108,7 @@ KERNEL(PLAIN_THREADS) cache_assign(ExpertCache a) {
 
 // Grid: shares of one expert's part, by parts.
 KERNEL(PLAIN_THREADS) cache_fetch(ExpertCache a) {
+  await_earlier_kernels();
   int count = a.moves[0];
   const int* moves = a.moves + 1;
   if (block_x() == 0 && block_y() == 0) {

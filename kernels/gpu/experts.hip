@@ -34,6 +34,7 @@ DECODE_KERNEL(DECODE_THREADS, 1) experts_router_decode(Experts a) {
 // One block, with a wave per row. A pair that is not its expert's first gets an empty map.
 KERNEL(BUILT_ROWS * WAVE) experts_route_decode(Experts a) {
   static SHARED SlotMap by_expert[MAX_EXPERTS + 1];
+  await_earlier_kernels();
   int row = wave_index(), slot = lane_index();
   for (int i = thread_index(); i <= a.experts; i += a.rows.fixed * WAVE) by_expert[i] = {};
   int expert = route(a, row);
@@ -46,9 +47,13 @@ KERNEL(BUILT_ROWS * WAVE) experts_route_decode(Experts a) {
 
 // Grid: tiles by pairs.
 DECODE_KERNEL(SWIGLU_THREADS, 4) experts_up_decode(Experts a) {
+  int shared = block_y() % (a.used + 1) == a.used;
+  // Memory is idle during routing, and the shared expert is sure to be chosen.
+  if (block_y() == a.used && wave_index() < 2 && block_x() * TILE < a.up[1].outputs)
+    prefetch_tile(wave_index() ? a.up[1] : a.gate[1], block_x() * TILE);
+  await_earlier_kernels();
   SlotMap map = slot_map(a, block_y());
-  int chosen = a.choices[block_y()], shared = block_y() % (a.used + 1) == a.used;
-  int expert = uniform(chosen);
+  int expert = uniform(a.choices[block_y()]);
   Matrix gate = matrix_of(a, GATE, shared, expert), up = matrix_of(a, UP, shared, expert);
   if (uniform(map.empty()) | (block_x() * TILE >= gate.outputs)) return;
   swiglu_tile(gate, up, shared ? 0 : expert, block_x() * TILE, a.rows.fixed,
@@ -61,6 +66,7 @@ DECODE_KERNEL(SWIGLU_THREADS, 4) experts_up_decode(Experts a) {
 // A block per tile. Its waves share out the pairs.
 DECODE_KERNEL(DECODE_THREADS, 2) experts_down_decode(Experts a) {
   static SHARED float results[MAX_SLOTS][DECODE_SUMS], shares[BUILT_ROWS * MAX_SLOTS];
+  await_earlier_kernels();
   int slots = a.used + 1, first_output = block_x() * TILE;
   StreamUpdate update(a.into);
   float share = a.shares[min(thread_index(), a.rows.fixed * slots - 1)];

@@ -37,6 +37,7 @@ INLINE void score_rows(const Attention& a, const Span& span, int first_row, int 
 
 // Grid: up to INDEX_BLOCKS, by runs of NARROW_ROWS rows.
 KERNEL(PLAIN_THREADS) index_score(Attention a) {
+  await_earlier_kernels();
   int row = block_y() * NARROW_ROWS, end = min(row + NARROW_ROWS, count_of(a.table.rows));
   _Pragma("nounroll") while (row < end) {
     Span span = span_of(a.table, row);
@@ -48,6 +49,7 @@ KERNEL(PLAIN_THREADS) index_score(Attention a) {
 
 // A block per row.
 KERNEL(SELECT_THREADS) index_select(Attention a) {
+  await_earlier_kernels();
   int row = block_x(), blocks = complete_blocks(a, row);
   if (blocks <= a.budget) return;
   select_largest(row_scores(a, row), blocks, a.budget,

@@ -20,8 +20,10 @@ DECODE_KERNEL(LINEAR_THREADS, 4) linear_decode(Linear a) {
 DECODE_KERNEL(DECODE_THREADS, 2) linear_add_decode(Linear a) {
   static SHARED SliceSums sums;
   const Matrix& w = a.weights.part[0];
-  StreamUpdate update(a.into);
   Groups groups = all_groups(w).part(uniform(wave_index()), MAX_SLICES);
+  prefetch(w, 0, block_x() * TILE, groups);
+  await_earlier_kernels();
+  StreamUpdate update(a.into);
   sums.put(wave_index(),
            DecodeProduct(w, 0, block_x() * TILE, groups, rows_of(a.x, w.inputs, 0, a.rows.fixed)));
   sync_shared();
@@ -38,6 +40,7 @@ DECODE_KERNEL(SWIGLU_THREADS, 4) swiglu_decode(Swiglu a) {
 // logits[i] = W[ids[i]] x, with linear_decode's bits. Grid: ids by rows.
 KERNEL(LINEAR_THREADS) rescore(Rescore a) {
   static SHARED SliceSums sums;
+  await_earlier_kernels();
   int at = block_y() * a.count + block_x(), id = a.tokens[a.entries[at]];
   Groups groups = all_groups(a.weights).part(wave_index(), LINEAR_SLICES);
   sums.put(wave_index(),

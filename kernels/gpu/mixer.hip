@@ -12,6 +12,7 @@ INLINE float* partials_of(const Mixer& a, int row, int column) {
 
 // For a residual that no op has just added to. A block per tile.
 KERNEL(DECODE_THREADS) mixer_weigh_decode(Mixer a) {
+  await_earlier_kernels();
   StreamUpdate(a.residual).add(a.residual, 0);
 }
 
@@ -28,10 +29,12 @@ DECODE_KERNEL(DECODE_THREADS, 1) mixer_down_decode(Mixer a) {
     UNROLL for (int i = 0; i < IN_FLIGHT; i++)
       squares[i] = r.squares[at * tiles + min(first + i * TILE, tiles - 1)];
   };
-  if (slice < DECODE_SUMS / WAVE) fetch_squares(thread_index() % TILE);
   Segment<TILE> segment(a.down, block_x());
   Matrix w = a.down.part[segment.index];
   Groups mine = Groups{stream * groups, (stream + 1) * groups}.part(slice, MAX_SLICES);
+  prefetch(w, 0, segment.first_output, mine);
+  await_earlier_kernels();
+  if (slice < DECODE_SUMS / WAVE) fetch_squares(thread_index() % TILE);
   sums.put(slice, DecodeProduct(w, 0, segment.first_output, mine,
                                 rows_of(r.weighted, r.streams * r.width, 0, r.rows.fixed)));
   sync_shared();
@@ -99,6 +102,8 @@ DECODE_KERNEL(DECODE_THREADS, 2) mixer_up_decode(Mixer a) {
     return r.values[row * r.streams * r.width + column] * a.inverse_rms[row * r.streams + stream] *
            r.next_norm[column];
   };
+  if (wave < r.streams) prefetch_tile(a.up, wave * r.width + first_output);
+  await_earlier_kernels();
   if (wave < r.streams * slices) {
     bool waiting = true;
     auto wait_for_activation = [&]() LAMBDA {

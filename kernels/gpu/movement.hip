@@ -4,6 +4,7 @@
 INLINE int item_index() { return block_x() * PLAIN_THREADS + thread_index(); }
 
 KERNEL(PLAIN_THREADS) copy(Copy a) {
+  await_earlier_kernels();
   if (item_index() < a.cells) ((Words<4>*)a.target)[item_index()] = ((const Words<4>*)a.source)[item_index()];
 }
 
@@ -17,6 +18,7 @@ KERNEL(PLAIN_THREADS) save_to_ring(Ring r) {
 
 // Grid: runs of four columns, by rows.
 KERNEL(PLAIN_THREADS) tap(Tap a) {
+  await_earlier_kernels();
   int row = block_y(), column = 4 * item_index();
   if (column >= a.width) return;
   i64 at = (i64)row * a.width + column;
@@ -27,6 +29,7 @@ KERNEL(PLAIN_THREADS) tap(Tap a) {
 
 // Grid: runs of eight weights, by rows.
 KERNEL(PLAIN_THREADS) expand(Expand a) {
+  await_earlier_kernels();
   int runs = divide_up(a.part_width, 8), part = item_index() / runs;
   if (part < a.parts) expand_eight(a, block_y(), part, item_index() % runs * 8);
 }

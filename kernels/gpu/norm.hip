@@ -2,6 +2,7 @@
 #include "math.h"
 
 KERNEL(PLAIN_THREADS) norm(Norm a) {
+  await_earlier_kernels();
   i64 at = (i64)block_x() * a.width;
   float scale = block_inverse_rms(a.x + at, a.width, a.eps);
   write_normed(a.x + at, scale, a.weight, a.width, a.y + at, a.floats ? a.floats + at : nullptr);
@@ -10,6 +11,7 @@ KERNEL(PLAIN_THREADS) norm(Norm a) {
 // The MTP head's input, per stream: the normed embedding, then that stream of the hidden state, normed whole.
 // Grid: rows by streams.
 KERNEL(PLAIN_THREADS) head_input(HeadInput a) {
+  await_earlier_kernels();
   int row = block_x(), first = block_y() * a.width, wide = a.streams * a.width;
   const float* embedding = a.embedding + (i64)row * a.width;
   const float* hidden = source_of(a, row);

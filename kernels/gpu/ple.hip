@@ -3,6 +3,7 @@
 
 // Adds y and writes the convolution's input. Grid: streams by rows.
 KERNEL(PLAIN_THREADS) ple_gate(Ple a) {
+  await_earlier_kernels();
   int stream = block_x(), row = block_y(), first = stream * a.width;
   const float* projected = a.projected + (i64)row * (a.streams + 1) * a.width;
   const float *key = projected + first, *value = projected + a.streams * a.width;
@@ -26,6 +27,7 @@ KERNEL(PLAIN_THREADS) ple_gate(Ple a) {
 
 // Grid: channel blocks by rows.
 KERNEL(PLAIN_THREADS) ple_convolve(Ple a) {
+  await_earlier_kernels();
   int channel = block_x() * PLAIN_THREADS + thread_index(), row = block_y();
   if (channel >= a.normed.width) return;
   Span span = span_of(a.normed.table, row);

@@ -23,6 +23,11 @@ INLINE T load_once(const T* at) {
   return *at;
 }
 
+// An NVIDIA card from Hopper on starts a kernel that calls this while the last one still runs. Until the
+// call, the kernel may only prefetch weights.
+INLINE void await_earlier_kernels() {}
+INLINE void prefetch_cells(const void*, int) {}
+
 INLINE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 INLINE int block_x() { return __builtin_amdgcn_workgroup_id_x(); }
 INLINE int block_y() { return __builtin_amdgcn_workgroup_id_y(); }
@@ -128,6 +133,14 @@ INLINE T load_once(const T* at) {
     [[clang::noconvergent]] { asm("ld.global.cs.u32 %0, [%1];" : "=r"(word) : "l"(at)); }
     return bits<T>(word);
   }
+}
+
+// One PTX serves every card. backends/cuda.py uncomments these instructions for the cards that have them.
+INLINE void await_earlier_kernels() {
+  asm volatile("//sm_90 griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+INLINE void prefetch_cells(const void* first, int count) {
+  asm volatile("//sm_90 cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(16 * count));
 }
 
 INLINE int thread_index() { return __nvvm_read_ptx_sreg_tid_x(); }

@@ -19,6 +19,7 @@ INLINE void penalize_slice(const Select& a, int row, float* logits, int first_id
 
 // Grid: slices by rows. The last slice takes the remainder.
 KERNEL(SELECT_THREADS) select_in_slices(Select a) {
+  await_earlier_kernels();
   int row = block_y(), share = a.vocabulary / a.slices;
   int begin = block_x() * share, end = block_x() == a.slices - 1 ? a.vocabulary : begin + share;
   float* logits = a.logits + (i64)row * a.vocabulary;
@@ -32,6 +33,7 @@ KERNEL(SELECT_THREADS) select_in_slices(Select a) {
 
 // A block per row.
 KERNEL(SELECT_THREADS) select_across_slices(Select a) {
+  await_earlier_kernels();
   int row = block_x(), count = a.slices * a.count;
   select_largest(a.slice_logits + row * count, count, a.count, [&](int slot, int i) LAMBDA {
     a.ids[row * a.count + slot] = a.slice_ids[row * count + i];

@@ -69,7 +69,7 @@ INLINE auto fields(Block block, u32 byte, u32 first_bit, int count) {
 // A cell with one of the word's low eight bits in each byte.
 template <class Block, class Word>
 INLINE auto spread_bits(Block block, Word word) {
-  return (block.pair(word, word >> 4) & 15) * 0x00204081 & ONES;
+  return block.pair(word & 15, word >> 4 & 15) * 0x00204081 & ONES;
 }
 
 // The low nibbles of a group's 16 bytes are weights 0 to 15, and the high ones 16 to 31.

@@ -19,7 +19,8 @@ INLINE Cell signed_points(auto block, const Grid<WORDS>& grid, Cell places, auto
   Cell magnitudes, negative = spread_bits(block, signs);
   UNROLL for (u32 i = 0; i < sizeof(Cell) / sizeof(u32); i++)
     magnitudes[i] = grid.words[places[i]];
-  return (magnitudes ^ negative * 255) + negative;
+  // By way of 128 ± magnitude, which needs no multiplication and is the form that a GPU widens.
+  return ((magnitudes ^ (128 * ONES - negative)) + negative) ^ 128 * ONES;
 }
 
 TABLE Grid<256> IQ3_XXS_GRID(

@@ -120,10 +120,10 @@ def test_a_removed_barrier_is_caught_as_a_race_and_by_waves_out_of_step(emulate,
 @both_targets
 def test_a_mispacked_argument_is_caught_by_its_results_and_by_its_layout(emulate, planted, target):
     # Python packs from this copy of the header; the kernels were compiled from the true one.
-    swap = r"(struct Norm \{[^}]*?)(int width;)([^}]*?)(float eps;)", r"\1\4\3\2"
+    swap = r"(struct Norm \{[^}]*?)(RowCount rows;)([^}]*?)(float eps;)", r"\1\4\3\2"
     root = planted(target, "hipfire_cli/_kernels/arguments.h", *swap)
     ran = emulate(target, *PYTEST, *NORM, root=root)
     assert ran.status == 1 and "is off by" in ran.stdout
 
     compared = emulate(target, *PYTEST, *LAYOUT, root=root)
-    assert compared.status == 1 and "__builtin_offsetof(Norm, width)" in compared.stdout
+    assert compared.status == 1 and "__builtin_offsetof(Norm, eps)" in compared.stdout

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from hipfire_cli.runtime.runner import Runner
+from hipfire_cli.runtime.runner import Output, Runner
 from tests.support.accuracy import GOLDEN, assert_within_limits, golden_ids, log_softmax
 from tests.support.random_models import write_llama
 
@@ -108,9 +108,10 @@ def test_a_large_vocabulary_is_scored_without_a_whole_chunk_of_logits(hipfire, t
     model = write_llama(tmp_path / "model.gguf", vocabulary=70_000, layers=1)
     recorded, sizes = Runner._recorded, []
 
-    def noting(runner, rows, *args, **options):
-        sizes.append(rows * runner.vocabulary * 4)
-        return recorded(runner, rows, *args, **options)
+    def noting(runner, rows, output, **options):
+        if output is not Output.STATE:  # which makes no logits
+            sizes.append(rows * runner.vocabulary * 4)
+        return recorded(runner, rows, output, **options)
 
     monkeypatch.setattr(Runner, "_recorded", noting)
     assert hipfire("score", "-m", model, "--json", stdin=b"a b " * 100).json["tokens"] > 256

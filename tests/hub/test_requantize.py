@@ -155,7 +155,7 @@ def test_nothing_is_widened_and_nothing_happens_unasked(hipfire, tmp_path):
     assert outcome.status == 0 and "changes nothing" in outcome.err and overlays(tmp_path) == []
 
 
-def test_flash_next_reads_few_enough_bytes(hipfire, tmp_path, monkeypatch):
+def test_flash_next_reads_few_enough_bytes(hipfire, tmp_path, monkeypatch, capsys):
     def fill_routers(path, start, spec, skew):
         if "ffn_gate_inp." in spec.name:  # Zeros would pass for BF16.
             fill(path, start, spec, skew)
@@ -165,6 +165,7 @@ def test_flash_next_reads_few_enough_bytes(hipfire, tmp_path, monkeypatch):
     path = tmp_path / "sparse.gguf"
     monkeypatch.setattr("sys.argv", ["benchmark_model.py", str(path), "--mix", "q4"])
     benchmark_model.main()
+    capsys.readouterr()
     off, q6, q4 = (
         hipfire("show", path, "-c", 256, "--json", REQUANTIZE=level).json["memory"]["token_bytes"]
         for level in ("off", "q6", "q4")

@@ -39,6 +39,7 @@ RUNS = 3
 RATES = "0.85,0.65,0.5"
 TOKENS = 256
 DEPTH = 32768
+CPU_SHARES = 0, 0.5  # of its cache's misses, that the peer computes on the CPU; the faster is reported
 SAMPLED = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "min_p": 0, "presence_penalty": 1.5}
 DRAFT_PROMPT, DRAFT_TOKENS, DRAFT_DEPTHS = (
     "Write a Python function that merges two sorted lists.",
@@ -161,6 +162,23 @@ def hipfire_with_host_experts(model: Path, device: str, label: str, settings: Se
                 record(f"{case}: misses, %", "hipfire", 100 * result.expert_miss_rate)
 
 
+def llama_with_host_experts(
+    folder: Path, model: Path, vocabulary: int, *flags: object
+) -> tuple[list[float], list[float]]:
+    """Decode and prefill speeds, after a run to warm up."""
+    stream, varied = random.Random(0), {"n_predict": TOKENS // 2, "temperature": 2, "top_k": 200}
+    with llama_server(folder, model, "-t", len(os.sched_getaffinity(0)), *flags) as server:
+        _, *runs = (
+            served_timings(
+                f"{server}/completion", prompt=stream.sample(range(vocabulary), 512), seed=run, **varied
+            )
+            for run in range(1 + RUNS)
+        )
+    decode = [run["predicted_per_second"] for run in runs]
+    print("llama.cpp", *flags, f"gave {statistics.median(decode):.4g}", file=sys.stderr)
+    return decode, [run["prompt_per_second"] for run in runs]
+
+
 def both_with_host_experts(folder: Path, model: Path, device: str, cache_mib: int) -> None:
     """A random model repeats a token when greedy, which would flatter a cache, so both get varied ones."""
     file = open_gguf(model)
@@ -172,22 +190,20 @@ def both_with_host_experts(folder: Path, model: Path, device: str, cache_mib: in
     for label, settings in ("", Settings(expert_cache_mib=cache_mib)), (", whole layers", whole_layers):
         hipfire_with_host_experts(model, device, label, settings)
 
-    placed = "-ngl", 99, "-fa", 1, "--n-cpu-moe", layers, "--moe-cache-mib", cache_mib
+    # Without mmap the peer pins its experts, as hipfire does.
+    placed = "-ngl", 99, "-fa", 1, "--n-cpu-moe", layers, "--moe-cache-mib", cache_mib, "--load-mode", "none"
     drafting = "--spec-type", "draft-mtp", "--spec-synth-rates", RATES
-    stream, vocabulary = random.Random(0), file.tensors["token_embd.weight"].shape[0]
+    vocabulary = file.tensors["token_embd.weight"].shape[0]
     for case, flags in ("AR decode", ()), ("Default MTP, synthetic", drafting):
-        with llama_server(folder, model, *placed, "-t", len(os.sched_getaffinity(0)), *flags) as server:
-            for run in range(1 + RUNS):
-                prompt, varied = (
-                    stream.sample(range(vocabulary), 512),
-                    {"temperature": 2, "top_k": 200, "seed": run},
-                )
-                timings = served_timings(
-                    f"{server}/completion", prompt=prompt, n_predict=TOKENS // 2, **varied
-                )
-                if run:
-                    record(case, "llama.cpp", timings["predicted_per_second"])
-                    record("Prefill 512", "llama.cpp", timings["prompt_per_second"])
+        tries = [
+            llama_with_host_experts(
+                folder, model, vocabulary, *placed, *flags, "--moe-cache-cpu-share", share
+            )
+            for share in CPU_SHARES
+        ]
+        decode, prefill = max(tries, key=lambda speeds: statistics.median(speeds[0]))
+        record(case, "llama.cpp", *decode)
+        record("Prefill 512", "llama.cpp", *prefill)
 
 
 def both_on_cpu(folder: Path, model: Path) -> None:

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from hipfire_cli.decoding.loop import Loop
 from hipfire_cli.decoding.policy import FixedPolicy
 from hipfire_cli.decoding.verification import Verifier
 from hipfire_cli.drafters.drafter import Draft, Drafter
-from hipfire_cli.engine import Options
+from hipfire_cli.drafters.mtp import MtpDrafter
+from hipfire_cli.engine import Options, startup
 from hipfire_cli.sampling import Sampler
 from hipfire_cli.settings import MAX_DEPTH
 from tests.support import gguf_edit
@@ -168,7 +170,11 @@ def test_a_presence_penalty_keeps_speculation_on_and_adds_no_pass(open_engine, d
     assert result.speculation.mode == "mtp" and result.speculation.accepted > 10
 
 
-def test_a_scrambled_head_retires_at_the_first_decision_and_works_no_more(open_engine, device, tmp_path):
+@pytest.mark.parametrize("chained", [False, True], ids=["single steps", "chain"])
+def test_a_scrambled_head_retires_at_the_first_decision_and_works_no_more(
+    open_engine, device, tmp_path, monkeypatch, chained
+):
+    monkeypatch.setattr(startup, "MtpDrafter", partial(MtpDrafter, chained=chained))
     shuffle = np.random.default_rng(0).permuted
     scrambled = gguf_edit.rewrite(
         TINY_SIDECAR, tmp_path / "mtp.gguf", tensors={"blk.4.nextn.eh_proj.weight": shuffle}
@@ -176,10 +182,12 @@ def test_a_scrambled_head_retires_at_the_first_decision_and_works_no_more(open_e
     engine = open_engine(device=device, draft=scrambled)
     expected = answer(engine, LONG).token_ids
     head, positions = engine.loaded.speculator.drafter.head, []
-    for name in ("prefill", "store", "last_candidates"):
+    for name in ("prefill", "store", "last_candidates", "prepare_last_candidates"):
         real = getattr(head, name)
         setattr(
-            head, name, lambda ids, real=real: positions.append(engine.loaded.sequence.position) or real(ids)
+            head,
+            name,
+            lambda *args, real=real: positions.append(engine.loaded.sequence.position) or real(*args),
         )
 
     result = answer(engine, LONG)

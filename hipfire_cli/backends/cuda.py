@@ -159,6 +159,10 @@ def _start_runtime() -> Any:
         from cuda.bindings import driver
     except ImportError as error:
         raise unusable("an NVIDIA card needs one more package: pip install cuda-bindings") from error
-    if status := driver.cuInit(0)[0]:
+    try:
+        status = driver.cuInit(0)[0]
+    except RuntimeError as error:  # The bindings could not find the library's entry points.
+        raise unusable(f"no CUDA device: the NVIDIA driver is too old or incomplete ({error})") from error
+    if status:
         raise unusable(f"no CUDA device: the NVIDIA driver reported {status.name}")
     return driver

@@ -27,7 +27,7 @@ run: kernels
 
 test: $(VENV)/dev.stamp
 	@$(BUILD) $(TARGETS) cpu gfx1151
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-emulated: $(VENV)/dev.stamp
 	@$(BUILD) usual

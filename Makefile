@@ -31,7 +31,7 @@ test: $(VENV)/dev.stamp
 
 test-emulated: $(VENV)/dev.stamp
 	@$(BUILD) usual
-	$(BIN)/pytest -m emulated --numprocesses auto
+	$(BIN)/pytest -m emulated --numprocesses auto --dist worksteal
 
 KERNEL_SOURCES = $(wildcard kernels/*.h kernels/*/*)
 

@@ -10,6 +10,8 @@ from tests.amd.test_code_objects import kernels
 from tests.emulator.stand_in import ROOT, Card, Machine
 
 PYTEST = ("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
+# With waves run in turn, the table outlasts all the other tests, and would leave cores idle.
+TABLE = ("tests/ops", "-k", "hip", "--numprocesses", "auto", "--maxprocesses", "4", "--dist", "worksteal")
 SMOKE = ("tests/ops", "-k", "hip and (test_norm or test_segments)")
 NORM = ("tests/ops", "-k", "hip and test_norm")
 LAYOUT = ("tests/amd/test_code_objects.py", "-k", "lays_out_every_field")
@@ -33,7 +35,7 @@ def test_smoke(emulate, target):
     ("target", "schedule"), [("gfx1151", "together"), ("gfx1201", "backward"), ("gfx1100", "together")]
 )
 def test_every_kernel_matches_its_definition(emulate, target, schedule):
-    outcome = emulate(Machine([Card(target)], schedule), *PYTEST, "tests/ops", "-k", "hip")
+    outcome = emulate(Machine([Card(target)], schedule), *PYTEST, *TABLE)
     assert_all_passed(outcome)
     assert set(outcome.all("kernel")) == {name for _, name in kernels(target)}
 

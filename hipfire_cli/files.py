@@ -19,10 +19,11 @@ _LONGEST_STEM = 200  # bytes, which leaves room for the tag in a name of 255
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
     """Yield an empty file to write, which becomes `path` once the block has ended and it is on disk.
 
     If anything fails, `path` is as it was. A link's target is replaced, and keeps its permissions.
+    A new file has `mode`, less the umask.
     A pipe, device or open descriptor cannot be replaced, so it is yielded itself.
     The file's name ends in `.partial`: open it for a writer that adds a suffix, such as `np.save`.
     """
@@ -37,7 +38,7 @@ def replacing(path: Path) -> Iterator[Path]:
     target = path.resolve()
     remove_leftovers(target)
     try:
-        partial, descriptor = _claim(target)
+        partial, descriptor = _claim(target, mode)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     try:
@@ -63,16 +64,20 @@ def unfinished(path: Path) -> list[Path]:
 def remove_leftovers(path: Path) -> None:
     """Delete those of `unfinished(path)` that nobody is writing. A writer's lock dies with it."""
     for partial in unfinished(path):
-        with suppress(OSError), partial.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            partial.unlink()
+        remove_if_abandoned(partial)
 
 
-def _claim(target: Path) -> tuple[Path, int]:
+def remove_if_abandoned(partial: Path) -> None:
+    with suppress(OSError), partial.open("r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        partial.unlink()
+
+
+def _claim(target: Path, mode: int) -> tuple[Path, int]:
     """A new, locked file beside `target`."""
     while True:
         partial = target.with_name(f"{_stem(target)}.{secrets.token_hex(_TAG_DIGITS // 2)}.partial")
-        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         with suppress(OSError):  # on a disk without locks, nothing is taken for a leftover either
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         if partial.exists():  # or another process tidied it away before it was locked

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hipfire_cli.errors import ModelError
+from hipfire_cli.settings import PENALTY_WINDOW
 
 POOL = 64  # candidates of a row: all that the sampler ever looks at
 
@@ -52,7 +53,7 @@ class Penalties:
     repeat: float = 1.0
     presence: float = 0.0
     frequency: float = 0.0
-    window: int = 128
+    window: int = PENALTY_WINDOW
 
     @property
     def active(self) -> bool:
@@ -150,3 +151,25 @@ def draw(weights: Distribution, random: Random) -> int:
         if remaining < 0:
             return token
     return next(iter(weights))  # Rounding left a sliver.
+
+
+KEY_BITS = 53  # of a key for `draw_by_noise`, so that one float from a random stream makes one
+_WORD = (1 << 64) - 1
+
+
+def draw_by_noise(weights: Distribution, key: int) -> int:
+    """The argmax of log weight + Gumbel noise, which is an exact draw.
+
+    A token's noise follows from the key and its id alone, so similar weights mostly give the same token.
+    """
+    if len(weights) == 1:
+        return next(iter(weights))
+    return max(weights, key=lambda token: weights[token] / -math.log(_token_uniform(key, token)))
+
+
+def _token_uniform(key: int, token: int) -> float:
+    """SplitMix64's output number `token` from the state `key`, inside (0, 1). kernels/chain.h has it too."""
+    x = (key + token * 0x9E3779B97F4A7C15) & _WORD
+    x = ((x ^ x >> 30) * 0xBF58476D1CE4E5B9) & _WORD
+    x = ((x ^ x >> 27) * 0x94D049BB133111EB) & _WORD
+    return (((x ^ x >> 31) >> 12) + 0.5) / (1 << 52)

@@ -1,7 +1,9 @@
 """The HIPFIRE_* environment, read once into a frozen object."""
 
 import difflib
+import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,9 +17,12 @@ Requantize = Literal["q6", "q4", "off"]
 
 MAX_DEPTH = CONSTANTS["DECODE_ROWS"] - 1  # a pass also has the row of the last emitted token
 DEFAULT_DEPTH = 3
+PENALTY_WINDOW = 128
+MOST_PARALLEL = 64
 _LONGEST_MATCH = 64
 _MOST_LAYERS = 1024
 MOST_CACHE_MIB = 1 << 24
+_SECONDS = {"h": 3600, "m": 60, "s": 1, "": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +47,10 @@ class Settings:
     requantize: Requantize = "off"
     expert_vram_layers: int | None = None
     expert_cache_mib: int | None = None
+    cache_ram_mib: int = 8192
+    cache_dir: Path | None = None
+    cache_disk_mib: int = 16384
+    keep_alive_s: float | None = None
     graphs: bool = True
     parse_special: bool = False
     api_key: str | None = field(default=None, repr=False)
@@ -111,6 +120,16 @@ def _layer_count(text: str) -> int | None:
         raise ValueError(f"auto or {expected}") from None
 
 
+def duration(text: str) -> float:
+    """In seconds, which is also what a bare number counts."""
+    if (text := text.lower().replace(" ", "")) in ("-1", "forever"):
+        return math.inf
+    number = r"\d{1,9}(?:\.\d+)?"
+    if not re.fullmatch(f"{number}|({number}[hms])+", text):
+        raise ValueError("a time such as 30s, 10m or 1h30m; 0 for none, or -1 for ever")
+    return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(f"({number})([hms]?)", text))
+
+
 def _choice(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.lower() not in choices:
@@ -148,6 +167,10 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "HIPFIRE_REQUANTIZE": ("requantize", _choice(*get_args(Requantize))),
     "HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS": ("expert_vram_layers", _layer_count),
     "HIPFIRE_EXPERT_CACHE": ("expert_cache_mib", _integer(0, MOST_CACHE_MIB)),
+    "HIPFIRE_CACHE_RAM": ("cache_ram_mib", _integer(0, MOST_CACHE_MIB)),
+    "HIPFIRE_CACHE_DIR": ("cache_dir", lambda text: Path(text).expanduser()),
+    "HIPFIRE_CACHE_DISK": ("cache_disk_mib", _integer(1, MOST_CACHE_MIB)),
+    "HIPFIRE_KEEP_ALIVE": ("keep_alive_s", duration),
     "HIPFIRE_API_KEY": ("api_key", str),
     "HIPFIRE_GRAPHS": ("graphs", _boolean),
     "HIPFIRE_PARSE_SPECIAL": ("parse_special", _boolean),

@@ -397,6 +397,7 @@ struct Ple {
 
 // What the host and a chain of draft steps tell each other, in host memory.
 struct Chain {
+  i64 keys[DECODE_ROWS];  // of each step's noise
   float inverse_temperature;
   float top_p;
   float min_p;
@@ -406,7 +407,6 @@ struct Chain {
   float frequency;
   int window;  // of the penalties; 0 is off
   int known;   // tokens of `history` before the drafts
-  float randoms[DECODE_ROWS];
   int history[MAX_PENALTY_WINDOW + DECODE_ROWS];
   int ids[CHAIN_CANDIDATES];  // of each step in turn
   float logits[CHAIN_CANDIDATES];

@@ -75,8 +75,7 @@ def add_reply(
     request = loaded.request(prompt, options)
     strategy = speculator.strategy("auto", None, fixed=False, sampled=request.sampler.temperature > 0)
     verifier = Verifier(request.sampler, random.Random(options.seed).random)
-    loaded.claim()
-    loop = speculator.loop(loaded.sequence, strategy, verifier, replayable=True)
+    loop = speculator.loop(loaded.claim(), strategy, verifier, by_table=True)
     loop.prefill(request.ids)
     for window in loop.decode(options.max_tokens or REPLY_TOKENS):
         stops = [at for at, token in enumerate(window.emitted, 1) if token in loaded.tokenizer.stop_ids]

@@ -1,13 +1,15 @@
-"""Drives llama.cpp's llama-bench and llama-server, for side_by_side.py."""
+"""Drives llama.cpp's llama-bench, and either engine's server, for side_by_side.py."""
 
 import json
+import random
 import socket
 import subprocess
 import sys
 import time
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,24 +30,16 @@ def llama_bench(folder: Path, model: Path, *flags: object) -> dict[tuple[int, in
     return {(test["n_prompt"], test["n_gen"], test["n_depth"]): test["samples_ts"] for test in tests}
 
 
+def llama_server(folder: Path, model: Path, *flags: object) -> AbstractContextManager[str]:
+    return server_of(folder / "llama-server", "-m", model, "-c", 4096, "-np", 1, *flags)
+
+
 @contextmanager
-def llama_server(folder: Path, model: Path, *flags: object) -> Iterator[str]:
+def server_of(*command: object) -> Iterator[str]:
+    """Runs either engine's server on loopback, and yields its URL."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [
-        folder / "llama-server",
-        "-m",
-        model,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-        "-c",
-        4096,
-        "-np",
-        1,
-        *flags,
-    ]
+    command += ("--host", "127.0.0.1", "--port", port)
     with subprocess.Popen(
         list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     ) as server:
@@ -53,7 +47,7 @@ def llama_server(folder: Path, model: Path, *flags: object) -> Iterator[str]:
             deadline = time.monotonic() + SERVER_START_S
             while not is_healthy(f"http://127.0.0.1:{port}/health"):
                 if server.poll() is not None or time.monotonic() > deadline:
-                    sys.exit("llama-server did not start")
+                    sys.exit(f"{command[0]} did not start")
                 time.sleep(0.05)
             yield f"http://127.0.0.1:{port}"
         finally:
@@ -76,3 +70,29 @@ def served_timings(url: str, **request: object) -> dict[str, float]:
         urllib.request.Request(url, body, {"Content-Type": "application/json"})
     ) as reply:
         return dict(json.load(reply)["timings"])
+
+
+def clients_speed(server: str, clients: int, tokens: int, seed: int) -> float:
+    """Tokens a second over all clients, each of which streams a reply to its own prompt of 32 tokens.
+
+    A random model repeats itself when greedy, and equal rows share their experts, so it samples hot.
+    """
+
+    def stream(client: int) -> None:
+        prompt = random.Random(f"{seed} {client}").sample(range(1000, 2000), 32)
+        sampler = {"temperature": 2, "top_k": 20, "top_p": 1, "min_p": 0, "seed": seed * clients + client}
+        request = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "cache_prompt": False}
+        body = json.dumps(request | sampler | {"stream": True, "stream_options": {"include_usage": True}})
+        with urllib.request.urlopen(
+            urllib.request.Request(
+                f"{server}/v1/completions", body.encode(), {"Content-Type": "application/json"}
+            )
+        ) as reply:
+            last = reply.read().split(b"data: ")[-2]
+        if json.loads(last).get("usage", {}).get("completion_tokens") != tokens:
+            sys.exit(f"A reply did not have {tokens} tokens: {last!r}")
+
+    began = time.perf_counter()
+    with ThreadPoolExecutor(clients) as pool:
+        list(pool.map(stream, range(clients)))
+    return clients * tokens / (time.perf_counter() - began)

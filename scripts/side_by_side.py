@@ -1,6 +1,7 @@
 """Time hipfire and llama.cpp on the same files and machine, and print the medians side by side.
 
     side_by_side.py LLAMA_BIN gpu BENCHMARK_MODEL
+    side_by_side.py LLAMA_BIN serve BENCHMARK_MODEL
     side_by_side.py LLAMA_BIN dense DENSE_MODEL...
     side_by_side.py LLAMA_BIN host UNEVEN_MODEL --expert-cache MIB
     side_by_side.py LLAMA_BIN cpu MODEL... [--draft SMALL_MODEL]
@@ -23,11 +24,12 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from peer import llama_bench, llama_server, output_of, served_speed, served_timings
+from peer import clients_speed, llama_bench, llama_server, output_of, served_speed, served_timings, server_of
 
 from hipfire_cli.backends.abi import DECODE_ROWS
 from hipfire_cli.cli.charts import check_plot, save_plot
-from hipfire_cli.engine import Engine, Generation, Options
+from hipfire_cli.engine import Engine, Options
+from hipfire_cli.engine.local_generation import LocalGeneration
 from hipfire_cli.families.sizes import Keys, trunk_layers
 from hipfire_cli.measure.workloads import SyntheticVerifier, distinct_tokens
 from hipfire_cli.runtime.feed import Span
@@ -39,6 +41,7 @@ RUNS = 3
 RATES = "0.85,0.65,0.5"
 TOKENS = 256
 DEPTH = 32768
+CLIENTS = 1, 4, 8
 CPU_SHARES = 0, 0.5  # of its cache's misses, that the peer computes on the CPU; the faster is reported
 SAMPLED = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "min_p": 0, "presence_penalty": 1.5}
 DRAFT_PROMPT, DRAFT_TOKENS, DRAFT_DEPTHS = (
@@ -58,7 +61,7 @@ def record(case: str, engine: str, *values: float) -> None:
 def pass_speeds(model: Path, device: str, row_counts: tuple[int, ...], repeats: int) -> list[list[float]]:
     """Tokens a second from an empty context, after a warm-up, as llama-bench times them."""
     with Engine(model, device=device, spec="off") as engine:
-        target, sequence, speeds = engine.loaded.runner, engine.loaded.sequence, []
+        target, sequence, speeds = engine.loaded.runner, engine.loaded.claim(), []
         for rows in row_counts:
             times = []
             for repeat in range(1 + repeats):
@@ -131,6 +134,32 @@ def hipfire_on_gpu(model: Path, device: str) -> None:
         record("Start to first token, s", "hipfire", time.perf_counter() - began)
 
 
+def both_serving(folder: Path, model: Path, device: str) -> None:
+    """Random weights accept no drafts, so neither engine drafts. Each has a slot for every client."""
+    slots, context = max(CLIENTS), 4096 * max(CLIENTS)
+    ours = (
+        *HIPFIRE,
+        "serve",
+        "-m",
+        model,
+        "--device",
+        device,
+        "--spec",
+        "off",
+        "--parallel",
+        slots,
+        "-c",
+        context,
+    )
+    theirs = folder / "llama-server", "-m", model, "-ngl", 99, "-fa", 1, "-np", slots, "-c", context
+    for engine, command in ("hipfire", ours), ("llama.cpp", theirs):
+        with server_of(*command) as server:
+            for clients in CLIENTS:
+                clients_speed(server, clients, TOKENS // 8, seed=RUNS)
+                speeds = (clients_speed(server, clients, TOKENS, seed=run) for run in range(RUNS))
+                record(f"{clients} clients, in all", engine, *speeds)
+
+
 def both_dense(folder: Path, model: Path, device: str) -> None:
     """From an empty context, as llama-bench does."""
     theirs = llama_bench(folder, model, "-ngl", 99, "-fa", 1, "-r", RUNS, "-p", 512, "-n", 128)
@@ -152,7 +181,7 @@ def hipfire_with_host_experts(model: Path, device: str, label: str, settings: Se
         cases = {"AR decode": plain, "Default MTP, synthetic": replace(plain, spec="mtp")}
         for run, (case, options) in itertools.product(range(1 + RUNS), cases.items()):
             request = replace(loaded.request("def", options), ids=list(itertools.islice(tokens, 513)))
-            result = Generation(
+            result = LocalGeneration(
                 loaded, request, None, SyntheticVerifier(request.sampler, rates, tokens)
             ).result()
             if run:
@@ -288,7 +317,7 @@ def plot(path: Path, title: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("llama_bin", type=Path)
-    parser.add_argument("suite", choices=["gpu", "dense", "host", "cpu"])
+    parser.add_argument("suite", choices=["gpu", "serve", "dense", "host", "cpu"])
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--device", default="auto", help="hipfire's GPU")
     parser.add_argument("--expert-cache", type=int, default=12000, metavar="MIB")
@@ -296,13 +325,15 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="draw the gpu suite's decode speeds to this .svg file")
     args = parser.parse_args()
     check_plot(args.plot)
-    if args.suite in ("gpu", "host") and len(args.models) > 1:
+    if args.suite in ("gpu", "serve", "host") and len(args.models) > 1:
         parser.error(f"the {args.suite} suite takes one model, with its head inside")
     if args.draft and args.suite != "cpu":
         parser.error("--draft is for the cpu suite")
     if args.suite == "dense":
         for model in args.models:
             both_dense(args.llama_bin, model, args.device)
+    elif args.suite == "serve":
+        both_serving(args.llama_bin, args.models[0], args.device)
     elif args.suite == "host":
         both_with_host_experts(args.llama_bin, args.models[0], args.device, args.expert_cache)
     elif args.suite == "gpu":

@@ -16,7 +16,7 @@ from hipfire_cli.runtime.sequence import MOST_CHECKPOINTS
 from hipfire_cli.settings import Settings
 from tests.support import gguf_edit
 from tests.support.accuracy import LIMITS, TINY, TINY_SIDECAR, golden_ids, logit_error
-from tests.support.engines import CLOSE, GREEDY, answer, shared_engines
+from tests.support.engines import CLOSE, GREEDY, answer, code, shared_engines
 from tests.support.passes import Reader
 from tests.support.random_models import write_llama
 
@@ -32,7 +32,7 @@ def open_engine(tmp_path_factory):
 
         def forgetful(*arguments, **keywords):
             engine = open_(*arguments, **keywords)
-            answer(engine, max_tokens=1)
+            engine.loaded.scheduler.pool.prefixes.clear()
             return engine
 
         yield forgetful
@@ -45,12 +45,6 @@ def llama(tmp_path_factory):
 
 def said(role, content):
     return {"role": role, "content": content}
-
-
-def code(engine, tokens):
-    tokenizer = engine.loaded.tokenizer
-    ids = [token for token in golden_ids().tolist() if token not in tokenizer._added.values()]
-    return tokenizer.decode(itertools.islice(itertools.cycle(ids), tokens))
 
 
 def turn(text):
@@ -191,9 +185,9 @@ def test_without_the_option_nothing_is_reused_or_allocated(tmp_path):
         assert [answer(engine, max_tokens=3).cached_tokens for _ in range(2)] == [0, 0]
         assert not engine.loaded.sequence.checkpoints
         answer(engine, REUSING, max_tokens=3)
-        assert answer(engine, max_tokens=3, prompt=SPLIT).cached_tokens == 0
-        assert answer(engine, REUSING, max_tokens=3).cached_tokens == 0, (
-            "the cold request overwrote the cache"
+        assert answer(engine, max_tokens=3).cached_tokens == 0
+        assert answer(engine, REUSING, max_tokens=3).cached_tokens > 0, (
+            "a cold request leaves the cache alone"
         )
 
 
@@ -237,11 +231,12 @@ def test_without_memory_for_checkpoints_requests_run_cold(tmp_path, monkeypatch,
         raise DeviceError("no memory")
 
     with Engine("flash-next:tiny", device="cpu", settings=Settings(home=tmp_path)) as engine:
+        engine.warm_up()
         expected = answer(engine, max_tokens=8).token_ids
         if lack == "little memory":
             monkeypatch.setattr(sequence, "available_memory", lambda: 1 << 20)
         else:
-            monkeypatch.setattr(sequence, "copy", refuse)
+            monkeypatch.setattr(engine.loaded.backend, "allocate_shared", refuse)
         results = [answer(engine, REUSING, max_tokens=8) for _ in range(2)]
     assert [(result.cached_tokens, result.token_ids) for result in results] == [(0, expected)] * 2
 

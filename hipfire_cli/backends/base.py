@@ -76,8 +76,17 @@ class Backend(ABC):
         """Keep it in host memory, where the kernels can read it."""
         return self.upload_matrix(matrix)
 
+    def download(self, buffer: Buffer) -> NDArray[Any]:
+        array = np.empty(buffer.shape, buffer.dtype)
+        self.read(buffer, array.reshape(-1).view(np.uint8))
+        return array
+
     @abstractmethod
-    def download(self, buffer: Buffer) -> NDArray[Any]: ...
+    def read(self, source: Buffer, target: NDArray[np.uint8]) -> None:
+        """Fills `target` from the start of `source`."""
+
+    @abstractmethod
+    def write(self, source: NDArray[np.uint8], target: Buffer) -> None: ...
 
     @abstractmethod
     def compile(self, steps: Sequence[Step], *, graph: bool) -> Program:

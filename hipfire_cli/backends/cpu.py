@@ -82,10 +82,11 @@ class CpuBackend(Backend):
     def upload_matrix(self, matrix: HostMatrix) -> Matrix:
         return matrix.placed(_buffer_over(matrix.rows.reshape(-1)))
 
-    def download(self, buffer: Buffer) -> NDArray[Any]:
-        array = np.empty(buffer.shape, buffer.dtype)
-        ctypes.memmove(array.ctypes.data, buffer.address, buffer.nbytes)
-        return array
+    def read(self, source: Buffer, target: NDArray[np.uint8]) -> None:
+        ctypes.memmove(target.ctypes.data, source.address, len(target))
+
+    def write(self, source: NDArray[np.uint8], target: Buffer) -> None:
+        ctypes.memmove(target.address, source.ctypes.data, len(source))
 
     def compile(self, steps: Sequence[Step], *, graph: bool) -> Program:
         table = (ctypes.c_void_p * 2 * len(steps))()

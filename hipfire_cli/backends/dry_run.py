@@ -36,8 +36,11 @@ class DryRun(Backend):
         self.weight_bytes += matrix.tiled_bytes
         return matrix.placed(Buffer(0, (matrix.rows.size,), matrix.rows.dtype, None))
 
-    def download(self, buffer: Buffer) -> NDArray[Any]:
+    def read(self, source: Buffer, target: NDArray[np.uint8]) -> None:
         raise TypeError("a dry run computes nothing")
+
+    def write(self, source: NDArray[np.uint8], target: Buffer) -> None:
+        raise TypeError("a dry run holds nothing")
 
     def compile(self, steps: Sequence[Step], *, graph: bool) -> Program:
         return lambda tokens=1: None

@@ -156,8 +156,7 @@ class GpuBackend(Backend):
 
     def upload(self, array: NDArray[Any]) -> Buffer:
         buffer = self.allocate(array.shape, array.dtype)
-        for offset, piece in self._staging.stream(from_array(array.ravel().view(np.uint8)), array.nbytes):
-            self._driver.copy_to_device(buffer.address + offset, piece.address, piece.nbytes)
+        self.write(array.ravel().view(np.uint8), buffer)
         return buffer
 
     def upload_matrix(self, matrix: HostMatrix) -> Matrix:
@@ -199,11 +198,14 @@ class GpuBackend(Backend):
         self._driver.launch(self._bind(repack, arguments))
         return round_up(outputs, TILE) * row_bytes
 
-    def download(self, buffer: Buffer) -> NDArray[Any]:
+    def read(self, source: Buffer, target: Bytes) -> None:
         self._activate()
-        array = np.empty(buffer.shape, buffer.dtype)
-        self._staging.download(buffer, array.reshape(-1).view(np.uint8))
-        return array
+        self._staging.download(source, target)
+
+    def write(self, source: Bytes, target: Buffer) -> None:
+        self._activate()
+        for offset, piece in self._staging.stream(from_array(source), len(source)):
+            self._driver.copy_to_device(target.address + offset, piece.address, piece.nbytes)
 
     def _bind(self, launch: Launch, arguments: Arguments) -> BoundLaunch:
         key = launch.module, launch.kernel

@@ -36,6 +36,9 @@ def bench(
     ] = None,
     sampling: Annotated[str, Option(help="Which samplers to run.")] = ",".join(_SAMPLINGS),
     depth: Annotated[str, Option(help="Tokens to put in the context first, such as 0,32768.")] = "0",
+    parallel: Annotated[
+        str, Option(help="Requests to run at once, such as 1,4,8. Decode speeds are their total.")
+    ] = "1",
     profile: Annotated[
         bool, Option("--profile", help="Instead, time each op of an AR step, a verify pass and a prefill.")
     ] = False,
@@ -77,11 +80,12 @@ def bench(
         hipfire bench -m flash-next:tiny
         hipfire bench -m smollm2:1.7b --draft smollm2:135m --prompts code --sampling greedy
         hipfire bench -m smollm2:135m -m smollm2:360m --depth 0,2048 --plot speed.svg
+        hipfire bench -m smollm2:360m --parallel 1,4,8 --prompts prose
         hipfire bench -m flash-next:tiny --profile
     """
     from hipfire_cli.cli import bench_report
     from hipfire_cli.cli.charts import check_plot
-    from hipfire_cli.engine.api import overridden
+    from hipfire_cli.engine.arguments import check_limits, overridden
     from hipfire_cli.measure.benchmark import benchmark
     from hipfire_cli.measure.cases import BenchmarkSpec
     from hipfire_cli.reporter import Reporter
@@ -99,6 +103,11 @@ def bench(
     if sampler.temperature == 0 and "greedy" not in _names("--sampling", sampling, _SAMPLINGS):
         raise UsageError("-t 0 is greedy, so it cannot go with --sampling sampled.")
     depths = tuple(dict.fromkeys(_numbers("--depth", depth, int)))
+    parallels = tuple(dict.fromkeys(_numbers("--parallel", parallel, int)))
+    for count in parallels:
+        check_limits(context, threads, count)
+    if profile and parallels != (1,):
+        raise UsageError("--profile times one sequence's passes, so it takes no --parallel.")
     if rates and (prompts or files):
         raise UsageError("--synthetic-acceptance runs on random tokens, so it takes no --prompts or -f.")
 
@@ -119,6 +128,7 @@ def bench(
                 depths,
                 samplings,
                 rates,
+                parallels,
             )
             for model in references
         ]

@@ -136,7 +136,11 @@ def _name(side: Side) -> str:
 
 
 def _label(case: Comparison) -> str:
-    return neutralise(f"{case.prompt}, {case.sampling}") + (f", depth {case.depth}" if case.depth else "")
+    depth, together = (
+        f", depth {case.depth}" * (case.depth > 0),
+        f", {case.parallel} at once" * (case.parallel > 1),
+    )
+    return neutralise(f"{case.prompt}, {case.sampling}{depth}{together}")
 
 
 def _spread(spread: Spread, digits: int) -> str:

@@ -6,21 +6,25 @@ A group is a dataclass, which a command takes as one parameter; `expand_groups` 
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from hipfire_cli.cli.terminal import Terminal
-from hipfire_cli.settings import DEFAULT_DEPTH, MAX_DEPTH, Requantize, Settings, Spec
+from hipfire_cli.errors import UsageError
+from hipfire_cli.reporter import Reporter
+from hipfire_cli.settings import DEFAULT_DEPTH, MAX_DEPTH, Requantize, Settings, Spec, duration
 
 if TYPE_CHECKING:
     from hipfire_cli.engine import Engine, Options
+    from hipfire_cli.resident.client import ResidentEngine
 
 # The panels of --help.
 MODEL = "Model"
 PROMPT = "Prompt"
+PREFIX_CACHE = "Prefix cache"
 SAMPLING = "Sampling"
 SPECULATION = "Speculation"
 OUTPUT = "Output"
@@ -53,6 +57,15 @@ ExpertCacheFlag = Annotated[
 RequantizeFlag = Annotated[
     Requantize | None,
     Option(help="Narrow the dense weights: faster, and less exact.", rich_help_panel=MODEL),
+]
+KeepAliveFlag = Annotated[
+    str | None,
+    Option(
+        metavar="TIME",
+        help="Leave the model loaded in the background for later calls, until it has been idle this long: "
+        "10m, 1h, or -1 for ever. 0 loads it in this process even if it is resident.",
+        rich_help_panel=MODEL,
+    ),
 ]
 DraftFlag = Annotated[
     str | None,
@@ -106,14 +119,72 @@ class ModelFlags:
     expert_cache: ExpertCacheFlag = None
     requantize: RequantizeFlag = None
 
-    def open(self, spec: Spec | None, settings: Settings, terminal: Terminal) -> "Engine":
+    def open(self, spec: Spec | None, settings: Settings, terminal: Terminal, parallel: int = 1) -> "Engine":
         from hipfire_cli.engine import Engine
 
-        engine = Engine(
-            **asdict(self), spec=spec, settings=settings, note=terminal.warn, progress=terminal.progress
-        )
+        report: dict[str, Any] = {"note": terminal.warn, "progress": terminal.progress}
+        engine = Engine(**asdict(self), spec=spec, parallel=parallel, settings=settings, **report)
         terminal.inform(f"{engine.model} on {engine.device}")
         return engine
+
+    def attach_or_open(
+        self, spec: Spec | None, settings: Settings, terminal: Terminal, parallel: int = 1
+    ) -> "Engine | ResidentEngine":
+        """The resident model, if there is one or the settings ask for one."""
+        from hipfire_cli.engine.arguments import check_limits, overridden
+        from hipfire_cli.resident.client import attach
+        from hipfire_cli.resident.protocol import Load
+
+        check_limits(self.context, self.threads, parallel)
+        flagged = overridden(settings, self.model, self.device, spec, self.expert_cache, self.requantize)
+        load, reporter = (
+            Load(flagged, self.context, self.threads, self.draft),
+            Reporter(terminal.warn, terminal.progress),
+        )
+        if settings.keep_alive_s == 0 or not (engine := attach(load, reporter)):
+            return self.open(spec, settings, terminal, parallel)
+        terminal.inform(f"{engine.model} on {engine.device}")
+        return engine
+
+
+def with_keep_alive(settings: Settings, text: str | None) -> Settings:
+    try:
+        return settings if text is None else replace(settings, keep_alive_s=duration(text))
+    except ValueError as expected:
+        raise UsageError(f"--keep-alive {text!r:.40} is not valid. Use {expected}.") from None
+
+
+@dataclass(frozen=True)
+class CacheFlags:
+    """Where conversations are kept for their next turn."""
+
+    cache_ram: Annotated[
+        int | None,
+        Option(
+            metavar="MIB",
+            help=f"Host memory for conversations that leave the device: {Settings.cache_ram_mib} by default.",
+            rich_help_panel=PREFIX_CACHE,
+        ),
+    ] = None
+    cache_dir: Annotated[
+        str | None,
+        Option(
+            metavar="DIR", help="Also keep them here, to outlive a restart.", rich_help_panel=PREFIX_CACHE
+        ),
+    ] = None
+    cache_disk: Annotated[
+        int | None,
+        Option(
+            metavar="MIB",
+            help=f"The most that --cache-dir holds: {Settings.cache_disk_mib} by default.",
+            rich_help_panel=PREFIX_CACHE,
+        ),
+    ] = None
+
+    def applied_to(self, settings: Settings) -> Settings:
+        from hipfire_cli.engine.arguments import with_prefix_cache
+
+        return with_prefix_cache(settings, **asdict(self))
 
 
 @dataclass(frozen=True)

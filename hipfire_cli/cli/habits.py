@@ -27,6 +27,9 @@ _RENAMED = _table(
         "-r --reverse-prompt": "--stop",
         "-no-cnv --no-conversation": "--raw",
         "--hidethinking": "--quiet",
+        "-np": "--parallel",
+        "-cram": "--cache-ram",
+        "--keepalive": "--keep-alive",
     }
 )
 _ALWAYS_ON = ("--jinja", "-st", "--single-turn", "--no-display-prompt")
@@ -41,7 +44,7 @@ _ADVICE = _table(
         "-dev -mg --main-gpu -sm --split-mode -ts --tensor-split": "--device picks one device, as in hip:1.",
         "-b --batch-size -ub --ubatch-size -fit --fit --mlock --no-mmap": "Leave it out: memory is planned.",
         "-tb --threads-batch": "--threads covers the prompt too.",
-        "-np --parallel": "Requests run one at a time. `serve --queue` sets how many may wait.",
+        "--parallel": "`serve`, `run --batch` and `bench` take it.",
         "-hff --hf-file": "Name the file by its type, as in -m owner/repo:Q4_K_M.",
         "-hft --hf-token": "Set HF_TOKEN.",
         "-sysf --system-prompt-file": 'Use --system "$(cat FILE)".',
@@ -50,7 +53,6 @@ _ADVICE = _table(
         "-j -jf --json-schema --grammar --grammar-file --format": "Ask for the format in the prompt.",
         "--parse-special": "Set HIPFIRE_PARSE_SPECIAL=1, or use --raw.",
         "--verbose": "Statistics are shown unless you give -q, and --trace shows more.",
-        "--keepalive": "`hipfire serve` keeps a model loaded.",
     }
 )
 _LAYERS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
@@ -140,7 +142,7 @@ def _awaits_value(word: str, own: Mapping[str, Any]) -> bool:
 
 def _is_model(word: str, *, for_certain: bool) -> bool:
     """`for_certain` says that the word cannot be the prompt."""
-    from hipfire_cli.hub.resolve import names_a_model
+    from hipfire_cli.hub.cards import names_a_model
 
     return names_a_model(word) or (
         for_certain and bool(_LIKE_A_MODEL.fullmatch(word) or os.path.lexists(word))

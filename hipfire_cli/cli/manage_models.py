@@ -38,12 +38,14 @@ def pull(
     from hipfire_cli.engine.startup import check_runnable
     from hipfire_cli.files import disk_size
     from hipfire_cli.hub.resolve import pull_model
+    from hipfire_cli.residents import retire_all
     from hipfire_cli.weights.gguf_file import shard_paths
 
     with Terminal(quiet=quiet) as terminal:
-        home = Settings.from_environment(note=terminal.warn).data_directory
+        settings = Settings.from_environment(note=terminal.warn)
         reporter = Reporter(terminal.inform, terminal.progress)
-        name, path = pull_model(model, home, reporter, check=check_runnable, force=force)
+        name, path = pull_model(model, settings.data_directory, reporter, check=check_runnable, force=force)
+        retire_all(settings)
         sidecar, problem = examine(path, Reporter(terminal.warn))
     if problem and not force:
         raise ModelError(f"{name} is downloaded, but hipfire cannot run it: {problem}")
@@ -160,15 +162,18 @@ def remove(
       hipfire rm flash-next:Q8_0 Qwen/Qwen3-8B-GGUF:Q4_K_M
     """
     from hipfire_cli.hub import inventory
+    from hipfire_cli.residents import retire_all
     from hipfire_cli.weights.requantize import StoredOverlay
 
     terminal = Terminal()
-    home = Settings.from_environment(note=terminal.warn).data_directory
+    settings = Settings.from_environment(note=terminal.warn)
+    home = settings.data_directory
     # A mistake in any name is found before anything is deleted.
     found: dict[str, inventory.StoredModel | list[StoredOverlay]] = {}
     for name in models:
         named = inventory.find_overlays(name, home) or inventory.find_removable(name, home)
         found[name if isinstance(named, list) else named.name] = named
+    retire_all(settings)  # or their open files would keep the space
     removed = []
     for name, model in found.items():
         if isinstance(model, list):

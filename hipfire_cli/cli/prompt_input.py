@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Iterable
 from io import BufferedReader
 from pathlib import Path
-from typing import cast
 
 from hipfire_cli.errors import UsageError
 
@@ -63,7 +62,8 @@ def open_input(file: Path) -> BufferedReader:
         return file.open("rb")
     if sys.stdin is None:
         raise UsageError("Standard input is closed, so there is nothing to read.")
-    return cast(BufferedReader, sys.stdin.buffer)
+    # A copy, since Python aborts at exit if a thread is still reading its own.
+    return os.fdopen(os.dup(sys.stdin.fileno()), "rb")
 
 
 def _read_to_end(descriptor: int, limit: int, on_silence: Callable[[], None]) -> bytes:

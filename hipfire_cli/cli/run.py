@@ -1,11 +1,9 @@
 """`hipfire run`: answer one prompt as a stream, or a batch of prompts as JSON Lines."""
 
-import json
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,14 +14,14 @@ from hipfire_cli.cli.flags import PROMPT, SPECULATION, ModelFlags, ReplyFlags
 from hipfire_cli.cli.prompt_input import STDIN, is_pipe, is_redirected, note_unread, open_input, read_text
 from hipfire_cli.cli.terminal import Terminal, print_json
 from hipfire_cli.errors import HipfireError, UsageError
-from hipfire_cli.settings import Settings
+from hipfire_cli.settings import MOST_PARALLEL, Settings
 
 if TYPE_CHECKING:
-    from hipfire_cli.decoding.window import Window
-    from hipfire_cli.engine import Engine, Generation, Options, Result
+    from hipfire_cli.engine import Engine, Options, Result
     from hipfire_cli.engine.batch import Outcome
-    from hipfire_cli.text.messages import Message
-    from hipfire_cli.text.tokenizer import Tokenizer
+    from hipfire_cli.resident.client import ResidentEngine
+
+    AnyEngine = Engine | ResidentEngine
 
 
 def run(
@@ -33,6 +31,7 @@ def run(
         Argument(metavar="PROMPT", help="The prompt. Piped input is the prompt, or follows this one."),
     ] = None,
     loading: ModelFlags,
+    keep_alive: flags.KeepAliveFlag = None,
     prompt_flag: Annotated[
         str | None, Option("-p", "--prompt", help="The same as PROMPT.", rich_help_panel=PROMPT)
     ] = None,
@@ -55,6 +54,15 @@ def run(
             rich_help_panel=PROMPT,
         ),
     ] = None,
+    parallel: Annotated[
+        int,
+        Option(
+            min=1,
+            max=MOST_PARALLEL,
+            help="How many of a batch's requests run at once.",
+            rich_help_panel=PROMPT,
+        ),
+    ] = 1,
     raw: Annotated[bool, Option("--raw", help="Skip the chat template.", rich_help_panel=PROMPT)] = False,
     replying: ReplyFlags,
     trace: Annotated[
@@ -71,18 +79,27 @@ def run(
         git diff | hipfire run "Write a commit message for this change."
         hipfire run -m smollm2:1.7b --draft smollm2:135m -t 0 -f task.txt
         echo '{"id": 1, "prompt": "Name a colour."}' | hipfire run --batch -
+        hipfire run --batch requests.jsonl --parallel 8
+        for f in *.py; do hipfire run --keep-alive 10m "Summarise this." < "$f"; done
     """
     options = replying.options(raw=raw)
     with Terminal(quiet=quiet) as terminal:
-        settings = Settings.from_environment(note=terminal.warn)
-        load = partial(loading.open, replying.spec, settings, terminal)
+        settings = flags.with_keep_alive(Settings.from_environment(note=terminal.warn), keep_alive)
+
+        def load() -> "AnyEngine":
+            engine = loading.attach_or_open(replying.spec, settings, terminal, parallel)
+            engine.trace = terminal.line if trace else None
+            return engine
+
         if batch:
             if files or (prompt, prompt_flag) != (None, None):
                 raise UsageError("--batch takes its prompts from its lines, so leave out PROMPT, -p and -f.")
             if not no_stdin:
                 note_unread("--batch", [batch], "`--batch -` reads it.", terminal.warn)
-            _answer_batch(load, batch, options, terminal, trace=trace)
+            _answer_batch(load, batch, options, terminal, parallel)
             return
+        if parallel > 1:
+            raise UsageError("--parallel is for --batch. One prompt is one request.")
         if prompt is not None and prompt_flag is not None:
             raise UsageError("The prompt was given twice, as an argument and with -p.")
         parts = _read_parts(files or [], prompt or prompt_flag or "", terminal, stdin=not no_stdin, raw=raw)
@@ -115,32 +132,22 @@ def _read_parts(files: list[Path], typed: str, terminal: Terminal, *, stdin: boo
     return parts
 
 
-def _generate(
-    engine: "Engine", tracer: Terminal | None, prompt: "str | Sequence[Message]", options: "Options"
-) -> "Generation":
-    from hipfire_cli.engine import Generation
-
-    loaded = engine.loaded
-    on_window = (lambda window: tracer.line(_trace_line(window, loaded.tokenizer))) if tracer else None
-    return Generation(loaded, loaded.request(prompt, options), on_window)
-
-
 def _answer_batch(
-    load: Callable[[], "Engine"], file: Path, options: "Options", terminal: Terminal, *, trace: bool
+    load: Callable[[], "AnyEngine"], file: Path, options: "Options", terminal: Terminal, parallel: int
 ) -> None:
     from hipfire_cli.engine.batch import run_batch
     from hipfire_cli.text.prompt_file import decode_lines
 
-    with open_input(file) as stream, load() as engine:
-        generate = partial(_generate, engine, terminal if trace else None)
-        lines = decode_lines(stream, terminal.warn)
-        _print_outcomes(run_batch(generate, lines, options, terminal.warn), terminal)
+    # The stream is its reader's to close: that may be a thread which is still waiting for a line.
+    lines = decode_lines(open_input(file), terminal.warn)
+    with load() as engine:
+        _print_outcomes(run_batch(engine, lines, options, terminal.warn, parallel), terminal)
 
 
 def _answer(
-    engine: "Engine", text: str, options: "Options", terminal: Terminal, *, trace: bool, as_json: bool
+    engine: "AnyEngine", text: str, options: "Options", terminal: Terminal, *, trace: bool, as_json: bool
 ) -> None:
-    generation = _generate(engine, terminal if trace else None, text, options)
+    generation = engine.generate(text, options)
     # Where the trace and the reply share a screen, the reply waits, so that neither cuts into the other.
     held = trace and sys.stdout.isatty() and sys.stderr.isatty()
     for piece in generation:
@@ -175,19 +182,6 @@ def _print_outcomes(outcomes: Iterable["Outcome"], terminal: Terminal) -> None:
     terminal.inform(f"{answered} answered | {len(failures)} failed")
     if failures:
         raise Exit(failures[0])
-
-
-def _trace_line(window: "Window", tokenizer: "Tokenizer") -> str:
-    """A line of `--trace`. Drafts are + if kept and - if not; the model's own token follows the arrow."""
-
-    def spelt(token: int) -> str:
-        return json.dumps(tokenizer.decode([token]), ensure_ascii=False)
-
-    drafts = [
-        f"{'+' if at < window.accepted else '-'}{spelt(token)}" for at, token in enumerate(window.drafts)
-    ]
-    counts = f"{window.source:<5} kept {window.accepted}/{len(drafts)} {window.ms:7.2f} ms"
-    return f"{counts}  {' '.join([*drafts, '->', spelt(window.emitted[-1])])}"
 
 
 def _report(result: "Result", retirement: str | None, terminal: Terminal) -> None:

@@ -8,10 +8,10 @@ from typing import Annotated, NoReturn
 from typer import Option
 
 from hipfire_cli.cli import flags
-from hipfire_cli.cli.flags import ModelFlags, ReplyFlags
+from hipfire_cli.cli.flags import CacheFlags, ModelFlags, ReplyFlags
 from hipfire_cli.cli.terminal import Terminal, print_json
 from hipfire_cli.errors import HipfireError, UsageError
-from hipfire_cli.settings import Settings
+from hipfire_cli.settings import MOST_PARALLEL, Settings
 
 SERVER = "Server"
 
@@ -30,11 +30,15 @@ def serve(
         list[str] | None,
         Option(help="Admit web pages from this origin, or * for all. Repeatable.", rich_help_panel=SERVER),
     ] = None,
+    parallel: Annotated[
+        int, Option(min=1, max=MOST_PARALLEL, help="How many requests run at once.", rich_help_panel=SERVER)
+    ] = 4,
     queue: Annotated[
         int, Option(min=0, help="How many requests may wait; more get 429.", rich_help_panel=SERVER)
     ] = 16,
     max_body: Annotated[int, Option(min=1, help="The largest request, in MiB.", rich_help_panel=SERVER)] = 8,
     loading: ModelFlags,
+    caching: CacheFlags,
     replying: ReplyFlags,
     quiet: flags.QuietFlag = False,
     as_json: flags.JsonFlag = False,
@@ -46,6 +50,7 @@ def serve(
     Examples:
         hipfire serve -m smollm2:360m
         hipfire serve -m flash-next -c 65536 --port 8000 --reasoning-effort low
+        hipfire serve --parallel 8 --cache-dir ~/.cache/hipfire/prefixes
         hipfire serve --host 0.0.0.0 --api-key "$KEY"
     """
     defaults = replace(replying.options(), reuse_prefix=True)
@@ -56,7 +61,7 @@ def serve(
     from hipfire_cli.server.app import Config, listening
 
     with Terminal(quiet=quiet) as terminal:
-        settings = Settings.from_environment(note=terminal.warn)
+        settings = caching.applied_to(Settings.from_environment(note=terminal.warn))
         config = Config(
             host=host,
             port=port,
@@ -71,15 +76,18 @@ def serve(
         before = signal.signal(signal.SIGTERM, _terminate)
         try:
             with (
-                listening(config) as (url, worker),
-                loading.open(replying.spec, settings, terminal) as engine,
+                listening(config) as (url, requests),
+                loading.open(replying.spec, settings, terminal, parallel) as engine,
             ):
-                worker.start(engine)
+                requests.start(engine)
                 terminal.line(f"Listening on {url}/v1, with a context of {engine.context} tokens.")
                 if as_json:
                     loaded = {"model": engine.model, "device": engine.device, "context": engine.context}
                     print_json({"url": f"{url}/v1", **loaded})
-                worker.run()
+                try:
+                    requests.run()
+                finally:
+                    requests.stop()  # before the engine closes, which may take a while to save its cache
         except _Terminated:
             pass
         finally:

@@ -32,7 +32,7 @@ def show(
       hipfire show flash-next:tiny
       hipfire show -m model.gguf --device hip -c 65536
     """
-    from hipfire_cli.engine.api import overridden
+    from hipfire_cli.engine.arguments import overridden
     from hipfire_cli.engine.inspection import inspect_model
 
     if name is not None and loading.model is not None:

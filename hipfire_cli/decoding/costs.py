@@ -46,6 +46,15 @@ class CostTable:
         """The tokens that a window must emit to match AR, which is its cost in AR steps."""
         return self.window_ms(depth, free_drafts=free_drafts) / self.rows_ms[0]
 
+    def shared_by(self, requests: int) -> "CostTable":
+        """One request's table when each of `requests` has a row in the pass.
+
+        It pays its share of those rows, and all that its drafts add. Noise must not make a row a gain.
+        """
+        shared = self.rows_ms[requests - 1]
+        rows_ms = (shared / requests + max(ms - shared, 0) for ms in self.rows_ms[requests - 1 :])
+        return CostTable(tuple(rows_ms), self.draft_ms, self.source)
+
     def fit(self) -> tuple[float, float]:
         """Base and per-row milliseconds of the least-squares line through the basic rows."""
         per_row_ms, base_ms = statistics.linear_regression(range(BASIC_ROWS), self.rows_ms[:BASIC_ROWS])

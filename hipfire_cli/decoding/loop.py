@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hipfire_cli.backends.abi import NARROW_ROWS
+from hipfire_cli.backends.abi import DECODE_ROWS, NARROW_ROWS
 from hipfire_cli.decoding.confidence import EarlyStop
 from hipfire_cli.decoding.policy import Policy
 from hipfire_cli.decoding.verification import Verifier
@@ -13,11 +13,14 @@ from hipfire_cli.decoding.window import PLAIN, Window
 from hipfire_cli.drafters.drafter import Draft, Drafter
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.runtime.runner import Runner
-from hipfire_cli.runtime.sequence import Sequence, common_prefix
+from hipfire_cli.runtime.sequence import Sequence
+from hipfire_cli.runtime.snapshot import common_prefix
+from hipfire_cli.sampling import Candidates
 
 _LONGEST_OPENING = 32  # tokens that a template puts between the last message and the reply
 _WORTH_A_PASS = 64
 _STRIDE = 8192  # so that a long prompt that is given up is not all lost
+_LONGEST_LAG = 8  # rows that a resting drafter may fall behind in shared passes, to catch up in one go
 
 
 class TurnTokens(NamedTuple):
@@ -65,9 +68,24 @@ def read_drafts(proposed: Iterable[Draft], stop: EarlyStop | None) -> tuple[list
     return drafts, read
 
 
+class Proposal(NamedTuple):
+    """A window up to its pass. `drafter` made the `drafts`, and `unsent` more."""
+
+    span: Span
+    drafter: Drafter | None
+    drafts: list[Draft]
+    unsent: int
+    began: float
+    drafted: float
+    compiled: int
+
+
 @dataclass
 class Loop:
-    """One request on one sequence: `prefill`, then `decode`. Stop tokens and strings are the caller's job.
+    """One request on one sequence. Stop tokens and strings are the caller's job.
+
+    Its prompt is `begin` and then `read`, and each window is `propose`, a pass that others may share, and
+    `settle`. `prefill` and `decode` do all that for a request that runs alone.
 
     With `reuse` it leaves checkpoints for later prompts, and `keep_reply` adds one after the reply.
     """
@@ -81,66 +99,82 @@ class Loop:
     free_depth: int = 0
     reuse: TurnTokens | None = None
     clock: Callable[[], float] = time.perf_counter
-    _boundaries: set[int] = field(default_factory=set)
+    _cuts: list[int] = field(default_factory=list)
+    _lag: int = 0
 
-    def prefill(self, prompt: list[int], progress: Callable[[int, int], None] = lambda *_: None) -> int:
-        """Reads what the sequence lacks of the prompt, and returns how many tokens it had already.
-
-        The last token is left to be row 0 of the first window, however that is drafted.
-        """
-        sequence, end = self.sequence, len(prompt) - 1
-        shared = common_prefix(sequence.tokens, prompt)
-        cached = sequence.resume(prompt)
-        cuts = self._checkpoint_positions(prompt, cached, shared)
+    def begin(self, prompt: list[int]) -> int:
+        """Takes the prompt, and returns how many of its tokens the sequence had read already."""
+        shared = common_prefix(self.sequence.tokens, prompt)
+        cached = self.sequence.resume(prompt)
+        self._cuts = self._checkpoint_positions(prompt, cached, shared)
         self._observe()
-        for cut in [*cuts, end]:
-            while (start := sequence.position) < cut:
-                self._read(prompt[start : min(start + self.runner.chunk_rows, cut)])
-                self._observe()
-                if sequence.position in cuts or (self.reuse and sequence.rewinds_freely):
-                    sequence.checkpoint(self._boundaries)
-                progress(sequence.position - cached, end - cached)
         return cached
+
+    @property
+    def unread(self) -> int:
+        """The prompt's last token is left to be row 0 of the first window, however that is drafted."""
+        return len(self.sequence.tokens) - 1 - self.sequence.position
+
+    def read(self) -> None:
+        """The next chunk of the prompt. Where that ends depends on this request alone."""
+        sequence, start = self.sequence, self.sequence.position
+        cut = next((cut for cut in self._cuts if cut > start), start + self.unread)
+        self._read(sequence.tokens[start : min(start + self.runner.chunk_rows, cut)])
+        self._observe()
+        if sequence.position in self._cuts or (self.reuse and sequence.rewinds_freely):
+            sequence.checkpoint()
+
+    def propose(self, room: int, requests: int = 1) -> Proposal:
+        """A window of at most `room` tokens, for a pass with rows of that many `requests`."""
+        sequence, compiled, began = self.sequence, self.runner.backend.compiled, self.clock()
+        self.verifier.begin(len(sequence.tokens))
+        drafter, drafts, unsent = self._draft(room - 1, requests)
+        ids = [sequence.tokens[-1], *(draft.token for draft in drafts)]
+        span = Span(sequence, ids, self.verifier.penalties)
+        return Proposal(span, drafter, drafts, unsent, began, self.clock(), compiled)
+
+    def settle(self, proposal: Proposal, rows: Iterable[Candidates]) -> Window:
+        sequence, position = self.sequence, self.sequence.position
+        emitted = self.verifier.verify(proposal.drafts, rows)
+        sequence.commit(len(emitted))
+        sequence.tokens.append(emitted[-1])
+        self._lag += len(emitted)
+
+        times = 1000 * (proposal.drafted - proposal.began), 1000 * (self.clock() - proposal.drafted)
+        window = Window(PLAIN, position, proposal.span.ids[1:], emitted, *times)
+        window.unsent, window.cold = proposal.unsent, self.runner.backend.compiled > proposal.compiled
+        if proposal.drafter and proposal.drafts:
+            window.source, window.free = proposal.drafter.name, proposal.drafter is self.free_drafter
+        self.policy.record(window)
+        return window
+
+    def prefill(self, prompt: list[int]) -> None:
+        self.begin(prompt)
+        while self.unread:
+            self.read()
 
     def decode(self, limit: int) -> Iterator[Window]:
         """Windows that emit `limit` tokens in all. The prompt and those must fit the sequence."""
-        sequence, verifier, clock = self.sequence, self.verifier, self.clock
-        backend = self.runner.backend
-        end = len(sequence.tokens) + limit
-        while len(sequence.tokens) < end:
-            position, compiled, started = sequence.position, backend.compiled, clock()
-            drafter, drafts, unsent = self._draft(room=end - len(sequence.tokens) - 1)
-            ids = [draft.token for draft in drafts]
-            drafted = clock()
-
-            (rows,) = self.runner.candidates(Span(sequence, [sequence.tokens[-1], *ids], verifier.penalties))
-            emitted = verifier.verify(drafts, rows)
-            sequence.commit(len(emitted))
-            sequence.tokens.append(emitted[-1])
-
-            times = 1000 * (drafted - started), 1000 * (clock() - drafted)
-            window = Window(PLAIN, position, ids, emitted, *times)
-            window.unsent, window.cold = unsent, backend.compiled > compiled
-            if drafter and drafts:
-                window.source, window.free = drafter.name, drafter is self.free_drafter
-            self.policy.record(window)
-            yield window
+        end = len(self.sequence.tokens) + limit
+        while room := end - len(self.sequence.tokens):
+            proposal = self.propose(room)
+            yield self.settle(proposal, *self.runner.candidates(proposal.span))
 
     def keep_reply(self, length: int) -> None:
         """The conversation is `length` tokens long, which may end inside the latest window."""
         self.sequence.rewind(length - 1)
         self._observe()
-        self.sequence.checkpoint(self._boundaries)
+        self.sequence.checkpoint()
 
     def _checkpoint_positions(self, prompt: list[int], cached: int, shared: int) -> list[int]:
         if not self.reuse:
             return []
-        end, self._boundaries = len(prompt) - 1, turn_boundaries(prompt, self.reuse)
+        end, boundaries = len(prompt) - 1, turn_boundaries(prompt, self.reuse)
+        is_chat = prompt[max(*boundaries, 0)] in self.reuse.turn_ends
+        self.sequence.boundaries = boundaries if is_chat else {*boundaries, end}  # Raw text is one message.
         # Without checkpoints it stops only where the same prompt would resume, so that it gets the same bits.
         wanted = (
-            {end - 1}
-            if self.sequence.rewinds_freely
-            else self._boundaries | fork_and_strides(cached, shared, end)
+            {end - 1} if self.sequence.rewinds_freely else boundaries | fork_and_strides(cached, shared, end)
         )
         return sorted(cut for cut in wanted if cached < cut < end)
 
@@ -160,18 +194,21 @@ class Loop:
     def _observe(self) -> None:
         for drafter in filter(None, (self._working_drafter(), self.free_drafter)):
             drafter.observe(self.sequence)
+        self._lag = 0
 
-    def _draft(self, room: int) -> tuple[Drafter | None, list[Draft], int]:
+    def _draft(self, room: int, requests: int) -> tuple[Drafter | None, list[Draft], int]:
         """Who drafts this window, the drafts to send, and how many more were made."""
         sequence, free = self.sequence, self.free_drafter
         guess = list(free.propose(sequence, self.free_depth, self.verifier)) if free else []
-        choice = self.policy.choose(room, guess)
-        if drafter := self._working_drafter():
-            if choice.depth and not choice.free:
-                drafts, read = read_drafts(
-                    drafter.propose(sequence, choice.depth, self.verifier), choice.stop
-                )
-                made = choice.depth if read and drafter.drafts_at_once else read
-                return drafter, drafts, made - len(drafts)
+        choice = self.policy.choose(room, guess, requests)
+        drafter = self._working_drafter()
+        if drafter and choice.depth and not choice.free:
+            if self._lag > DECODE_ROWS:
+                drafter.observe(sequence)
+            drafts, read = read_drafts(drafter.propose(sequence, choice.depth, self.verifier), choice.stop)
+            made, self._lag = choice.depth if read and drafter.drafts_at_once else read, 0
+            return drafter, drafts, made - len(drafts)
+        if drafter and (requests == 1 or self._lag >= _LONGEST_LAG):
             drafter.observe(sequence)
+            self._lag = 0
         return free, guess[: choice.depth], 0

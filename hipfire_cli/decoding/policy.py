@@ -57,6 +57,11 @@ class TablePrices:
         }
         self._step = table.draft_ms / table.rows_ms[0]
         self._main_scale = 1.0
+        self._table = table
+
+    def among(self, requests: int) -> "TablePrices":
+        """The prices of one of several requests in a pass, which all wait for its drafts."""
+        return TablePrices(self._table.shared_by(requests))
 
     def step(self) -> float:
         """The part of the main drafter's costs that is making one draft."""
@@ -187,16 +192,20 @@ class Floor:
     def reject_timing(self) -> None:
         self.retirement = "the clock gave an invalid timing"
 
-    def record(self, accepted: int, cost: float, expected: Sequence[float], costs: Sequence[float]) -> None:
-        """Judges the drafter after one of its windows. Costs are in AR steps; the lists go by depth."""
+    def count(self, accepted: int) -> None:
+        """All that a window in a shared pass can show, since its cost is not the drafter's alone."""
         self._windows += 1
         self._accepted += accepted
-        self._lost += cost - (accepted + 1)
-        if self.probing:
-            return
-        if self._accepted == 0:
+        if not (self.probing or self._accepted):
             self.retirement = f"its {PROBES} probe windows accepted nothing"
-        elif self._windows == PROBES and best_depth(range(1, len(expected) + 1), costs)[0] == 0:
+
+    def record(self, accepted: int, cost: float, expected: Sequence[float], costs: Sequence[float]) -> None:
+        """Judges the drafter after one of its windows. Costs are in AR steps; the lists go by depth."""
+        self.count(accepted)
+        self._lost += cost - (accepted + 1)
+        if self.probing or self.retirement:
+            return
+        if self._windows == PROBES and best_depth(range(1, len(expected) + 1), costs)[0] == 0:
             self.retirement = "its windows cost more than even perfect drafts would save"
         elif self.behind and best_depth(expected, costs)[0] == 0:
             self.retirement = "no depth was cheaper than plain decoding"
@@ -215,8 +224,11 @@ class Policy(Protocol):
     def retirement(self) -> str | None:
         """Why the main drafter gets no more work in this request, if so."""
 
-    def choose(self, room: int, guess: Sequence[Draft]) -> Choice:
-        """`room` is how many drafts the request can still use; `guess` is what the free drafter offers."""
+    def choose(self, room: int, guess: Sequence[Draft], requests: int = 1) -> Choice:
+        """`room` is how many drafts the request can still use, and `guess` what the free drafter offers.
+
+        The pass has rows of that many `requests`, this one included.
+        """
 
     def record(self, window: Window) -> None: ...
 
@@ -229,7 +241,7 @@ class FixedPolicy:
     def __init__(self, depth: int) -> None:
         self._depth = depth
 
-    def choose(self, room: int, guess: Sequence[Draft]) -> Choice:
+    def choose(self, room: int, guess: Sequence[Draft], requests: int = 1) -> Choice:
         return Choice(min(self._depth or len(guess), room), free=not self._depth)
 
     def record(self, window: Window) -> None:
@@ -253,6 +265,8 @@ class PricedPolicy:
         drafts_at_once: bool = False,
     ) -> None:
         self._prices = prices
+        self._prices_among = {1: prices}
+        self._alone = True
         self._deepest = deepest
         self._free_min = free_min
         self._floor = Floor() if floor and deepest else None
@@ -268,12 +282,16 @@ class PricedPolicy:
     def retirement(self) -> str | None:
         return self._floor.retirement if self._floor else None
 
-    def choose(self, room: int, guess: Sequence[Draft]) -> Choice:
+    def choose(self, room: int, guess: Sequence[Draft], requests: int = 1) -> Choice:
+        if requests not in self._prices_among:
+            self._prices_among[requests] = self._prices_among[1].among(requests)
         self._guess, self._stop = guess, None
-        if self._opens_with_ar or self._prices.ar_timing_due:
+        self._prices, self._alone = self._prices_among[requests], requests == 1
+        if self._alone and (self._opens_with_ar or self._prices.ar_timing_due):
             return Choice(0)
+        room = min(room, (MAX_DEPTH + 1) // requests - 1)  # an even share of the pass's rows
         depth, rate = self._main_window(room)
-        if depth and self._confidence:
+        if depth and self._confidence and self._alone:
             rate = self._earnings.rate(prior=rate)
         guessed = min(len(guess), room)
         if guessed >= self._free_min and not (self._floor and self._floor.probing):
@@ -290,7 +308,7 @@ class PricedPolicy:
         if not deepest:
             return 0, 1.0
         # Under the floor a drafter keeps working, and so keeps being measured, until it is retired.
-        least = 1 if self._floor else 0
+        least = 1 if self._floor and (self._alone or self._floor.probing) else 0
         return best_depth(self._main.expected_tokens(deepest), self._prices.costs(free=False), least)
 
     def _free_window(self, guessed: int) -> tuple[int, float]:
@@ -310,7 +328,7 @@ class PricedPolicy:
         return Choice(depth, stop=self._stop)
 
     def record(self, window: Window) -> None:
-        self._opens_with_ar = False
+        self._opens_with_ar &= not self._alone
         cost = self._prices.charge(window)
         self._score_guess(window.emitted)
         if not self._deepest or self.retirement:
@@ -319,10 +337,12 @@ class PricedPolicy:
         self._main.record(*((len(window.drafts), window.accepted) if main else (0, 0)))
         if self._confidence:
             self._main_chances.record(self._stop.sent if self._stop else (), window.accepted)
-            if main:
+            if main and self._alone:
                 self._earnings.record(len(window.emitted), self._prices.price(window))
         if self._floor and math.isnan(cost):
             self._floor.reject_timing()
+        elif self._floor and main and not self._alone:
+            self._floor.count(window.accepted)
         elif self._floor and main:
             expected = self._main.expected_tokens(self._deepest)
             self._floor.record(window.accepted, cost, expected, self._prices.costs(free=False))

@@ -52,6 +52,13 @@ class Speculator:
         self._clock = clock
         self._ar_timings = ArTimings()
 
+    def new_sequence(self, capacity: int) -> Sequence:
+        """The drafter's own memory is claimed with it, and not in the middle of a request."""
+        sequence = self.runner.new_sequence(capacity)
+        if self.drafter:
+            self.drafter.observe(sequence)
+        return sequence
+
     def strategy(self, spec: Spec, mtp_k: int | None, *, fixed: bool, sampled: bool) -> Strategy:
         settings, main = self._settings, self.drafter.name if self.drafter else None
         if spec in ("mtp", "model") and spec != main:
@@ -80,10 +87,10 @@ class Speculator:
         strategy: Strategy,
         verifier: Verifier,
         *,
-        replayable: bool,
+        by_table: bool = False,
         reuse: TurnTokens | None = None,
     ) -> Loop:
-        """A replayable loop decides from the table and its counts alone, never from the clock."""
+        """With `by_table` it decides from the cost table and its counts alone, never from the clock."""
         settings, drafter = self._settings, self.drafter
         if not (strategy.depth or (reuse and drafter and drafter.taps)):  # that one cannot catch up later
             drafter = None
@@ -95,7 +102,7 @@ class Speculator:
         if not strategy.fixed:
             if settings.ar_floor and not self._ar_timings:
                 self._time_ar_steps(verifier.sampler)
-            clocked = settings.ar_floor and not replayable
+            clocked = settings.ar_floor and not by_table
             policy = PricedPolicy(
                 ClockPrices(self.table, self._ar_timings) if clocked else TablePrices(self.table),
                 deepest=strategy.depth,

@@ -1,5 +1,7 @@
 """A window is one turn of the loop: some drafts, and the pass that verifies them."""
 
+import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from hipfire_cli.settings import MAX_DEPTH
@@ -28,6 +30,18 @@ class Window:
     @property
     def ms(self) -> float:
         return self.draft_ms + self.verify_ms
+
+    def trace_line(self, decode: Callable[[list[int]], str]) -> str:
+        """Drafts are + if kept and - if not; the model's own token follows the arrow."""
+
+        def spelt(token: int) -> str:
+            return json.dumps(decode([token]), ensure_ascii=False)
+
+        drafts = [
+            f"{'+' if at < self.accepted else '-'}{spelt(token)}" for at, token in enumerate(self.drafts)
+        ]
+        counts = f"{self.source:<5} kept {self.accepted}/{len(drafts)} {self.ms:7.2f} ms"
+        return f"{counts}  {' '.join([*drafts, '->', spelt(self.emitted[-1])])}"
 
 
 @dataclass

@@ -6,7 +6,8 @@ from hipfire_cli.backends.abi import DECODE_ROWS, NARROW_ROWS
 from hipfire_cli.drafters.drafter import Draft, Drafter, DraftSampler
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.runtime.runner import Runner
-from hipfire_cli.runtime.sequence import Sequence, common_prefix
+from hipfire_cli.runtime.sequence import Sequence
+from hipfire_cli.runtime.snapshot import common_prefix
 from hipfire_cli.sampling import Candidates
 
 

@@ -27,8 +27,8 @@ class DraftSampler(Protocol):
     @property
     def penalties(self) -> Penalties: ...
 
-    def upcoming(self, count: int) -> list[float]:
-        """The random numbers that the next `count` drafts will be drawn by."""
+    def upcoming(self, count: int) -> list[int]:
+        """The keys of the noise that this window's first `count` drafts will be drawn by."""
 
     def draft(self, candidates: Candidates) -> Draft:
         """`candidates` have had their penalties."""
@@ -37,8 +37,9 @@ class DraftSampler(Protocol):
 class Drafter(ABC):
     """It holds weights only. Whatever it remembers of a conversation lives in that `Sequence`.
 
-    While it is in use, it gets one call of `observe` or `propose` after each pass of the target. The target
-    has then read `sequence.tokens[: sequence.position]`, and reads the token at that position next.
+    While it is in use, it gets a call of `observe` or `propose` after each prefill of the target's, and
+    before the taps of other rows are gone. The target has then read `sequence.tokens[: sequence.position]`,
+    and reads the token at that position next.
     """
 
     name: str  # in traces and in a result's `speculation.mode`

@@ -1,6 +1,7 @@
 """The tokens that a drafter ranks: a fixed list of likely ones, and those of the request."""
 
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from itertools import groupby
 
 import numpy as np
@@ -16,7 +17,7 @@ from hipfire_cli.runtime.sequence import Sequence
 class DraftVocabulary:
     """Keeps a head's list up to date. Its last entries are spare, and take a request's tokens in turn.
 
-    There is one list, so it starts anew for each request and whenever another sequence drafts.
+    Requests that run together share the list. It starts anew when the last to draft has a new request.
     """
 
     def __init__(self, backend: Backend, head: MtpHead, *, embeddings: bool) -> None:
@@ -33,7 +34,8 @@ class DraftVocabulary:
         self.embeddings = (
             backend.allocate_shared((size, head.embedding.row_bytes), np.uint8)[0] if embeddings else None
         )
-        self._seen, self._owner = 0, object()
+        self._latest: Callable[[], Sequence | None] = lambda: None
+        self._starts = 0
         self._write(enumerate(head.listed))
         backend.wait()
 
@@ -42,22 +44,21 @@ class DraftVocabulary:
         if not self._spare:
             return
         changes: dict[int, int] = {}
-        if sequence.derived.get(self) is not self._owner:
-            self._seen, self._entry_of = (
-                0,
-                {self._head.listed[entry]: entry for entry in reversed(self._spare)},
-            )
-            changes = {entry: token for token, entry in self._entry_of.items()}
-        self._owner = object()  # until the device has caught up, it belongs to nobody
-        for token in sequence.tokens[self._seen :]:
-            if token in self._entry_of:
-                self._entry_of[token] = self._entry_of.pop(token)
+        start, seen = sequence.derived.get(self, (None, 0))
+        if not (latest := self._latest()) or (latest is sequence and start is None):
+            changes = {entry: self._head.listed[entry] for entry in reversed(self._spare)}
+            self._entry_of = {token: entry for entry, token in changes.items()}
+            self._starts += 1
+        self._latest, entry_of = lambda: None, self._entry_of  # so that an interrupt here starts it anew
+        for token in sequence.tokens[seen if start == self._starts else 0 :]:
+            if token in entry_of:
+                entry_of[token] = entry_of.pop(token)
             elif token not in self._fixed:
-                entry = self._entry_of[token] = self._entry_of.pop(next(iter(self._entry_of)))
+                entry = entry_of[token] = entry_of.pop(next(iter(entry_of)))
                 changes[entry] = token
         if changes:
             self._write(changes.items())
-        self._seen, sequence.derived[self] = len(sequence.tokens), self._owner
+        self._latest, sequence.derived[self] = weakref.ref(sequence), (self._starts, len(sequence.tokens))
 
     def _write(self, changes: Iterable[tuple[int, int]]) -> None:
         pairs = sorted(changes)

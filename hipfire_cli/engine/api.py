@@ -1,22 +1,22 @@
 """The engine: the public face of a loaded model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Self, get_args
+from typing import Self, cast
 
+from hipfire_cli.backends.abi import DECODE_ROWS, NARROW_ROWS
+from hipfire_cli.engine.arguments import check_limits, overridden, with_prefix_cache
 from hipfire_cli.engine.generation import Generation
-from hipfire_cli.engine.options import OptionError, Options, check_range, check_spec
+from hipfire_cli.engine.local_generation import LocalGeneration
+from hipfire_cli.engine.options import Options
 from hipfire_cli.engine.startup import find_files, load
 from hipfire_cli.reporter import SILENT, Reporter
-from hipfire_cli.settings import MOST_CACHE_MIB, Requantize, Settings, Spec
+from hipfire_cli.settings import Requantize, Settings, Spec
 from hipfire_cli.text.messages import Message
-
-_MOST_THREADS = 1024
 
 
 class Engine:
-    """A model on a device, serving one request at a time. The arguments are the flags of the same names.
+    """A model on a device, running up to `parallel` requests at once. The arguments are named as the flags.
 
     `spec` decides which drafter is loaded, and is the default for requests. `settings` stands in for the
     HIPFIRE_* environment. `note` is given each warning, and `progress` a task's label, part done and total.
@@ -33,18 +33,26 @@ class Engine:
         spec: Spec | None = None,
         expert_cache: int | None = None,
         requantize: Requantize | None = None,
+        parallel: int = 1,
+        cache_ram: int | None = None,
+        cache_dir: str | Path | None = None,
+        cache_disk: int | None = None,
         settings: Settings | None = None,
         note: Callable[[str], None] = SILENT.note,
         progress: Callable[[str, int, int], None] = SILENT.progress,
     ) -> None:
-        check_limits(context, threads)
+        check_limits(context, threads, parallel)
         settings = overridden(
             settings or Settings.from_environment(note=note), model, device, spec, expert_cache, requantize
         )
+        settings = with_prefix_cache(settings, cache_ram, cache_dir, cache_disk)
         reporter = Reporter(note, progress)
         files = find_files(draft, settings, reporter)
         # Below the stable API: for hipfire's own commands, server and measurements.
-        self.loaded = load(files, settings, context=context, threads=threads, reporter=reporter)
+        self.loaded = load(
+            files, settings, context=context, threads=threads, parallel=parallel, reporter=reporter
+        )
+        self.trace: Callable[[str], None] | None = None  # is given a line for each window
 
     @property
     def model(self) -> str:
@@ -60,7 +68,40 @@ class Engine:
 
     def generate(self, prompt: str | Sequence[Message], options: Options | None = None) -> Generation:
         """Checks the request now; it runs as it is read. Messages have a `role` and a `content`."""
-        return Generation(self.loaded, self.loaded.request(prompt, options or Options()))
+        return self._generation(prompt, options)
+
+    def submit(self, prompt: str | Sequence[Message], options: Options | None = None) -> Generation:
+        """Checks the request, and queues it beside the others. It moves on whenever the engine steps."""
+        generation = self._generation(prompt, options)
+        generation.submit()
+        return generation
+
+    def step(self) -> list[Generation]:
+        """Moves every running request on. Returns those that have new tokens, or have ended."""
+        return cast(list[Generation], self.loaded.scheduler.step())
+
+    def cancel(self, generation: Generation) -> None:
+        generation.close()
+
+    @property
+    def busy(self) -> bool:
+        """Whether a step has work to do."""
+        return any(not job.cancelled for job in self.loaded.scheduler.jobs)
+
+    def check(self, prompt: str | Sequence[Message], options: Options) -> tuple[int, Options]:
+        """Runs nothing. Returns the prompt's length in tokens, and the options with their defaults."""
+        request = self.loaded.request(prompt, options)
+        return len(request.ids), request.options
+
+    def warm_up(self) -> None:
+        """Does the slow first-time work of a request, and of passes that several share."""
+        self.generate(".", Options(raw=True, max_tokens=1)).result()
+        self.loaded.runner.warm_up(min(max(self.loaded.scheduler.pool.size, NARROW_ROWS), DECODE_ROWS))
+
+    def _generation(self, prompt: str | Sequence[Message], options: Options | None) -> LocalGeneration:
+        return LocalGeneration(
+            self.loaded, self.loaded.request(prompt, options or Options()), trace=self.trace
+        )
 
     def close(self) -> None:
         self.loaded.close()
@@ -70,33 +111,3 @@ class Engine:
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-
-def check_limits(context: int | None, threads: int | None) -> None:
-    check_range("context", context, int, 2)
-    check_range("threads", threads, int, 1, _MOST_THREADS)
-
-
-def overridden(
-    settings: Settings,
-    model: str | Path | None,
-    device: str | None,
-    spec: Spec | None,
-    expert_cache: int | None = None,
-    requantize: Requantize | None = None,
-) -> Settings:
-    """Flags beat the environment."""
-    check_spec(spec)
-    check_range("expert_cache", expert_cache, int, 0, MOST_CACHE_MIB)
-    if requantize not in (None, *get_args(Requantize)):
-        raise OptionError(
-            "requantize", f"must be one of {', '.join(get_args(Requantize))}, not {requantize!r:.80}"
-        )
-    return replace(
-        settings,
-        model=settings.model if model is None else str(model),
-        device=settings.device if device is None else device.lower(),
-        spec=spec or settings.spec,
-        expert_cache_mib=settings.expert_cache_mib if expert_cache is None else expert_cache,
-        requantize=requantize or settings.requantize,
-    )

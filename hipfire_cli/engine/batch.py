@@ -2,12 +2,14 @@
 
 import difflib
 import json
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from hipfire_cli.engine.generation import Generation, Result
+from hipfire_cli.engine.lookahead import Lookahead
 from hipfire_cli.engine.options import (
     NAMES,
     OTHER_NAMES,
@@ -28,6 +30,7 @@ _SERVER_OBJECTS = ("thinking", "reasoning")  # as text or a list, each is a data
 _TEXT_OPTIONS = ("system", "reasoning_effort", "stop", "spec")
 _NEAR_MISS = 0.82  # difflib's ratio: `topk` is 0.89 of top_k, and `step` 0.75 of stop
 _MOST_NOTES = 32
+_MOST_HELD = 64  # answers, for each that may run, that wait behind a long one
 
 
 @dataclass(frozen=True)
@@ -45,30 +48,80 @@ class Outcome:
         return heading | {"error": {"code": self.result.code, "message": str(self.result)}}
 
 
+class BatchEngine(Protocol):
+    """An `Engine`, or a resident model."""
+
+    def submit(self, prompt: str | list[Message], options: Options) -> Generation: ...
+
+    def step(self) -> object: ...
+
+
 def run_batch(
-    generate: Callable[[str | list[Message], Options], Generation],
+    engine: BatchEngine,
     lines: Iterable[str | UsageError],
     defaults: Options,
     note: Callable[[str], None],
+    parallel: int = 1,
 ) -> Iterator[Outcome]:
-    """`generate` is an engine's. A line is read only once the last is answered; a failing device ends all."""
+    """Outcomes keep the lines' order, and none waits for a later line. A failing device ends all."""
+    entries = Lookahead(_entries(lines), parallel if parallel > 1 else 0)
+    begun: deque[_Begun] = deque()
     noted: set[str] = set()
-    for number, entry in _entries(lines):
-        names: dict[str, object] = {"id": None}
+
+    def note_once(key: str) -> None:
+        if key not in noted and len(noted) < _MOST_NOTES:
+            noted.add(key)
+            note(f"The batch has the key {key!r:.60}, which is not a line's setting and is ignored.")
+
+    while True:
+        while begun and begun[0].done:
+            yield begun.popleft().outcome()
+        has_room = sum(not line.done for line in begun) < parallel and len(begun) < _MOST_HELD * parallel
+        if begun and not (has_room and entries.ready()):
+            with suppress(ModelError):  # Each line that was running has it too.
+                engine.step()
+        elif entry := next(entries, None):
+            begun.append(_begin(engine, *entry, defaults, note_once))
+        else:
+            return
+
+
+class _Begun(NamedTuple):
+    names: dict[str, object]
+    line: int
+    work: Generation | HipfireError
+
+    @property
+    def done(self) -> bool:
+        return isinstance(self.work, HipfireError) or self.work.done
+
+    def outcome(self) -> Outcome:
         try:
-            if isinstance(entry, UsageError):
-                raise entry
-            if not isinstance(entry, dict):
-                raise UsageError(f"The line is not a JSON object. {_EXAMPLE}")
-            names = _take_names(entry)
-            prompt, options, extra = _request(_flattened(entry), defaults)
-            for key in extra:
-                if key not in noted and len(noted) < _MOST_NOTES:
-                    noted.add(key)
-                    note(f"The batch has the key {key!r:.60}, which is not a line's setting and is ignored.")
-            yield Outcome(names, number, generate(prompt, options).result())
+            return Outcome(
+                self.names,
+                self.line,
+                self.work if isinstance(self.work, HipfireError) else self.work.result(),
+            )
         except (UsageError, ModelError) as error:
-            yield Outcome(names, number, error)
+            return Outcome(self.names, self.line, error)
+
+
+def _begin(
+    engine: BatchEngine, number: int, entry: object, defaults: Options, ignored: Callable[[str], None]
+) -> _Begun:
+    names: dict[str, object] = {"id": None}
+    try:
+        if isinstance(entry, UsageError):
+            raise entry
+        if not isinstance(entry, dict):
+            raise UsageError(f"The line is not a JSON object. {_EXAMPLE}")
+        names = _take_names(entry)
+        prompt, options, extra = _request(_flattened(entry), defaults)
+        for key in extra:
+            ignored(key)
+        return _Begun(names, number, engine.submit(prompt, options))
+    except (UsageError, ModelError) as error:
+        return _Begun(names, number, error)
 
 
 def _entries(lines: Iterable[str | UsageError]) -> Iterator[tuple[int, object]]:

@@ -2,18 +2,29 @@
 
 import bisect
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import Protocol
 
-from hipfire_cli.engine.api import Engine
-from hipfire_cli.engine.generation import Result
+from hipfire_cli.engine.generation import Generation, Result
 from hipfire_cli.engine.options import Options
 from hipfire_cli.errors import ContextError
 from hipfire_cli.text.messages import Message
 from hipfire_cli.text.reply import Piece
 
 _REPLY_ROOM = 8192  # tokens, unless a quarter of the context or the reply's limit is less
+
+
+class ChatEngine(Protocol):
+    """An `Engine`, or a resident model."""
+
+    @property
+    def context(self) -> int: ...
+
+    def check(self, prompt: str | Sequence[Message], options: Options) -> tuple[int, Options]: ...
+
+    def generate(self, prompt: str | Sequence[Message], options: Options) -> Generation: ...
 
 
 @dataclass
@@ -29,7 +40,7 @@ class Turn:
 class Conversation:
     """`turns` keeps everything. The model is not shown the first `forgotten`, which no longer fit."""
 
-    def __init__(self, engine: Engine, options: Options) -> None:
+    def __init__(self, engine: ChatEngine, options: Options) -> None:
         self.engine = engine
         self.configure(options)
         self.turns: list[Turn] = []
@@ -37,7 +48,7 @@ class Conversation:
 
     def configure(self, options: Options) -> Options:
         """Takes `options` if the model and its template accept them. Returns them with their defaults."""
-        filled = self.engine.loaded.request("?", options).options
+        _, filled = self.engine.check("?", options)
         self.options = options
         return filled
 
@@ -75,7 +86,7 @@ class Conversation:
 
     def _length(self, messages: list[Message]) -> float:
         try:
-            return len(self.engine.loaded.request(messages, self.options).ids)
+            return self.engine.check(messages, self.options)[0]
         except ContextError:
             return math.inf
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from hipfire_cli.backends.devices import open_backend
-from hipfire_cli.engine.api import check_limits
+from hipfire_cli.engine.arguments import check_limits
 from hipfire_cli.engine.startup import blueprints, check_runnable, find_files, load_text
 from hipfire_cli.errors import ModelError, UsageError
 from hipfire_cli.hub.resolve import resolve_model

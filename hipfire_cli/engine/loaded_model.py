@@ -5,19 +5,21 @@ This is the interface below `Engine` that the commands, the server and the measu
 
 from collections import abc
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.decoding.costs import CostFile
 from hipfire_cli.decoding.loop import TurnTokens
 from hipfire_cli.decoding.speculator import Speculator, Strategy
-from hipfire_cli.engine.options import Options, sampler_of, with_defaults
+from hipfire_cli.engine.options import Options, with_defaults
+from hipfire_cli.engine.scheduler import Scheduler
 from hipfire_cli.errors import ContextError, UsageError
 from hipfire_cli.hub.cards import file_sampling
 from hipfire_cli.hub.resolve import Resolved
 from hipfire_cli.reporter import Reporter
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.runtime.sequence import Sequence
-from hipfire_cli.sampling import POOL, Sampler
+from hipfire_cli.sampling import POOL, Penalties, Sampler
 from hipfire_cli.settings import Settings
 from hipfire_cli.text.chat_template import FALLBACK_NOTE, ChatTemplate, check_supplied
 from hipfire_cli.text.messages import Message, checked_messages
@@ -49,16 +51,13 @@ class LoadedModel:
     template: ChatTemplate
     backend: Backend
     speculator: Speculator
-    sequence: Sequence  # the one that the memory plan has room for
+    scheduler: Scheduler
     cost_file: CostFile
     settings: Settings
     reporter: Reporter
     load_s: float
     watch: FileWatch
-    closed: bool = False
-    _claims: int = 0
-    _reusable: bool = False
-    _noted: set[str] = field(default_factory=set)
+    _noted: set[str] = field(default_factory=set, init=False)  # so a copy for another client notes again
 
     @property
     def runner(self) -> Runner:
@@ -73,30 +72,20 @@ class LoadedModel:
         opening = self.tokenizer.encode(OPEN_REASONING, add_bos=False)
         return TurnTokens(self.tokenizer.stop_ids, opening[0] if len(opening) == 1 else None)
 
-    def claim(self, *, reuse: bool = False) -> int:
-        """Takes the sequence from its previous holder. It starts empty, unless both of them `reuse`."""
-        self._claims += 1
-        self.check_claim(self._claims)
-        self.backend.wait()  # A pass that was interrupted may still be running.
-        if not (reuse and self._reusable):
-            self._reusable = False
-            self.sequence.rewind(0)
-        self._reusable = reuse
-        return self._claims
+    @property
+    def sequence(self) -> Sequence:
+        """The one that was last given to a request, or claimed."""
+        return self.scheduler.pool.latest
 
-    def holds(self, claim: int) -> bool:
-        return claim == self._claims and not self.closed
-
-    def check_claim(self, claim: int) -> None:
-        if self.closed:
-            raise UsageError("This engine is closed.")
-        if claim != self._claims:
-            raise UsageError("This generation was abandoned when the engine began another request.")
+    def claim(self) -> Sequence:
+        return self.scheduler.claim()
 
     def close(self) -> None:
-        if not self.closed:
-            self.closed = True
-            self.backend.close()
+        if not self.scheduler.closed:
+            try:
+                self.scheduler.close()
+            finally:
+                self.backend.close()
 
     def request(self, prompt: str | abc.Sequence[Message], options: Options) -> Request:
         return self.prepare(self.render(prompt, options), options)
@@ -205,6 +194,14 @@ class LoadedModel:
         if message not in self._noted:
             self._noted.add(message)
             self.reporter.note(message)
+
+
+def sampler_of(filled: Any) -> Sampler:
+    """`filled` is the result of `with_defaults`."""
+    penalties = Penalties(
+        filled.repeat_penalty, filled.presence_penalty, filled.frequency_penalty, filled.penalty_window
+    )
+    return Sampler(filled.temperature, filled.top_k, filled.top_p, filled.min_p, penalties)
 
 
 def _with_reply_tags(message: Message, tokenizer: Tokenizer) -> Message:

@@ -8,12 +8,10 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, get_args
 
 from hipfire_cli.errors import UsageError
-from hipfire_cli.sampling import Penalties, Sampler
-from hipfire_cli.settings import MAX_DEPTH, Spec
+from hipfire_cli.settings import MAX_DEPTH, PENALTY_WINDOW, Spec
 
 _SAMPLING_DEFAULTS = {"temperature": 0.8, "top_k": 20, "top_p": 0.95, "min_p": 0.0}
 _NO_PENALTIES = {"repeat_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-_PENALTY_WINDOW = Penalties().window
 
 # Each number's type and range. The penalties' bounds keep their float32 arithmetic finite.
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -124,7 +122,7 @@ def with_defaults(options: Options, recommended: Mapping[str, float]) -> Options
     defaults: dict[str, Any] = {
         **_SAMPLING_DEFAULTS,
         **_NO_PENALTIES,
-        "penalty_window": _PENALTY_WINDOW,
+        "penalty_window": PENALTY_WINDOW,
         **{name: value for name, value in recommended.items() if _in_range(name, value)},
     }
     if (defaults["temperature"] if options.temperature is None else options.temperature) == 0:
@@ -135,14 +133,6 @@ def with_defaults(options: Options, recommended: Mapping[str, float]) -> Options
 def _in_range(name: str, value: float) -> bool:
     _, low, high = _RANGES[name]
     return low <= value <= high
-
-
-def sampler_of(filled: Any) -> Sampler:
-    """`filled` is the result of `with_defaults`."""
-    penalties = Penalties(
-        filled.repeat_penalty, filled.presence_penalty, filled.frequency_penalty, filled.penalty_window
-    )
-    return Sampler(filled.temperature, filled.top_k, filled.top_p, filled.min_p, penalties)
 
 
 # Reuse is no flag: it would let one request's numbers depend on the one before.

@@ -19,16 +19,22 @@ from hipfire_cli.drafters.drafter import Drafter
 from hipfire_cli.drafters.mtp import MtpDrafter
 from hipfire_cli.engine.loaded_model import LoadedModel
 from hipfire_cli.engine.options import Options, override
+from hipfire_cli.engine.scheduler import Scheduler
 from hipfire_cli.errors import DeviceError, ModelError, UsageError
 from hipfire_cli.families.registry import check_architecture, declares_head
 from hipfire_cli.hub.cards import RowCosts, file_sampling, unsupported_sampling
 from hipfire_cli.hub.resolve import Resolved, resolve_draft, resolve_model
 from hipfire_cli.reporter import Reporter
+from hipfire_cli.residents import stop_an_idle_one
 from hipfire_cli.runtime.blueprint import Blueprint
+from hipfire_cli.runtime.prefix_cache import PrefixCache
+from hipfire_cli.runtime.prefix_files import PrefixFiles, prepare_folder
+from hipfire_cli.runtime.sequence import Sequence
+from hipfire_cli.runtime.sequence_pool import SequencePool
 from hipfire_cli.settings import Settings
 from hipfire_cli.text.chat_template import ChatTemplate
 from hipfire_cli.text.tokenizer import Tokenizer
-from hipfire_cli.weights.file_watch import FileWatch
+from hipfire_cli.weights.file_watch import FileWatch, identity
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.requantize import requantize
 from hipfire_cli.weights.sidecar import find_sidecar, holds_head
@@ -44,6 +50,10 @@ class Files:
     target: Resolved
     head: GgufModel | None = None
     draft: Resolved | None = None
+
+    @property
+    def models(self) -> list[GgufModel]:
+        return list(filter(None, (self.target.model, self.head, self.draft.model if self.draft else None)))
 
 
 def find_files(
@@ -128,25 +138,31 @@ def blueprints(
 
 
 def load(
-    files: Files, settings: Settings, *, context: int | None, threads: int | None, reporter: Reporter
+    files: Files,
+    settings: Settings,
+    *,
+    context: int | None,
+    threads: int | None,
+    reporter: Reporter,
+    parallel: int = 1,
 ) -> LoadedModel:
     started = time.perf_counter()
     target, note = files.target, reporter.note
-    watch = FileWatch(filter(None, (target.model, files.head, files.draft.model if files.draft else None)))
+    watch = FileWatch(files.models)
+    if settings.cache_dir:
+        prepare_folder(settings.cache_dir)
     tokenizer, template = load_text(files)
 
     with ExitStack() as on_failure:
         backend = open_backend(settings.device, threads=threads, graphs=settings.graphs, note=note)
         on_failure.callback(backend.close)
-        large, draft = blueprints(files, backend, settings, context, note)
+        large, draft = _blueprints_with_room(files, backend, settings, context, note)
         runner, head = large.load(partial(reporter.progress, f"Loading {target.name}"))
         drafter: Drafter | None = MtpDrafter(head, runner) if head else None
-        runner.prepass, sequence = settings.penalty_prepass, runner.new_sequence()
+        runner.prepass = settings.penalty_prepass
         if draft and files.draft:
             small = draft.load(partial(reporter.progress, f"Loading {files.draft.name}")).trunk
             small.prepass, drafter = settings.penalty_prepass, ModelDrafter(small, runner)
-        if drafter:
-            drafter.observe(sequence)  # Its own memory is claimed now, and not in the middle of a request.
 
         drafter_file = files.draft.model if files.draft else files.head
         cost_file = CostFile(
@@ -164,6 +180,8 @@ def load(
         )
         table = _cost_table(cost_file, published, drafter, note)
         speculator = Speculator(runner, drafter, table, settings)
+        pool = SequencePool(speculator.new_sequence, runner.context, parallel, large.plan.spare)
+        pool.prefixes = _prefix_cache(files, backend, pool.latest, settings, note)
         on_failure.pop_all()
     load_s = time.perf_counter() - started
     return LoadedModel(
@@ -172,13 +190,41 @@ def load(
         template,
         backend,
         speculator,
-        sequence,
+        Scheduler(runner, pool, watch.check),
         cost_file,
         settings,
         reporter,
         load_s,
         watch,
     )
+
+
+def _blueprints_with_room(
+    files: Files, backend: Backend, settings: Settings, context: int | None, note: Callable[[str], None]
+) -> tuple[Blueprint, Blueprint | None]:
+    """Idle resident models give way, one at a time, while memory holds this one back."""
+    while True:
+        notes: list[str] = []
+        large, draft = blueprints(files, backend, settings, context, notes.append)
+        on_host = not backend.discrete or large.plan.host_experts > 0
+        cramped = large.cramped or bool(draft and draft.cramped)
+        if not (cramped and (stopped := stop_an_idle_one(settings, None if on_host else backend.name))):
+            break
+        note(f"The resident {stopped.model} was idle, and is stopped to make room.")
+    for message in notes:
+        note(message)
+    return large, draft
+
+
+def _prefix_cache(
+    files: Files, backend: Backend, sequence: Sequence, settings: Settings, note: Callable[[str], None]
+) -> PrefixCache:
+    if not settings.cache_dir:
+        return PrefixCache(settings.cache_ram_mib << 20)
+    key = json.dumps([*map(identity, files.models), backend.kind, backend.target, settings.state_quant])
+    layouts = [each.layout for each in (sequence, *sequence.followers.values())]
+    stored = PrefixFiles(settings.cache_dir, settings.cache_disk_mib << 20, key, layouts, note)
+    return PrefixCache(settings.cache_ram_mib << 20, stored)
 
 
 def load_text(files: Files) -> tuple[Tokenizer, ChatTemplate]:

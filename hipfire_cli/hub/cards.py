@@ -4,20 +4,24 @@ A card is a TOML file in `models/` with a model's source, sampling defaults and 
 """
 
 import difflib
+import os
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.hub.file_names import QUANT
-from hipfire_cli.hub.hf_cache import MAIN
-from hipfire_cli.weights.gguf_file import GgufModel
-from hipfire_cli.weights.gguf_header import Metadata
+
+if TYPE_CHECKING:  # Every `run` asks whether its prompt names a model, and must not wait for NumPy.
+    from hipfire_cli.weights.gguf_file import GgufModel
+    from hipfire_cli.weights.gguf_header import Metadata
+
+MAIN = "main"
+QUANT = r"(?:UD-)?(?:[IT]?Q|B?F|MXFP|NVFP)\d\w*"
 
 _PACKAGE = Path(__file__).parents[1]
 MODELS_FOLDER = _PACKAGE / "_models" if (_PACKAGE / "_models").is_dir() else _PACKAGE.parent / "models"
@@ -85,14 +89,14 @@ def cards() -> Mapping[str, Card]:
     return {name: _card(tables.get(tables[name].get("like"), {}) | tables[name]) for name in sorted(tables)}
 
 
-def card_for(model: GgufModel) -> Card | None:
+def card_for(model: "GgufModel") -> Card | None:
     """The model's own card if it has one, else that of its architecture."""
     family = [card for card in cards().values() if card.architecture == model.architecture and not card.like]
     by_name = {card.general_name: card for card in family}
     return by_name.get(model.metadata.string("general.name", "")) or by_name.get(None)
 
 
-def file_sampling(metadata: Metadata) -> dict[str, float]:
+def file_sampling(metadata: "Metadata") -> dict[str, float]:
     """The file's own `general.sampling.*`, keyed like a card's tables."""
     declared = metadata.scoped("general.sampling")
     # They are stored as float32; rounding gives back the 0.95 that the author wrote.
@@ -105,7 +109,7 @@ def file_sampling(metadata: Metadata) -> dict[str, float]:
     return values
 
 
-def unsupported_sampling(metadata: Metadata) -> list[str]:
+def unsupported_sampling(metadata: "Metadata") -> list[str]:
     """What the file's `general.sampling.*` turns on, and no option stands for."""
     declared = metadata.scoped("general.sampling")
     keys = ("mirostat", "xtc_probability", "sequence")
@@ -145,6 +149,13 @@ def parse_name(text: str) -> ModelName | None:
     elif _ADDRESS.fullmatch(text):
         source = _source_at(text)
     return ModelName(text, source) if source and _REVISION.fullmatch(source.revision) else None
+
+
+def names_a_model(text: str) -> bool:
+    """Whether a prompt is more likely a model that lost its `-m`."""
+    is_gguf_name = text.lower().endswith(".gguf")
+    named = parse_name(text)
+    return bool(named and named.card) or (is_gguf_name and (len(text.split()) == 1 or os.path.lexists(text)))
 
 
 def _source_at(address: str) -> ModelSource | None:

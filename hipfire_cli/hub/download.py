@@ -19,7 +19,8 @@ from urllib.parse import urlsplit
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.files import require_space
-from hipfire_cli.hub.hf_cache import MAIN, HubCache
+from hipfire_cli.hub.cards import MAIN
+from hipfire_cli.hub.hf_cache import HubCache
 from hipfire_cli.reporter import SILENT, Reporter, format_size
 from hipfire_cli.weights.gguf_header import MAX_HEADER_BYTES, HeaderPendingError, read_file
 

@@ -7,10 +7,10 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from hipfire_cli.hub.cards import QUANT
 from hipfire_cli.weights.gguf_file import shard_paths
 
 DEFAULT_QUANT = "Q8_0"
-QUANT = r"(?:UD-)?(?:[IT]?Q|B?F|MXFP|NVFP)\d\w*"
 
 _SIDECAR = re.compile(r"(^|/)mtp[-_/]", re.IGNORECASE)
 # Vision projectors, importance matrices, and other engines' drafters.

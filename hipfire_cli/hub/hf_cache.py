@@ -15,8 +15,7 @@ from typing import Any
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.files import exclusive, replacing
-
-MAIN = "main"
+from hipfire_cli.hub.cards import MAIN
 
 _SHORTEST_COMMIT = 7
 _PINS = "pins-v1.json"

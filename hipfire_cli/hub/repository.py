@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.hub.cards import ModelSource, card_of
+from hipfire_cli.hub.cards import MAIN, ModelSource, card_of
 from hipfire_cli.hub.download import Listing, download, fetch, is_intact, is_offline, list_files
 from hipfire_cli.hub.file_names import (
     DEFAULT_QUANT,
@@ -16,7 +16,7 @@ from hipfire_cli.hub.file_names import (
     shard_names,
     sidecar_names,
 )
-from hipfire_cli.hub.hf_cache import MAIN, HubCache, files_in
+from hipfire_cli.hub.hf_cache import HubCache, files_in
 from hipfire_cli.reporter import Reporter
 from hipfire_cli.weights import hf_checkpoint
 from hipfire_cli.weights.convert import convert, converted_path, is_converted

@@ -93,13 +93,6 @@ def pull_model(
     return named.name, path
 
 
-def names_a_model(text: str) -> bool:
-    """Whether a prompt is more likely a model that lost its `-m`."""
-    is_gguf_name = text.lower().endswith(".gguf")
-    named = parse_name(text)
-    return bool(named and named.card) or (is_gguf_name and (len(text.split()) == 1 or os.path.lexists(text)))
-
-
 def _default_model(home: Path) -> str:
     return PREFERRED_MODEL if Repository(cards()[PREFERRED_MODEL].source, home).ready() else FALLBACK_MODEL
 

@@ -62,6 +62,7 @@ class Comparison:
     prompt_tokens: int
     depth: int
     sampling: str
+    parallel: int
     synthetic: bool
     cost_source: str
     settings: dict[str, Any]
@@ -110,8 +111,8 @@ def _collect(
 def _compare(job: BenchmarkSpec, case: Case, samples: list[Sample]) -> Comparison:
     plain = [sample for sample in samples if not sample.speculative]
     drafted = [sample for sample in samples if sample.speculative]
-    pairs = [(ours.result, ar.result) for ours, ar in zip(drafted, plain, strict=False)]
-    speedups = [ours.timings.decode_tok_s / ar.timings.decode_tok_s for ours, ar in pairs]
+    pairs = list(zip(drafted, plain, strict=False))
+    speedups = [ours.result.timings.decode_tok_s / ar.result.timings.decode_tok_s for ours, ar in pairs]
     exact = pairs and case.sampling == "greedy" and not job.rates
     result = (drafted or plain)[0].result
     return Comparison(
@@ -121,6 +122,7 @@ def _compare(job: BenchmarkSpec, case: Case, samples: list[Sample]) -> Compariso
         prompt_tokens=result.prompt_tokens,
         depth=case.depth,
         sampling=case.sampling,
+        parallel=case.parallel,
         synthetic=bool(job.rates),
         cost_source=result.speculation.cost_source,
         settings=result.settings,

@@ -41,7 +41,7 @@ class _EveryDepth:
     def __init__(self, *, free: bool) -> None:
         self._choices = itertools.cycle(Choice(depth, free) for depth in _DEPTHS for _ in range(_VISIT))
 
-    def choose(self, room: int, guess: abc.Sequence[Draft]) -> Choice:
+    def choose(self, room: int, guess: abc.Sequence[Draft], requests: int = 1) -> Choice:
         return next(self._choices)
 
     def record(self, window: Window) -> None:
@@ -94,7 +94,7 @@ def _spread(times: list[float]) -> float:
 
 
 def _timed_windows(loaded: LoadedModel, progress: Callable[[int, int], None] | None) -> list[Window]:
-    drafter, sequence = loaded.speculator.drafter, loaded.sequence
+    drafter, sequence = loaded.speculator.drafter, loaded.claim()
     tokens = distinct_tokens(loaded.runner.vocabulary, seed=0)
     if (
         loaded.runner.expert_tally
@@ -103,9 +103,8 @@ def _timed_windows(loaded: LoadedModel, progress: Callable[[int, int], None] | N
     verifier = SyntheticVerifier(
         loaded.request("Calibrate.", Options(raw=True)).sampler, _TYPICAL_ACCEPTANCE, tokens
     )
-    loaded.claim()
     depths = (MAX_DEPTH, 0) if drafter else (0, MAX_DEPTH)
-    loop = loaded.speculator.loop(sequence, Strategy("calibration", *depths), verifier, replayable=True)
+    loop = loaded.speculator.loop(sequence, Strategy("calibration", *depths), verifier, by_table=True)
     loop.policy, loop.free_drafter = _EveryDepth(free=not drafter), None if drafter else _Filler(tokens)
 
     prompt = list(itertools.islice(tokens, _PROMPT_TOKENS))

@@ -10,10 +10,14 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
+from hipfire_cli.backends.abi import DECODE_ROWS
 from hipfire_cli.decoding.window import Window
-from hipfire_cli.engine import Engine, Generation, Options, Result
+from hipfire_cli.engine import Engine, Options, Result
 from hipfire_cli.engine.loaded_model import LoadedModel, Request
+from hipfire_cli.engine.local_generation import LocalGeneration
 from hipfire_cli.errors import ContextError, DeviceError, HipfireError, UsageError
 from hipfire_cli.measure.profile import mean_distinct_experts
 from hipfire_cli.measure.workloads import SyntheticVerifier, distinct_tokens, filler_text
@@ -31,6 +35,7 @@ class Case:
     prompt: str
     depth: int
     sampling: str
+    parallel: int = 1
 
 
 @dataclass(frozen=True)
@@ -46,17 +51,25 @@ class BenchmarkSpec:
     depths: tuple[int, ...]
     samplings: tuple[str, ...]
     rates: tuple[float, ...] = ()
+    parallels: tuple[int, ...] = (1,)
 
     def open_engine(self, note: Callable[[str], None]) -> Engine:
         return Engine(
-            context=self.context, threads=self.threads, draft=self.draft, settings=self.settings, note=note
+            context=self.context,
+            threads=self.threads,
+            draft=self.draft,
+            parallel=max(self.parallels),
+            settings=self.settings,
+            note=note,
         )
 
     @property
     def cases(self) -> list[Case]:
         return [
-            Case(prompt, depth, sampling)
-            for depth, prompt, sampling in itertools.product(self.depths, self.prompts, self.samplings)
+            Case(prompt, depth, sampling, parallel)
+            for depth, prompt, sampling, parallel in itertools.product(
+                self.depths, self.prompts, self.samplings, self.parallels
+            )
         ]
 
     @property
@@ -67,11 +80,15 @@ class BenchmarkSpec:
 
 @dataclass(frozen=True)
 class Sample:
-    """Window times go by depth, for the main drafter if there is one, else for n-grams."""
+    """Window times go by depth, for the main drafter if there is one, else for n-grams.
+
+    Of requests that run together, `result` is the first one's, with the speed of them all.
+    """
 
     case: Case
     speculative: bool
     result: Result
+    token_ids: list[list[int]]
     gb_s: float
     host_share: float
     distinct_experts: float | None
@@ -129,10 +146,16 @@ def run_cases(job: BenchmarkSpec, number: int, note: Callable[[str], None]) -> I
     with job.open_engine(note) as engine:
         loaded = engine.loaded
         sides = job.sides[::-1] if number % 2 else job.sides
-        requests = [(case, side, _request(loaded, job, case, side)) for case in job.cases for side in sides]
-        _warm_up(loaded, job, {(side, case.sampling): request for case, side, request in requests})
-        for case, side, request in requests:
-            yield _sample(loaded, job, case, side, request)
+        requests = [
+            (case, side, [_request(loaded, job, case, side, copy) for copy in range(case.parallel)])
+            for case in job.cases
+            for side in sides
+        ]
+        _warm_up(loaded, job, {(side, case.sampling): together[0] for case, side, together in requests})
+        if max(job.parallels) > 1:
+            loaded.runner.warm_up(DECODE_ROWS)
+        for case, side, together in requests:
+            yield _sample(loaded, job, case, side, together)
 
 
 def _warm_up(loaded: LoadedModel, job: BenchmarkSpec, kinds: dict[tuple[bool, str], Request]) -> None:
@@ -140,15 +163,18 @@ def _warm_up(loaded: LoadedModel, job: BenchmarkSpec, kinds: dict[tuple[bool, st
     prompt_tokens = _SYNTHETIC_PROMPT_TOKENS
     for kind in sorted(kinds, reverse=True):
         options = replace(kinds[kind].options, max_tokens=_WARM_UP_TOKENS)
-        _time(loaded, job, replace(kinds[kind], ids=kinds[kind].ids[-prompt_tokens:], options=options))
+        _time(loaded, job, [replace(kinds[kind], ids=kinds[kind].ids[-prompt_tokens:], options=options)])
         prompt_tokens = _WARM_UP_TOKENS
 
 
-def _request(loaded: LoadedModel, job: BenchmarkSpec, case: Case, speculative: bool) -> Request:
+def _request(loaded: LoadedModel, job: BenchmarkSpec, case: Case, speculative: bool, copy: int) -> Request:
+    """Copies that run together differ, since equal rows would share all their experts."""
     options = replace(job.options, ignore_eos=True, think=False, spec=None if speculative else "off")
     if case.sampling == "greedy":
         options = replace(options, temperature=0)
-    request = loaded.request(job.prompts[case.prompt], options)
+    if options.seed is not None:
+        options = replace(options, seed=options.seed + copy)
+    request = loaded.request(f"{copy + 1}. " * (copy > 0) + job.prompts[case.prompt], options)
     prompt_tokens = case.depth + (_SYNTHETIC_PROMPT_TOKENS if job.rates else len(request.ids))
     if (needed := prompt_tokens + (options.max_tokens or 0)) > loaded.runner.context:
         raise ContextError(
@@ -158,7 +184,9 @@ def _request(loaded: LoadedModel, job: BenchmarkSpec, case: Case, speculative: b
     if job.rates and job.settings.spec != "off" and not loaded.speculator.drafter:
         raise UsageError("--synthetic-acceptance needs an MTP head or a draft model to do the drafting.")
     if job.rates:
-        ids = list(itertools.islice(distinct_tokens(loaded.runner.vocabulary, seed=1), prompt_tokens))
+        ids = list(
+            itertools.islice(distinct_tokens(loaded.runner.vocabulary, seed=1 + 2 * copy), prompt_tokens)
+        )
     else:
         filler = (
             loaded.tokenizer.encode(filler_text()[: _CHARACTERS_A_TOKEN * case.depth]) if case.depth else []
@@ -167,29 +195,50 @@ def _request(loaded: LoadedModel, job: BenchmarkSpec, case: Case, speculative: b
     return replace(request, ids=ids)
 
 
-def _time(loaded: LoadedModel, job: BenchmarkSpec, request: Request) -> tuple[Result, list[Window], float]:
-    """Also the share of the time, after the first window, that was not spent waiting for kernels."""
-    verifier = None
-    if job.rates:
-        verifier = SyntheticVerifier(
-            request.sampler, job.rates, distinct_tokens(loaded.runner.vocabulary, seed=2)
-        )
-    windows: list[Window] = []
-    marks: list[tuple[float, float]] = []
+class _Mark(NamedTuple):
+    """Running totals, as a window ends."""
 
-    def record(window: Window) -> None:
-        windows.append(window)
-        marks.append((time.perf_counter(), loaded.backend.waited_s))
+    seconds: float
+    waited_s: float
+    passes: int
+    tokens: int
 
-    result = Generation(loaded, request, record, verifier).result()
-    elapsed, waited = (last - first for first, last in zip(marks[0], marks[-1], strict=True))
-    return result, windows, 1 - waited / elapsed if elapsed else 0.0
+
+def _time(
+    loaded: LoadedModel, job: BenchmarkSpec, requests: list[Request]
+) -> tuple[list[Result], list[Window], _Mark]:
+    """Also the first request's windows, and the totals from when every request has had one."""
+    windows: list[list[Window]] = [[] for _ in requests]
+    first = last = _Mark(0, 0, 0, 0)
+
+    def record(own: list[Window], window: Window) -> None:
+        nonlocal first, last
+        own.append(window)
+        tokens = last.tokens + len(window.emitted)
+        last = _Mark(time.perf_counter(), loaded.backend.waited_s, loaded.scheduler.passes, tokens)
+        if len(own) == 1:
+            first = last
+
+    generations = []
+    for copy, (request, own) in enumerate(zip(requests, windows, strict=True)):
+        tokens = distinct_tokens(loaded.runner.vocabulary, seed=2 + 2 * copy) if job.rates else None
+        verifier = SyntheticVerifier(request.sampler, job.rates, tokens) if tokens else None
+        generations.append(LocalGeneration(loaded, request, partial(record, own), verifier))
+    for generation in generations:
+        generation.submit()
+    results = [generation.result() for generation in generations]
+    return results, windows[0], _Mark(*(end - start for start, end in zip(first, last, strict=True)))  # type: ignore[arg-type]
 
 
 def _sample(
-    loaded: LoadedModel, job: BenchmarkSpec, case: Case, speculative: bool, request: Request
+    loaded: LoadedModel, job: BenchmarkSpec, case: Case, speculative: bool, requests: list[Request]
 ) -> Sample:
-    result, windows, host_share = _time(loaded, job, request)
+    results, windows, spent = _time(loaded, job, requests)
+    result, host_share = results[0], 1 - spent.waited_s / spent.seconds if spent.seconds else 0.0
+    passes_per_s = result.timings.decode_tok_s * len(windows) / len(result.token_ids)
+    if case.parallel > 1 and spent.seconds:
+        result = replace(result, timings=replace(result.timings, decode_tok_s=spent.tokens / spent.seconds))
+        passes_per_s = spent.passes / spent.seconds
     mode, table = result.speculation.mode, loaded.speculator.table
     times = defaultdict(list)
     for window in windows:
@@ -199,17 +248,17 @@ def _sample(
         depth: statistics.median(ms) for depth, ms in sorted(times.items()) if len(ms) >= _FEWEST_WINDOWS
     }
     predicted_ms = {depth: table.window_ms(depth, free_drafts=mode == "ngram") for depth in window_ms}
-    passes_per_s = result.timings.decode_tok_s * len(windows) / len(result.token_ids)
     gb_s = loaded.runner.network.token_bytes * passes_per_s / 1e9
-    rows = 1 + max(len(window.drafts) for window in windows)
+    rows = min(case.parallel * (1 + max(len(window.drafts) for window in windows)), DECODE_ROWS)
     experts = mean_distinct_experts(loaded, rows) if job.rates else None
     return Sample(
         case,
         speculative,
         result,
+        [each.token_ids for each in results],
         gb_s,
         host_share,
         experts,
         window_ms,
-        {} if table.source == "generic" else predicted_ms,
+        {} if table.source == "generic" or case.parallel > 1 else predicted_ms,
     )

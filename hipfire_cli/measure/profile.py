@@ -88,9 +88,8 @@ def mean_distinct_experts(loaded: LoadedModel, rows: int) -> float | None:
 
 
 def _steps_on_distinct_tokens(loaded: LoadedModel, rows: int, depth: int, prefill: bool) -> Sequence[Step]:
-    runner, sequence = loaded.runner, loaded.sequence
+    runner, sequence = loaded.runner, loaded.claim()
     ids = list(itertools.islice(distinct_tokens(runner.vocabulary, seed=3), depth + rows))
-    loaded.claim()
     for start in range(0, depth, runner.chunk_rows):
         runner.prefill(Span(sequence, ids[start : min(start + runner.chunk_rows, depth)]))
     return runner.steps(Span(sequence, ids[depth:]), prefill=prefill)

@@ -79,7 +79,6 @@ def score(
         if file:
             header = {"descr": _LOGIT.str, "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(file, header)
-        loaded.claim()
         for block in loaded.watch.during(_passes(loaded, ids, rows, mtp)):
             if file:
                 file.write(np.ascontiguousarray(block).data)
@@ -164,7 +163,7 @@ def _check(runner: Runner, ids: list[int], rows: int | None, head: bool) -> None
 def _passes(
     loaded: LoadedModel, ids: list[int], rows: int | None, mtp: MtpDrafter | None
 ) -> Generator[NDArray[np.float32], None, None]:
-    runner, sequence = loaded.runner, loaded.sequence
+    runner, sequence = loaded.runner, loaded.claim()
     step, prefill = rows or runner.logit_rows, rows is None or rows > DECODE_ROWS
 
     def logits(runner: Runner, span: Span) -> NDArray[np.float32]:

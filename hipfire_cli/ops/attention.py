@@ -55,7 +55,7 @@ class AttentionCache:
     """Where a layer's keys and values, and its indexer's keys, lie in a sequence's memory."""
 
     def __init__(self, layout: StateLayout, layer: Attention) -> None:
-        self.keys, self.values = (layout.in_cache(layer.kv_heads * layer.size * HALF_BYTES) for _ in range(2))
+        self.keys, self.values = (layout.in_cache(layer.size * HALF_BYTES, layer.kv_heads) for _ in range(2))
         if indexer := layer.indexer:
             self.block_keys = layout.in_cache(divide_up(indexer.size * HALF_BYTES, indexer.block))
             self.raw_keys = layout.ring(indexer.block - 1, indexer.size)

@@ -55,7 +55,7 @@ def chain_step(
     plan.add("chain_step", arguments, Launch("chain", "chain_step", (1,), DRAFT_CANDIDATES * WAVE))
 
 
-def write_chain(chain: NDArray[np.void], sampler: Sampler, history: list[int], randoms: list[float]) -> None:
+def write_chain(chain: NDArray[np.void], sampler: Sampler, history: list[int], keys: list[int]) -> None:
     """The device knows only the end of a longer penalty window, which makes its draw a worse guess."""
     penalties, known, greedy = sampler.penalties, history[-MAX_PENALTY_WINDOW:], sampler.temperature == 0
     chain["inverse_temperature"] = 1 if greedy else min(1 / sampler.temperature, 1e30)
@@ -69,4 +69,4 @@ def write_chain(chain: NDArray[np.void], sampler: Sampler, history: list[int], r
             penalties.frequency,
         )
         chain["history"][: len(known)] = known
-    chain["randoms"][: len(randoms)] = randoms
+    chain["keys"][: len(keys)] = keys

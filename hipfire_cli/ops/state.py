@@ -1,7 +1,8 @@
 """Where layers keep what they remember of a sequence. A layer knows offsets; each sequence has the memory."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -42,16 +43,29 @@ class StateLayout:
     state_bytes: int = 0
     position_bytes: int = 0  # of the cache
     recurrent: bool = False  # the state sums up all earlier tokens, so it cannot go back by position
+    strips: list[int] = field(default_factory=list)  # the cache's arrays in order, as bytes for a position
 
     def in_state(self, shape: Shape, dtype: DTypeLike) -> int:
         offset = self.state_bytes
         self.state_bytes += round_up(math.prod(shape) * np.dtype(dtype).itemsize, ALIGNMENT)
         return offset
 
-    def in_cache(self, position_bytes: int) -> int:
-        """The part starts at the returned offset times the cache's capacity."""
-        self.position_bytes += position_bytes
-        return self.position_bytes - position_bytes
+    def in_cache(self, position_bytes: int, count: int = 1) -> int:
+        """`count` arrays by position, which start at the returned offset times the cache's capacity."""
+        offset = self.position_bytes
+        self.strips += [position_bytes] * count
+        self.position_bytes += position_bytes * count
+        return offset
+
+    def cache_bytes(self, capacity: int) -> int:
+        return self.position_bytes * round_up(capacity, ALIGNMENT)
+
+    def cache_parts(self, positions: int, cache_bytes: int) -> Iterator[slice]:
+        """Where the first `positions` lie in a cache of that size."""
+        offset = 0
+        for strip in self.strips if positions else ():
+            yield slice(offset, offset + strip * round_up(positions, ALIGNMENT))
+            offset += strip * (cache_bytes // self.position_bytes)
 
     def ring(self, look_back: int, width: int) -> Ring:
         """Long enough to go back DECODE_ROWS positions and still look back from there."""

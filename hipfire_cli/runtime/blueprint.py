@@ -92,6 +92,9 @@ class Blueprint:
             ram_backed=backend.ram_backed and not backend.discrete,
         )
         self.plan = planner.plan(context or trained, reducible=context is None, device_layers=expert_layers)
+        # Whether more free memory would give a better plan.
+        spills = self.plan.host_experts > 0 and expert_layers is None and not expert_cache
+        self.cramped = bool(self.plan.refusal) or self.plan.context < (context or trained) or spills
         if not self.plan.refusal:
             _explain(self.plan, context or trained, backend, note)
 

@@ -55,6 +55,11 @@ class MemoryPlan:
         return self.weights + self.caches + self.scratch + self.expert_cache
 
     @property
+    def spare(self) -> int:
+        """What further sequences may take."""
+        return max(self.available - self.total, 0)
+
+    @property
     def fits(self) -> bool:
         return self.total <= self.available and self.host_experts <= self.host_available
 

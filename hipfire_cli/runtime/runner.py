@@ -62,6 +62,7 @@ class Runner:
         self.last_tap = len(network.layers)  # the residual after the last layer
         self.prepass = True  # the device applies the penalties and picks the candidates
         self.expert_tally: Buffer | None = None  # if its network has an expert cache
+        self.meanwhile: abc.Callable[[], None] = lambda: None  # called once each pass has been started
 
         self._workspace, self._longest_chunk = workspace, min(self.chunk_rows, context)
         self._feed_memory = FeedMemory(self.backend, network, self._longest_chunk)
@@ -73,13 +74,14 @@ class Runner:
         self._best_logits, self._host_logits = self.backend.allocate_shared(best, np.float32)
         self._passes: dict[tuple[int, Output, bool, int], RecordedPass] = {}
         self._tapped_chunks: dict[int, Buffer] = {}  # by layer, in the order of each sequence's taps
-        self._latest_prefill: tuple[Sequence, int] | None = None  # and its first position
+        self._latest_prefill: object = None  # its sequence has this too, until it is rewound or restored
 
     def new_sequence(self, capacity: int | None = None) -> Sequence:
         capacity = min(capacity or self.context, self.context)
-        sequence = Sequence(self.backend, self.network.layout, capacity, reads_taps=self.network.reads_taps)
-        self._provide_taps(sequence)
-        return sequence
+        layout, reads_taps = self.network.layout, self.network.reads_taps
+        return self._provide_taps(
+            Sequence(self.backend, layout, capacity, context=self.context, reads_taps=reads_taps)
+        )
 
     def follower_of(self, leader: Sequence) -> Sequence:
         """This network's own sequence for a conversation of another network's."""
@@ -153,8 +155,8 @@ class Runner:
 
         A sequence keeps its last few. All of a prefill's are there only until this runner's next pass.
         """
-        owner, first = self._latest_prefill or (None, 0)
-        if owner is sequence and start >= first:
+        prefill, first = sequence.derived.get(self, (None, 0))
+        if prefill and prefill is self._latest_prefill and start >= first:
             return Tapped(self._tapped_chunks[layer], start - first, -1)
         if start < self._provide_taps(sequence).tapped_from:
             raise ValueError(f"position {start} is before the first that is tapped, {sequence.tapped_from}")
@@ -203,7 +205,8 @@ class Runner:
         if span.sequence.replay:  # only decode replays rows, which keeps their bits however they were grouped
             self._decode([Span(span.sequence, span.ids[:1])], Output.CANDIDATES)
         recorded = self._run(self._recorded(rows, output, prefill=True), [span], penalize=False)
-        self._latest_prefill = span.sequence, start
+        self._latest_prefill = object()
+        span.sequence.derived[self] = self._latest_prefill, start
         return recorded
 
     def _recorded(self, rows: int, output: Output, *, prefill: bool, step: int = 0) -> RecordedPass:
@@ -234,6 +237,7 @@ class Runner:
             self._provide_taps(span.sequence)
         recorded.feed.write(spans, penalize=penalize)
         self._start(recorded, spans)
+        self.meanwhile()
         self.backend.wait()
         return recorded
 

@@ -1,72 +1,73 @@
 """A sequence: one conversation's tokens, how far a network has read them, and its memory on the device."""
 
 import math
-from collections.abc import Container
-from contextlib import suppress
-from dataclasses import dataclass
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from hipfire_cli.backends.abi import DECODE_ROWS, TAP_SLOTS, round_up
-from hipfire_cli.backends.base import Backend, Program
+from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.host import available_memory
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.errors import DeviceError
 from hipfire_cli.ops.movement import copy
 from hipfire_cli.ops.plan import Plan, Workspace
 from hipfire_cli.ops.state import ALIGNMENT, StateLayout
+from hipfire_cli.runtime.snapshot import Bytes, Checkpoint, Outline, Snapshot, resume_limit
 
 MOST_CHECKPOINTS = 8
 _MEMORY_SHARE = 0.25  # of what the host has left, the most that one more checkpoint may take
-
-
-@dataclass
-class Checkpoint:
-    """A copy of the state in host memory. The cache is not copied, so a rewind past it spoils it."""
-
-    save: Program
-    restore: Program
-    position: int = 0  # 0 while it holds nothing whole
-    earliest: float = 0
-
-
-def common_prefix(first: list[int], second: list[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
+_SPARE_BLOCKS = 4  # Pinning memory takes far longer than filling it, so a request's worth is kept.
+_NO_CACHE = Buffer(0, (0,), np.dtype(np.uint8), None)
 
 
 class Sequence:
     """The network has read `tokens[:position]`. A pass tries more rows, and `commit` keeps the first few.
 
     A drafter keeps its own state here, so that it travels with the conversation: a sequence of its own among
-    the `followers`, which go back and are checkpointed with this one, or anything that it can make again from
-    the tokens in `derived`, which a rewind clears.
+    the `followers`, which go back and are copied with this one, or anything that it can make again from the
+    tokens in `derived`, which a rewind clears.
 
     An interrupt at any point leaves a sequence that `rewind` or `resume` makes sound.
     """
 
     def __init__(
-        self, backend: Backend, layout: StateLayout, capacity: int, *, reads_taps: bool = False
+        self,
+        backend: Backend,
+        layout: StateLayout,
+        capacity: int,
+        *,
+        context: int | None = None,
+        reads_taps: bool = False,
     ) -> None:
+        """`context` is the most that its capacity may become."""
         self.tokens: list[int] = []
         self.position = 0
         self.followers: dict[object, Sequence] = {}
         self.derived: dict[object, Any] = {}
-        self.checkpoints: list[Checkpoint] = []
+        self.checkpoints: list[Checkpoint] = []  # ascending
+        self.boundaries: set[int] = set()  # where its prompt's messages end; checkpoints there are kept first
 
         self.layout, self.capacity, self.reads_taps = layout, capacity, reads_taps
-        self.cache_positions = round_up(capacity, ALIGNMENT)
         self.state = backend.allocate((layout.state_bytes,), np.uint8)
-        self.cache = backend.allocate((layout.position_bytes * self.cache_positions,), np.uint8)
+        self.cache = backend.allocate((layout.cache_bytes(capacity),), np.uint8)
         self.taps: Buffer | None = None  # of the positions from `tapped_from` on; the runner provides it
         self.tapped_from = 0
 
-        self._backend = backend
+        self._backend, self._context = backend, context or capacity
         self._tried: list[int] = []
+        self._spare_blocks: deque[tuple[Buffer, Bytes]] = deque(maxlen=_SPARE_BLOCKS)
         # How far back the state on the device can go by itself. It is infinite while that state is changing.
         self._earliest: float = 0
+
+    @property
+    def cache_positions(self) -> int:
+        return round_up(self.capacity, ALIGNMENT)
 
     @property
     def rewinds_freely(self) -> bool:
@@ -109,16 +110,9 @@ class Sequence:
         it: within the latest pass, to a checkpoint, or to the start. Returns that place.
         """
         reached, self._tried = min(position, self.position), []
-        for checkpoint in self.checkpoints:
-            if checkpoint.position > reached:
-                checkpoint.position = 0
+        self.checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint.position <= reached]
         if reached < self._earliest:
-            nearest = max(self.checkpoints, key=lambda checkpoint: checkpoint.position, default=None)
-            self._earliest, reached = math.inf, nearest.position if nearest else 0
-            self.position = reached
-            if nearest and reached:
-                nearest.restore()
-            self._earliest = nearest.earliest if nearest and reached else 0
+            reached = self._load_last_checkpoint()
         self.position, self.tapped_from = reached, min(self.tapped_from, reached)
         self.derived.clear()
         for follower in self.followers.values():
@@ -127,52 +121,140 @@ class Sequence:
         return reached
 
     def resume(self, prompt: list[int]) -> int:
-        """Makes `prompt` the tokens, keeping what was read of their start. Returns the position.
-
-        The token at that position is unchanged too, since a drafter's row before it may have taken it in. And
-        at least the last two are left to be read, so that a drafter gets the first one's hidden state.
-        """
-        self.rewind(max(common_prefix(self.tokens, prompt[:-1]) - 1, 0))
+        """Makes `prompt` the tokens, keeping what was read of their start. Returns the position."""
+        self.rewind(resume_limit(self.tokens, prompt))
         for follower in self.followers.values():
             while follower.reads_taps and follower.position < self.tapped_from:  # it could never catch up
                 self.rewind(follower.position)
         self.tokens = list(prompt)
         return self.position
 
-    def checkpoint(self, favoured: Container[int] = ()) -> None:
-        """Makes this position one to rewind to. Checkpoints at `favoured` positions are evicted last."""
+    def checkpoint(self) -> None:
+        """Makes this position one to rewind to. Short of memory, it makes do with those that there are."""
         for follower in self.followers.values():
-            follower.checkpoint(favoured)
+            follower.boundaries = self.boundaries
+            follower.checkpoint()
         if self.rewinds_freely or self.position in (0, *(kept.position for kept in self.checkpoints)):
             return
-        if checkpoint := self._vacant_checkpoint() or self._least_useful_checkpoint(favoured):
-            checkpoint.position, checkpoint.earliest = 0, self._earliest
-            checkpoint.save()
-            checkpoint.position = self.position
+        block = self._pinned_block() if len(self.checkpoints) < MOST_CHECKPOINTS else None
+        if not block and self.checkpoints:
+            self.checkpoints.remove(self._least_useful_checkpoint())
+            block = self._pinned_block()
+        if block:
+            self._copy(self.state, block[0])
+            checkpoint = Checkpoint(self.position, int(self._earliest), block[1], block[0])
+            weakref.finalize(checkpoint, self._spare_blocks.append, block)
+            self.checkpoints.append(checkpoint)
 
-    def _vacant_checkpoint(self) -> Checkpoint | None:
-        """Short of memory, we make do with those that there are."""
-        if vacant := next((checkpoint for checkpoint in self.checkpoints if not checkpoint.position), None):
-            return vacant
-        if (
-            len(self.checkpoints) == MOST_CHECKPOINTS
-            or self.state.nbytes > _MEMORY_SHARE * available_memory()
-        ):
-            return None
-        with suppress(DeviceError):
-            stored = self._backend.allocate_shared(self.state.shape, np.uint8)[0]
-            save, restore = (Plan(Workspace(self._backend)) for _ in range(2))
-            copy(save, self.state, stored)
-            copy(restore, stored, self.state)
-            self.checkpoints.append(Checkpoint(save.compile(graph=False), restore.compile(graph=False)))
-            return self.checkpoints[-1]
+    def _pinned_block(self) -> tuple[Buffer, Bytes] | None:
+        if self._spare_blocks:
+            return self._spare_blocks.pop()
+        if self.state.nbytes <= _MEMORY_SHARE * available_memory():
+            with suppress(DeviceError):
+                return self._backend.allocate_shared(self.state.shape, np.uint8)
         return None
 
-    def _least_useful_checkpoint(self, favoured: Container[int]) -> Checkpoint | None:
+    def _least_useful_checkpoint(self) -> Checkpoint:
         """Gaps are weighed by their distance from the end, so checkpoints thin out with age."""
         by_position = {checkpoint.position: checkpoint for checkpoint in self.checkpoints}
         worth = {
-            position: (position in favoured, (position - before) / (self.position - before))
-            for before, position in pairwise([0, *sorted(by_position)])
+            position: (position in self.boundaries, (position - before) / (self.position - before))
+            for before, position in pairwise([0, *by_position])
         }
-        return by_position[min(worth, key=worth.__getitem__)] if worth else None
+        return by_position[min(worth, key=worth.__getitem__)]
+
+    def _load_last_checkpoint(self) -> int:
+        last = self.checkpoints[-1] if self.checkpoints else None
+        self._earliest, self.position = math.inf, last.position if last else 0
+        if last and last.pinned:
+            self._copy(last.pinned, self.state)
+        elif last:
+            self._backend.write(last.state, self.state)
+        self._earliest = last.earliest if last else 0
+        return self.position
+
+    def _copy(self, source: Buffer, target: Buffer) -> None:
+        plan = Plan(Workspace(self._backend))
+        copy(plan, source, target)
+        self._backend.compile(plan.steps, graph=False)()
+        self._backend.wait()
+
+    @property
+    def outline(self) -> Outline:
+        stops = {checkpoint.position for checkpoint in self.checkpoints}
+        if self._earliest <= self.position:
+            stops.add(self.position)
+        return Outline(
+            np.array(self.tokens, np.int32),
+            self.position,
+            None if self.rewinds_freely else tuple(sorted(stops)),
+            frozenset(self.boundaries),
+        )
+
+    def snapshot(self, limit: int | None = None) -> Snapshot:
+        """A copy that `restore` goes on from bit for bit, as of the nearest place up to `limit`."""
+        outline, backend = self.outline, self._backend
+        position = outline.reach(self.position if limit is None else limit)
+        checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint.position <= position]
+        if not self.rewinds_freely and position not in (0, *(kept.position for kept in checkpoints)):
+            checkpoints.append(Checkpoint(position, int(self._earliest), backend.download(self.state)))
+        cache = np.empty(self.layout.cache_bytes(position), np.uint8)
+        for on_device, on_host in self._cache_parts(position, cache):
+            backend.read(on_device, on_host)
+        return Snapshot(
+            outline.tokens,
+            position,
+            None if self.rewinds_freely else tuple(checkpoints),
+            cache,
+            outline.boundaries,
+            backend.download(self.taps).reshape(-1).view(np.uint8) if self.taps else np.empty(0, np.uint8),
+            min(self.tapped_from, position),
+            tuple(follower.snapshot(position) for follower in self.followers.values()),
+        )
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """The snapshot is of a sequence of the same networks, and is left as it is."""
+        with self._emptied():
+            if snapshot.position > self.capacity:
+                raise ValueError(f"{snapshot.position} tokens do not fit a capacity of {self.capacity}")
+            for on_device, on_host in self._cache_parts(snapshot.position, snapshot.cache):
+                self._backend.write(on_host, on_device)
+            self.tokens, self.boundaries = snapshot.tokens.tolist(), set(snapshot.boundaries)
+            self.checkpoints = list(snapshot.checkpoints or ())
+            self._load_last_checkpoint()
+            self.position = self.tapped_from = snapshot.position
+            if self.taps and self.taps.nbytes == len(snapshot.taps):
+                self._backend.write(snapshot.taps, self.taps)
+                self.tapped_from = snapshot.tapped_from
+            for follower, own in zip(self.followers.values(), snapshot.followers, strict=False):
+                follower.restore(own)
+
+    def _cache_parts(self, positions: int, copied: Bytes) -> Iterator[tuple[Buffer, Bytes]]:
+        here, there = (self.layout.cache_parts(positions, size) for size in (self.cache.nbytes, len(copied)))
+        return ((self.cache[ours], copied[theirs]) for ours, theirs in zip(here, there, strict=True))
+
+    def device_bytes(self, capacity: int) -> int:
+        """What it would take with that capacity, followers included."""
+        own = self.state.nbytes + self.layout.cache_bytes(min(capacity, self._context))
+        followers = sum(follower.device_bytes(capacity) for follower in self.followers.values())
+        return own + (self.taps.nbytes if self.taps else 0) + followers
+
+    def reallocate(self, capacity: int) -> None:
+        """Empties it. Each old cache is freed first, and after a failure its capacity is 0."""
+        with self._emptied():
+            self.capacity, self.cache, own = 0, _NO_CACHE, min(capacity, self._context)
+            for follower in self.followers.values():
+                follower.reallocate(capacity)
+            if own:
+                self.cache = self._backend.allocate((self.layout.cache_bytes(own),), np.uint8)
+            self.capacity = own
+
+    @contextmanager
+    def _emptied(self) -> Iterator[None]:
+        """Starts from nothing, and goes back to that if the block does not finish."""
+        self.rewind(0)
+        try:
+            yield
+        except BaseException:
+            self.rewind(0)
+            raise

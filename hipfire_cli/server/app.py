@@ -26,12 +26,12 @@ from hipfire_cli.errors import HipfireError, UsageError
 from hipfire_cli.server import guards
 from hipfire_cli.server.api_error import CLIENT_LEFT, ApiError
 from hipfire_cli.server.preparation import PreparedRequest, prepare_request
+from hipfire_cli.server.queue import RequestQueue
 from hipfire_cli.server.responses import CompletionResponse, Json, JsonResponse
-from hipfire_cli.server.worker import Worker
 
 _GRACE_S = 2
 
-_ROUTES = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
+_ROUTES = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models, GET /health and GET /metrics"
 _MOST_NOTES = 32
 
 
@@ -53,17 +53,17 @@ class Config:
 
 
 @contextmanager
-def listening(config: Config) -> Iterator[tuple[str, Worker]]:
-    """Listen, and yield the URL and the worker. Requests get 503 until the caller starts that."""
+def listening(config: Config) -> Iterator[tuple[str, RequestQueue]]:
+    """Listen, and yield the URL and the queue. Requests get 503 until the caller starts that."""
     with _bind(config.host, config.port) as listener:
         address, port, *_ = listener.getsockname()
         loopback = ipaddress.ip_address(address).is_loopback
         if not (loopback or config.api_key):
             config.note("Anyone who can reach this machine can use the server. --api-key prevents that.")
-        worker = Worker(config.queue, config.log)
+        queue = RequestQueue(config.queue, config.log)
         server = uvicorn.Server(
             uvicorn.Config(
-                _create_app(worker, config, loopback=loopback),
+                _create_app(queue, config, loopback=loopback),
                 lifespan="off",
                 ws="none",
                 log_config=None,
@@ -73,9 +73,9 @@ def listening(config: Config) -> Iterator[tuple[str, Worker]]:
         thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
         thread.start()
         try:
-            yield f"http://{f'[{address}]' if ':' in address else address}:{port}", worker
+            yield f"http://{f'[{address}]' if ':' in address else address}:{port}", queue
         finally:
-            worker.stop()
+            queue.stop()
             server.should_exit = True
             thread.join(_GRACE_S)  # A client that has stalled is not waited for.
 
@@ -96,7 +96,7 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _create_app(worker: Worker, config: Config, *, loopback: bool) -> FastAPI:
+def _create_app(queue: RequestQueue, config: Config, *, loopback: bool) -> FastAPI:
     async def check_source(request: Request) -> None:
         guards.check_origin(request, config.origins)
         if loopback and not config.api_key:
@@ -104,7 +104,7 @@ def _create_app(worker: Worker, config: Config, *, loopback: bool) -> FastAPI:
 
     async def refuse(request: Request, error: Exception) -> Response:
         refusal = _api_error(request, error)
-        if refusal.status < CLIENT_LEFT:  # The worker reports how a queued request ends.
+        if refusal.status < CLIENT_LEFT:  # The queue reports how a queued request ends.
             config.log(f"{refusal.status} | {refusal}")
         return JsonResponse(refusal.body, refusal.status, refusal.headers)
 
@@ -118,13 +118,19 @@ def _create_app(worker: Worker, config: Config, *, loopback: bool) -> FastAPI:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        return JsonResponse({"status": "ok", "context": worker.loaded.runner.context})
+        return JsonResponse({"status": "ok", "context": queue.loaded.runner.context})
 
-    app.include_router(_version_1(worker, config), prefix="/v1")
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        guards.check_key(request, config.api_key)
+        body, media_type = queue.metrics.exposition(request.headers.get("accept", ""))
+        return Response(body, headers={"content-type": media_type})
+
+    app.include_router(_version_1(queue, config), prefix="/v1")
     return app
 
 
-def _version_1(worker: Worker, config: Config) -> APIRouter:
+def _version_1(queue: RequestQueue, config: Config) -> APIRouter:
     started, noted = int(time.time()), set[str]()
     # A long prompt takes time and memory to tokenise, so that is done off the event loop, one at a time.
     preparer = ThreadPoolExecutor(1, "prepare")
@@ -134,7 +140,7 @@ def _version_1(worker: Worker, config: Config) -> APIRouter:
 
     async def prepare(chat: bool, data: bytes) -> PreparedRequest:
         prepared = await asyncio.wrap_future(
-            preparer.submit(lambda: prepare_request(worker.loaded, data, config.defaults, chat=chat))
+            preparer.submit(lambda: prepare_request(queue.loaded, data, config.defaults, chat=chat))
         )
         for name in (f"{name!r:.60}" for name in prepared.ignored):
             if name not in noted and len(noted) < _MOST_NOTES:
@@ -144,10 +150,10 @@ def _version_1(worker: Worker, config: Config) -> APIRouter:
 
     async def complete(request: Request, *, chat: bool) -> Response:
         read = partial(guards.read_body, request, config.body_bytes, config.upload_patience_s)
-        return CompletionResponse(worker, read, partial(prepare, chat), config.keep_alive_s)
+        return CompletionResponse(queue, read, partial(prepare, chat), config.keep_alive_s)
 
     def description() -> Json:
-        loaded = worker.loaded
+        loaded = queue.loaded
         return {
             "id": loaded.source.name,
             "object": "model",

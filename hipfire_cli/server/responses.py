@@ -15,7 +15,7 @@ from hipfire_cli.engine import Piece, Result
 from hipfire_cli.engine.generation import NO_ANSWER
 from hipfire_cli.server.api_error import ApiError, client_left
 from hipfire_cli.server.preparation import PreparedRequest
-from hipfire_cli.server.worker import Event, QueuedRequest, Worker
+from hipfire_cli.server.queue import Event, RequestQueue
 from hipfire_cli.text.tool_calls import ToolCall, ToolCallParser
 
 Json = dict[str, Any]
@@ -54,7 +54,7 @@ class CompletionBuilder:
 
     def end(self, result: Result) -> list[Json]:
         chunks = self._chunks(self._parser.finish()) if self._parser else []
-        chunks.append(self._chunk({}, self._finish_reason(result)) | _note(result))
+        chunks.append(self._chunk({}, self._finish_reason(result)) | _extras(result))
         if self._prepared.stream_usage:
             chunks.append(self._chunk({}) | {"choices": [], "usage": _usage(result)})
         return chunks
@@ -68,7 +68,7 @@ class CompletionBuilder:
             message |= {"content": content or None, "tool_calls": self._calls}
         said = {"message": message} if self._prepared.chat else {"text": content}
         completion = self._object("chat.completion", said, self._finish_reason(result))
-        return completion | {"usage": _usage(result)} | _note(result)
+        return completion | {"usage": _usage(result)} | _extras(result)
 
     def _answer(self, text: str) -> list[Json]:
         return self._chunks(self._parser.push(text) if self._parser else [text] if text else [])
@@ -97,10 +97,27 @@ class CompletionBuilder:
         return "tool_calls" if self._calls and result.finish_reason == "stop" else result.finish_reason
 
 
-def _note(result: Result) -> Json:
-    """OpenAI has no finish reason for this, and a client does not see the server's log."""
+def _extras(result: Result) -> Json:
+    """OpenAI has no finish reason for a reply that only reasons, and a client does not see the log."""
     only_reasoned = result.finish_reason == "stop" and result.reasoning and not result.text
-    return {"note": NO_ANSWER} if only_reasoned else {}
+    return {"timings": _timings(result)} | ({"note": NO_ANSWER} if only_reasoned else {})
+
+
+def _timings(result: Result) -> Json:
+    """Under llama-server's names, which clients already show."""
+    timings = result.timings
+    return {
+        "cache_n": result.cached_tokens,
+        "prompt_n": result.prompt_tokens - result.cached_tokens,
+        "prompt_ms": 1000 * timings.prefill_s,
+        "prompt_per_second": timings.prefill_tok_s,
+        "predicted_n": len(result.token_ids),
+        "predicted_ms": 1000 * timings.decode_s,
+        "predicted_per_second": timings.decode_tok_s,
+        "draft_n": result.speculation.drafted,
+        "draft_n_accepted": result.speculation.accepted,
+        "queue_ms": 1000 * timings.queue_s,
+    }
 
 
 def _usage(result: Result) -> Json:
@@ -129,13 +146,13 @@ class CompletionResponse(Response):
 
     def __init__(
         self,
-        worker: Worker,
+        queue: RequestQueue,
         read: Callable[[], Awaitable[bytes]],
         prepare: Callable[[bytes], Awaitable[PreparedRequest]],
         keep_alive_s: float,
     ) -> None:
         super().__init__()
-        self._worker, self._read, self._prepare, self._keep_alive_s = worker, read, prepare, keep_alive_s
+        self._queue, self._read, self._prepare, self._keep_alive_s = queue, read, prepare, keep_alive_s
         self._events: asyncio.Queue[Event] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -145,7 +162,7 @@ class CompletionResponse(Response):
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(self._events.put_nowait, event)
 
-        with self._worker.admitted():
+        with self._queue.admitted():
             preparing = asyncio.ensure_future(self._prepare(await self._read()))
             watcher = asyncio.create_task(self._watch(receive))
             try:
@@ -153,8 +170,8 @@ class CompletionResponse(Response):
                 if preparing.cancel():  # so that a prompt that nobody waits for is not tokenised
                     raise client_left()
                 prepared = preparing.result()
-                builder = CompletionBuilder(prepared, self._worker.loaded.source.name)
-                with self._worker.queued(QueuedRequest(prepared.request, emit)):
+                builder = CompletionBuilder(prepared, self._queue.loaded.source.name)
+                with self._queue.queued(prepared.request, emit):
                     if prepared.stream:
                         await self._stream(builder, send)
                     else:

@@ -3,10 +3,12 @@
 import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from hipfire_cli.errors import UsageError
-from hipfire_cli.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from hipfire_cli.text.tokenizer import Tokenizer
 
 Kind = Literal["reasoning", "answer"]
 
@@ -36,7 +38,7 @@ class ReplyStream:
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        tokenizer: "Tokenizer",
         prompt: str = "",
         stop: Sequence[str] = (),
         *,

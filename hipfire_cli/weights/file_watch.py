@@ -1,11 +1,13 @@
 """Noticing that a loaded model's file was overwritten or cut short. Its weights are still read from there."""
 
 import ctypes
+import hashlib
 import os
 import threading
 import weakref
-from collections.abc import Generator, Iterable
+from collections.abc import Collection, Generator
 from contextlib import closing
+from pathlib import Path
 from typing import TypeVar
 
 from hipfire_cli.errors import ModelError
@@ -16,12 +18,33 @@ from hipfire_cli.weights.tensor import Tensor
 T = TypeVar("T")
 
 _GUARDING = threading.Lock()
+_SAMPLE_BYTES = 256
+
+
+def paths_of(model: GgufModel) -> list[Path]:
+    """Its shards, and any file of narrowed tensors."""
+    return sorted({model.path, *(tensor.path for tensor in model.tensors.values())})
+
+
+def identity(model: GgufModel) -> str:
+    """A digest that changes when the model does. Hashing all of it would take as long as loading it.
+
+    It takes each file's size and time, the settings, and the start of every tensor.
+    """
+    digest, settings = hashlib.sha256(), model.metadata.scoped(model.architecture)
+    times = sorted((status.st_size, status.st_mtime_ns) for status in map(Path.stat, paths_of(model)))
+    digest.update(repr([times, [(key, settings.value(key)) for key in settings.keys()]]).encode())  # noqa: SIM118
+    for name, tensor in sorted(model.tensors.items()):
+        digest.update(f"{name} {tensor.type.name} {tensor.shape}".encode())
+        digest.update(tensor.data.reshape(-1)[:_SAMPLE_BYTES].tobytes())
+    return digest.hexdigest()
 
 
 class FileWatch:
     """Files that are renamed, deleted or replaced by a rename are no harm: the open ones stay whole."""
 
-    def __init__(self, models: Iterable[GgufModel]) -> None:
+    def __init__(self, models: Collection[GgufModel]) -> None:
+        self.paths = sorted({path.absolute() for model in models for path in paths_of(model)})
         tensors = sorted((t for model in models for t in model.tensors.values()), key=lambda t: t.offset)
         last_in_mapping = {_mapping_start(tensor): tensor for tensor in tensors}
         self._files = list(map(_WatchedFile, last_in_mapping.values()))

@@ -23,16 +23,17 @@ OP(select, Select) {
 }
 
 OP(chain_step, ChainStep) {
-  float logits[DRAFT_CANDIDATES];
+  float logits[DRAFT_CANDIDATES], waits[DRAFT_CANDIDATES];
   int* ids = a.chain->ids + a.step * DRAFT_CANDIDATES;
   for (int candidate = 0; candidate < DRAFT_CANDIDATES; candidate++) {
     int token = ids[candidate] = a.tokens[a.entries[candidate]], times = 0;
     for (int i = history_begin(a); i < history_end(a); i++) times += a.chain->history[i] == token;
     logits[candidate] = chain_logit(a, candidate, times);
+    waits[candidate] = -__builtin_logf(token_uniform(a.chain->keys[a.step], token));
     a.chain->logits[a.step * DRAFT_CANDIDATES + candidate] = a.logits[candidate];
   }
   if (!a.next_row) return;
-  int drawn = drawn_candidate(a, logits, [](float x) { return exponential(x); });
+  int drawn = drawn_candidate(a, logits, waits, [](float x) { return exponential(x); });
   a.chain->history[history_end(a)] = ids[drawn];
   __builtin_memcpy(a.next_row, a.embeddings + (i64)a.entries[drawn] * a.row_bytes, a.row_bytes);
 }

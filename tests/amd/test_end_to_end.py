@@ -1,5 +1,6 @@
 """The real command line on an emulated card, eagerly and by graph."""
 
+import json
 from functools import cache
 
 import numpy as np
@@ -124,6 +125,45 @@ def test_the_built_in_model_keeps_part_of_a_window_as_the_cpu_does(emulate, targ
     assert drafted["token_ids"] == plain["token_ids"]
     first, *_, last = drafted["speculation"]["acceptance_by_depth"]
     assert first > last > 0
+
+
+@both_targets
+def test_requests_that_share_passes_give_the_ids_that_they_give_alone(
+    emulate, model, plain_ids, target, tmp_path
+):
+    seeded = {"temperature": 1, "seed": 2, "repeat_penalty": 1.3, "max_tokens": 3}
+    lines = [
+        {"prompt": PROMPT, "spec": "off"},
+        {"prompt": 7},
+        {"prompt": "if", **seeded, "mtp_k": 2, "fixed_depth": True},
+    ]
+    (tmp_path / "both").write_text("\n".join(map(json.dumps, lines)))
+    (tmp_path / "one").write_text(json.dumps({"prompt": "if", **seeded, "spec": "off"}))
+    request = "run", "--raw", "-m", model, "-n", REPLY_TOKENS, *GREEDY, "--device", "hip", "--batch"
+    together = emulate(target, *HIPFIRE, *request, tmp_path / "both", "--parallel", "2")
+    first, invalid, last = map(json.loads, together.stdout.splitlines())
+    assert (
+        first["token_ids"] == plain_ids(target)
+        and invalid["error"]
+        and last["timings"]["queue_s"] < first["timings"]["decode_s"]
+    )
+    assert last["token_ids"] == emulate(target, *HIPFIRE, *request, tmp_path / "one").json()["token_ids"]
+
+
+@both_targets
+def test_a_request_that_moves_to_the_host_and_back_gives_the_same_ids(emulate, model, plain_ids, target):
+    code = f"""
+from hipfire_cli.engine import Engine, Options
+with Engine({str(model)!r}, device="hip", context=64, parallel=2, spec="off") as engine:
+    options = Options(raw=True, temperature=0, max_tokens={REPLY_TOKENS}, ignore_eos=True)
+    generation = engine.submit({PROMPT!r}, options)
+    engine.step(), engine.step()
+    sequence = engine.loaded.claim()
+    for memory in sequence.state, sequence.cache:
+        engine.loaded.backend.write(engine.loaded.backend.download(memory) | 0x55, memory)
+    print(generation.result().token_ids)
+"""
+    assert emulate(target, "-c", code).json() == plain_ids(target)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,12 @@
 import json
+import signal
 import subprocess
 import sys
 from subprocess import PIPE
 
 import pytest
+
+from tests.server.test_process import heed_ctrl_c
 
 GOOD = {"id": "good", "prompt": "Write close: Close the file."}
 FLAGS = ["--no-think", "-t", "0", "-n", "6", "-c", "128"]
@@ -144,8 +147,48 @@ def test_misuse_is_refused_before_loading(hipfire, tmp_path):
     assert hipfire("run", "def", "--batch", "-", "-m", "no-such-model").status == 2
 
 
-def test_each_result_is_flushed_before_the_next_line_is_read():
-    command = [sys.executable, "-m", "hipfire_cli", "run", "--batch", "-", "-q", *FLAGS]
+def test_requests_that_run_together_keep_their_order_and_their_ids(batch):
+    requests = [
+        {"prompt": f"Write f{n}", "max_tokens": 30 - 2 * n, "temperature": n % 2, "seed": n}
+        for n in range(12)
+    ]
+    text = lines(*requests[:5]) + "oops\n" + lines({"prompt": "a " * 200}, *requests[5:])
+    (one, alone), (many, together) = (batch(text, "--ignore-eos", "-np", count) for count in (1, 8))
+    assert one.status == many.status == 2 and [line["line"] for line in together] == list(range(1, 15))
+    assert [line.get("token_ids") or line["error"] for line in together] == [
+        line.get("token_ids") or line["error"] for line in alone
+    ]
+
+
+def test_parallel_needs_a_batch(hipfire):
+    assert "--parallel is for --batch" in hipfire("run", "a", "--parallel", 2).err
+
+
+def test_ctrl_c_ends_a_parallel_batch_that_waits_for_input():
+    command = [sys.executable, "-m", "hipfire_cli", "run", "--batch", "-", "-q", "--parallel", "4", *FLAGS]
+    with subprocess.Popen(
+        command, stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True, preexec_fn=heed_ctrl_c
+    ) as process:
+        print(json.dumps(GOOD), file=process.stdin, flush=True)
+        assert process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(120), process.stderr.read()) == (130, "")
+
+
+@pytest.mark.parametrize("parallel", ["1", "4"])
+def test_a_result_never_waits_for_the_next_line(parallel):
+    command = [
+        sys.executable,
+        "-m",
+        "hipfire_cli",
+        "run",
+        "--batch",
+        "-",
+        "-q",
+        "--parallel",
+        parallel,
+        *FLAGS,
+    ]
     with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True) as process:
         for number in (1, 2):
             print(json.dumps(GOOD), file=process.stdin, flush=True)

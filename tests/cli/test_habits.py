@@ -47,7 +47,7 @@ def test_a_model_may_come_first_with_its_prompt_piped(hipfire, command):
         ("run hi -ngl 0 --device hip", "only one of them"),
         ("run hi -ctk q8_0", "lower -c"),
         ("run hi -fa off", "always fused"),
-        ("serve -np 4", "--queue"),
+        ("chat --parallel 4", "run --batch"),
         ("run hi -mg 1", "--device"),
         ("run -cnv", "hipfire chat"),
         ("run hi -hfv a/b", "No such option: -hfv"),

@@ -67,6 +67,18 @@ def test_bench_compares_every_case(hipfire, device):
         assert not result["synthetic"]
 
 
+def test_bench_runs_requests_at_once(hipfire):
+    flags = "bench", "--runs", 1, "-n", 16, "--prompts", "code", "-t", 0, "--parallel", "1,3"
+    results = hipfire(*flags, "--json").json["results"]
+    assert [(result["parallel"], result["same_ids"]) for result in results] == [(1, True), (3, True)]
+    assert "3 at once" in hipfire(*flags, "--spec", "off").out
+    assert (
+        hipfire("bench", "--parallel", "0").status
+        == hipfire("bench", "--parallel", "2", "--profile").status
+        == 2
+    )
+
+
 def test_synthetic_acceptance_gets_its_rates_and_its_label(hipfire, tmp_path):
     hipfire("calibrate")
     flags = ("bench", "--runs", 1, "--synthetic-acceptance", "0.85,0.65,0.5")
@@ -151,7 +163,9 @@ def test_bench_ends_with_what_to_do(hipfire, monkeypatch, speedup, advice):
     plain, drafted = (
         Side(mode, speed, speed, 1, 0, None, None, 1, [0.33, 0], 1, []) for mode in ("off", "mtp")
     )
-    case = Comparison("m", "cpu", "code", 9, 0, "greedy", False, "generic", {}, plain, drafted, speedup, True)
+    case = Comparison(
+        "m", "cpu", "code", 9, 0, "greedy", 1, False, "generic", {}, plain, drafted, speedup, True
+    )
     monkeypatch.setattr("hipfire_cli.measure.benchmark.benchmark", lambda *_: [case])
     shown = hipfire("bench").out
     assert advice in shown.strip().splitlines()[-1]

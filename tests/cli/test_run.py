@@ -37,7 +37,7 @@ def test_json_fields(hipfire):
         "text reasoning token_ids finish_reason prompt_tokens model device settings timings speculation"
         " cached_tokens expert_miss_rate"
     )
-    assert " ".join(result["timings"]) == "load_s prefill_tok_s decode_tok_s"
+    assert " ".join(result["timings"]) == "load_s prefill_tok_s decode_tok_s queue_s prefill_s decode_s"
     assert " ".join(result["speculation"]) == (
         "mode windows drafted accepted acceptance_by_depth ngram_windows ar_windows mtp_retired cost_source"
     )

@@ -89,7 +89,7 @@ def fit_to_p(verifier_type):
     strategy = speculator.strategy("mtp", None, fixed=False, sampled=True)
     verifier, pairs, lengths = verifier_type(sampler, random.Random(0).random), Counter(), Counter()
     for _ in range(40):
-        loop = speculator.loop(model.new_sequence(), strategy, verifier, replayable=True)
+        loop = speculator.loop(model.new_sequence(), strategy, verifier, by_table=True)
         loop.prefill([0, 1])
         lengths.update(len(window.drafts) for window in loop.decode(400) if window.unsent)
         pairs.update(zip(loop.sequence.tokens[1:], loop.sequence.tokens[2:], strict=False))

@@ -1,6 +1,7 @@
 """Speculation on the built-in model gives what AR gives, on every device."""
 
 import itertools
+import random
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
+from hipfire_cli.decoding import verification
 from hipfire_cli.decoding.loop import Loop
 from hipfire_cli.decoding.policy import FixedPolicy
 from hipfire_cli.decoding.verification import Verifier
@@ -126,7 +128,14 @@ def test_the_prepass_and_the_host_give_the_same_ids_on_24_prompts(open_engine, d
         assert answer(on, options, prompt).token_ids == answer(off, options, prompt).token_ids
 
 
-def test_sampled_mtp_follows_ars_distribution_over_three_tokens(open_engine, device):
+@pytest.mark.parametrize("noise", ["shared", "rejection"])
+def test_sampled_mtp_follows_ars_distribution_over_three_tokens(open_engine, device, monkeypatch, noise):
+    if noise == "rejection":
+        monkeypatch.setattr(
+            verification,
+            "SeededVerifier",
+            lambda sampler, seed: Verifier(sampler, random.Random(seed).random),
+        )
     engine, prompt, requests, presence = open_engine(device=device), "if self.", 1000, 0.5
     model, ids = Reader.of(engine), engine.loaded.tokenizer.encode(prompt)
 

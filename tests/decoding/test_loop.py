@@ -50,7 +50,7 @@ def run(
     strategy = speculator.strategy(spec, k, fixed=fixed, sampled=sampler.temperature > 0)
     verifier = Verifier(sampler, random.Random(seed or 0).random)
     loop = speculator.loop(
-        sequence or speculator.runner.new_sequence(), strategy, verifier, replayable=seed is not None
+        sequence or speculator.runner.new_sequence(), strategy, verifier, by_table=seed is not None
     )
     loop.prefill(prompt)
     speculator.runner.calls.clear()
@@ -190,7 +190,7 @@ def test_one_stall_does_not_retire_a_good_head():
         speculator.runner.new_sequence(),
         speculator.strategy("mtp", None, fixed=False, sampled=False),
         Verifier(GREEDY, random.random),
-        replayable=False,
+        by_table=False,
     )
     loop.prefill(PROMPT)
     for index, _ in enumerate(loop.decode(60)):
@@ -198,7 +198,7 @@ def test_one_stall_does_not_retire_a_good_head():
     assert loop.policy.retirement is None
 
 
-def test_the_clock_cannot_change_a_seeded_request():
+def test_the_clock_cannot_change_a_loop_that_goes_by_the_table():
     quick, slow = (run(with_head(model=FakeRunner(ms=(10, ms))), SAMPLED, seed=5)[0] for ms in (0.1, 50))
     assert ids(quick) == ids(slow) and sources(quick) == sources(slow)
     assert sources(slow).count("mtp") > 20

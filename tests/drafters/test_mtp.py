@@ -30,6 +30,7 @@ def test_a_chain_gives_the_drafts_of_single_steps_with_one_wait(backend, monkeyp
         for start in range(0, 60, 3):
             model.logits(IDS[start : start + 3])
             model.commit(3)
+            verifier.begin(start + 4)
             with monkeypatch.context() as patch:
                 patch.setattr(backend, "wait", lambda: waits.append(1) or wait())
                 found += model.mtp.propose(model.follow_with(IDS[start + 3]), 6, verifier)

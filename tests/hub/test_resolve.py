@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.hub.cards import RowCosts, cards, file_sampling
-from hipfire_cli.hub.resolve import names_a_model, resolve_draft, resolve_model
+from hipfire_cli.hub.cards import RowCosts, cards, file_sampling, names_a_model
+from hipfire_cli.hub.resolve import resolve_draft, resolve_model
 from hipfire_cli.weights.gguf_file import open_gguf
 from hipfire_cli.weights.sidecar import find_sidecar
 from tests.support import gguf_edit

@@ -18,11 +18,10 @@ def test_calibration_recovers_the_times_of_a_simulated_device(draft_ms):
     drafter = fake_mtp(model, step_ms=draft_ms) if draft_ms else None
     loaded = SimpleNamespace(
         runner=model,
-        sequence=model.new_sequence(),
         speculator=Speculator(model, drafter, CostTable.generic(0), Settings(), model.clock),
         cost_file=SimpleNamespace(save=saved.append),
         request=lambda *_: SimpleNamespace(sampler=Sampler(0.8)),
-        claim=lambda: None,
+        claim=model.new_sequence,
     )
     table = calibrate(SimpleNamespace(loaded=loaded))
     assert table.rows_ms == pytest.approx([30.5 + 6.9 * extra for extra in range(16)])

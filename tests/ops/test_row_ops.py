@@ -7,7 +7,7 @@ from hipfire_cli.backends.abi import TAP_SLOTS
 from hipfire_cli.ops.linear import head_input, norm
 from hipfire_cli.ops.movement import copy, expand, tap
 from hipfire_cli.ops.select import CHAIN, chain_step, select_best, write_chain
-from hipfire_cli.sampling import Penalties, Sampler, best_first, draw, penalize, penalize_candidates
+from hipfire_cli.sampling import Penalties, Sampler, best_first, draw_by_noise, penalize, penalize_candidates
 from tests.ops import definitions
 from tests.ops.rig import EPS, TABLE_TYPES_BY_NAME, assert_close, whole_blocks
 from tests.support.blocks import dequantize
@@ -142,10 +142,10 @@ def test_each_span_s_penalties_have_the_host_s_bits(rig, earlier):
 )
 def test_a_chain_draws_what_the_host_draws(rig, sampler):
     tokens, embeddings = rig.random.permutation(50)[:12], rig.random.integers(0, 256, (12, 34))
-    history, randoms = rig.random.choice(tokens, 40).tolist(), rig.random.random(15).tolist()
+    history, keys = rig.random.choice(tokens, 40).tolist(), rig.random.integers(1 << 53, size=15).tolist()
     chain, on_host = rig.backend.allocate_shared((), CHAIN)
-    write_chain(on_host, sampler, history, randoms)
-    for step, random in enumerate(randoms):
+    write_chain(on_host, sampler, history, keys)
+    for step, key in enumerate(keys):
         entries, logits = rig.random.permutation(12)[:8], rig.normal(8)
         row = rig.backend.allocate((34,), np.uint8)
         operands = (
@@ -160,7 +160,7 @@ def test_a_chain_draws_what_the_host_draws(rig, sampler):
         plan.compile()()
         (candidates,) = best_first(tokens[entries][None], logits[None])
         q = sampler.distribution(penalize_candidates(candidates, history, sampler.penalties))
-        history.append(draw(q, lambda random=random: random))
+        history.append(draw_by_noise(q, key))
         assert rig.backend.download(row).tolist() == embeddings[tokens.tolist().index(history[-1])].tolist()
         assert on_host["ids"][8 * step :][:8].tolist() == tokens[entries].tolist()
         assert on_host["logits"][8 * step :][:8].tolist() == logits.tolist()

@@ -2,7 +2,8 @@
 
 The model is a one-layer `llama` with random weights, converted from `owner/dense` on the mock hub. The
 download is the cache's folder after that model was pulled as `owner/dense-GGUF`. The overlay
-is that model's at q4, and the pins say that the download was for the tag `v1`.
+is that model's at q4, and the pins say that the download was for the tag `v1`. The cached prefix is
+the converted model's, after `PREFIX` as raw text.
 """
 
 import hashlib
@@ -17,7 +18,7 @@ from huggingface_hub import constants
 
 from hipfire_cli.backends.cpu import CpuBackend
 from hipfire_cli.cli.chat.editor import InputHistory
-from hipfire_cli.engine import Engine, startup
+from hipfire_cli.engine import Engine, Options, startup
 from hipfire_cli.settings import Settings
 from hipfire_cli.weights.convert import FORMAT_VERSION_KEY
 from hipfire_cli.weights.gguf_file import open_gguf
@@ -25,6 +26,7 @@ from tests.hub.test_list_and_rm import listed, removed
 from tests.support.engines import answer
 
 HERE = Path(__file__).parent
+PREFIX = "the quick brown fox jumps over the lazy dog"
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +78,21 @@ def test_an_overlay_is_used_without_narrowing_again(hipfire, tmp_path):
     shutil.copyfile(HERE / "requantized_1.gguf", tmp_path / f"home/requantized/{digest}-q4.gguf")
     outcome = hipfire("run", "-m", model, "-n", 1, "abc", REQUANTIZE="q4")
     assert outcome.status == 0 and "Narrowing" not in outcome.err and "changes nothing" not in outcome.err
+
+
+def test_a_cached_prefix_is_reused(tmp_path, monkeypatch):
+    os.utime(model := shutil.copyfile(HERE / "converted_model_1.gguf", tmp_path / "m.gguf"), ns=(0, 0))
+    (tmp_path / "cache").mkdir()
+    shutil.copyfile(HERE / "prefix_1.prefix", tmp_path / "cache" / f"{1:016x}.prefix")
+    backend = CpuBackend()
+    backend.target = "avx2"
+    monkeypatch.setattr(startup, "open_backend", lambda *_, **__: backend)
+    options = Options(raw=True, temperature=0, max_tokens=8, ignore_eos=True)
+    with Engine(
+        model, cache_dir=tmp_path / "cache", settings=Settings(home=tmp_path), note=pytest.fail
+    ) as engine:
+        warm, cold = (answer(engine, options, PREFIX, reuse_prefix=reuse) for reuse in (True, False))
+    assert warm.cached_tokens == warm.prompt_tokens - 2 and warm.token_ids == cold.token_ids
 
 
 def test_a_chat_history_is_recalled_and_continued(tmp_path):

@@ -48,7 +48,7 @@ def test_a_resume_goes_no_further_than_a_follower_that_needs_taps_can(cpu):
         read_to(model, end)
         model.sequence.checkpoint()
     read_to(model, 150)
-    model.mtp.head.follower_of(model.sequence).checkpoints[1].position = 0
+    del model.mtp.head.follower_of(model.sequence).checkpoints[1]
     assert model.sequence.resume(IDS[:120]) == 40
 
 

@@ -31,7 +31,9 @@ def twin(open_engine):
 def requests(served, monkeypatch):
     """What reaches the engine."""
     seen, real = [], served.worker.queued
-    monkeypatch.setattr(served.worker, "queued", lambda job: seen.append(job.request) or real(job))
+    monkeypatch.setattr(
+        served.worker, "queued", lambda request, emit: seen.append(request) or real(request, emit)
+    )
     return seen
 
 

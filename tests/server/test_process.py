@@ -19,7 +19,7 @@ from tests.support.engines import answer
 from tests.support.servers import CHAT, PATIENCE_S, Served, user
 
 VERBS = ["close", "read", "write", "copy", "parse", "remove"]
-REQUESTS, CLIENTS = 200, 8
+REQUESTS, CLIENTS = 1000, 32
 
 
 def heed_ctrl_c():
@@ -77,7 +77,7 @@ def resident_mb(child):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_200_mixed_requests_from_8_clients(tmp_path, open_engine):
+def test_1000_mixed_requests_from_32_clients(tmp_path, open_engine):
     """On the CPU so short a prefix has the same bits however it was read: each answer is a cold run's."""
     systems = [[], [{"role": "system", "content": "import os, sys"}]]
     prompts = [
@@ -110,7 +110,7 @@ def test_200_mixed_requests_from_8_clients(tmp_path, open_engine):
                 response.readline()
             connection.close()
 
-    with process(tmp_path) as (child, served), ThreadPoolExecutor(CLIENTS) as clients:
+    with process(tmp_path, "--queue", "64") as (child, served), ThreadPoolExecutor(CLIENTS) as clients:
         client, resident = served.client(), []
         for first in range(0, REQUESTS, REQUESTS // 4):
             list(clients.map(request, range(first, first + REQUESTS // 4)))

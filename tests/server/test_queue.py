@@ -7,13 +7,17 @@ from contextlib import contextmanager
 import pytest
 
 from hipfire_cli.errors import DeviceError, ModelError
-from hipfire_cli.server.worker import QueuedRequest, Worker
+from hipfire_cli.server.queue import RequestQueue
 from tests.support.engines import CLOSE, GREEDY, answer
 from tests.support.servers import CHAT, PATIENCE_S, openai, serving, user, wait_until
 
 SHORT = {"messages": user(CLOSE), "max_tokens": 8, "temperature": 0, "think": False}
 ENDLESS = SHORT | {"max_tokens": 900, "ignore_eos": True}
 LONG_PROMPT = SHORT | {"messages": user(CLOSE * 80)}
+
+
+def in_hand(served):
+    return list(served.worker._worker._listeners)
 
 
 @pytest.fixture
@@ -50,7 +54,7 @@ def test_a_client_that_leaves_stops_its_generation(gated, open_engine, body, str
         connection = served.send(CHAT, body | {"stream": stream})
         wait_until(lambda: served.passes)
         connection.close()
-        wait_until(lambda: served.worker._running.cancelled)
+        wait_until(lambda: in_hand(served)[0].job.cancelled)
         served.gate.set()
         wait_until(lambda: served.log)
         assert served.log[0].startswith("cancelled") and served.passes == 1
@@ -67,7 +71,7 @@ def test_a_stream_that_is_closed_in_mid_reply_stops(gated):
         ) as stream:
             next(stream), next(stream)
             wait_until(lambda: served.passes == 21)
-        wait_until(lambda: served.worker._running.cancelled)
+        wait_until(lambda: in_hand(served)[0].job.cancelled)
         served.gate.set()
         wait_until(lambda: served.log)
         assert served.log[0].startswith("cancelled") and served.passes == 21
@@ -78,7 +82,7 @@ def test_the_queue_is_bounded_and_a_client_that_leaves_frees_its_place(gated):
         connections = []
         for admitted in 1, 2, 3:
             connections.append(served.send(CHAT, SHORT))
-            wait_until(lambda n=admitted: served.passes and len(served.worker._waiting) == n - 1)
+            wait_until(lambda n=admitted: served.passes and len(in_hand(served)) == n)
         with pytest.raises(openai.RateLimitError) as full:
             served.client().chat.completions.create(model="", messages=user("a"))
         assert full.value.code == "queue_full" and full.value.response.headers["Retry-After"]
@@ -121,7 +125,7 @@ def test_a_failure_reaches_its_client_and_the_server_goes_on(gated, failure, cod
 def test_stopping_answers_those_who_wait(gated):
     with gated() as served:
         connections = [served.send(CHAT, SHORT) for _ in range(2)]
-        wait_until(lambda: served.passes and served.worker._waiting)
+        wait_until(lambda: served.passes and len(in_hand(served)) == 2)
         served.worker.stop()
         for response in (connection.getresponse() for connection in connections):
             assert (response.status, json.load(response)["error"]["code"]) == (503, "shutting_down")
@@ -131,13 +135,27 @@ def test_a_device_failure_is_reported_and_ends_the_worker(open_engine, monkeypat
     def fail(*_, **__):
         raise DeviceError("the card is gone")
 
-    loaded, worker, events = open_engine().loaded, Worker(1, print), []
-    monkeypatch.setattr(loaded, "reporter", loaded.reporter)  # The worker replaces it.
+    loaded, worker, events = open_engine().loaded, RequestQueue(1, print), []
     worker.start(open_engine())
     monkeypatch.setattr(loaded.runner, "_run", fail)
     with (
-        worker.queued(QueuedRequest(loaded.request("a", GREEDY), events.append)),
+        worker.queued(loaded.request("a", GREEDY), events.append),
         pytest.raises(DeviceError),
     ):
         worker.run()
     assert [(event.status, event.code) for event in events] == [(500, "device_error")]
+
+
+def test_requests_run_together_up_to_parallel_and_the_queue_is_beyond_those(open_engine):
+    engine = open_engine(parallel=2)
+    with serving(engine, queue=0) as served:
+        endless = [served.send(CHAT, ENDLESS | {"stream": True, "spec": "off"}) for _ in range(2)]
+        responses = [connection.getresponse() for connection in endless]
+        wait_until(lambda: len(engine.loaded.scheduler.running) == 2)
+        assert served.ask(CHAT, SHORT)[0] == 429
+        endless[0].close(), responses[0].close()
+        wait_until(lambda: served.worker._admitted == 1)
+        text = served.ask(CHAT, SHORT)[1]["choices"][0]["message"]["content"]
+        assert not any(line.startswith("length | prompt") and "900" in line for line in served.log)
+        endless[1].close()
+    assert text == answer(open_engine(), max_tokens=8).text

@@ -46,7 +46,9 @@ def scripted(open_engine, tmp_path):
     def serve(phrases, template=XML_TEMPLATE):
         with serving(open_engine(write_phrase_model(tmp_path / "model.gguf", phrases, template))) as served:
             served.prompts, real = [], served.worker.queued
-            served.worker.queued = lambda job: served.prompts.append(job.request.text) or real(job)
+            served.worker.queued = lambda request, emit: (
+                served.prompts.append(request.text) or real(request, emit)
+            )
             yield served, served.client().chat.completions
 
     return serve

@@ -1,10 +1,12 @@
 """Engines and requests for the tests that run the built-in model."""
 
+import itertools
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from hipfire_cli.engine import Engine, Options
 from hipfire_cli.settings import Settings
+from tests.support.accuracy import golden_ids
 
 CLOSE = "Write close: Close the file."
 GREEDY = Options(temperature=0, think=False)
@@ -18,11 +20,13 @@ def shared_engines(home):
     engines = {}
     with ExitStack() as stack:
 
-        def open_(model="flash-next:tiny", device="cpu", draft=None, context=1024, **switches):
-            key = (model, device, draft, context, *switches.items())
+        def open_(model="flash-next:tiny", device="cpu", draft=None, context=1024, parallel=1, **switches):
+            key = (model, device, draft, context, parallel, *switches.items())
             if key not in engines:
                 settings = Settings(home=home, **switches)
-                engine = Engine(model, device=device, draft=draft, context=context, settings=settings)
+                engine = Engine(
+                    model, device=device, draft=draft, context=context, parallel=parallel, settings=settings
+                )
                 engines[key] = stack.enter_context(engine)
             return engines[key]
 
@@ -31,3 +35,10 @@ def shared_engines(home):
 
 def answer(engine, options=GREEDY, prompt=CLOSE, **changes):
     return engine.generate(prompt, replace(options, **changes)).result()
+
+
+def code(engine, tokens):
+    """About that many of the built-in model's tokens."""
+    tokenizer = engine.loaded.tokenizer
+    ids = [token for token in golden_ids().tolist() if token not in tokenizer._added.values()]
+    return tokenizer.decode(itertools.islice(itertools.cycle(ids), tokens))

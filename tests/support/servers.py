@@ -60,7 +60,6 @@ def serving(engine, **changes):
         if engine is None:
             yield Served(url, worker, log)
             return
-        reporter = engine.loaded.reporter
         worker.start(engine)
         thread = threading.Thread(target=worker.run)
         thread.start()
@@ -69,7 +68,6 @@ def serving(engine, **changes):
         finally:
             worker.stop()
             thread.join()
-            engine.loaded.reporter = reporter
 
 
 def wait_until(condition):

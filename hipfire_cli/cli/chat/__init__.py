@@ -5,13 +5,15 @@ from typing import Annotated
 from typer import Exit, Option
 
 from hipfire_cli.cli import flags
-from hipfire_cli.cli.flags import OUTPUT, PROMPT, ModelFlags, ReplyFlags
+from hipfire_cli.cli.flags import OUTPUT, PROMPT, CacheFlags, ModelFlags, ReplyFlags
 from hipfire_cli.settings import Settings
 
 
 def chat(
     *,
     loading: ModelFlags,
+    keep_alive: flags.KeepAliveFlag = None,
+    caching: CacheFlags,
     replying: ReplyFlags,
     no_history: Annotated[
         bool, Option("--no-history", help="Do not read or save what is typed.", rich_help_panel=PROMPT)
@@ -40,7 +42,8 @@ def chat(
     options = replying.options()
     with Screen(quiet=quiet, markdown=not plain) as screen:
         settings = Settings.from_environment(note=screen.warn)
-        with loading.open(replying.spec, settings, screen) as engine:
+        settings = caching.applied_to(flags.with_keep_alive(settings, keep_alive))
+        with loading.attach_or_open(replying.spec, settings, screen) as engine:
             session = Session(Conversation(engine, options), screen, as_json=as_json)
             if status := session.run(None if no_history else settings.data_directory):
                 raise Exit(status)

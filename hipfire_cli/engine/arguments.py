@@ -1,0 +1,59 @@
+"""The arguments that say what to load: their limits, and how they override the settings."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+from hipfire_cli.engine.options import OptionError, check_range, check_spec
+from hipfire_cli.settings import MOST_CACHE_MIB, MOST_PARALLEL, Requantize, Settings, Spec
+
+_MOST_THREADS = 1024
+
+
+def check_limits(context: int | None, threads: int | None, parallel: int = 1) -> None:
+    check_range("context", context, int, 2)
+    check_range("threads", threads, int, 1, _MOST_THREADS)
+    check_range("parallel", parallel or 0, int, 1, MOST_PARALLEL)
+
+
+def overridden(
+    settings: Settings,
+    model: str | Path | None,
+    device: str | None,
+    spec: Spec | None,
+    expert_cache: int | None = None,
+    requantize: Requantize | None = None,
+) -> Settings:
+    """Flags beat the environment."""
+    check_spec(spec)
+    check_range("expert_cache", expert_cache, int, 0, MOST_CACHE_MIB)
+    if requantize not in (None, *get_args(Requantize)):
+        raise OptionError(
+            "requantize", f"must be one of {', '.join(get_args(Requantize))}, not {requantize!r:.80}"
+        )
+    return replace(
+        settings,
+        model=settings.model if model is None else str(model),
+        device=settings.device if device is None else device.lower(),
+        spec=spec or settings.spec,
+        expert_cache_mib=settings.expert_cache_mib if expert_cache is None else expert_cache,
+        requantize=requantize or settings.requantize,
+    )
+
+
+def with_prefix_cache(
+    settings: Settings, cache_ram: int | None, cache_dir: str | Path | None, cache_disk: int | None
+) -> Settings:
+    check_range("cache_ram", cache_ram, int, 0, MOST_CACHE_MIB)
+    check_range("cache_disk", cache_disk, int, 1, MOST_CACHE_MIB)
+    if cache_dir is not None and not (isinstance(cache_dir, str | Path) and cache_dir):
+        raise OptionError("cache_dir", f"must be a path, not {cache_dir!r:.80}")
+    folder = settings.cache_dir if cache_dir is None else Path(cache_dir).expanduser()
+    if cache_disk and not folder:
+        raise OptionError("cache_disk", "bounds --cache-dir, which is not given")
+    return replace(
+        settings,
+        cache_ram_mib=settings.cache_ram_mib if cache_ram is None else cache_ram,
+        cache_dir=folder and folder.absolute(),
+        cache_disk_mib=cache_disk or settings.cache_disk_mib,
+    )

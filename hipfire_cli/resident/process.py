@@ -1,0 +1,221 @@
+"""The resident model's process. The main thread loads and runs the model, and each caller has a thread."""
+
+import json
+import math
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hipfire_cli.resident.caller import Caller
+from hipfire_cli.resident.protocol import Load, code_stamp
+from hipfire_cli.residents import PATIENCE_S, Status
+
+if TYPE_CHECKING:
+    from hipfire_cli.engine.loaded_model import LoadedModel
+    from hipfire_cli.engine.worker import Worker
+
+PARALLEL = 8
+_TICK_S = 0.1
+
+
+class Resident:
+    """It ends once it has had no caller for its keep-alive, or if all its callers leave while it loads."""
+
+    def __init__(self, path: Path, load: Load) -> None:
+        self._path, self._load, self._code = path, load, code_stamp()
+        self._keep_alive_s = load.settings.keep_alive_s or 0.0
+        self._lock = threading.RLock()
+        self._callers: set[Caller] = set()
+        self._idle_since, self._had_caller = time.monotonic(), False
+        self._notes: list[str] = []  # of the load, which every caller gets
+        self._running: tuple[LoadedModel, Worker] | None = None
+        self._failure: Exception | None = None
+        self._files: object = None
+        self._listening, self._ending = True, False
+        self._listener = socket.socket(socket.AF_UNIX)
+        path.unlink(missing_ok=True)
+        self._listener.bind(str(path))
+        path.chmod(0o600)
+        self._bound = path.stat()
+        self._listener.listen(socket.SOMAXCONN)
+
+    def run(self) -> None:
+        for task in self._accept, self._expire:
+            threading.Thread(target=task, daemon=True).start()
+        try:
+            self._serve()
+        except Exception as error:
+            self._fail(error)
+        finally:
+            self._retire()
+
+    def _serve(self) -> None:
+        from hipfire_cli.engine import Engine
+        from hipfire_cli.engine.worker import Worker
+
+        load = self._load
+        with Engine(
+            context=load.context,
+            threads=load.threads,
+            draft=load.draft,
+            parallel=PARALLEL,
+            settings=load.settings,
+            note=self._note,
+            progress=lambda *state: self._tell_all("progress", *state),
+        ) as engine:
+            engine.warm_up()
+            with self._lock:
+                self._running = engine.loaded, Worker(engine.loaded)
+                self._files = _file_stamp(engine.loaded)
+                for caller in self._callers:
+                    caller.serve(*self._running)
+            self._running[1].run()
+
+    def _fail(self, error: Exception) -> None:
+        """Its callers get the error, and so does the one that started it, who may not have connected yet."""
+        with self._lock:
+            self._failure = error
+            if self._had_caller:
+                self._retire()
+            for caller in self._callers:
+                caller.fail(error)
+        deadline = time.monotonic() + PATIENCE_S
+        while (self._callers or not self._had_caller) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def _note(self, message: str) -> None:
+        with self._lock:
+            if not self._running:
+                self._notes.append(message)
+            self._tell_all("note", message)
+
+    def _tell_all(self, *message: object) -> None:
+        with self._lock:
+            for caller in self._callers:
+                caller.send(*message)
+
+    def _accept(self) -> None:
+        while True:
+            connection = Connection(self._listener.accept()[0].detach())
+            threading.Thread(target=self._answer, args=(connection,), daemon=True).start()
+
+    def _answer(self, connection: Connection) -> None:
+        caller = None
+        with connection, suppress(EOFError, OSError):
+            try:
+                greeting = json.loads(connection.recv_bytes())
+                with self._lock:
+                    answer = self._obey(greeting)
+                    connection.send_bytes(json.dumps(answer).encode())
+                    caller = self._welcome(connection) if answer == "welcome" else None
+                if caller:
+                    caller.listen()
+            finally:
+                with self._lock:
+                    if caller:
+                        self._callers.remove(caller)
+                        self._idle_since = time.monotonic()
+                    if not (self._listening or self._callers):
+                        self._ending = True
+
+    def _obey(self, greeting: dict[str, Any]) -> object:
+        order = greeting["order"]
+        if order == "status":
+            return asdict(self._status())
+        if order == "use" and self._listening and not self._is_outdated(greeting["code"]):
+            self._keep_alive_s = greeting["keep_alive_s"] or self._keep_alive_s
+            return "welcome"
+        if order == "stop if idle" and self._status().state != "idle":
+            return False
+        self._retire()
+        self._ending |= order == "stop"
+        if order == "use":
+            return "outdated" if self._callers else "outdated, and stopping"
+        return True
+
+    def _is_outdated(self, code: str) -> bool:
+        return code != self._code or bool(self._running and _file_stamp(self._running[0]) != self._files)
+
+    def _welcome(self, connection: Connection) -> Caller:
+        caller, self._had_caller = Caller(connection), True
+        self._callers.add(caller)
+        for note in self._notes:
+            caller.send("note", note)
+        if self._failure:
+            self._retire()
+            caller.fail(self._failure)
+        elif self._running:
+            caller.serve(*self._running)
+        return caller
+
+    def _status(self) -> Status:
+        if not self._running:
+            name = self._load.settings.model or "the default model"
+            return Status(name, None, None, os.getpid(), "loading", len(self._callers))
+        loaded, idle_s = self._running[0], 0.0 if self._callers else time.monotonic() - self._idle_since
+        stays = self._callers or self._keep_alive_s == math.inf
+        return Status(
+            loaded.source.name,
+            loaded.device,
+            loaded.runner.context,
+            os.getpid(),
+            "busy" if self._callers else "idle",
+            len(self._callers),
+            idle_s,
+            None if stays else max(self._keep_alive_s - idle_s, 0),
+        )
+
+    def _retire(self) -> None:
+        """The path may be a successor's by now."""
+        with self._lock, suppress(OSError):
+            self._listening = False
+            if os.path.samestat(self._path.stat(), self._bound):
+                self._path.unlink()
+
+    def _expire(self) -> None:
+        while not self._ending:
+            time.sleep(_TICK_S)
+            with self._lock:
+                patience_s = (
+                    PATIENCE_S if not self._had_caller else self._keep_alive_s if self._running else 0
+                )
+                if not self._callers and time.monotonic() - self._idle_since >= patience_s:
+                    self._retire()
+                    self._ending = True
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+
+def _file_stamp(loaded: "LoadedModel") -> object:
+    """Changes if a new load could differ: a file is replaced, a sidecar appears, or costs are measured."""
+    folders = {path.parent for path in loaded.watch.paths}
+    stamps: list[object] = [sorted(folder.glob("*.gguf")) for folder in sorted(folders)]
+    for path in *loaded.watch.paths, loaded.cost_file.path:
+        with suppress(OSError):
+            status = path.stat()
+            stamps.append((path, status.st_ino, status.st_size, status.st_mtime_ns))
+    return stamps
+
+
+def main() -> None:
+    """Its starter waits for standard output to close, which says that it is listening."""
+    path, load = pickle.load(sys.stdin.buffer)
+    if os.fork():  # so that it is not its starter's child, whom a long chat would never reap
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    resident = Resident(path, load)
+    os.dup2(2, 1)
+    with suppress(KeyboardInterrupt):
+        resident.run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""Copies in host memory of what a sequence holds on the device."""
+
+from collections import abc
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hipfire_cli.backends.memory import Buffer
+
+Bytes = NDArray[np.uint8]
+Tokens = abc.Sequence[int] | NDArray[np.int32]
+
+
+def common_prefix(first: Tokens, second: Tokens) -> int:
+    length = min(len(first), len(second))
+    differ = np.flatnonzero(np.not_equal(first[:length], second[:length]))
+    return int(differ[0]) if len(differ) else length
+
+
+def resume_limit(tokens: Tokens, prompt: Tokens) -> int:
+    """The furthest that `prompt` may go on from a sequence of `tokens`.
+
+    The token at that position is unchanged too, since a drafter's row before it may have taken it in. And at
+    least the last two are left to be read, so that a drafter gets the first one's hidden state.
+    """
+    return max(common_prefix(tokens, prompt[:-1]) - 1, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """A sequence's state at a position, from which it can go back to `earliest` by itself.
+
+    It never changes, so sequences and snapshots share it. `state` is the bytes of `pinned`, if that is set.
+    """
+
+    position: int
+    earliest: int
+    state: Bytes
+    pinned: Buffer | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Outline:
+    """Enough of a conversation to tell how much of a prompt it would save.
+
+    It can go on from each of its `stops`, or if it has none, from anywhere up to `position`.
+    """
+
+    tokens: NDArray[np.int32]
+    position: int
+    stops: tuple[int, ...] | None
+    boundaries: frozenset[int]
+
+    def reach(self, limit: int) -> int:
+        if self.stops is None:
+            return min(limit, self.position)
+        return max((stop for stop in self.stops if stop <= limit), default=0)
+
+    def is_continued_by(self, tokens: Tokens) -> bool:
+        """Whether they hold all its messages, so that its last reply is the most that they would lose."""
+        return common_prefix(self.tokens, tokens) > max(self.boundaries, default=self.position)
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """A whole sequence. `cache` has the layout of a cache on the device that is just large enough.
+
+    `checkpoints` ascend, and if the network has a state, the last is that at `position`.
+    """
+
+    tokens: NDArray[np.int32]
+    position: int
+    checkpoints: tuple[Checkpoint, ...] | None
+    cache: Bytes
+    boundaries: frozenset[int] = frozenset()
+    taps: Bytes = field(default_factory=lambda: np.empty(0, np.uint8))
+    tapped_from: int = 0
+    followers: tuple["Snapshot", ...] = ()
+
+    @property
+    def outline(self) -> Outline:
+        stops = None if self.checkpoints is None else tuple(each.position for each in self.checkpoints)
+        return Outline(self.tokens, self.position, stops, self.boundaries)
+
+    @property
+    def nbytes(self) -> int:
+        states = sum(each.state.nbytes for each in self.checkpoints or ())
+        followers = sum(each.nbytes for each in self.followers)
+        return self.tokens.nbytes + self.cache.nbytes + self.taps.nbytes + states + followers
+
+    def until(self, limit: int) -> "Snapshot":
+        """As it was at the nearest place up to `limit`. It keeps all its tokens."""
+        position = self.outline.reach(limit)
+        return replace(
+            self,
+            position=position,
+            checkpoints=self.checkpoints and tuple(c for c in self.checkpoints if c.position <= position),
+            tapped_from=min(self.tapped_from, position),
+            followers=tuple(follower.until(position) for follower in self.followers),
+        )
+
+    def thinned(self) -> "Snapshot":
+        """With only the checkpoints that a next turn is likely to use: a state can be hundreds of MB."""
+        kept = {*self.boundaries, self.position}
+        return replace(
+            self, checkpoints=self.checkpoints and tuple(c for c in self.checkpoints if c.position in kept)
+        )

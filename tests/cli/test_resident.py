@@ -1,0 +1,242 @@
+"""A model that stays loaded gives what a fresh load would. These are real processes."""
+
+import json
+import os
+import shutil
+import signal
+import stat
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from subprocess import DEVNULL, PIPE
+
+import pytest
+
+from hipfire_cli.backends import host
+from hipfire_cli.resident import client
+from hipfire_cli.settings import duration
+from tests.server.test_process import heed_ctrl_c
+from tests.support.accuracy import TINY, TINY_SIDECAR
+from tests.support.engines import CLOSE
+from tests.support.random_models import write_llama
+from tests.support.servers import PATIENCE_S, wait_until
+
+HIPFIRE = [sys.executable, "-m", "hipfire_cli"]
+STAY = "--keep-alive", "5m"
+SHORT = "--no-think", "-t", "0", "-n", "12"
+ENDLESS = "run", "def", "--raw", "--ignore-eos", "-n", "100000", "-q", *STAY
+
+
+@pytest.fixture(autouse=True)
+def sockets(hipfire, monkeypatch):
+    with tempfile.TemporaryDirectory() as runtime:  # A socket's path must be short.
+        monkeypatch.setenv("XDG_RUNTIME_DIR", runtime)
+        yield Path(runtime, f"hipfire-{os.geteuid()}")
+        hipfire("stop")
+
+
+@pytest.fixture
+def residents(hipfire):
+    return lambda: hipfire("ps", "--json").json["models"]
+
+
+def spawn(*arguments, **keywords):
+    keywords = {"stdin": DEVNULL, "stdout": PIPE, "stderr": PIPE, "preexec_fn": heed_ctrl_c} | keywords
+    return subprocess.Popen([*HIPFIRE, *arguments], **keywords)
+
+
+def untimed(out):
+    if not out.startswith("{"):
+        return out
+    return [{**line, "timings": list(line.get("timings", ()))} for line in map(json.loads, out.splitlines())]
+
+
+def notes(err):
+    return [line for line in err.splitlines() if line.startswith(("note:", "error:"))]
+
+
+BATCH = b'{"prompt": "Write a", "seed": 1}\n{"prompt": 3}\n{"prompt": "b", "top_k": 99, "colour": 1}\n'
+CALLS = [
+    (("run", CLOSE, *SHORT), b""),
+    (("run", CLOSE, *SHORT, "--json", "--fixed-depth"), b"piped text"),
+    (("run", CLOSE, "--seed", "4", "-n", "20", "--top-k", "100"), b""),
+    (("run", CLOSE, "--seed", "4", "-n", "20", "--top-k", "100", "-q"), b""),
+    (("run", "--json"), b"long " * 30_000),
+    (
+        (
+            "run",
+            CLOSE,
+            "--reasoning-effort",
+            "odd",
+            "--json",
+            "--seed",
+            "1",
+            "--spec",
+            "auto",
+            "--fixed-depth",
+        ),
+        b"",
+    ),
+    (("run", "--batch", "-", *SHORT, "--fixed-depth"), BATCH),
+    (("run", "--batch", "-", *SHORT, "--fixed-depth", "--parallel", "3"), BATCH),
+    (("chat", *SHORT, "--json", "--fixed-depth"), b"Write a\n/set seed x\n/set top_k 5\nWrite b\n/retry\n"),
+]
+
+
+def test_calls_give_the_stdout_notes_and_status_of_a_fresh_load(hipfire, residents):
+    fresh = [hipfire(*arguments, "-c", 20000, stdin=stdin) for arguments, stdin in CALLS]
+    assert residents() == [] and {outcome.status for outcome in fresh} == {0, 2}
+    for (arguments, stdin), expected in zip(CALLS, fresh, strict=True):
+        outcome = hipfire(*arguments, "-c", 20000, stdin=stdin, KEEP_ALIVE="5m")
+        assert (outcome.status, untimed(outcome.out)) == (expected.status, untimed(expected.out))
+        assert sorted(notes(outcome.err)) == sorted(notes(expected.err))
+    assert [(one["model"], one["context"]) for one in residents()] == [("flash-next:tiny", 20000)]
+
+
+def test_a_later_call_needs_no_option_and_never_imports_the_engine(hipfire, residents, sockets):
+    traced = hipfire("run", CLOSE, *SHORT, *STAY, "--trace")
+    assert "kept" in traced.err
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (sockets, *sockets.glob("*.sock"))} == {
+        0o700,
+        0o600,
+    }
+    code = "import sys; from hipfire_cli.cli.main import main; main(); sys.exit('numpy' in sys.modules)"
+    for flags, loads in ((), False), (("--keep-alive", "0"), True), (("-c", "500"), True):
+        command = [sys.executable, "-c", code, "run", CLOSE, *SHORT, *flags]
+        done = subprocess.run(command, stdin=DEVNULL, capture_output=True, text=True)
+        assert (done.stdout, done.returncode) == (traced.out, loads)
+    assert len(residents()) == 1
+
+
+def test_calls_that_start_together_share_one_load(hipfire, residents):
+    calls = [spawn("run", CLOSE, "--no-think", "-n", "30", "--seed", str(seed), *STAY) for seed in range(8)]
+    outputs = [call.communicate(timeout=PATIENCE_S)[0].decode() for call in calls]
+    assert [call.returncode for call in calls] == [0] * 8 and len(residents()) == 1
+    home = f"HIPFIRE_HOME={os.environ['HIPFIRE_HOME']}".encode()
+    assert (
+        sum(
+            home in read(path / "environ") and b"resident.process" in read(path / "cmdline")
+            for path in Path("/proc").glob("[0-9]*")
+        )
+        == 1
+    )
+    for seed in 0, 7:
+        assert (
+            outputs[seed] == hipfire("run", CLOSE, "--no-think", "-n", 30, "--seed", seed, KEEP_ALIVE="0").out
+        )
+
+
+def read(path):
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
+
+
+def test_ctrl_c_and_a_closed_pipe_end_the_call_and_its_request_but_not_the_model(hipfire, residents):
+    interrupted, cut = spawn(*ENDLESS), spawn(*ENDLESS)
+    assert interrupted.stdout.read(1) and cut.stdout.read(1) and residents()[0]["callers"] == 2
+    interrupted.send_signal(signal.SIGINT)
+    cut.stdout.close()
+    assert (interrupted.communicate()[1], interrupted.returncode, cut.wait(PATIENCE_S)) == (b"", 130, 0)
+    wait_until(lambda: residents()[0]["state"] == "idle")
+    pid = residents()[0]["pid"]
+    assert hipfire("run", CLOSE, *SHORT).status == 0 and residents()[0]["pid"] == pid
+
+
+def test_a_caller_that_is_suspended_holds_up_nobody(hipfire):
+    with spawn(*ENDLESS) as stuck:
+        assert stuck.stdout.read(1)
+        stuck.send_signal(signal.SIGSTOP)
+        assert hipfire("run", "def", "--raw", "--ignore-eos", "-n", 600).status == 0
+        stuck.kill()
+
+
+def test_stop_ends_it_and_tells_its_callers(hipfire, residents, sockets):
+    call = spawn(*ENDLESS)
+    assert call.stdout.read(1) and "busy, 1 caller" in hipfire("ps").out
+    pid = residents()[0]["pid"]
+    assert "not resident" in hipfire("stop", "smollm2:360m").err and residents()
+    assert hipfire("stop", "flash-next:tiny", "--json").json == {
+        "stopped": [{"model": "flash-next:tiny", "pid": pid}]
+    }
+    assert b"stopped before it had answered" in call.communicate()[1] and call.returncode == 1
+    assert not read(Path(f"/proc/{pid}/cmdline")) and not list(sockets.glob("*.sock"))
+    assert hipfire("stop").out == "No model is resident.\n"
+
+
+def test_it_ends_once_it_has_been_idle_for_the_latest_keep_alive(hipfire, residents):
+    hipfire("run", CLOSE, *SHORT, "--keep-alive", "-1")
+    wait_until(lambda: residents()[0]["state"] == "idle")
+    assert residents()[0]["expires_in_s"] is None
+    hipfire("run", CLOSE, *SHORT, "--keep-alive", "0.2s")
+    wait_until(lambda: not residents())
+
+
+def test_a_dead_or_outdated_one_is_replaced(hipfire, residents, tmp_path, monkeypatch):
+    model, pids = Path(shutil.copy(TINY, tmp_path)), []
+
+    def run():
+        outcome = hipfire("run", "-m", model, CLOSE, *SHORT, *STAY, "--json").json
+        pids.append(*(one["pid"] for one in residents()))
+        return outcome
+
+    first = run()
+    os.kill(pids[0], signal.SIGKILL)
+    assert run()["token_ids"] == first["token_ids"] and first["speculation"]["mode"] == "ngram"
+    shutil.copy(TINY_SIDECAR, tmp_path)
+    assert run()["speculation"]["mode"] == "mtp"
+    (tmp_path / TINY_SIDECAR.name).unlink()
+    write_llama(tmp_path / "new").replace(model)
+    assert run()["token_ids"] != first["token_ids"]
+    stamps, real = iter(["an older hipfire"]), client.code_stamp
+    monkeypatch.setattr(client, "code_stamp", lambda: next(stamps, None) or real())
+    run()
+    run()
+    assert len(set(pids)) == 5 and pids[-1] == pids[-2]
+
+
+def test_a_model_that_cannot_load_gives_its_error_and_leaves_nothing(hipfire, residents, tmp_path):
+    (tmp_path / "bad.gguf").write_bytes(b"GGUF" + bytes(9))
+    for model in tmp_path / "bad.gguf", "no-such-model":
+        fresh, resident = (hipfire("run", "-m", model, "a", "--json", *flags) for flags in ((), STAY))
+        assert fresh.status and (resident.status, resident.out) == (fresh.status, fresh.out)
+    assert residents() == []
+
+
+def test_an_idle_one_gives_way_to_a_model_that_needs_its_memory_and_a_busy_one_does_not(
+    hipfire, residents, monkeypatch, sockets
+):
+    call = spawn(*ENDLESS)
+    assert call.stdout.read(1)
+    assert hipfire("run", CLOSE, *SHORT, "-c", 900).status == 0 and residents()
+    monkeypatch.setattr(
+        host, "available_memory", lambda: 1 << 20 if list(sockets.glob("*.sock")) else 1 << 34
+    )
+    assert "too much" in hipfire("run", CLOSE, *SHORT, "-c", 900).err and residents()
+    call.kill()
+    call.communicate()
+    wait_until(lambda: residents()[0]["state"] == "idle")
+    outcome = hipfire("run", CLOSE, *SHORT, "-c", 900)
+    assert outcome.status == 0 and "stopped to make room" in outcome.err and residents() == []
+
+
+def test_a_folder_that_others_can_open_is_not_used(hipfire, sockets):
+    sockets.mkdir()
+    sockets.chmod(0o755)
+    assert "only you can open" in hipfire("run", CLOSE, *SHORT, *STAY).err
+    assert hipfire("run", CLOSE, *SHORT).status == 0 and not list(sockets.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("10m", 600), ("1h30m", 5400), ("45", 45), ("1.5H", 5400), ("0", 0), ("2 m", 120)]
+)
+def test_durations(text, seconds):
+    assert duration(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["", "ten", "10x", "-5m", "m", "1h30", "nan", "10ms"])
+def test_a_bad_duration_is_refused(hipfire, text):
+    outcome = hipfire("run", "a", "--keep-alive", text)
+    assert outcome.status == 2 and "such as 30s" in outcome.err

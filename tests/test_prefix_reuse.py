@@ -231,8 +231,7 @@ def test_without_memory_for_checkpoints_requests_run_cold(tmp_path, monkeypatch,
         raise DeviceError("no memory")
 
     with Engine("flash-next:tiny", device="cpu", settings=Settings(home=tmp_path)) as engine:
-        engine.warm_up()
-        expected = answer(engine, max_tokens=8).token_ids
+        expected = answer(engine, max_tokens=8, mtp_k=7).token_ids  # which also records every plan
         if lack == "little memory":
             monkeypatch.setattr(sequence, "available_memory", lambda: 1 << 20)
         else:

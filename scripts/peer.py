@@ -72,7 +72,7 @@ def served_timings(url: str, **request: object) -> dict[str, float]:
         return dict(json.load(reply)["timings"])
 
 
-def clients_speed(server: str, clients: int, tokens: int, seed: int) -> float:
+def clients_speed(server: str, clients: int, tokens: int, seed: int, **more: object) -> float:
     """Tokens a second over all clients, each of which streams a reply to its own prompt of 32 tokens.
 
     A random model repeats itself when greedy, and equal rows share their experts, so it samples hot.
@@ -82,7 +82,9 @@ def clients_speed(server: str, clients: int, tokens: int, seed: int) -> float:
         prompt = random.Random(f"{seed} {client}").sample(range(1000, 2000), 32)
         sampler = {"temperature": 2, "top_k": 20, "top_p": 1, "min_p": 0, "seed": seed * clients + client}
         request = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "cache_prompt": False}
-        body = json.dumps(request | sampler | {"stream": True, "stream_options": {"include_usage": True}})
+        body = json.dumps(
+            request | sampler | more | {"stream": True, "stream_options": {"include_usage": True}}
+        )
         with urllib.request.urlopen(
             urllib.request.Request(
                 f"{server}/v1/completions", body.encode(), {"Content-Type": "application/json"}

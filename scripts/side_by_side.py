@@ -135,29 +135,32 @@ def hipfire_on_gpu(model: Path, device: str) -> None:
 
 
 def both_serving(folder: Path, model: Path, device: str) -> None:
-    """Random weights accept no drafts, so neither engine drafts. Each has a slot for every client."""
-    slots, context = max(CLIENTS), 4096 * max(CLIENTS)
-    ours = (
-        *HIPFIRE,
-        "serve",
-        "-m",
-        model,
-        "--device",
-        device,
-        "--spec",
-        "off",
-        "--parallel",
-        slots,
-        "-c",
-        context,
-    )
-    theirs = folder / "llama-server", "-m", model, "-ngl", 99, "-fa", 1, "-np", slots, "-c", context
-    for engine, command in ("hipfire", ours), ("llama.cpp", theirs):
-        with server_of(*command) as server:
-            for clients in CLIENTS:
-                clients_speed(server, clients, TOKENS // 8, seed=RUNS)
-                speeds = (clients_speed(server, clients, TOKENS, seed=run) for run in range(RUNS))
-                record(f"{clients} clients, in all", engine, *speeds)
+    """Random weights accept no drafts, so neither engine drafts."""
+    flags = "--device", device, "--spec", "off", "--parallel", max(CLIENTS), "-c", 4096 * max(CLIENTS)
+    with server_of(*HIPFIRE, "serve", "-m", model, *flags) as server:
+        for clients in CLIENTS:
+            clients_speed(server, clients, TOKENS // 8, seed=RUNS)
+            speeds = (clients_speed(server, clients, TOKENS, seed=run) for run in range(RUNS))
+            record(f"{clients} at once, in all", "hipfire", *speeds)
+    for clients in CLIENTS:
+        layouts = ("--no-kv-unified", "--kv-unified") if clients > 1 else ("--no-kv-unified",)
+        tries = [llama_serving(folder, model, clients, layout) for layout in layouts]
+        record(f"{clients} at once, in all", "llama.cpp", *max(tries, key=statistics.median))
+
+
+def llama_serving(folder: Path, model: Path, clients: int, layout: str) -> list[float]:
+    """It is far slower with idle slots, so it gets one for each client, and its faster way to sample."""
+    command = folder / "llama-server", "-m", model, "-ngl", 99, "-fa", 1, "-np", clients, "-c", 4096 * clients
+    with server_of(*command, layout) as server:
+
+        def speed(tokens: int, seed: int, on_card: bool) -> float:
+            return clients_speed(server, clients, tokens, seed, backend_sampling=on_card)
+
+        speed(TOKENS // 16, RUNS, True)
+        on_card = max(False, True, key=lambda on_card: speed(TOKENS // 6, RUNS, on_card))
+        speeds = [speed(TOKENS, run, on_card) for run in range(RUNS)]
+    print(f"llama.cpp, {clients} {layout}, {on_card=} gave {statistics.median(speeds):.4g}", file=sys.stderr)
+    return speeds
 
 
 def both_dense(folder: Path, model: Path, device: str) -> None:

@@ -1,6 +1,6 @@
 """The hash from a token's n-grams to rows of the n-gram embedding table."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,14 +34,16 @@ class NgramHash:
         self._sizes, self._offsets = (np.array(x, np.uint64).reshape(by_order) for x in (sizes, offsets))
         self._multipliers = np.array([number & WORD for number in multipliers], np.uint64)[:, None]
 
-    def rows(self, earlier: Sequence[int], ids: Sequence[int]) -> NDArray[np.uint64]:
-        """`heads` rows for each of `ids`, which follow the tokens `earlier`."""
-        boundary, count = self._boundary, len(ids)
-        tokens = [*[boundary] * self.size, *earlier[-self.size :], *ids]
-        grams = [ids, tokens[-count - 1 : -1]]
-        for back in range(2, self.size):  # no n-gram reaches across a boundary
-            pairs = zip(grams[-1], tokens[-count - back : -back], strict=True)
-            grams.append([boundary if later == boundary else token for later, token in pairs])
+    def rows(self, spans: Iterable[tuple[Sequence[int], Sequence[int]]]) -> NDArray[np.uint64]:
+        """`heads` rows for each token. A span is some earlier tokens, and the ids that follow them."""
+        boundary, grams = self._boundary, [list[int]() for _ in range(self.size)]
+        for earlier, ids in spans:
+            tokens, count = [*[boundary] * self.size, *earlier[-self.size :], *ids], len(ids)
+            grams[0] += ids
+            grams[1] += tokens[-count - 1 : -1]
+            for back in range(2, self.size):  # no n-gram reaches across a boundary
+                pairs = zip(grams[back - 1][-count:], tokens[-count - back : -back], strict=True)
+                grams[back] += [boundary if later == boundary else token for later, token in pairs]
         hashes = np.bitwise_xor.accumulate(np.array(grams, np.uint64) * self._multipliers)[1:, :, None]
         rows: NDArray[np.uint64] = (hashes % self._sizes + self._offsets).transpose(1, 0, 2).ravel()
         return rows

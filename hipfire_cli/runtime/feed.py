@@ -114,9 +114,7 @@ class Feed:
         def fetch_ngram_rows() -> Buffer:
             assert hashes
             table = TableReader(hashes.table, pinned["ngram_rows"])
-            plan.meanwhile(
-                lambda: table.read(np.concatenate([hashes.rows(*of) for of in self._ngram_inputs]))
-            )
+            plan.meanwhile(lambda: table.read(hashes.rows(self._ngram_inputs)))
             copy(plan, pinned["ngram_rows"], device["ngram_rows"], by_row=True)
             return device["ngram_rows"]
 

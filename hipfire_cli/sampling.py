@@ -1,9 +1,11 @@
 """From a row of logits to a token: penalties, the best candidates, and the distribution to draw from."""
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -130,17 +132,18 @@ class Sampler:
         if self.temperature == 0:
             return {candidates.ids.item(0): 1.0}
 
+        temperature, least = self.temperature, self.min_p
         logits = candidates.logits[: self.top_k or None].tolist()
-        weights = [math.exp((logit - best) / self.temperature) for logit in logits]
-        weights = [weight for weight in weights if weight >= self.min_p and weight > 0]
-        wanted = self.top_p * math.fsum(weights)
-        mass, kept = 0.0, []
-        for weight in weights:
-            kept.append(weight)
-            mass += weight
-            if mass >= wanted:
-                break
-        return {token: weight / mass for token, weight in zip(candidates.ids.tolist(), kept, strict=False)}
+        weights = [math.exp((logit - best) / temperature) for logit in logits]
+        while not (weights[-1] >= least and weights[-1] > 0):  # They descend from 1.
+            weights.pop()
+        masses = list(accumulate(weights))
+        count = min(bisect_left(masses, self.top_p * math.fsum(weights)) + 1, len(masses))
+        mass = masses[count - 1]
+        return {
+            token: weight / mass
+            for token, weight in zip(candidates.ids[:count].tolist(), weights, strict=False)
+        }
 
 
 def draw(weights: Distribution, random: Random) -> int:

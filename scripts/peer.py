@@ -80,7 +80,7 @@ def clients_speed(server: str, clients: int, tokens: int, seed: int, **more: obj
 
     def stream(client: int) -> None:
         prompt = random.Random(f"{seed} {client}").sample(range(1000, 2000), 32)
-        sampler = {"temperature": 2, "top_k": 20, "top_p": 1, "min_p": 0, "seed": seed * clients + client}
+        sampler = {"temperature": 2, "top_k": 20, "top_p": 1, "min_p": 0}
         request = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "cache_prompt": False}
         body = json.dumps(
             request | sampler | more | {"stream": True, "stream_options": {"include_usage": True}}

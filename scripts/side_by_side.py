@@ -101,8 +101,10 @@ def llama_on_gpu(folder: Path, model: Path) -> None:
             served_speed(f"{server}/completion", prompt="def", n_predict=1)
             record("Start to first token, s", "llama.cpp", time.perf_counter() - began)
             for name, sampler in ("Greedy", {"temperature": 0}), ("Sampled", SAMPLED):
-                speed = served_speed(
-                    f"{server}/completion", prompt="def", n_predict=TOKENS, seed=run, **sampler
+                request = {"prompt": "def", "n_predict": TOKENS, "seed": run, **sampler}
+                speed = max(
+                    served_speed(f"{server}/completion", **request, backend_sampling=on)
+                    for on in (False, True)
                 )
                 record(f"{name} MTP, synthetic", "llama.cpp", speed)
 

@@ -12,7 +12,7 @@ from hipfire_cli.engine.loaded_model import LoadedModel, Request
 from hipfire_cli.engine.scheduler import Job
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.settings import DEFAULT_DEPTH
-from hipfire_cli.text.reply import ReplyStream
+from hipfire_cli.text.reply import Piece, ReplyStream
 
 
 class LocalGeneration(Generation):
@@ -39,6 +39,8 @@ class LocalGeneration(Generation):
         self._stop_ids = frozenset() if options.ignore_eos else loaded.tokenizer.stop_ids
         self._token_ids: list[int] = []
         self._stop_token: list[int] = []  # empty until one is met
+        self._spelt = 0  # of the ids
+        self.spells_on_take = False  # so that the next pass need not wait for text, unless that may stop it
         self._tally = Tally()
         self._lookups = 0, 0  # in the expert cache, before the reply
         self._submitted: float | None = None
@@ -59,6 +61,15 @@ class LocalGeneration(Generation):
 
     def _cancel(self) -> None:
         self.job.cancelled = True
+
+    def take(self) -> list[Piece]:
+        self._spell()
+        return super().take()
+
+    def _spell(self) -> None:
+        for token in self._token_ids[self._spelt :]:
+            self._pieces += self._reply.push(token)
+        self._spelt = len(self._token_ids)
 
     def start(self, sequence: Sequence) -> Loop:
         loaded, request, began = self._loaded, self._request, time.perf_counter()
@@ -82,7 +93,8 @@ class LocalGeneration(Generation):
                 self._stop_token = [token]
             else:
                 self._token_ids.append(token)
-                self._pieces += self._reply.push(token)
+                if self._request.options.stop or not self.spells_on_take:
+                    self._spell()
             if self._stopped:
                 break
         if self._on_window:
@@ -96,6 +108,7 @@ class LocalGeneration(Generation):
         self.done, self._outcome = True, None if self.job.cancelled else error
         if finished and self.job.loop:
             self.retirement = self.job.loop.policy.retirement
+            self._spell()
             self._pieces += self._reply.finish()
             self._outcome = result = self._summarise()
             if self._stopped and not result.text and (self._reply.is_reasoning or result.reasoning):

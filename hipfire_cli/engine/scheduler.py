@@ -180,6 +180,8 @@ class Scheduler:
         allowance, long_one_read = self.runner.chunk_rows, False
         for job in self.running:
             assert job.loop
+            if not job.loop.unread:
+                continue
             if job.loop.unread <= allowance:
                 allowance -= job.loop.unread
                 while job.loop and job.loop.unread and not job.cancelled:
@@ -205,12 +207,15 @@ class Scheduler:
         passes: list[dict[Job, Proposal]] = []
         rows = DECODE_ROWS
         for job, loop in ready:
-            with self._own_failures(job):
+            try:
                 proposal = loop.propose(job.most - len(loop.sequence.tokens), requests)
-                if (rows := rows + len(proposal.span.ids)) > DECODE_ROWS:
-                    rows = len(proposal.span.ids)
-                    passes.append({})
-                passes[-1][job] = proposal
+            except Exception as error:
+                self._fail(job, error)
+                continue
+            if (rows := rows + len(proposal.span.ids)) > DECODE_ROWS:
+                rows = len(proposal.span.ids)
+                passes.append({})
+            passes[-1][job] = proposal
         lengths = {job: length for proposals in passes for job, length in self._verify(proposals)}
         for job, _ in ready:
             job.decode_s += time.perf_counter() - began
@@ -227,23 +232,27 @@ class Scheduler:
         self._check()
         self.passes, self.rows = self.passes + 1, self.rows + sum(len(span.ids) for span in spans)
         for (job, proposal), rows in zip(proposals.items(), found, strict=True):
-            self._advanced[job], length = self._clients[job], None
-            with self._own_failures(job):
-                assert job.loop
-                length = self._clients[job].add(job.loop.settle(proposal, rows))
-            if length is not None:
-                yield job, length
+            client = self._advanced[job] = self._clients[job]
+            assert job.loop
+            try:
+                if (length := client.add(job.loop.settle(proposal, rows))) is not None:
+                    yield job, length
+            except Exception as error:
+                self._fail(job, error)
 
     @contextmanager
     def _own_failures(self, job: Job) -> Iterator[None]:
         try:
             yield
-        except DeviceError:
-            raise
         except Exception as error:
-            self._check()  # A changed file is the cause of whatever went wrong.
-            self.runner.backend.wait()
-            self._end(job, error)
+            self._fail(job, error)
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        if isinstance(error, DeviceError):
+            raise error
+        self._check()  # A changed file is the cause of whatever went wrong.
+        self.runner.backend.wait()
+        self._end(job, error)
 
     def _end(self, job: Job, error: Exception | None = None, *, finished: bool = False) -> None:
         if job not in self.jobs:

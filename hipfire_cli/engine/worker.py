@@ -35,7 +35,7 @@ class Worker:
         with self._changed:
             if self._stopped:
                 raise Stopping
-            self._listeners[generation] = listener
+            self._listeners[generation], generation.spells_on_take = listener, True
             self._arrived.append(generation)
             self._changed.notify()
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from hipfire_cli import __version__
 from hipfire_cli.cli import (
@@ -30,6 +30,7 @@ from hipfire_cli.cli import (
     show,
 )
 from hipfire_cli.cli.flags import expand_groups
+from hipfire_cli.cli.quick_values import take_plain_values
 from hipfire_cli.cli.terminal import print_json, report_error
 from hipfire_cli.errors import HipfireError, UsageError
 from hipfire_cli.settings import Settings
@@ -69,6 +70,7 @@ class CommandWithExamples(TyperCommand):
         self.examples = [line.strip() for line in examples.splitlines()]
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        take_plain_values(self, ctx)
         return super().parse_args(ctx, habits.rewritten(args, self.get_params(ctx)))
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
@@ -103,8 +105,17 @@ def _help_row(parameter: Any, annotation: object) -> tuple[str, str]:
     return f"{names} {parameter.metavar or choices or kind}", text + default
 
 
+class Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        take_plain_values(self, ctx)
+        return super().parse_args(ctx, args)
+
+
 app = typer.Typer(
-    add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
+    cls=Commands,
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 for name, command in _COMMANDS.items():
     summary = inspect.cleandoc(command.__doc__ or "").partition("\n")[0]  # which Typer would cut to fit

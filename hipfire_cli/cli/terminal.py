@@ -3,29 +3,30 @@
 import json
 import os
 import sys
+from functools import cached_property
 from typing import TYPE_CHECKING, NoReturn, Self, TextIO
-
-from rich.console import Console
 
 from hipfire_cli.text.control_characters import neutralise
 
 if TYPE_CHECKING:
+    from rich.console import Console
     from rich.progress import Progress
 
 # JSON allows these inside a string, but many readers of lines would split there.
 _UNICODE_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> NoReturn:
-        """Rich would exit with status 1; `main` ends quietly instead."""
-        raise BrokenPipeError
-
-
-def console(stream: TextIO) -> Console:
+def console(stream: TextIO) -> "Console":
     """Colour and animation only on a terminal. Text is never taken for markup, nor wrapped for a file."""
+    from rich.console import Console
+
+    class QuietConsole(Console):
+        def on_broken_pipe(self) -> NoReturn:
+            """Rich would exit with status 1; `main` ends quietly instead."""
+            raise BrokenPipeError
+
     terminal = stream.isatty()
-    return _Console(
+    return QuietConsole(
         file=stream,
         force_terminal=terminal,
         color_system="auto" if terminal and not os.environ.get("NO_COLOR") else None,
@@ -58,9 +59,12 @@ class Terminal:
 
     def __init__(self, *, quiet: bool = False) -> None:
         self.quiet = quiet
-        self._console = console(sys.stderr)
         self._bar: Progress | None = None
         self._open_line: TextIO | None = None
+
+    @cached_property
+    def _console(self) -> "Console":
+        return console(sys.stderr)
 
     def __enter__(self) -> Self:
         return self
@@ -79,12 +83,19 @@ class Terminal:
     def line(self, message: str, style: str | None = None) -> None:
         if self._open_line is sys.stderr or (self._open_line and sys.stdout.isatty() and sys.stderr.isatty()):
             self.end_line()
-        self._console.print(neutralise(message), style=style, soft_wrap=True)
+        self._say(message, style, end="\n")
 
     def reasoning(self, text: str) -> None:
         if not self.quiet:
-            self._console.print(neutralise(text), style="dim", end="", soft_wrap=True)
+            self._say(text, "dim", end="")
             self._open_line = None if text.endswith("\n") else sys.stderr
+
+    def _say(self, text: str, style: str | None, end: str) -> None:
+        if sys.stderr.isatty():
+            self._console.print(neutralise(text), style=style, end=end, soft_wrap=True)
+        else:  # A pipeline's calls need not wait for Rich to be imported.
+            sys.stderr.write(neutralise(text) + end)
+            sys.stderr.flush()
 
     def answer(self, text: str) -> None:
         if self._open_line is sys.stderr:
@@ -100,7 +111,7 @@ class Terminal:
 
     def progress(self, label: str, done: int, total: int) -> None:
         """One bar at a time, which vanishes when its task is done."""
-        if self.quiet or not self._console.is_terminal:
+        if self.quiet or not sys.stderr.isatty():
             return
         if self._bar and (done >= total or self._bar.tasks[0].description != neutralise(label)):
             self.end_progress()

@@ -101,7 +101,8 @@ def test_a_later_call_needs_no_option_and_never_imports_the_engine(hipfire, resi
         0o700,
         0o600,
     }
-    code = "import sys; from hipfire_cli.cli.main import main; main(); sys.exit('numpy' in sys.modules)"
+    code = "import sys; from hipfire_cli.cli.main import main; main(); "
+    code += "sys.exit(bool({'numpy', 'pydantic', 'rich'} & {*sys.modules}))"
     for flags, loads in ((), False), (("--keep-alive", "0"), True), (("-c", "500"), True):
         command = [sys.executable, "-c", code, "run", CLOSE, *SHORT, *flags]
         done = subprocess.run(command, stdin=DEVNULL, capture_output=True, text=True)

@@ -76,7 +76,7 @@ def prompts_of(engine):
     """Gives a function from a request's body to the ids that the server would run."""
     with serving(engine) as served:
         seen, real = [], served.worker.queued
-        served.worker.queued = lambda job: seen.append(job.request.ids) or real(job)
+        served.worker.queued = lambda request, emit: seen.append(request.ids) or real(request, emit)
 
         def ids(body, path=CHAT):
             status, answer = served.ask(path, body | {"max_tokens": 1})

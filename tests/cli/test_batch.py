@@ -40,7 +40,13 @@ def test_a_line_gives_what_run_gives_and_overrides_only_its_own_flags(hipfire, b
 
 
 def test_a_line_does_not_depend_on_those_before_it(batch):
-    sampled = GOOD | {"temperature": 1.5, "seed": 3, "max_tokens": 24, "ignore_eos": True}
+    sampled = GOOD | {
+        "temperature": 1.5,
+        "seed": 3,
+        "max_tokens": 24,
+        "ignore_eos": True,
+        "fixed_depth": True,
+    }
     others = [sampled | {"seed": 4}, {"prompt": "def", "raw": True, "spec": "ngram"}, {"prompt": 1}, GOOD]
     first, *_, last = batch(lines(sampled, *others, sampled))[1]
     assert (last["token_ids"], last["speculation"]) == (first["token_ids"], first["speculation"])

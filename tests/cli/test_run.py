@@ -166,7 +166,7 @@ def test_the_takeover_switch(hipfire):
 def test_the_prepass_switch(hipfire, monkeypatch):
     whole_rows, real = [], Runner.logits
     monkeypatch.setattr(Runner, "logits", lambda self, ids: whole_rows.append(ids) or real(self, ids))
-    flags = ("run", CLOSE, "--no-think", "--seed", 4, "--json")
+    flags = ("run", CLOSE, "--no-think", "--seed", 4, "--fixed-depth", "--json")
     on = hipfire(*flags).json
     assert not whole_rows
     assert hipfire(*flags, QWEN4_PENALTY_PREPASS="0").json["token_ids"] == on["token_ids"]

@@ -172,7 +172,7 @@ def test_most_drafts_are_kept_on_the_sample_prompt(open_engine, device):
 
 
 def test_a_presence_penalty_keeps_speculation_on_and_adds_no_pass(open_engine, device, monkeypatch):
-    engine = open_engine(device=device)
+    engine = open_engine(device=device, ar_floor=False)
     monkeypatch.setattr(engine.loaded.runner, "logits", None)  # No whole row may come back.
     result = answer(engine, Options(think=False, seed=1, ignore_eos=True, max_tokens=64))
     assert result.settings["presence_penalty"] == 1.5

@@ -11,6 +11,7 @@ import socket
 import stat
 import struct
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from multiprocessing.connection import Connection
@@ -74,12 +75,14 @@ def connect(path: Path) -> tuple[Connection, int] | None:
         return Connection(client.detach()), pid
 
 
-def ask(connection: Connection, **message: object) -> Any:
-    """None if it has gone. TimeoutError if it does not answer."""
+def ask(connection: Connection, message: object, when_silent: Callable[[], None] | None = None) -> Any:
+    """None if it has gone. If it does not answer soon: TimeoutError, or `when_silent` and a longer wait."""
     with suppress(EOFError, ConnectionError):
         connection.send_bytes(json.dumps(message).encode())
         if not connection.poll(PATIENCE_S):
-            raise TimeoutError
+            if not when_silent:
+                raise TimeoutError
+            when_silent()
         return json.loads(connection.recv_bytes())
     return None
 
@@ -98,7 +101,7 @@ def _status(path: Path) -> Status | None:
         return None
     with connected[0] as connection:
         try:
-            answer = ask(connection, order="status")
+            answer = ask(connection, {"order": "status"})
         except TimeoutError:
             return Status("?", None, None, connected[1], "unresponsive")
     return answer and Status(**{field.name: answer[field.name] for field in fields(Status)})
@@ -110,10 +113,10 @@ def give_order(path: Path, order: Order) -> bool:
         return False
     with connected[0] as connection:
         try:
-            obeyed = bool(ask(connection, order=order))
+            obeyed = bool(ask(connection, {"order": order}))
         except TimeoutError:
             if order == "stop":
-                kill(connected[1])
+                _kill(connected[1])
             return order == "stop"
     if obeyed and order != "retire":
         await_exit(connected[1])
@@ -122,10 +125,10 @@ def give_order(path: Path, order: Order) -> bool:
 
 def await_exit(pid: int) -> None:
     if not _exits(pid):
-        kill(pid)
+        _kill(pid)
 
 
-def kill(pid: int) -> None:
+def _kill(pid: int) -> None:
     if pid:  # It is 0 for a process in another container.
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
@@ -141,7 +142,7 @@ def attach(load: Load, reporter: Reporter) -> ResidentEngine | None:
             raise
         return None
     for _ in range(_ATTEMPTS):
-        if connection := _greet(path, keep_alive_s):
+        if connection := _greet(path, keep_alive_s, reporter.note):
             return ResidentEngine(connection, reporter)
         if not keep_alive_s:
             return None
@@ -149,15 +150,14 @@ def attach(load: Load, reporter: Reporter) -> ResidentEngine | None:
     raise DeviceError(f"The resident model did not start. {path.with_suffix('.log')} may say why.")
 
 
-def _greet(path: Path, keep_alive_s: float | None) -> Connection | None:
+def _greet(path: Path, keep_alive_s: float | None, note: Callable[[str], None]) -> Connection | None:
     if not (connected := residents.connect(path)):
         return None
     connection, pid = connected
-    try:
-        answer = residents.ask(connection, order="use", code=code_stamp(), keep_alive_s=keep_alive_s)
-    except TimeoutError:
-        answer = None
-        residents.kill(pid)
+    # It may be pinning memory for minutes, so only its owner can say that it is stuck.
+    silent = partial(note, f"Waiting for the resident model to answer. `hipfire stop {pid}` ends it.")
+    greeting = {"order": "use", "code": code_stamp(), "keep_alive_s": keep_alive_s}
+    answer = residents.ask(connection, greeting, silent)
     if answer == "welcome":
         return connection
     connection.close()

@@ -88,8 +88,9 @@ class PrefixFiles:
         return bool(self._writing and not self._writing.done())
 
     def wait(self) -> None:
-        if self._writing:
-            self._writing.result()
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
 
     def save(self, snapshot: Snapshot) -> None:
         """Starts to write it, once the last is written. It then replaces the files that it continues."""
@@ -109,6 +110,7 @@ class PrefixFiles:
             )
             return
         try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # if it was cleared away meanwhile
             self._trim(size, sparing=older)
             path = self._folder / f"{secrets.token_hex(8)}{SUFFIX}"
             with replacing(path, 0o600) as partial, partial.open("wb") as file:

@@ -198,6 +198,35 @@ def test_a_dead_or_outdated_one_is_replaced(hipfire, residents, tmp_path, monkey
     assert len(set(pids)) == 5 and pids[-1] == pids[-2]
 
 
+def test_one_that_is_stuck_is_shown_waited_for_and_killed_by_stop(hipfire, residents, monkeypatch):
+    expected = hipfire("run", CLOSE, *SHORT, *STAY).out
+    os.kill(pid := residents()[0]["pid"], signal.SIGSTOP)
+    code = "from hipfire_cli import residents; residents.PATIENCE_S = 0.1; import hipfire_cli.__main__"
+    command = [sys.executable, "-c", code, "run", CLOSE, *SHORT]
+    with subprocess.Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, text=True) as call:
+        assert f"hipfire stop {pid}" in call.stderr.readline()
+        monkeypatch.setattr("hipfire_cli.residents.PATIENCE_S", 0.1)
+        assert residents()[0]["state"] == "unresponsive" and hipfire("stop", pid).status == 0
+        assert call.communicate()[0] == expected
+
+
+NEVER_LOADS = """
+import sys, time
+sys.addaudithook(lambda event, what: event == "import" and what[0].endswith(".startup") and time.sleep(600))
+"""
+
+
+def test_ctrl_c_during_the_load_ends_the_load(residents, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(NEVER_LOADS)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with spawn("run", "a", *STAY) as call:
+        wait_until(lambda: [(one["state"], one["callers"]) for one in residents()] == [("loading", 1)])
+        pid = residents()[0]["pid"]
+        call.send_signal(signal.SIGINT)
+        assert (call.communicate()[1], call.returncode) == (b"", 130)
+    wait_until(lambda: not read(Path(f"/proc/{pid}/cmdline")))
+
+
 def test_a_model_that_cannot_load_gives_its_error_and_leaves_nothing(hipfire, residents, tmp_path):
     (tmp_path / "bad.gguf").write_bytes(b"GGUF" + bytes(9))
     for model in tmp_path / "bad.gguf", "no-such-model":

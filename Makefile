@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 # The kernels to compile: see `scripts/build_kernels.py --help`.
 TARGETS ?= local
+EMULATED ?= emulated
 BUILD := $(BIN)/python scripts/build_kernels.py
 # pip would hide the compiler's progress, so the kernels are compiled apart.
 INSTALL_EDITABLE := HIPFIRE_BUILD_TARGETS=none $(BIN)/python $(PIP_INSTALL) --editable
@@ -31,7 +32,7 @@ test: $(VENV)/dev.stamp
 
 test-emulated: $(VENV)/dev.stamp
 	@$(BUILD) usual
-	$(BIN)/pytest -m emulated --numprocesses auto --dist worksteal
+	$(BIN)/pytest -m "$(EMULATED)" --numprocesses auto --dist worksteal
 
 KERNEL_SOURCES = $(wildcard kernels/*.h kernels/*/*)
 

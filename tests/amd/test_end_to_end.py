@@ -20,7 +20,9 @@ SCORED_TOKENS = 24
 SPARSE_BUDGET = 16  # below the prompt's length and the scored text's, so that the indexer has to choose
 
 both_targets = pytest.mark.parametrize("target", ["gfx1151", "gfx1201"])
-both_ways = pytest.mark.parametrize("graphs", ["0", "1"], ids=["eager", "graph"])
+both_ways = pytest.mark.parametrize(
+    "graphs", [pytest.param("0", marks=pytest.mark.thorough), "1"], ids=["eager", "graph"]
+)
 
 
 @pytest.fixture(scope="module")

@@ -32,7 +32,13 @@ def test_smoke(emulate, target):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize(
-    ("target", "schedule"), [("gfx1151", "together"), ("gfx1201", "backward"), ("gfx1100", "together")]
+    ("target", "schedule"),
+    [
+        ("gfx1151", "together"),
+        ("gfx1201", "together"),
+        pytest.param("gfx1201", "backward", marks=pytest.mark.thorough),
+        pytest.param("gfx1100", "together", marks=pytest.mark.thorough),
+    ],
 )
 def test_every_kernel_matches_its_definition(emulate, target, schedule):
     outcome = emulate(Machine([Card(target)], schedule), *PYTEST, *TABLE)
@@ -57,6 +63,7 @@ def compile_in(project, target, *families):
 
 
 @pytest.mark.emulated
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", OTHER_AMD_TARGETS)
 def test_smoke_on_the_other_chips(emulate, project, target):
     compile_in(project, target, "norm", "linear", "linear_prefill", "movement")

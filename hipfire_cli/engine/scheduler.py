@@ -228,8 +228,10 @@ class Scheduler:
     def _verify(self, proposals: dict[Job, Proposal]) -> Iterator[tuple[Job, int]]:
         """Runs one pass. Yields the jobs whose replies end in it, with their lengths."""
         spans = [proposal.span for proposal in proposals.values()]
-        found = self.runner.candidates(*spans)
-        self._check()
+        try:
+            found = self.runner.candidates(*spans)
+        finally:
+            self._check()
         self.passes, self.rows = self.passes + 1, self.rows + sum(len(span.ids) for span in spans)
         for (job, proposal), rows in zip(proposals.items(), found, strict=True):
             client = self._advanced[job] = self._clients[job]

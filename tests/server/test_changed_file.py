@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from hipfire_cli.engine import Engine
+from hipfire_cli.engine import Engine, Options
 from hipfire_cli.errors import ModelError
 from hipfire_cli.measure.scoring import score
 from hipfire_cli.settings import Settings
@@ -56,6 +56,15 @@ def test_a_file_that_is_replaced_by_a_rename_goes_on_being_served(tmp_path, copi
         (tmp_path / "new").touch()
         (tmp_path / "new").replace(copies[TINY])
         assert served.ask(CHAT, BODY)[0] == served.ask("/health")[0] == 200
+
+
+def test_a_pass_that_fails_for_lack_of_its_rows_names_the_cause(tmp_path, copies):
+    with Engine(copies[TINY], context=64, spec="off", settings=Settings(home=tmp_path)) as engine:
+        engine.submit("a", Options(raw=True, ignore_eos=True))
+        engine.step()
+        os.truncate(copies[TINY], 0)
+        with pytest.raises(ModelError, match="was cut short while it was in use"):
+            engine.step()
 
 
 def test_scoring_stops_too(tmp_path, copies):

@@ -11,7 +11,7 @@ from hipfire_cli.decoding import loop
 from hipfire_cli.decoding.loop import TurnTokens, turn_boundaries
 from hipfire_cli.engine import Engine, Options
 from hipfire_cli.errors import DeviceError, UsageError
-from hipfire_cli.runtime import sequence
+from hipfire_cli.runtime import snapshot
 from hipfire_cli.runtime.sequence import MOST_CHECKPOINTS
 from hipfire_cli.settings import Settings
 from tests.support import gguf_edit
@@ -233,7 +233,7 @@ def test_without_memory_for_checkpoints_requests_run_cold(tmp_path, monkeypatch,
     with Engine("flash-next:tiny", device="cpu", settings=Settings(home=tmp_path)) as engine:
         expected = answer(engine, max_tokens=8, mtp_k=7).token_ids  # which also records every plan
         if lack == "little memory":
-            monkeypatch.setattr(sequence, "available_memory", lambda: 1 << 20)
+            monkeypatch.setattr(snapshot, "available_memory", lambda: 1 << 20)
         else:
             monkeypatch.setattr(engine.loaded.backend, "allocate_shared", refuse)
         results = [answer(engine, REUSING, max_tokens=8) for _ in range(2)]

@@ -64,23 +64,20 @@ class Scheduler:
 
     def __init__(self, runner: Runner, pool: SequencePool, check: Callable[[], None]) -> None:
         self.runner, self.pool, self._check = runner, pool, check
-        self.jobs: list[Job] = []  # oldest first
+        self.jobs: dict[Job, Client] = {}  # oldest first
         self.closed = False
         self.passes = self.rows = 0  # of decode, so far
         self.suspensions = 0  # of a request for an older one
         self._exclusive: Job | None = None
-        self._clients: dict[Job, Client] = {}
         self._advanced: dict[Job, Client] = {}
 
     def submit(self, job: Job, client: Client, *, exclusive: bool = False) -> None:
         """An `exclusive` job abandons the one before it that was so too."""
-        if self.closed:
-            raise UsageError(CLOSED)
+        self._require_open()
         if exclusive:
             self._abandon_exclusive()
             self._exclusive = job
-        self.jobs.append(job)
-        self._clients[job] = client
+        self.jobs[job] = client
 
     @property
     def running(self) -> list[Job]:
@@ -92,8 +89,7 @@ class Scheduler:
         A request's own failure ends it alone. Any other ends them all and is raised. An interrupt ends
         those that are running.
         """
-        if self.closed:
-            raise UsageError(CLOSED)
+        self._require_open()
         began = time.perf_counter()
         for job in [job for job in self.jobs if job.cancelled]:
             self._end(job)
@@ -117,8 +113,7 @@ class Scheduler:
 
     def claim(self) -> Sequence:
         """An empty sequence with the whole context, for passes of the caller's own until the next step."""
-        if self.closed:
-            raise UsageError(CLOSED)
+        self._require_open()
         self._abandon_exclusive()
         self.runner.backend.wait()
         for job in self.running:
@@ -134,18 +129,23 @@ class Scheduler:
             self._end(job, UsageError(CLOSED))
         self.pool.prefixes.close()
 
+    def _require_open(self) -> None:
+        if self.closed:
+            raise UsageError(CLOSED)
+
     def _abandon_exclusive(self) -> None:
         if self._exclusive:
             self._end(self._exclusive, UsageError(ABANDONED))
 
     def _place(self) -> None:
-        for job in list(self.jobs):
+        jobs = list(self.jobs)
+        for age, job in enumerate(jobs):
             if job.has_room:
                 continue
             if outgrown := job.sequence is not None:
                 self._suspend(job)
             while not self._resume(job):
-                younger = [other for other in self.jobs[self.jobs.index(job) :] if other.sequence]
+                younger = [other for other in jobs[age:] if other.sequence]
                 self.suspensions += bool(younger) or outgrown
                 if not younger:
                     return
@@ -163,7 +163,7 @@ class Scheduler:
             return True
         job.prefill_s = time.perf_counter() - began
         with self._own_failures(job):
-            job.loop = self._clients[job].start(sequence)
+            job.loop = self.jobs[job].start(sequence)
             began = time.perf_counter()
             job.cached_tokens = job.loop.begin(job.prompt)
             job.prefill_s += time.perf_counter() - began
@@ -196,7 +196,7 @@ class Scheduler:
             loop.read()
             job.prefill_s += time.perf_counter() - began
             self._check()
-            self._clients[job].prompt_read(total - loop.unread, total)
+            self.jobs[job].prompt_read(total - loop.unread, total)
 
     def _decode(self) -> None:
         """One pass takes them all, unless there are too many rows, as fixed depths can ask for."""
@@ -234,7 +234,7 @@ class Scheduler:
             self._check()
         self.passes, self.rows = self.passes + 1, self.rows + sum(len(span.ids) for span in spans)
         for (job, proposal), rows in zip(proposals.items(), found, strict=True):
-            client = self._advanced[job] = self._clients[job]
+            client = self._advanced[job] = self.jobs[job]
             assert job.loop
             try:
                 if (length := client.add(job.loop.settle(proposal, rows))) is not None:
@@ -259,12 +259,11 @@ class Scheduler:
     def _end(self, job: Job, error: Exception | None = None, *, finished: bool = False) -> None:
         if job not in self.jobs:
             return
-        self.jobs.remove(job)
+        client = self._advanced[job] = self.jobs.pop(job)
         sequence, job.sequence, job.suspended = job.sequence, None, None
         if sequence:
             self.pool.release(sequence, keep=job.reuse and not isinstance(error, DeviceError | ModelError))
         if job is self._exclusive:
             self._exclusive = None
-        client = self._advanced[job] = self._clients.pop(job)
         client.end(error, finished=finished)
         job.loop = None  # It refers to the sequence, whose memory a kept result must not hold.

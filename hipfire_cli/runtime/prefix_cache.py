@@ -8,13 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hipfire_cli.backends.host import available_memory
 from hipfire_cli.runtime.prefix_files import PrefixFiles
 from hipfire_cli.runtime.sequence import Sequence
-from hipfire_cli.runtime.snapshot import Outline, Snapshot, Tokens, resume_limit
+from hipfire_cli.runtime.snapshot import Outline, Snapshot, Tokens, resume_limit, room_for_a_copy
 
 _MOST_ENTRIES = 256  # Every prompt is compared with each.
-_MEMORY_SHARE = 0.25  # of what the host has left, the most that one more snapshot may take
 # Until the engine closes, a conversation is written again only once this share of it is new. So the bytes
 # written grow in step with its length, and not with the square.
 _WORTH_WRITING = 0.05
@@ -77,15 +75,16 @@ class PrefixCache:
     def spill(self, sequence: Sequence) -> None:
         """The sequence is about to be overwritten."""
         for entry in [entry for entry in self._entries if entry.holder is sequence]:
-            room = min(self.most_bytes, _MEMORY_SHARE * available_memory())
-            if sequence.device_bytes(sequence.position) <= room:
+            if sequence.device_bytes(sequence.position) <= min(self.most_bytes, room_for_a_copy()):
                 snapshot = sequence.snapshot().thinned()
                 entry.holder, entry.outline = snapshot, snapshot.outline
             else:
                 self._drop(entry)
-        spilled = [entry for entry in self._entries if isinstance(entry.holder, Snapshot)]
-        while spilled and (len(spilled) > _MOST_ENTRIES or self.host_bytes > self.most_bytes):
-            self._drop(spilled.pop(0))
+        spilled = [(each, each.holder.nbytes) for each in self._entries if isinstance(each.holder, Snapshot)]
+        total = 0
+        for count, (entry, nbytes) in enumerate(reversed(spilled), 1):
+            if (total := total + nbytes) > self.most_bytes or count > _MOST_ENTRIES:
+                self._drop(entry)
 
     def best(self, prompt: Tokens, running: Iterable[Sequence] = ()) -> Match | None:
         """What saves the most of `prompt`. Of equals, what it continues, and then the nearest at hand."""
@@ -143,9 +142,9 @@ class PrefixCache:
         if not self._files or entry.unsaved <= least:
             return
         self._files.wait()
-        tokens, length = entry.outline.tokens, entry.outline.reach(entry.outline.position)
+        prompt, length = np.append(entry.outline.tokens, 0), entry.outline.reach(entry.outline.position)
         stored = self._files.outlines().values()
-        saved = max((old.reach(resume_limit(old.tokens, np.append(tokens, 0))) for old in stored), default=0)
+        saved = max((old.reach(resume_limit(old.tokens, prompt)) for old in stored), default=0)
         entry.unsaved = 1 - saved / length
         if entry.unsaved > least:
             holder, entry.unsaved = entry.holder, 0

@@ -12,16 +12,14 @@ import numpy as np
 
 from hipfire_cli.backends.abi import DECODE_ROWS, TAP_SLOTS, round_up
 from hipfire_cli.backends.base import Backend
-from hipfire_cli.backends.host import available_memory
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.errors import DeviceError
 from hipfire_cli.ops.movement import copy
 from hipfire_cli.ops.plan import Plan, Workspace
 from hipfire_cli.ops.state import ALIGNMENT, StateLayout
-from hipfire_cli.runtime.snapshot import Bytes, Checkpoint, Outline, Snapshot, resume_limit
+from hipfire_cli.runtime.snapshot import Bytes, Checkpoint, Outline, Snapshot, resume_limit, room_for_a_copy
 
 MOST_CHECKPOINTS = 8
-_MEMORY_SHARE = 0.25  # of what the host has left, the most that one more checkpoint may take
 _SPARE_BLOCKS = 4  # Pinning memory takes far longer than filling it, so a request's worth is kept.
 _NO_CACHE = Buffer(0, (0,), np.dtype(np.uint8), None)
 
@@ -149,7 +147,7 @@ class Sequence:
     def _pinned_block(self) -> tuple[Buffer, Bytes] | None:
         if self._spare_blocks:
             return self._spare_blocks.pop()
-        if self.state.nbytes <= _MEMORY_SHARE * available_memory():
+        if self.state.nbytes <= room_for_a_copy():
             with suppress(DeviceError):
                 return self._backend.allocate_shared(self.state.shape, np.uint8)
         return None

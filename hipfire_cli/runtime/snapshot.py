@@ -6,10 +6,18 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from hipfire_cli.backends.host import available_memory
 from hipfire_cli.backends.memory import Buffer
 
 Bytes = NDArray[np.uint8]
 Tokens = abc.Sequence[int] | NDArray[np.int32]
+
+_MEMORY_SHARE = 0.25
+
+
+def room_for_a_copy() -> float:
+    """The most bytes that one more checkpoint or snapshot may take of what the host has left."""
+    return _MEMORY_SHARE * available_memory()
 
 
 def common_prefix(first: Tokens, second: Tokens) -> int:

@@ -10,6 +10,8 @@ BUILD := $(BIN)/python scripts/build_kernels.py
 INSTALL_EDITABLE := HIPFIRE_BUILD_TARGETS=none $(BIN)/python $(PIP_INSTALL) --editable
 # NVIDIA cards need one more package.
 NVIDIA_PACKAGE := $(if $(shell command -v nvidia-smi),cuda-bindings)
+# The tests compare drafters with this. Its own requirements would bring in vision and audio packages.
+DRAFTER_REFERENCE := speculators==0.9.0 hs-connectors
 
 # `make install` keeps its own environment, and links the command into a folder on the PATH.
 APP_DIR ?= $(or $(XDG_DATA_HOME),$(HOME)/.local/share)/hipfire/app
@@ -73,4 +75,5 @@ $(VENV)/run.stamp: pyproject.toml
 
 $(VENV)/dev.stamp: $(VENV)/run.stamp
 	@$(INSTALL_EDITABLE) ".[dev]" </dev/null
+	@$(BIN)/python $(PIP_INSTALL) --no-deps $(DRAFTER_REFERENCE) </dev/null
 	@touch $@

@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args
 from hipfire_cli.errors import UsageError
 from hipfire_cli.kernel_files import CONSTANTS
 
-Spec = Literal["auto", "off", "mtp", "ngram", "model"]
+Spec = Literal["auto", "off", "mtp", "ngram", "model", "eagle3", "dflash", "dspark"]
 Requantize = Literal["q6", "q4", "off"]
 
 MAX_DEPTH = CONSTANTS["DECODE_ROWS"] - 1  # a pass also has the row of the last emitted token

@@ -44,6 +44,9 @@ constexpr int MAX_EXPERTS = 1024;
 constexpr int MAX_SLOTS = 32;  // experts per row, the shared one included
 constexpr int MAX_HEAD_SIZE = 256;
 constexpr int MAX_PENALTY_WINDOW = 1024;
+constexpr int MAX_DRAFT_TAPS = 16;
+// Divides an unnormalised residual of up to a million, to keep it inside half precision.
+constexpr int HEADROOM = 16;
 constexpr int DRAFT_CANDIDATES = 8;
 constexpr int CHAIN_CANDIDATES = 128;  // DRAFT_CANDIDATES for each of DECODE_ROWS
 
@@ -110,6 +113,7 @@ struct Span {
   int capacity;    // of the cache, in positions
   int source_row;  // row i reads row (source_row + i) & source_mask of `source`
   int source_mask;
+  int source_rows;  // from one tap in `source` to the next
   float repeat;
   float presence;
   float frequency;
@@ -215,12 +219,43 @@ struct Norm {
   float eps;
 };
 
+// Several taps of a row side by side, each as the mean of its streams.
+struct JoinTaps {
+  RowTable table;     // whose sources are [taps, source_rows, streams, width]
+  const float* norm;  // [count, width], or null to divide by HEADROOM
+  half* y;            // [rows, count, width]
+  int taps[MAX_DRAFT_TAPS];
+  int count;
+  int normed_together;  // taps that share an RMS: 1, or `count`
+  int streams;
+  int width;
+  float eps;
+};
+
+// y[row] += or = the sum over t of (base[t] + dynamic[row, t, channel / group]) * x[row - t].
+struct BlockConvolution {
+  const half* x;  // with y
+  half* y;
+  const float* addition;  // or, in their place, this with `residual`
+  float* residual;
+  const float* base;  // [taps, width]
+  const float* dynamic;
+  int stride;  // of `dynamic`
+  int taps;
+  int group;
+  int width;
+  int rows;
+};
+
 struct HeadInput {
   RowTable table;          // whose sources are [any, streams, width]
   const float* embedding;  // [rows, width]
+  const float* hidden;     // if not null, HEADROOM times these rows stand in for the sources
   const float* embedding_norm;
   const float* hidden_norm;
-  half* y;  // [rows, streams, 2 * width]
+  half* y;          // [rows, streams, 2 * width]
+  float* residual;  // gets the hidden state, or null
+  int residual_normed;
   int width;
   int streams;
   float eps;
@@ -370,6 +405,8 @@ struct Attention {
   int gated;
   int rope_dims;
   int rope_adjacent;  // 1 pairs dimension 2i with 2i + 1; 0 pairs i with i + rope_dims / 2
+  int window;         // a row sees this many positions up to its own; 0 is all
+  int sees_ahead;     // and in decode, the later rows of its span too
   int most_blocks;
   int splits;       // 1 in prefill
   int index_heads;  // 0 is dense attention
@@ -427,6 +464,7 @@ struct Select {
   const Span* spans;  // for each row, or null for no penalties
   const int* history;
   float* logits;
+  const float* bias;    // added to them first, or null
   int* slice_ids;       // scratch [rows, slices, count]
   float* slice_logits;  // scratch [rows, slices, count]
   int* ids;             // [rows, count], in id order

@@ -32,12 +32,13 @@ struct Visible {
   int block, from_blocks, tail_start, count;
 
   INLINE Visible(const Attention& a, int row) : cache(a, span_of(a.table, row)) {
-    int seen = position_of(span_of(a.table, row), row) + 1;
+    Span span = span_of(a.table, row);
+    int own = position_of(span, row) + 1, seen = a.sees_ahead ? span.position + span.rows : own;
     bool sparse = a.index_heads && seen / a.block > a.budget;
     selected = a.selected + row * a.budget;
     block = a.block;
     from_blocks = sparse ? a.budget * block : 0;
-    tail_start = sparse ? seen / block * block : 0;
+    tail_start = sparse ? seen / block * block : a.window ? max(own - a.window, 0) : 0;
     count = from_blocks + seen - tail_start;
   }
 

@@ -104,11 +104,11 @@ INLINE float* tap_slot(const Tap& a, int row) {
          (i64)(a.index * TAP_SLOTS + position_of(span, row) % TAP_SLOTS) * a.width;
 }
 
-// The tapped hidden state that a row of the MTP head takes.
-INLINE const float* source_of(const HeadInput& a, int row) {
-  Span span = span_of(a.table, row);
+// One of the tapped hidden states that a drafter's row takes.
+INLINE const float* source_of(const RowTable& table, int row, int tap, int width) {
+  Span span = span_of(table, row);
   i64 source_row = (span.source_row + row - span.first_row) & span.source_mask;
-  return at_address<const float>(span.source) + source_row * a.streams * a.width;
+  return at_address<const float>(span.source) + (tap * span.source_rows + source_row) * width;
 }
 
 // The tokens that a row is penalised for.

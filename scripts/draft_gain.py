@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from hipfire_cli.decoding.costs import CostTable
 from hipfire_cli.decoding.speculator import Speculator
 from hipfire_cli.decoding.verification import Verifier
-from hipfire_cli.drafters.mtp import MtpDrafter
+from hipfire_cli.drafters.head import HeadDrafter
 from hipfire_cli.engine import Engine, Options
 from hipfire_cli.engine.loaded_model import LoadedModel
 from hipfire_cli.settings import Settings
@@ -94,8 +94,8 @@ def main() -> None:
     arguments = parser.parse_args()
     with Engine("flash-next:tiny", device="cpu", context=2048, threads=1, settings=Settings()) as engine:
         loaded, drafter = engine.loaded, engine.loaded.speculator.drafter
-        assert isinstance(drafter, MtpDrafter)
-        drafter = MtpDrafter(drafter.head, loaded.runner, chained=arguments.at_once)
+        assert isinstance(drafter, HeadDrafter)
+        drafter = HeadDrafter(drafter.head, loaded.runner, chained=arguments.at_once)
         print(
             "Tokens for an AR step's cost. 'charged' is 'all' with a draft step added for each unsent draft."
         )

@@ -109,7 +109,8 @@ def test_requests_that_together_outgrow_the_context_take_turns_and_none_is_cut(
         engine.step()
         most_running = max(most_running, len(scheduler.running))
         assert (
-            pool.used_bytes <= pool.budget and scheduler.running == list(scheduler.jobs)[: len(scheduler.running)]
+            pool.used_bytes <= pool.budget
+            and scheduler.running == list(scheduler.jobs)[: len(scheduler.running)]
         )
     assert most_running == 4 and scheduler.suspensions >= 2
     assert [g.result().prompt_tokens + len(g.result().token_ids) for g in generations] == [600] * 4

@@ -77,4 +77,6 @@ def _print_table(table: "CostTable") -> None:
     console(sys.stdout).print(shown)
     base_ms, per_row_ms = table.fit()
     step = f"a draft step takes {table.draft_ms:.2f} ms" if table.draft_ms else "n-gram drafts are free"
+    if table.block_ms:
+        step = f"a block of drafts takes {table.block_ms:.2f} ms + {table.draft_ms:.2f} ms for each"
     print(f"A pass takes about {base_ms:.2f} ms + {per_row_ms:.2f} ms for each further row; {step}.")

@@ -31,6 +31,9 @@ OUTPUT = "Output"
 
 MODEL_HELP = "A GGUF path, a built-in name such as smollm2:360m or flash-next:tiny, or owner/repo:quant."
 
+ModelFlag = Annotated[
+    str | None, Option("-m", "--model", metavar="MODEL", help=MODEL_HELP, rich_help_panel=MODEL)
+]
 DeviceFlag = Annotated[
     str | None, Option(help="auto, hip, cuda or cpu; hip:1 picks a card.", rich_help_panel=MODEL)
 ]
@@ -71,25 +74,30 @@ DraftFlag = Annotated[
     str | None,
     Option(
         metavar="MODEL",
-        help="What guesses tokens ahead: a smaller model with the same vocabulary, or a file with the "
-        "model's multi-token prediction (MTP) head.",
+        help="What guesses tokens ahead: an EAGLE-3, DFlash or DSpark drafter, a smaller model with the same "
+        "vocabulary, or a file with the model's multi-token prediction (MTP) head.",
         rich_help_panel=MODEL,
     ),
 ]
 
+SystemFlag = Annotated[str | None, Option(help="The system message.", rich_help_panel=PROMPT)]
+ThinkFlag = Annotated[
+    bool | None, Option("--think/--no-think", help="Reason before answering.", rich_help_panel=PROMPT)
+]
 
 SpecFlag = Annotated[
     Spec | None,
     Option(
         help="What drafts tokens for the model to check, which is faster and gives the same reply. "
-        "auto takes --draft, else the model's MTP head, else repeats of earlier text (ngram).",
+        "auto takes --draft, else the model's MTP head, else repeats of earlier text (ngram). "
+        "Without --draft, eagle3, dflash and dspark fetch the model's published drafter.",
         rich_help_panel=SPECULATION,
     ),
 ]
 MtpKFlag = Annotated[
     int | None,
     Option(
-        help=f"The most tokens to draft at a time: 1 to {MAX_DEPTH}, {DEFAULT_DEPTH} by default.",
+        help=f"The most drafts at a time: 1 to {MAX_DEPTH}, by default {DEFAULT_DEPTH} or a whole block.",
         rich_help_panel=SPECULATION,
     ),
 ]
@@ -109,9 +117,7 @@ QuietFlag = Annotated[
 class ModelFlags:
     """Which model to load, and onto what."""
 
-    model: Annotated[
-        str | None, Option("-m", "--model", metavar="MODEL", help=MODEL_HELP, rich_help_panel=MODEL)
-    ] = None
+    model: ModelFlag = None
     device: DeviceFlag = None
     context: ContextFlag = None
     threads: ThreadsFlag = None
@@ -241,10 +247,8 @@ class SamplingFlags:
 class ReplyFlags(SamplingFlags):
     """The sampler's settings, and the other flags that shape a reply."""
 
-    system: Annotated[str | None, Option(help="The system message.", rich_help_panel=PROMPT)] = None
-    think: Annotated[
-        bool | None, Option("--think/--no-think", help="Reason before answering.", rich_help_panel=PROMPT)
-    ] = None
+    system: SystemFlag = None
+    think: ThinkFlag = None
     reasoning_effort: Annotated[
         str | None, Option(help="Flash-Next takes xhigh, medium or low.", rich_help_panel=PROMPT)
     ] = None

@@ -28,6 +28,7 @@ from hipfire_cli.cli import (
     score,
     serve,
     show,
+    train,
 )
 from hipfire_cli.cli.flags import expand_groups
 from hipfire_cli.cli.quick_values import take_plain_values
@@ -51,6 +52,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "score": score.score,
     "bench": bench.bench,
     "calibrate": calibrate.calibrate,
+    "train": train.train,
     "doctor": doctor.doctor,
     "completion": completion.completion,
 }

@@ -25,7 +25,7 @@ def pull(
     as_json: flags.JsonFlag = False,
     quiet: flags.QuietFlag = False,
 ) -> None:
-    """Download a model and its MTP sidecar, or repair and update one.
+    """Download a model and its MTP sidecar, or a drafter, or repair and update one.
 
     After an interruption, the same command resumes. A safetensors checkpoint is converted.
 
@@ -33,6 +33,7 @@ def pull(
       hipfire pull flash-next
       hipfire pull flash-next:UD-IQ4_XS
       hipfire pull Qwen/Qwen3-8B-GGUF:Q4_K_M
+      hipfire pull z-lab/Qwen3-8B-DFlash-b16
     """
     from hipfire_cli.engine.inspection import examine
     from hipfire_cli.engine.startup import check_runnable
@@ -40,6 +41,7 @@ def pull(
     from hipfire_cli.hub.resolve import pull_model
     from hipfire_cli.residents import retire_all
     from hipfire_cli.weights.gguf_file import shard_paths
+    from hipfire_cli.weights.hf_checkpoint import CONFIG_FILE
 
     with Terminal(quiet=quiet) as terminal:
         settings = Settings.from_environment(note=terminal.warn)
@@ -50,6 +52,8 @@ def pull(
     if problem and not force:
         raise ModelError(f"{name} is downloaded, but hipfire cannot run it: {problem}")
     size = disk_size(shard for file in filter(None, (path, sidecar)) for shard in shard_paths(file))
+    if path.name == CONFIG_FILE:
+        path, size = path.parent, disk_size(path.parent.iterdir())
     if as_json:
         paths = {"path": str(path), "sidecar": str(sidecar) if sidecar else None}
         print_json({"name": name, **paths, "bytes": size, "problem": str(problem) if problem else None})
@@ -146,6 +150,9 @@ def _listed_models(home: Path, everything: bool) -> Iterator[ListedModel]:
     for card in cards().values() if everything else ():
         if card.source.repository and card.name not in {model.name for model in stored}:
             yield ListedModel(card.name, "not downloaded", card.source.repository, card.source.quant)
+        for drafter in () if card.like else card.drafters.values():
+            if drafter not in {model.repository for model in stored}:
+                yield ListedModel(drafter, "not downloaded", drafter)
 
 
 def remove(

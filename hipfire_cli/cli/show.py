@@ -54,7 +54,9 @@ def show(
         print_json(asdict(found))
         return
     files = [("file", path) for path in found.files]
-    draft = [("draft model", found.draft)] if found.draft else []
+    draft = (
+        [(f"{found.drafter} drafter" if found.drafter else "draft model", found.draft)] if found.draft else []
+    )
     files += [("dense weights", f"narrowed to {found.requantize}")] if found.requantize else []
     print_section(
         neutralise(found.name),

@@ -5,10 +5,10 @@ import json
 import math
 import re
 import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from hipfire_cli import __version__
 from hipfire_cli.files import replacing
@@ -24,23 +24,32 @@ GENERIC_ROW_SHARE = 0.2  # of an AR step, for each further row
 
 @dataclass(frozen=True)
 class CostTable:
-    """`rows_ms[k]` is a target pass of k + 1 rows, with its sampling; `draft_ms` is one draft step."""
+    """`rows_ms[k]` is a target pass of k + 1 rows, with its sampling; `draft_ms` is one draft step.
+
+    A block drafter also takes `block_ms` for a window, however few its drafts.
+    """
 
     rows_ms: tuple[float, ...]
     draft_ms: float
     source: CostSource
+    block_ms: float = 0.0
 
     @classmethod
-    def from_line(cls, base_ms: float, per_row_ms: float, draft_ms: float, source: CostSource) -> "CostTable":
-        return cls(tuple(base_ms + per_row_ms * extra for extra in range(MAX_DEPTH + 1)), draft_ms, source)
+    def from_line(
+        cls, base_ms: float, per_row_ms: float, draft_ms: float, source: CostSource, block_ms: float = 0.0
+    ) -> "CostTable":
+        rows_ms = tuple(base_ms + per_row_ms * extra for extra in range(MAX_DEPTH + 1))
+        return cls(rows_ms, draft_ms, source, block_ms)
 
     @classmethod
-    def generic(cls, draft_share: float) -> "CostTable":
+    def generic(cls, draft_share: float, block_share: float = 0.0) -> "CostTable":
         """Only ratios steer decisions, so an AR step is simply 1."""
-        return cls.from_line(1.0, GENERIC_ROW_SHARE, draft_share, "generic")
+        return cls.from_line(1.0, GENERIC_ROW_SHARE, draft_share, "generic", block_share)
 
     def window_ms(self, depth: int, *, free_drafts: bool = False) -> float:
-        return self.rows_ms[depth] + (0.0 if free_drafts else depth * self.draft_ms)
+        return self.rows_ms[depth] + (
+            0.0 if free_drafts or not depth else self.block_ms + depth * self.draft_ms
+        )
 
     def break_even(self, depth: int, *, free_drafts: bool = False) -> float:
         """The tokens that a window must emit to match AR, which is its cost in AR steps."""
@@ -53,7 +62,7 @@ class CostTable:
         """
         shared = self.rows_ms[requests - 1]
         rows_ms = (shared / requests + max(ms - shared, 0) for ms in self.rows_ms[requests - 1 :])
-        return CostTable(tuple(rows_ms), self.draft_ms, self.source)
+        return replace(self, rows_ms=tuple(rows_ms))
 
     def fit(self) -> tuple[float, float]:
         """Base and per-row milliseconds of the least-squares line through the basic rows."""
@@ -65,11 +74,11 @@ class CostTable:
         base_ms, per_row_ms = self.fit()
         missing = range(len(self.rows_ms), MAX_DEPTH + 1)
         fitted = (max(base_ms + per_row_ms * extra, min(self.rows_ms)) for extra in missing)
-        return CostTable((*self.rows_ms, *fitted), self.draft_ms, self.source)
+        return replace(self, rows_ms=(*self.rows_ms, *fitted))
 
     def as_json(self) -> dict[str, object]:
         basic, wide = self.rows_ms[:BASIC_ROWS], self.rows_ms[BASIC_ROWS:]
-        return {"rows_ms": basic, "wide_rows_ms": wide, "draft_ms": self.draft_ms}
+        return {"rows_ms": basic, "wide_rows_ms": wide, "draft_ms": self.draft_ms, "block_ms": self.block_ms}
 
 
 @dataclass(frozen=True)
@@ -116,18 +125,19 @@ class CostFile:
         with replacing(self.path) as partial:
             partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
-    def load(self, draft_share: float, note: Callable[[str], None]) -> CostTable | None:
-        """The saved table, if sound. If it timed another drafter, `draft_share` of an AR step stands in."""
+    def load(
+        self, draft_share: float, note: Callable[[str], None], block_share: float = 0.0
+    ) -> CostTable | None:
+        """The saved table, if sound. If it timed another drafter, these shares of an AR step stand in."""
         try:
             content = json.loads(self.path.read_bytes())
             problem = self._staleness(content)
             if not problem:
-                rows_ms, draft_ms = _checked_times(
-                    content["rows_ms"], content.get("wide_rows_ms", []), content["draft_ms"]
-                )
+                table = _checked_table(content)
                 if content["drafter"] != self.drafter:
-                    draft_ms = draft_share * rows_ms[0]
-                return CostTable(rows_ms, draft_ms, "calibrated").extended()
+                    ar_ms = table.rows_ms[0]
+                    table = replace(table, draft_ms=draft_share * ar_ms, block_ms=block_share * ar_ms)
+                return table.extended()
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
@@ -145,11 +155,10 @@ class CostFile:
         return None
 
 
-def _checked_times(
-    basic: Sequence[float], wide: Sequence[float], draft_ms: float
-) -> tuple[tuple[float, ...], float]:
-    rows_ms = *basic, *wide
-    sound = all(math.isfinite(ms) for ms in (*rows_ms, draft_ms)) and min(rows_ms) > 0 and draft_ms >= 0
-    if not sound or len(basic) != BASIC_ROWS or len(rows_ms) > MAX_DEPTH + 1:
+def _checked_table(content: dict[str, Any]) -> CostTable:
+    rows_ms = *content["rows_ms"], *content.get("wide_rows_ms", [])
+    draft_ms, block_ms = drafting = content["draft_ms"], content.get("block_ms", 0.0)
+    sound = all(math.isfinite(ms) for ms in (*rows_ms, *drafting)) and min(rows_ms) > 0 and min(drafting) >= 0
+    if not sound or len(content["rows_ms"]) != BASIC_ROWS or len(rows_ms) > MAX_DEPTH + 1:
         raise ValueError("impossible times")
-    return tuple(map(float, rows_ms)), float(draft_ms)
+    return CostTable(tuple(map(float, rows_ms)), float(draft_ms), "calibrated", float(block_ms))

@@ -55,7 +55,7 @@ class TablePrices:
         self._listed = {
             free: [table.break_even(depth, free_drafts=free) for depth in depths] for free in (False, True)
         }
-        self._step = table.draft_ms / table.rows_ms[0]
+        self._step, self._block = table.draft_ms / table.rows_ms[0], table.block_ms / table.rows_ms[0]
         self._main_scale = 1.0
         self._table = table
 
@@ -67,13 +67,21 @@ class TablePrices:
         """The part of the main drafter's costs that is making one draft."""
         return self._step * self._main_scale
 
+    def block(self) -> float:
+        """And the part that it spends on any window."""
+        return self._block * self._main_scale
+
+    def _wasted(self, window: Window) -> float:
+        """By the table, what the drafts that were not sent cost."""
+        return window.unsent * self._step + (self._block if window.unsent and not window.drafts else 0.0)
+
     def costs(self, *, free: bool) -> list[float]:
         """By depth, for the free drafter or for the main one."""
         return self._listed[free]
 
     def price(self, window: Window) -> float:
         """What such a window usually costs."""
-        return self.costs(free=window.free)[len(window.drafts)] + window.unsent * self.step()
+        return self.costs(free=window.free)[len(window.drafts)] + self._wasted(window) * self._main_scale
 
     def charge(self, window: Window) -> float:
         """What the window cost; NaN if its timing makes no sense."""
@@ -114,7 +122,7 @@ class ClockPrices(TablePrices):
 
     def _correct(self, window: Window, cost: float) -> None:
         free, listed = window.free, self._listed[window.free]
-        extra = max(listed[len(window.drafts)] - 1, 0) + window.unsent * self._step
+        extra = max(listed[len(window.drafts)] - 1, 0) + self._wasted(window)
         self._extras[free].append((cost - 1, extra))
         extras = sorted(self._extras[free], key=lambda pair: pair[0] - pair[1])
         # The worst may be another process's doing; one stall must not condemn a drafter.
@@ -132,6 +140,8 @@ _PRIOR_HITS, _PRIOR_TRIES = 1.4, 2.0
 _POOLED_TRIES = 4.0
 # The free drafter is scored whether or not it is sent, so it is safe to start by believing it.
 _FREE_TRUST = 3.0
+
+_STAKE = 0.1  # AR steps that a block drafter may spend on drafts past its usual depth
 
 PROBES = 3
 # Three windows say little about acceptance, so a drafter that has had a hit may lose this many AR steps.
@@ -321,8 +331,10 @@ class PricedPolicy:
     def _stopping_early(self, usual_depth: int, rate: float, room: int) -> Choice:
         depth, step = min(self._deepest, room), self._prices.step()
         rows = [cost - step * made for made, cost in enumerate(self._prices.costs(free=False)[: depth + 1])]
+        rows[0] += (block := self._prices.block())  # That is spent by the time any draft is judged.
         if self._drafts_at_once:  # Steps that may go unused are a gamble, and once made they cost no more.
-            depth, step = min(usual_depth + 1, depth), 0.0
+            spare = max(int(_STAKE / max(step, _STAKE / MAX_DEPTH)), 1) if block else 1
+            depth, step = min(usual_depth + spare, depth), 0.0
         least = 0 if self._floor and not self._floor.probing and self._main_chances.trusted else 1
         self._stop = EarlyStop(self._main_chances, rows[: depth + 1], step, rate, self._main.pooled(), least)
         return Choice(depth, stop=self._stop)

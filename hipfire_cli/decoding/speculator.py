@@ -18,6 +18,13 @@ from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.sampling import Sampler
 from hipfire_cli.settings import DEFAULT_DEPTH, MAX_DEPTH, Settings, Spec
 
+DRAFTER_NOUNS = {
+    "mtp": "an MTP head",
+    "model": "a draft model",
+    "eagle3": "an EAGLE-3 drafter",
+    "dflash": "a DFlash drafter",
+    "dspark": "a DSpark drafter",
+}
 _WARM_UP_STEPS = 6
 _WARM_UP_MS = 50.0
 
@@ -61,20 +68,22 @@ class Speculator:
 
     def strategy(self, spec: Spec, mtp_k: int | None, *, fixed: bool, sampled: bool) -> Strategy:
         settings, main = self._settings, self.drafter.name if self.drafter else None
-        if spec in ("mtp", "model") and spec != main:
-            lacking = "an MTP head" if spec == "mtp" else "a draft model"
-            raise UsageError(f"--spec {spec} needs {lacking}, and none is loaded. Name one with --draft.")
+        if spec in DRAFTER_NOUNS and spec != main:
+            raise UsageError(
+                f"--spec {spec} needs {DRAFTER_NOUNS[spec]}, and none is loaded. Name one with --draft."
+            )
         if spec == "off" or (sampled and not settings.mtp_sampled):
             return Strategy("off")
         if spec == "ngram" or (not main and settings.mtp_ngram):
             if mtp_k or fixed:
                 return Strategy("ngram", 0, mtp_k or DEFAULT_DEPTH, fixed)
             return self._with_copies("ngram", 0)
-        if not main:
+        if not (drafter := self.drafter):
             return Strategy("off")
+        depth = min(mtp_k or drafter.usual_depth, drafter.most_depth)
         if settings.mtp_ngram and spec != "model" and not fixed:
-            return self._with_copies(main, mtp_k or DEFAULT_DEPTH)
-        return Strategy(main, mtp_k or DEFAULT_DEPTH, 0, fixed)
+            return self._with_copies(drafter.name, depth)
+        return Strategy(drafter.name, depth, 0, fixed)
 
     def _with_copies(self, mode: str, depth: int) -> Strategy:
         if self._settings.long_copies and not self._settings.ngram_max:

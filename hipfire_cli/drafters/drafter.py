@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.sampling import Candidates, Distribution, Penalties, Sampler
+from hipfire_cli.settings import DEFAULT_DEPTH, MAX_DEPTH
 
 
 class Draft(NamedTuple):
@@ -44,6 +45,8 @@ class Drafter(ABC):
 
     name: str  # in traces and in a result's `speculation.mode`
     step_cost: float  # a guess at one draft, in plain decoding steps, for use until it is calibrated
+    block_cost = 0.0  # and at what it spends on a window, however few its drafts
+    usual_depth, most_depth = DEFAULT_DEPTH, MAX_DEPTH
     taps: tuple[int, ...] = ()  # the target's layers whose input it reads; see `Runner.tapped`
     drafts_at_once = False  # it pays for all `depth` drafts, however few are read
 

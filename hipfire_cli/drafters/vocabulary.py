@@ -8,35 +8,36 @@ import numpy as np
 
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.host import TableReader
-from hipfire_cli.families.mtp_head import MtpHead
+from hipfire_cli.families.draft_network import Ranking
 from hipfire_cli.ops.movement import requantize_rows
 from hipfire_cli.ops.plan import Plan, Workspace
 from hipfire_cli.runtime.sequence import Sequence
+from hipfire_cli.weights.tensor import Table
 
 
 class DraftVocabulary:
-    """Keeps a head's list up to date. Its last entries are spare, and take a request's tokens in turn.
+    """Keeps a ranking's list up to date. Its last entries are spare, and take a request's tokens in turn.
 
     Requests that run together share the list. It starts anew when the last to draft has a new request.
     """
 
-    def __init__(self, backend: Backend, head: MtpHead, *, embeddings: bool) -> None:
-        """With `embeddings`, each entry's row of the embedding is kept where kernels can read it."""
-        self._backend, self._head, size = backend, head, len(head.listed)
-        self._spare = range(head.fixed_entries, size)
-        self._fixed = set(head.listed[: head.fixed_entries])
+    def __init__(self, backend: Backend, ranking: Ranking, embedding: Table | None) -> None:
+        """With an `embedding`, each entry's row of it is kept where kernels can read it."""
+        self._ranking, self._embedding, size = ranking, embedding, len(ranking.listed)
+        self._spare = range(ranking.fixed_entries, size)
+        self._fixed = set(ranking.listed[: ranking.fixed_entries])
         self._entry_of: dict[int, int] = {}  # of spare entries, oldest first
         self._changes, self._host_changes = backend.allocate_shared((size, 2), np.int32)
         self._count, self._host_count = backend.allocate_shared((1,), np.int32)
         plan = Plan(Workspace(backend))
-        requantize_rows(plan, head.output, head.ranking, head.tokens, self._changes, self._count)
+        requantize_rows(plan, ranking.output, ranking.low_bit, ranking.rows, self._changes, self._count)
         self._requantize = backend.compile(plan.steps, graph=False)
         self.embeddings = (
-            backend.allocate_shared((size, head.embedding.row_bytes), np.uint8)[0] if embeddings else None
+            backend.allocate_shared((size, embedding.row_bytes), np.uint8)[0] if embedding else None
         )
         self._latest: Callable[[], Sequence | None] = lambda: None
         self._starts = 0
-        self._write(enumerate(head.listed))
+        self._write(enumerate(ranking.listed))
         backend.wait()
 
     def update(self, sequence: Sequence) -> None:
@@ -46,7 +47,7 @@ class DraftVocabulary:
         changes: dict[int, int] = {}
         start, seen = sequence.derived.get(self, (None, 0))
         if not (latest := self._latest()) or (latest is sequence and start is None):
-            changes = {entry: self._head.listed[entry] for entry in reversed(self._spare)}
+            changes = {entry: self._ranking.listed[entry] for entry in reversed(self._spare)}
             self._entry_of = {token: entry for entry, token in changes.items()}
             self._starts += 1
         self._latest, entry_of = lambda: None, self._entry_of  # so that an interrupt here starts it anew
@@ -64,9 +65,8 @@ class DraftVocabulary:
         pairs = sorted(changes)
         self._host_changes[: len(pairs)], self._host_count[0] = pairs, len(pairs)
         self._requantize(len(pairs))
-        if self.embeddings:
+        if self._embedding and self.embeddings:
             for _, neighbours in groupby(enumerate(pairs), lambda item: item[1][0] - item[0]):
-                entries, tokens = zip(*(pair for _, pair in neighbours), strict=True)
-                TableReader(self._head.embedding, self.embeddings[entries[0] : entries[-1] + 1]).read(
-                    list(tokens)
-                )
+                entries, rows = zip(*(pair for _, pair in neighbours), strict=True)
+                reader = TableReader(self._embedding, self.embeddings[entries[0] : entries[-1] + 1])
+                reader.read(self._ranking.tokens_of(np.array(rows)).tolist())

@@ -66,13 +66,7 @@ def run_batch(
     """Outcomes keep the lines' order, and none waits for a later line. A failing device ends all."""
     entries = Lookahead(_entries(lines), parallel if parallel > 1 else 0)
     begun: deque[_Begun] = deque()
-    noted: set[str] = set()
-
-    def note_once(key: str) -> None:
-        if key not in noted and len(noted) < _MOST_NOTES:
-            noted.add(key)
-            note(f"The batch has the key {key!r:.60}, which is not a line's setting and is ignored.")
-
+    note_once = _noting_once(note)
     while True:
         while begun and begun[0].done:
             yield begun.popleft().outcome()
@@ -84,6 +78,29 @@ def run_batch(
             begun.append(_begin(engine, *entry, defaults, note_once))
         else:
             return
+
+
+def read_requests(
+    lines: Iterable[str | UsageError], defaults: Options, note: Callable[[str], None]
+) -> Iterator[tuple[int, str | list[Message], Options]]:
+    """Each line's number, prompt and options. The first bad line is an error."""
+    note_once = _noting_once(note)
+    for number, entry in _entries(lines):
+        try:
+            yield number, *_checked(entry, {}, defaults, note_once)
+        except UsageError as error:
+            raise UsageError(f"Line {number}: {error}") from error
+
+
+def _noting_once(note: Callable[[str], None]) -> Callable[[str], None]:
+    noted: set[str] = set()
+
+    def note_once(key: str) -> None:
+        if key not in noted and len(noted) < _MOST_NOTES:
+            noted.add(key)
+            note(f"The batch has the key {key!r:.60}, which is not a line's setting and is ignored.")
+
+    return note_once
 
 
 class _Begun(NamedTuple):
@@ -111,17 +128,24 @@ def _begin(
 ) -> _Begun:
     names: dict[str, object] = {"id": None}
     try:
-        if isinstance(entry, UsageError):
-            raise entry
-        if not isinstance(entry, dict):
-            raise UsageError(f"The line is not a JSON object. {_EXAMPLE}")
-        names = _take_names(entry)
-        prompt, options, extra = _request(_flattened(entry), defaults)
-        for key in extra:
-            ignored(key)
-        return _Begun(names, number, engine.submit(prompt, options))
+        return _Begun(names, number, engine.submit(*_checked(entry, names, defaults, ignored)))
     except (UsageError, ModelError) as error:
         return _Begun(names, number, error)
+
+
+def _checked(
+    entry: object, names: dict[str, object], defaults: Options, ignored: Callable[[str], None]
+) -> tuple[str | list[Message], Options]:
+    """The line's prompt and options. Its id goes into `names` first, for an error to carry."""
+    if isinstance(entry, UsageError):
+        raise entry
+    if not isinstance(entry, dict):
+        raise UsageError(f"The line is not a JSON object. {_EXAMPLE}")
+    names |= _take_names(entry)
+    prompt, options, extra = _request(_flattened(entry), defaults)
+    for key in extra:
+        ignored(key)
+    return prompt, options
 
 
 def _entries(lines: Iterable[str | UsageError]) -> Iterator[tuple[int, object]]:

@@ -16,7 +16,8 @@ from hipfire_cli.hub.resolve import resolve_model
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.runtime.memory_plan import MemoryPlan
 from hipfire_cli.settings import Settings
-from hipfire_cli.weights.gguf_file import GgufModel, open_gguf, shard_paths
+from hipfire_cli.weights.draft_checkpoint import drafter_kind, is_drafter, open_model
+from hipfire_cli.weights.gguf_file import GgufModel, shard_paths
 from hipfire_cli.weights.gguf_header import Metadata
 from hipfire_cli.weights.sidecar import find_sidecar
 
@@ -43,6 +44,7 @@ class Inspection:
     requantize: str | None = None
     head: str | None = None
     draft: str | None = None
+    drafter: str | None = None  # the kind of `draft`, unless it is a whole model
     device: str | None = None
     memory: MemoryPlan | None = None
     problem: str | None = None
@@ -67,8 +69,11 @@ def inspect_model(
     try:
         files = find_files(draft, settings, reporter, target)
         found.requantize, found.types = files.target.model.requantized, _types(files.target.model)
-        found.head = str(files.head.path) if files.head else None
         found.draft = files.draft.name if files.draft else None
+        if files.head and (kind := drafter_kind(files.head)):
+            found.draft, found.drafter = str(draft or files.head.path), kind
+        elif files.head:
+            found.head = str(files.head.path)
         with closing(open_backend(settings.device, threads=threads, note=note)) as backend:
             found.device = f"{backend.kind} ({backend.name})"
             found.memory = blueprints(files, backend, settings, context, note)[0].plan
@@ -85,8 +90,8 @@ def examine(path: Path, reporter: Reporter = SILENT) -> tuple[Path | None, Model
     """A stored model's sidecar, and why it would load on no device."""
     sidecar = None
     try:
-        model = open_gguf(path)
-        sidecar = find_sidecar(model, reporter)
+        model = open_model(path)
+        sidecar = None if is_drafter(model) else find_sidecar(model, reporter)
         check_runnable(model, sidecar)
     except ModelError as error:
         return sidecar.path if sidecar else None, error

@@ -107,6 +107,10 @@ class LoadedModel:
         strategy = self.speculator.strategy(
             options.spec or "auto", options.mtp_k, fixed=options.fixed_depth, sampled=sampler.temperature > 0
         )
+        if 0 < strategy.depth < (options.mtp_k or 0):
+            self._note_once(
+                f"This drafter's block holds {strategy.depth} drafts, so that is the most it makes."
+            )
         return Request(text, ids, options, sampler, strategy)
 
     @property

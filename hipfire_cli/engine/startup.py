@@ -13,15 +13,19 @@ from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.backends.host import usable_cores
 from hipfire_cli.decoding.costs import CostFile, CostTable
-from hipfire_cli.decoding.speculator import Speculator
+from hipfire_cli.decoding.speculator import DRAFTER_NOUNS, Speculator
+from hipfire_cli.drafters.block import DFlashDrafter, DSparkDrafter
 from hipfire_cli.drafters.draft_model import ModelDrafter
 from hipfire_cli.drafters.drafter import Drafter
-from hipfire_cli.drafters.mtp import MtpDrafter
+from hipfire_cli.drafters.head import HeadDrafter
 from hipfire_cli.engine.loaded_model import LoadedModel
 from hipfire_cli.engine.options import Options, override
 from hipfire_cli.engine.scheduler import Scheduler
 from hipfire_cli.errors import DeviceError, ModelError, UsageError
+from hipfire_cli.families.dflash import DFlash
+from hipfire_cli.families.draft_network import DraftSizes
 from hipfire_cli.families.registry import check_architecture, declares_head
+from hipfire_cli.families.sizes import Keys
 from hipfire_cli.hub.cards import RowCosts, file_sampling, unsupported_sampling
 from hipfire_cli.hub.resolve import Resolved, resolve_draft, resolve_model
 from hipfire_cli.reporter import Reporter
@@ -29,11 +33,13 @@ from hipfire_cli.residents import stop_an_idle_one
 from hipfire_cli.runtime.blueprint import Blueprint
 from hipfire_cli.runtime.prefix_cache import PrefixCache
 from hipfire_cli.runtime.prefix_files import PrefixFiles, prepare_folder
+from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.runtime.sequence_pool import SequencePool
 from hipfire_cli.settings import Settings
 from hipfire_cli.text.chat_template import ChatTemplate
 from hipfire_cli.text.tokenizer import Tokenizer
+from hipfire_cli.weights.draft_checkpoint import drafter_kind, is_drafter
 from hipfire_cli.weights.file_watch import FileWatch, identity
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.requantize import requantize
@@ -45,7 +51,10 @@ _LEAST_CONTEXT = 2
 
 @dataclass(frozen=True)
 class Files:
-    """`head` is the file that holds the MTP head: a sidecar or the trunk. At most one drafter is set."""
+    """`head` holds a drafter that reads taps: a sidecar, the trunk itself, or an EAGLE-3 or DFlash file.
+
+    `draft` is a whole model. At most one of the two is set.
+    """
 
     target: Resolved
     head: GgufModel | None = None
@@ -72,6 +81,8 @@ def find_files(
         if draft is not None:
             reporter.note("--draft is not used, since nothing here drafts with it.")
         return Files(target)
+    if draft is None and spec not in ("auto", "mtp"):
+        draft = _published_drafter(target, spec)
     if draft is None:
         return Files(target, head=_own_head(target, spec == "mtp", reporter))
 
@@ -79,10 +90,22 @@ def find_files(
         draft, target.model, settings.data_directory, reporter, download=download, check=check_runnable
     )
     check_architecture(named.model)
-    if spec == ("model" if named.is_sidecar else "mtp"):
-        kind = "an MTP sidecar" if named.is_sidecar else "a whole model"
-        raise UsageError(f"--draft {named.name} is {kind}, which --spec {spec} cannot use. Leave --spec out.")
-    return Files(target, head=named.model) if named.is_sidecar else Files(target, draft=named)
+    kind = drafter_kind(named.model) or ("mtp" if named.is_sidecar else "model")
+    if spec not in ("auto", kind):
+        noun = {"mtp": "an MTP sidecar", "model": "a whole model"}.get(kind, DRAFTER_NOUNS[kind])
+        raise UsageError(f"--draft {named.name} is {noun}, which --spec {spec} cannot use. Leave --spec out.")
+    return Files(target, draft=named) if kind == "model" else Files(target, head=named.model)
+
+
+def _published_drafter(target: Resolved, kind: str) -> str:
+    """A card that was only matched by architecture may be for another size of model."""
+    card = target.card
+    if card and target.name.startswith(card.name) and kind in card.drafters:
+        return card.drafters[kind]
+    raise UsageError(
+        f"--spec {kind} needs {DRAFTER_NOUNS[kind]}, and none is known for {target.name}. "
+        "Name one with --draft, or make one with `hipfire train`."
+    )
 
 
 def _note_unused_sampling(file: GgufModel, reporter: Reporter) -> None:
@@ -158,7 +181,7 @@ def load(
         on_failure.callback(backend.close)
         large, draft = _blueprints_with_room(files, backend, settings, context, note)
         runner, head = large.load(partial(reporter.progress, f"Loading {target.name}"))
-        drafter: Drafter | None = MtpDrafter(head, runner) if head else None
+        drafter: Drafter | None = _tap_drafter(head, runner) if head else None
         runner.prepass = settings.penalty_prepass
         if draft and files.draft:
             small = draft.load(partial(reporter.progress, f"Loading {files.draft.name}")).trunk
@@ -197,6 +220,12 @@ def load(
         load_s,
         watch,
     )
+
+
+def _tap_drafter(runner: Runner, trunk: Runner) -> Drafter:
+    if not isinstance(runner.network, DFlash):
+        return HeadDrafter(runner, trunk)
+    return (DSparkDrafter if runner.network.markov else DFlashDrafter)(runner, trunk)
 
 
 def _blueprints_with_room(
@@ -238,6 +267,9 @@ def load_text(files: Files) -> tuple[Tokenizer, ChatTemplate]:
 def check_runnable(model: GgufModel, sidecar: GgufModel | None = None) -> None:
     """Raise what loading would on any device, memory apart. It needs the headers alone."""
     check_architecture(model)
+    if is_drafter(model):  # The rest depends on the model that it will draft for.
+        DraftSizes(Keys(model))
+        return
     file_sampling(model.metadata)
     # Without the CPU's kernels the layers go unchecked, which is no fault of the model's.
     with suppress(DeviceError), closing(open_backend("cpu", threads=1)) as backend:
@@ -260,11 +292,13 @@ def _fingerprint(file: GgufModel) -> str:
 def _cost_table(
     file: CostFile, published: RowCosts | None, drafter: Drafter | None, note: Callable[[str], None]
 ) -> CostTable:
-    share = drafter.step_cost if drafter else 0.0
-    if calibrated := file.load(share, note):
+    step, block = (drafter.step_cost, drafter.block_cost) if drafter else (0.0, 0.0)
+    if calibrated := file.load(step, note, block):
         return calibrated
     if not published:
-        return CostTable.generic(share)
-    # A published fit includes the MTP head's drafting, but not another model's.
-    draft_ms = share * published.base_ms if isinstance(drafter, ModelDrafter) else 0.0
-    return CostTable.from_line(published.base_ms, published.per_row_ms, draft_ms, "published")
+        return CostTable.generic(step, block)
+    # A published fit includes the MTP head's drafting, but no other's.
+    unit_ms = 0.0 if drafter and drafter.name == "mtp" else published.base_ms
+    return CostTable.from_line(
+        published.base_ms, published.per_row_ms, step * unit_ms, "published", block * unit_ms
+    )

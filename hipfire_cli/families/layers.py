@@ -1,5 +1,6 @@
 """The layers that the families are built from. Each loads its tensors, and records its ops."""
 
+import copy
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -41,14 +42,21 @@ def normed_attention(load: Loader, s: Sizes, *, gated: bool) -> Attention:
 
 
 class SelfAttention:
-    def __init__(self, load: Loader, s: Sizes, layer: Attention, indexing: Sequence[Matrix] = ()) -> None:
-        """`indexing` projects the queries and the key of the layer's indexer."""
+    def __init__(
+        self, load: Loader, s: Sizes, layer: Attention, indexing: Sequence[Matrix] = (), *, inputs: int = 0
+    ) -> None:
+        """`indexing` projects the queries and the key of its indexer. `inputs` is by default the width."""
         queries, keys = s.heads * s.head_size, s.kv_heads * s.head_size
         outputs = {"attn_q": 2 * queries if layer.gated else queries, "attn_k": keys, "attn_v": keys}
-        self.projections = [*load.merged("attn_qkv", outputs, s.width), *indexing]
+        self.projections = [*load.merged("attn_qkv", outputs, inputs or s.width), *indexing]
         self.layer = layer
         self.cache = AttentionCache(load.layout, layer)
         self.output = load.matrix("attn_output", s.width, queries)
+
+    def with_window(self, window: int) -> "SelfAttention":
+        changed = copy.copy(self)
+        changed.layer = replace(self.layer, window=window)
+        return changed
 
     def store(self, plan: Plan, inputs: Inputs, x: Buffer) -> Arguments:
         projected = linear(plan, self.projections, x)
@@ -121,10 +129,16 @@ class Block:
     ffn_input: PreNorm
     ffn: DenseFeedForward | MixtureOfExperts
 
-    def record(self, plan: Plan, inputs: Inputs, residual: Residual, wanted: slice = slice(None)) -> None:
+    def record(
+        self, plan: Plan, inputs: Inputs, residual: Residual, wanted: slice | None = slice(None)
+    ) -> None:
         """Every row reaches the caches; only those `wanted` go on from there."""
         with plan.scope():
             x, inject = self.attn_input(plan, residual)
+            if wanted is None:
+                assert isinstance(self.attn, SelfAttention)
+                self.attn.store(plan, inputs, x)
+                return
             attended, residual = self.attn.record(plan, inputs, x)[wanted], residual[wanted]
             linear_into(plan, self.attn.output, attended, residual, inject and inject[wanted])
         with plan.scope():

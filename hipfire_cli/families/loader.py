@@ -1,5 +1,6 @@
 """Reads a model's tensors onto a device. Each is checked first."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -8,13 +9,16 @@ import numpy as np
 
 from hipfire_cli.backends.abi import FORMATS, TABLE_FORMATS
 from hipfire_cli.backends.base import Backend
+from hipfire_cli.backends.dry_run import DryRun
+from hipfire_cli.backends.host import usable_cores
 from hipfire_cli.backends.memory import Buffer, Copies, HostMatrix, Matrix, Shape
 from hipfire_cli.errors import ModelError
 from hipfire_cli.ops.expert_cache import ExpertCache
 from hipfire_cli.ops.experts import FeedForward
 from hipfire_cli.ops.state import StateLayout
 from hipfire_cli.weights.gguf_file import GgufModel
-from hipfire_cli.weights.tensor import Table, Tensor
+from hipfire_cli.weights.requantize import as_q8_0
+from hipfire_cli.weights.tensor import Q8_0, Table, Tensor, placeholder
 
 MAX_VOCABULARY = 1 << 21
 
@@ -119,13 +123,23 @@ class Loader:
 
     def matrix(self, name: str, *shape: int) -> Matrix:
         tensor = self.tensor(name, shape)
-        stored = HostMatrix.of(tensor)
+        stored = self._quantized(tensor) if self.file.unquantized else HostMatrix.of(tensor)
         # A head is read at every draft step, so its experts never leave the device.
         movable = name.endswith("_exps") and "nextn.enorm" not in self
         matrix = self.placement.upload(self.prefix, stored) if movable else self.backend.upload_matrix(stored)
         self.matrices.append(matrix)
-        self.on_upload(tensor.nbytes)
+        self.on_upload(stored.type.row_bytes(math.prod(tensor.shape)))
         return matrix
+
+    def _quantized(self, tensor: Tensor) -> HostMatrix:
+        """Always a copy, since safetensors does not align its tensors."""
+        if tensor.shape[-1] % Q8_0.block_weights:
+            tensor = replace(tensor, data=tensor.data.copy())
+        elif isinstance(self.backend, DryRun):
+            tensor = replace(tensor, type=Q8_0, data=placeholder(Q8_0, tensor.shape))
+        else:
+            tensor = as_q8_0(tensor, usable_cores())
+        return replace(HostMatrix.of(tensor), source=None)
 
     def token_bytes(self, experts_used: int = 1) -> int:
         """What one token reads of the matrices loaded so far."""

@@ -30,6 +30,7 @@ class Inputs:
     history: Buffer  # the tokens that penalties count
     # Records the fetch of [rows, heads, bytes] of the n-gram table, left until a layer needs them.
     ngram_rows: Callable[[], Buffer]
+    step: int = 0  # which of a drafter's passes for one window this is
 
 
 class Layer(Protocol):
@@ -46,7 +47,8 @@ class Network(ABC):
     streams = 1
     ngram_hash: NgramHash | None = None
     candidates = POOL  # that it returns for a row
-    reads_taps = False  # its rows also take another network's hidden states
+    taps: tuple[int, ...] = ()  # ascending: the layers of another network whose input its rows also take
+    tap_shape = 0, 0  # the streams and the width of each
 
     def load_head(self, load: Loader) -> "Network":
         """The MTP head that drafts for it. `load` is at the head's block, in the file that holds it."""

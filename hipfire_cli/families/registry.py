@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from hipfire_cli.errors import ModelError
+from hipfire_cli.families.dflash import DFlash
+from hipfire_cli.families.eagle3 import Eagle3
 from hipfire_cli.families.flash_next import FlashNext
 from hipfire_cli.families.llama import Llama, Qwen3
 from hipfire_cli.families.loader import Loader
@@ -22,6 +24,9 @@ FAMILIES: dict[str, Callable[[Loader], Network]] = {
     "qwen3": Qwen3,
     "llama": Llama,
 }
+
+DRAFTERS: dict[str, Callable[[Loader, Network], Network]] = {"eagle3": Eagle3, "dflash": DFlash}
+_DFLASH_APPLIES = ("attention.causal", "embedding_scale", "logit_scale", "final_logit_softcapping")
 
 # Keys that no family applies. None changes a tensor's name or shape, so nothing else would notice them.
 # Writers use 0 for a scale or a limit that is not set.
@@ -45,12 +50,13 @@ _NEUTRAL_VALUES: dict[str, tuple[float | str, ...]] = {
 
 def check_architecture(file: GgufModel) -> None:
     keys = Keys(file)
-    if file.architecture not in FAMILIES:
+    if file.architecture not in FAMILIES | DRAFTERS:
         raise keys.refuse(
             f"the architecture {file.architecture!r} is not supported; hipfire runs {', '.join(FAMILIES)}"
         )
     for key, allowed in _NEUTRAL_VALUES.items():
-        keys.neutral(key, allowed)
+        if not (file.architecture == "dflash" and key in _DFLASH_APPLIES):
+            keys.neutral(key, allowed)
     if "prism.hadamard.version" in file.metadata:
         raise keys.refuse("weights in a Hadamard basis (prism.hadamard) are not supported")
     # Found here, before any time goes into a tokenizer.
@@ -67,13 +73,18 @@ def declares_head(file: GgufModel) -> bool:
 
 
 def load_networks(load: Loader, head_file: GgufModel | None) -> tuple[Network, Network | None]:
-    """The trunk, and its MTP head if `head_file` holds one."""
+    """The trunk, and the MTP head or other drafter that `head_file` holds."""
     keys = Keys(load.file)
     head_blocks = range(trunk_layers(keys), keys.values.integer("block_count"))
     if (own := head_block(load.file)) is not None and own not in head_blocks:
         raise keys.refuse(f"block {own} is an MTP head, but nextn_predict_layers does not count it")
     network = FAMILIES[load.file.architecture](load)
     _refuse_unread(load, lambda block: block is None or block not in head_blocks)
+    if head_file and head_file.architecture in DRAFTERS:
+        load = replace(load, file=head_file, layout=StateLayout(), taken=set(), matrices=[])
+        drafter = DRAFTERS[head_file.architecture](load, network)
+        _refuse_unread(load, lambda _: True)
+        return network, drafter
     if head_file is None or (index := head_block(head_file)) is None:
         return network, None
     load = replace(load, file=head_file, layout=StateLayout()).block(index)

@@ -32,6 +32,8 @@ class Rope:
                 frequencies /= _linear_factor(keys)
             if "rope_freqs" in load:
                 frequencies /= load.tensor("rope_freqs", (self.pairs,)).floats()
+            if keys.file.unquantized and "rope.multipliers" in keys.values:
+                frequencies *= np.asarray(keys.values.value("rope.multipliers"))
         if not (abs(frequencies) < HIGHEST_FREQUENCY).all():
             raise keys.refuse(
                 "its RoPE base, scaling factor or rope_freqs give a frequency that is out of range"

@@ -94,9 +94,14 @@ class Sizes:
         self.kv_heads = keys.divisor("attention.head_count_kv", self.heads, self.heads)
         self.head_size = keys.head_size("attention.key_length", self.width // self.heads)
         keys.neutral("attention.scale", (self.head_size**-0.5, 0))
+        self.windows = self.read_windows(keys)
+
+    def read_windows(self, keys: Keys) -> list[int]:
+        """For each layer, how many positions a row sees. 0 is all."""
         if window := keys.values.integer("attention.sliding_window", 0):
             covers_all = window >= keys.values.integer("context_length")
             keys.require(covers_all, f"attention.sliding_window = {window}", "0, or the whole context")
+        return [0] * self.layers
 
 
 class HybridSizes(Sizes):

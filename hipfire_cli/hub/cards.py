@@ -76,6 +76,7 @@ class Card:
     sampling: Mapping[str, float] = field(default_factory=dict)
     thinking_sampling: Mapping[str, float] = field(default_factory=dict)
     row_costs: Mapping[str, RowCosts] = field(default_factory=dict)  # by gfx target
+    drafters: Mapping[str, str] = field(default_factory=dict)  # published ones, by their `--spec`
 
     def sampling_defaults(self, thinking: bool) -> Mapping[str, float]:
         return self.thinking_sampling if thinking and self.thinking_sampling else self.sampling

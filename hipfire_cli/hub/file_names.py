@@ -13,14 +13,28 @@ from hipfire_cli.weights.gguf_file import shard_paths
 DEFAULT_QUANT = "Q8_0"
 
 _SIDECAR = re.compile(r"(^|/)mtp[-_/]", re.IGNORECASE)
-# Vision projectors, importance matrices, and other engines' drafters.
-_COMPANION = re.compile(r"mmproj|imatrix\.gguf$|(^|/)(dflash|eagle3)-", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)
+_DRAFTER = re.compile(r"(^|/)(dflash|dspark|eagle3)(-|$)", re.IGNORECASE)
 
 
 def model_names(names: Iterable[str], quant: str | None = None) -> list[str]:
-    """The first shard of each model that is of `quant`, best first."""
-    models = [name for name in _first_shards(names) if not (_SIDECAR.search(name) or _COMPANION.search(name))]
-    return _best_first(name for name in models if quant is None or has_quant(name, quant))
+    """The first shard of each model that is of `quant`, best first. One such as `dflash` picks drafters."""
+    drafters = names_a_drafter(quant or "")
+    return _best_first(
+        name
+        for name in _first_shards(names)
+        if not (_SIDECAR.search(name) or _NOT_A_MODEL.search(name)) and names_a_drafter(name) == drafters
+        if quant is None or has_quant(name, quant)
+    )
+
+
+def names_a_drafter(name: str) -> bool:
+    return _DRAFTER.search(name) is not None
+
+
+def drafter_names(names: Iterable[str]) -> list[str]:
+    """The EAGLE-3, DFlash and DSpark files that lie beside a model."""
+    return _best_first(filter(names_a_drafter, _first_shards(names)))
 
 
 def sidecar_names(names: Iterable[str]) -> list[str]:

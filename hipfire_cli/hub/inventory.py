@@ -14,8 +14,10 @@ from hipfire_cli.files import disk_size, exclusive
 from hipfire_cli.hub.cards import MAIN, MODELS_FOLDER, ModelSource, card_of, cards, parse_name, unknown_name
 from hipfire_cli.hub.file_names import (
     DEFAULT_QUANT,
+    drafter_names,
     has_quant,
     model_names,
+    names_a_drafter,
     quant_label,
     shard_names,
     sidecar_names,
@@ -24,6 +26,7 @@ from hipfire_cli.hub.hf_cache import HubCache, cached_repositories
 from hipfire_cli.hub.repository import Repository, conversion_of, pinned_name
 from hipfire_cli.weights import hf_checkpoint
 from hipfire_cli.weights.convert import FORMAT_VERSION_KEY, conversion_files, converted_path, is_converted
+from hipfire_cli.weights.draft_checkpoint import holds_drafter
 from hipfire_cli.weights.gguf_file import open_gguf
 from hipfire_cli.weights.gguf_header import TruncatedError, read_file
 from hipfire_cli.weights.requantize import LEVELS, StoredOverlay, overlay_lock, stored_overlays
@@ -101,16 +104,22 @@ def _stored_for(repository: str, revision: str, home: Path) -> Iterator[StoredMo
         return [path for name in names for path in copies.get(name, ())]
 
     sidecars = paths(shard for name in sidecar_names(copies) for shard in shard_names(name))
-    for name in model_names(copies):
+    for name in *model_names(copies), *drafter_names(copies):
         quant = quant_label(name, copies)
         path = Repository(ModelSource(repository=repository, quant=quant, revision=revision), home).ready()
-        yield StoredModel(repository, revision, quant, path, paths(shard_names(name)), sidecars, [])
+        own_sidecars = [] if names_a_drafter(name) else sidecars
+        yield StoredModel(repository, revision, quant, path, paths(shard_names(name)), own_sidecars, [])
 
     target = conversion_of(repository, revision, home)
     converted = [path for path in conversion_files(target) if _is_conversion(path)]
     weights = [name for name in copies if name.endswith(".safetensors")]
     source = paths((*hf_checkpoint.DESCRIPTION_FILES, hf_checkpoint.TEMPLATE_FILE, *weights))
-    if converted or any(map(cache.owns, source)):
+    if any(holds_drafter(config.parent) for config in paths([hf_checkpoint.CONFIG_FILE])):
+        path = Repository(
+            ModelSource(repository=repository, quant=DEFAULT_QUANT, revision=revision), home
+        ).ready()
+        yield StoredModel(repository, revision, DEFAULT_QUANT, path, source, [], [])
+    elif converted or any(map(cache.owns, source)):
         path = target if is_converted(target) else None
         yield StoredModel(repository, revision, DEFAULT_QUANT, path, source, [], converted)
 

@@ -1,4 +1,4 @@
-"""A Hugging Face repository as a source of one GGUF: found in the cache, downloaded, or converted."""
+"""A Hugging Face repository as a source of one model or drafter: cached, downloaded, or converted."""
 
 import tempfile
 from collections.abc import Callable, Collection, Mapping
@@ -10,8 +10,10 @@ from hipfire_cli.hub.cards import MAIN, ModelSource, card_of
 from hipfire_cli.hub.download import Listing, download, fetch, is_intact, is_offline, list_files
 from hipfire_cli.hub.file_names import (
     DEFAULT_QUANT,
+    drafter_names,
     has_quant,
     model_names,
+    names_a_drafter,
     quant_label,
     shard_names,
     sidecar_names,
@@ -20,7 +22,9 @@ from hipfire_cli.hub.hf_cache import HubCache, files_in
 from hipfire_cli.reporter import Reporter
 from hipfire_cli.weights import hf_checkpoint
 from hipfire_cli.weights.convert import convert, converted_path, is_converted
+from hipfire_cli.weights.draft_checkpoint import check_files, holds_drafter, read_settings
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
+from hipfire_cli.weights.hf_checkpoint import CONFIG_FILE
 from hipfire_cli.weights.sidecar import fitting_sidecar, holds_head
 
 # Raises ModelError unless a model runs, with that sidecar if there is one. It reads only their headers.
@@ -47,6 +51,9 @@ class Repository:
         """The model, if it needs neither a download nor a conversion."""
         if found := self._cached(self._quant):
             return found[0] / found[1]
+        for snapshot, names in self._cache.contents(self._revision) if self._may_convert else ():
+            if CONFIG_FILE in names and hf_checkpoint.weight_files(names) and holds_drafter(snapshot):
+                return snapshot / CONFIG_FILE
         return self._converted if self._may_convert and is_converted(self._converted) else None
 
     def obtain(self, reporter: Reporter, *, implicit: str | None) -> Path:
@@ -57,27 +64,43 @@ class Repository:
             sources = _checkpoint_files(names)
             if sources and all(is_intact(snapshot / name, reporter) for name in sources):
                 return self._convert(snapshot, reporter)
+        return self._fetch(reporter, implicit)
+
+    def _fetch(self, reporter: Reporter, implicit: str | None) -> Path:
         listing = list_files(self.name, self._revision, reporter)
-        sources = _checkpoint_files(listing.files)
-        if self._path or model_names(listing.files) or not sources:
+        wants_gguf = self._path or model_names(listing.files) or model_names(listing.files, self._quant)
+        sources, drafts = ([], False) if wants_gguf else self._vetted_checkpoint(listing, reporter)
+        if not sources:
             return self._download(listing, self._choose(listing.files), reporter, implicit)
         if not self._may_convert:
             raise ModelError(
                 f"{self.name} holds safetensors, which convert to Q8_0 only. Leave out ':{self._quant}'"
             )
-        with tempfile.TemporaryDirectory() as folder:  # refuse before the big file
-            fetch(listing.checked("config.json"), Path(folder, "config.json"), reporter)
-            hf_checkpoint.read_config(Path(folder, "config.json"), self.name)
         wanted = [listing.checked(name) for name in sources]
         snapshot = download(wanted, reporter, implicit=implicit, revision=self._revision)
         self._adopt(snapshot, [], reporter)
-        return self._convert(snapshot, reporter)
+        return snapshot / CONFIG_FILE if drafts else self._convert(snapshot, reporter)
+
+    def _vetted_checkpoint(self, listing: Listing, reporter: Reporter) -> tuple[list[str], bool]:
+        """Its files, if it has any, and whether it is a drafter. It is refused before the big ones come."""
+        if CONFIG_FILE not in listing.files:
+            return [], False
+        with tempfile.TemporaryDirectory() as folder:
+            fetch(listing.checked(CONFIG_FILE), config := Path(folder, CONFIG_FILE), reporter)
+            if holds_drafter(config.parent):
+                check_files(listing.files, self.name)
+                read_settings(config, self.name)
+                return [CONFIG_FILE, *hf_checkpoint.weight_files(listing.files)], True
+            if sources := _checkpoint_files(listing.files):
+                hf_checkpoint.read_config(config, self.name)
+            return sources, False
 
     def pull(self, reporter: Reporter) -> Path:
         """Like `obtain`, but of any size, and a GGUF that is here is checked and brought up to date."""
         found = self._cached(self._quant)
         if not found:
-            return self.obtain(reporter, implicit=None)
+            has_drafter = (ready := self.ready()) and ready.name == CONFIG_FILE and not is_offline()
+            return self._fetch(reporter, None) if has_drafter else self.obtain(reporter, implicit=None)
         snapshot, model = found
         if is_offline():
             reporter.note("HF_HUB_OFFLINE is set, so the hub was not asked for a newer upload.")
@@ -95,7 +118,7 @@ class Repository:
         first_shard = shard_names(self._path)[0] if self._path else None
         return [
             name
-            for name in model_names(names, quant)
+            for name in (*model_names(names, quant), *(drafter_names(names) if self._path else ()))
             if first_shard in (None, name) or name.startswith(f"{self._path}/")
         ]
 
@@ -194,14 +217,16 @@ class Repository:
     def _choose(self, names: Collection[str]) -> str:
         card = card_of(self.name)
         quant = self._quant or (card.source.quant if card and not self._path else None)
-        offered, matching = model_names(names), self._models(names, quant)
+        offered, matching = [*model_names(names), *drafter_names(names)], self._models(names, quant)
         if self._path and not matching:
             raise ModelError(f"{self.name} has no GGUF model at {self._path}")
         if not offered:
             raise ModelError(f"{self.name} holds neither a GGUF model nor a whole safetensors checkpoint")
         if matching and (quant or len(matching) == 1 or has_quant(matching[0], DEFAULT_QUANT)):
             return matching[0]
-        fault = f"has no {quant} file" if quant else "holds several models"
+        fault = (
+            f"has no {quant} file" if quant else "holds several models" if matching else "holds only drafters"
+        )
         labels = ", ".join(sorted(quant_label(name, offered) for name in offered))
         raise ModelError(f"{self.name} {fault}. Choose with {self.name}:QUANT from {labels}")
 
@@ -216,7 +241,8 @@ def pinned_name(repository: str, revision: str) -> str:
 
 def _with_sidecar(model: str, names: Collection[str]) -> list[str]:
     """The sidecar goes first: once the model's shards are there, the download counts as done."""
-    return [shard for name in (*sidecar_names(names)[:1], model) for shard in shard_names(name)]
+    sidecars = [] if names_a_drafter(model) else sidecar_names(names)[:1]
+    return [shard for name in (*sidecars, model) for shard in shard_names(name)]
 
 
 def _checkpoint_files(names: Collection[str]) -> list[str]:

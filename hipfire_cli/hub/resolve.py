@@ -6,11 +6,13 @@ from pathlib import Path
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.hub.cards import MODELS_FOLDER, Card, ModelName, card_for, cards, parse_name, unknown_name
-from hipfire_cli.hub.file_names import model_names, sidecar_names
+from hipfire_cli.hub.file_names import drafter_names, model_names, sidecar_names
 from hipfire_cli.hub.inventory import remove_orphaned_overlays
 from hipfire_cli.hub.repository import Check, Repository
 from hipfire_cli.reporter import SILENT, Reporter
+from hipfire_cli.weights.draft_checkpoint import holds_drafter, is_drafter, open_model
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
+from hipfire_cli.weights.hf_checkpoint import CONFIG_FILE, read_json
 from hipfire_cli.weights.requantize import OVERLAY_TYPE
 from hipfire_cli.weights.sidecar import check_sidecar, is_sidecar
 
@@ -59,6 +61,10 @@ def resolve_model(
             f"{resolved.model.path} is an MTP sidecar, which only drafts for a model. "
             "Pass the model with -m; a sidecar beside it is found, or can be named with --draft"
         )
+    if is_drafter(resolved.model):
+        raise ModelError(
+            f"{resolved.name} only drafts for a model. Pass the model with -m, and this with --draft"
+        )
     return resolved
 
 
@@ -71,7 +77,7 @@ def resolve_draft(
     download: bool = True,
     check: Check | None = None,
 ) -> Resolved:
-    """Open a draft model, or a sidecar, which is checked against `target`."""
+    """Open a draft model, a drafter, or a sidecar, which is checked against `target`."""
     resolved = _resolve(str(reference), home, reporter, download, check)
     if resolved.is_sidecar:
         check_sidecar(resolved.model, target)
@@ -103,7 +109,8 @@ def _resolve(reference: str, home: Path, reporter: Reporter, download: bool, che
     if named and named.card:
         return Resolved(named.name, _open_named(named, home, reporter, download, check), named.card)
     if reference and os.path.lexists(path):
-        return _described(reference, open_gguf(_only_model_in(path) if path.is_dir() else path))
+        path = path.parent if path.suffix == ".safetensors" and holds_drafter(path.parent) else path
+        return _described(reference, open_model(_only_model_in(path) if path.is_dir() else path))
     if named and not path.parent.is_dir():
         return _described(reference, _open_named(named, home, reporter, download, check))
     if "://" not in reference and ("/" in reference or reference.lower().endswith(".gguf")):
@@ -121,7 +128,7 @@ def _open_named(
     if not path:
         raise ModelError(f"{named.name} is not downloaded. Fetch it with: hipfire pull {named.name}")
     try:
-        return open_gguf(path)
+        return open_model(path)
     except ModelError as error:
         raise ModelError(f"{error}. `hipfire pull {named.name}` repairs a damaged download") from error
 
@@ -137,16 +144,21 @@ def _described(name: str, model: GgufModel) -> Resolved:
 
 def _only_model_in(folder: Path) -> Path:
     """Repositories keep a folder per quantisation, so look one level down too."""
+    if holds_drafter(folder):
+        return folder / CONFIG_FILE
     for pattern in ("*.gguf", "*/*.gguf"):
         names = [path.relative_to(folder).as_posix() for path in folder.glob(pattern)]
         if found := model_names(names):
             break
     else:
-        found = sidecar_names(path.name for path in folder.glob("*.gguf"))
+        names = [path.name for path in folder.glob("*.gguf")]
+        found = [*sidecar_names(names), *drafter_names(names)]
     if len(found) == 1:
         return folder / found[0]
     if found:
         raise ModelError(f"{folder} holds {len(found)} models; name one of {', '.join(sorted(found)[:8])}")
     if any(folder.glob("*.safetensors")):
+        if (folder / CONFIG_FILE).exists():
+            read_json(folder / CONFIG_FILE)  # It may be a drafter's, and damaged.
         raise ModelError(f"{folder} holds safetensors, not GGUF. Name it as owner/repo to have it converted")
     raise ModelError(f"{folder} holds no GGUF model")

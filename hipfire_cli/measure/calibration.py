@@ -34,12 +34,14 @@ _TYPICAL_ACCEPTANCE = [0.75**depth for depth in _DEPTHS[1:]]
 
 
 class _EveryDepth:
-    """A policy that goes through the depths in turn."""
+    """A policy that goes through the depths in turn. Those past the drafter's `most` are the free one's."""
 
     retirement = None
 
-    def __init__(self, *, free: bool) -> None:
-        self._choices = itertools.cycle(Choice(depth, free) for depth in _DEPTHS for _ in range(_VISIT))
+    def __init__(self, most: int) -> None:
+        self._choices = itertools.cycle(
+            Choice(depth, depth > most) for depth in _DEPTHS for _ in range(_VISIT)
+        )
 
     def choose(self, room: int, guess: abc.Sequence[Draft], requests: int = 1) -> Choice:
         return next(self._choices)
@@ -49,7 +51,7 @@ class _EveryDepth:
 
 
 class _Filler(Drafter):
-    """Fills the rows for a model without a drafter."""
+    """Fills the rows for which there is no drafter."""
 
     name = "filler"
     step_cost = 0.0
@@ -72,9 +74,8 @@ def calibrate(engine: Engine, progress: Callable[[int, int], None] | None = None
     windows = _timed_windows(loaded, progress)
     by_depth = [[window for window in windows if len(window.drafts) == depth] for depth in _DEPTHS]
     rows_ms = tuple(statistics.median(window.verify_ms for window in same) for same in by_depth)
-    # A first draft costs more than the next, so the step is averaged over the depths in common use.
-    usual = [window for window in windows if not window.free and 0 < len(window.drafts) <= DEFAULT_DEPTH]
-    draft_ms = statistics.median(window.draft_ms / len(window.drafts) for window in usual) if usual else 0.0
+    drafted = [window for window in windows if window.drafts and not window.free]
+    draft_ms, block_ms = _drafting_times(drafted, loaded.speculator.drafter)
     noise = statistics.median(_spread([window.verify_ms for window in same]) for same in by_depth)
     if noise > _NOISY:
         loaded.reporter.note(
@@ -82,10 +83,26 @@ def calibrate(engine: Engine, progress: Callable[[int, int], None] | None = None
             "Close other programs, and calibrate again."
         )
 
-    table = CostTable(rows_ms, draft_ms, "calibrated")
+    table = CostTable(rows_ms, draft_ms, "calibrated", block_ms)
     loaded.cost_file.save(table)
     loaded.speculator.table = table
     return table
+
+
+def _drafting_times(windows: list[Window], drafter: Drafter | None) -> tuple[float, float]:
+    """For each draft, and for any window."""
+    if not drafter:
+        return 0.0, 0.0
+    if not drafter.block_cost:
+        # A first draft costs more than the next, so the step is averaged over the depths in common use.
+        usual = [window for window in windows if len(window.drafts) <= DEFAULT_DEPTH]
+        return statistics.median(window.draft_ms / len(window.drafts) for window in usual), 0.0
+    depths = range(1, drafter.most_depth + 1)
+    times = [
+        statistics.median(each.draft_ms for each in windows if len(each.drafts) == depth) for depth in depths
+    ]
+    step = max(statistics.linear_regression(depths, times).slope, 0.0) if len(depths) > 1 else 0.0
+    return step, max(statistics.mean(times) - step * statistics.mean(depths), 0.0)
 
 
 def _spread(times: list[float]) -> float:
@@ -103,9 +120,9 @@ def _timed_windows(loaded: LoadedModel, progress: Callable[[int, int], None] | N
     verifier = SyntheticVerifier(
         loaded.request("Calibrate.", Options(raw=True)).sampler, _TYPICAL_ACCEPTANCE, tokens
     )
-    depths = (MAX_DEPTH, 0) if drafter else (0, MAX_DEPTH)
-    loop = loaded.speculator.loop(sequence, Strategy("calibration", *depths), verifier, by_table=True)
-    loop.policy, loop.free_drafter = _EveryDepth(free=not drafter), None if drafter else _Filler(tokens)
+    most = drafter.most_depth if drafter else 0
+    loop = loaded.speculator.loop(sequence, Strategy("calibration", most, MAX_DEPTH), verifier, by_table=True)
+    loop.policy, loop.free_drafter = _EveryDepth(most), _Filler(tokens) if most < MAX_DEPTH else None
 
     prompt = list(itertools.islice(tokens, _PROMPT_TOKENS))
     loop.prefill(prompt)

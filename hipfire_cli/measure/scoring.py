@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hipfire_cli.backends.abi import DECODE_ROWS
-from hipfire_cli.drafters.mtp import MtpDrafter
+from hipfire_cli.drafters.head import HeadDrafter
 from hipfire_cli.engine import Engine
 from hipfire_cli.engine.loaded_model import LoadedModel
 from hipfire_cli.errors import ContextError, DeviceError, UsageError
@@ -55,7 +55,7 @@ def score(
     """
     loaded = engine.loaded
     runner, drafter = loaded.runner, loaded.speculator.drafter
-    mtp = drafter if head and isinstance(drafter, MtpDrafter) else None
+    mtp = drafter if head and isinstance(drafter, HeadDrafter) and drafter.name == "mtp" else None
     if head and not mtp:
         raise UsageError("--head needs an MTP head, and none is loaded. Name its sidecar with --draft.")
     if isinstance(text, str):
@@ -161,7 +161,7 @@ def _check(runner: Runner, ids: list[int], rows: int | None, head: bool) -> None
 
 
 def _passes(
-    loaded: LoadedModel, ids: list[int], rows: int | None, mtp: MtpDrafter | None
+    loaded: LoadedModel, ids: list[int], rows: int | None, mtp: HeadDrafter | None
 ) -> Generator[NDArray[np.float32], None, None]:
     runner, sequence = loaded.runner, loaded.claim()
     step, prefill = rows or runner.logit_rows, rows is None or rows > DECODE_ROWS

@@ -49,6 +49,8 @@ class Attention:
     query_norm: Buffer | None = None
     key_norm: Buffer | None = None
     indexer: Indexer | None = None
+    window: int = 0  # a row sees this many positions up to its own; 0 is all
+    sees_ahead: bool = False  # and in decode, the later rows of its span too
 
 
 class AttentionCache:
@@ -77,17 +79,23 @@ def attention_store(
     """Write the rows' keys and values to the cache, and return what `attend` needs.
 
     Each row of `projected` is queries (each followed by its gate), keys, values, indexer queries and the
-    indexer key.
+    indexer key. A layer of no heads has no queries, and only fills the cache.
     """
     rows, indexer, rope_dims = len(projected), layer.indexer, 2 * angles.values.shape[2]
     block = indexer.block if indexer else 1
     most_visible = min(plan.context, (indexer.budget + 1) * block) if indexer else plan.context
     splits = 1 if plan.prefill else min(divide_up(most_visible, CONSTANTS["ATTENTION_CHUNK"]), MAX_SPLITS)
-    index_fields: dict[str, object] = {}
+    fields: dict[str, object] = {}
+    if layer.heads:
+        fields = {
+            "queries": plan.activations(rows, layer.heads * layer.size),
+            "partials": plan.scratch(rows, (layer.heads, splits, layer.size + 2)),
+            "y": plan.activations(rows, layer.heads * layer.size),
+        }
     if indexer:
         blocks = plan.context // block
         budget = min(indexer.budget, blocks)
-        index_fields = {
+        fields |= {
             "index_inputs": cache.raw_keys.continued(plan, projected, projected.shape[1] - indexer.size),
             "index_query_norm": indexer.query_norm,
             "index_key_norm": indexer.key_norm,
@@ -104,12 +112,10 @@ def attention_store(
     arguments = pack(
         "Attention", table=plan.table(), projected=projected, query_norm=layer.query_norm,
         key_norm=layer.key_norm, angles=angles.looking_back(0), keys=cache.keys, values=cache.values,
-        queries=plan.activations(rows, layer.heads * layer.size),
-        partials=plan.scratch(rows, (layer.heads, splits, layer.size + 2)),
-        y=plan.activations(rows, layer.heads * layer.size),
         stride=projected.shape[1], angle_stride=len(angles.look_backs) * rope_dims, size=layer.size,
         heads=layer.heads, kv_heads=layer.kv_heads, gated=layer.gated, rope_dims=rope_dims,
-        rope_adjacent=layer.rope_adjacent, splits=splits, block=block, eps=layer.eps, **index_fields,
+        rope_adjacent=layer.rope_adjacent, window=layer.window, sees_ahead=layer.sees_ahead, splits=splits,
+        block=block, eps=layer.eps, **fields,
     )  # fmt: skip
     waves = layer.heads + 2 * layer.kv_heads + (indexer.heads + 1 if indexer else 0)
     launches = [Launch("attention_store", "attention_store", (waves, plan.blocks(rows)), WAVE)]
@@ -131,7 +137,7 @@ def attend(plan: Plan, stored: Arguments) -> Buffer:
             Launch("indexer", "index_select", (each_row,), CONSTANTS["SELECT_THREADS"]),
         ]
     group, threads = stored.heads // stored.kv_heads, CONSTANTS["ATTENTION_THREADS"]
-    if stored.index_heads or not plan.prefill:
+    if stored.index_heads or stored.window or not plan.prefill:
         grid = stored.splits, stored.kv_heads * divide_up(group, TILE), each_row
         launches.append(Launch("attention", f"attend_{stored.size}", grid, threads))
     if plan.prefill:

@@ -163,22 +163,3 @@ def norm(plan: Plan, x: Buffer, weight: Buffer, eps: float, *, in_place: bool = 
     )
     plan.add("norm", arguments, Launch("norm", "norm", (plan.blocks(rows),), PLAIN_THREADS))
     return y
-
-
-def head_input(
-    plan: Plan, embedding: Buffer, streams: int, norms: tuple[Buffer, Buffer], eps: float
-) -> Buffer:
-    """For each row and stream: the normed embedding, then that stream of the normed hidden state.
-
-    The hidden states are each span's `source`, normed over all their streams at once.
-    """
-    rows, width = embedding.shape
-    y = plan.activations(rows, streams * 2 * width)
-    arguments = pack(
-        "HeadInput", table=plan.table(), embedding=embedding, embedding_norm=norms[0],
-        hidden_norm=norms[1], y=y, width=width, streams=streams, eps=eps,
-    )  # fmt: skip
-    plan.add(
-        "head_input", arguments, Launch("norm", "head_input", (plan.blocks(rows), streams), PLAIN_THREADS)
-    )
-    return y.reshape(rows * streams, 2 * width)

@@ -8,7 +8,7 @@ from hipfire_cli.backends.base import Launch
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.kernel_files import CONSTANTS
 from hipfire_cli.ops.plan import Plan
-from hipfire_cli.sampling import Sampler
+from hipfire_cli.sampling import Candidates, Sampler, best_first
 
 CHAIN = np.dtype(STRUCTS["Chain"])
 DRAFT_CANDIDATES = CONSTANTS["DRAFT_CANDIDATES"]
@@ -17,16 +17,23 @@ SELECT_THREADS = CONSTANTS["SELECT_THREADS"]
 MAX_SLICES, SMALLEST_SLICE = 64, 1024
 
 
-def select_best(plan: Plan, logits: Buffer, history: Buffer | None, ids: Buffer, values: Buffer) -> None:
+def select_best(
+    plan: Plan,
+    logits: Buffer,
+    history: Buffer | None,
+    ids: Buffer,
+    values: Buffer,
+    bias: Buffer | None = None,
+) -> None:
     """Write each row's best logits, in id order. Ties go to the lower id.
 
-    With `history`, the tokens that the spans' penalties refer to, `logits` are first penalised in place.
+    `logits` are first changed in place: by `bias`, and by the spans' penalties for the tokens in `history`.
     """
     (rows, vocabulary), count = logits.shape, ids.shape[1]
     slices = min(max(vocabulary // SMALLEST_SLICE, 1), MAX_SLICES)
     arguments = pack(
         "Select", spans=plan.spans if history else None, history=history, logits=logits, ids=ids,
-        values=values,
+        values=values, bias=bias,
         slice_ids=plan.scratch(rows, (slices, count), np.int32),
         slice_logits=plan.scratch(rows, (slices, count)),
         vocabulary=vocabulary, slices=slices, count=count, rows=rows,
@@ -70,3 +77,9 @@ def write_chain(chain: NDArray[np.void], sampler: Sampler, history: list[int], k
         )
         chain["history"][: len(known)] = known
     chain["keys"][: len(keys)] = keys
+
+
+def read_chain(chain: NDArray[np.void], steps: int) -> list[Candidates]:
+    """Each step's candidates, without penalties."""
+    ids, logits = (chain[name].reshape(-1, DRAFT_CANDIDATES)[:steps] for name in ("ids", "logits"))
+    return best_first(ids, logits)

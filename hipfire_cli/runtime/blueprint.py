@@ -11,6 +11,7 @@ from hipfire_cli.backends import host
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.dry_run import DryRun
 from hipfire_cli.errors import DeviceError, UsageError
+from hipfire_cli.families.dflash import DFlash
 from hipfire_cli.families.loader import Loader, Placement
 from hipfire_cli.families.network import Network
 from hipfire_cli.families.registry import check_architecture, load_networks
@@ -20,6 +21,7 @@ from hipfire_cli.reporter import format_size
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.runtime.memory_plan import HOST_RESERVE_BYTES, MemoryPlan, Needs, Planner, landing_bytes
 from hipfire_cli.runtime.runner import Runner
+from hipfire_cli.weights.draft_checkpoint import is_drafter
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.sidecar import check_sidecar, holds_head
 
@@ -37,8 +39,9 @@ class Runners(NamedTuple):
 class Blueprint:
     """A checked model and its memory plan, which has room for one sequence. No weight moves until `load`.
 
-    Without `head_file`, the model's own head is used if it has one. Without `context`, the trained length is
-    reduced until it fits. Without `expert_layers`, experts that do not fit get a cache, of `expert_cache`
+    `head_file` holds a drafter that reads taps; without it, the model's own head is used if it has one.
+    Without `context`, the trained length is reduced until it fits.
+    Without `expert_layers`, experts that do not fit get a cache, of `expert_cache`
     bytes if that is given. `reserved` bytes of the device are left for something else.
     """
 
@@ -60,7 +63,9 @@ class Blueprint:
         check_architecture(file)
         if context is not None and not 1 <= context <= MAX_CONTEXT:
             raise UsageError(f"the context must be from 1 to {MAX_CONTEXT} tokens, not {context}")
-        if head_file:
+        if head_file and is_drafter(head_file):
+            check_architecture(head_file)
+        elif head_file:
             check_sidecar(head_file, file)
         self._backend, self._file, self._eight_bit_state = backend, file, state_quant == "q8"
         self._head_file = (head_file or (file if holds_head(file) else None)) if use_head else None
@@ -149,9 +154,11 @@ class Blueprint:
 def _runners(backend: Backend, trunk: Network, head: Network | None, context: int) -> Runners:
     workspace = Workspace(backend)
     runners = Runners(Runner(workspace, trunk, context), Runner(workspace, head, context) if head else None)
+    if runners.head:
+        runners.trunk.expose(runners.head.network.taps)
+        if not isinstance(head, DFlash):  # A head's next draft starts from its own state.
+            runners.head.expose([runners.head.last_tap])
     for runner in filter(None, runners):
-        if head:
-            runner.expose([runner.last_tap])
         runner.record_prefill()
     return runners
 

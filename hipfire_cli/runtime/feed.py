@@ -27,7 +27,10 @@ Field = tuple[int, Shape, np.dtype[Any]]
 
 
 class Tapped(NamedTuple):
-    """Hidden states on the device. The one for a span's row i is `rows[(first + i) & mask]`."""
+    """Hidden states on the device. The one for a span's row i is `rows[(first + i) & mask]`.
+
+    The rows of the layers that were exposed with this one follow them in memory.
+    """
 
     rows: Buffer
     first: int
@@ -101,7 +104,7 @@ class Feed:
         self._ngram_inputs: list[tuple[list[int], list[int]]] = []
         self.spans, self.token_rows = self._device["spans"], self._pinned["token_rows"]
 
-    def record(self, plan: Plan) -> Inputs:
+    def record(self, plan: Plan, step: int) -> Inputs:
         """Records the fetch of all but the n-gram rows, which the host reads while the first layer runs."""
         pinned, device, hashes = self._pinned, self._device, self._network.ngram_hash
         if self._prefill:
@@ -119,7 +122,7 @@ class Feed:
             return device["ngram_rows"]
 
         angles = Angles(device["angles"], self._network.rope.look_backs)
-        return Inputs(angles, device["token_rows"], device["history"], fetch_ngram_rows)
+        return Inputs(angles, device["token_rows"], device["history"], fetch_ngram_rows, step)
 
     def write(self, spans: abc.Sequence[Span], *, penalize: bool) -> None:
         ids: list[int] = []
@@ -135,6 +138,7 @@ class Feed:
                 entry.taps = sequence.taps.address
             if source := span.source:
                 entry.source, entry.source_row, entry.source_mask = source.rows.address, *source[1:]
+                entry.source_rows = len(source.rows)
             if penalize and (penalties := span.penalties).active:
                 entry.repeat, entry.presence = penalties.repeat, penalties.presence
                 entry.frequency, entry.penalty_window = penalties.frequency, penalties.window

@@ -1,5 +1,6 @@
 """Runs forward passes of one network, over rows of any of its sequences."""
 
+import math
 from collections import abc
 from enum import Enum, auto
 from functools import partial
@@ -26,6 +27,7 @@ class Output(Enum):
     """How far a pass goes."""
 
     STATE = auto()  # only the sequences' own memory
+    HIDDEN = auto()  # the output matrix's input
     LOGITS = auto()
     CANDIDATES = auto()
     LAST_CANDIDATES = auto()  # of the last row alone, without penalties
@@ -39,13 +41,13 @@ class RecordedPass(NamedTuple):
     feed: Feed
     plan: Plan
     run: Program
-    logits: Buffer | None
+    result: Buffer | None  # its hidden states or its logits
 
 
 class PreparedPass(NamedTuple):
     start: abc.Callable[[], None]
     token_rows: Buffer  # which an earlier kernel may still overwrite
-    logits: Buffer  # of its candidates
+    result: Buffer  # its hidden states, or else the logits of its candidates
 
 
 class Runner:
@@ -78,7 +80,7 @@ class Runner:
 
     def new_sequence(self, capacity: int | None = None) -> Sequence:
         capacity = min(capacity or self.context, self.context)
-        layout, reads_taps = self.network.layout, self.network.reads_taps
+        layout, reads_taps = self.network.layout, bool(self.network.taps)
         return self._provide_taps(
             Sequence(self.backend, layout, capacity, context=self.context, reads_taps=reads_taps)
         )
@@ -94,9 +96,24 @@ class Runner:
 
     def prefill_logits(self, span: Span) -> NDArray[np.float32]:
         """More than `logit_rows` tokens take a whole chunk's logits, for which there may be no room."""
-        logits = self._prefill(span, Output.LOGITS).logits
+        logits = self._prefill(span, Output.LOGITS).result
         assert logits is not None
         return self.backend.download(logits[: len(span.ids)])
+
+    def prefill_states(self, span: Span, layers: abc.Sequence[int]) -> NDArray[np.float32]:
+        """For each token: these exposed layers' taps, each the mean of its streams, then its hidden state."""
+        hidden, rows = self._prefill(span, Output.HIDDEN).result, len(span.ids)
+        assert hidden is not None
+        taps = [self.backend.download(self._tapped_chunks[layer][:rows]).mean(1) for layer in layers]
+        return np.stack([*taps, self.backend.download(hidden[:rows])], 1)
+
+    def absorb(self, span: Span) -> None:
+        """Commits a drafter's rows, if there are any, by the kind of pass that made their taps."""
+        if len(span.ids) > DECODE_ROWS or (span.ids and span.source and span.source.prefilled):
+            self.prefill(span)
+        elif span.ids:
+            self.store(span)
+            span.sequence.commit(len(span.ids))
 
     def store(self, *spans: Span) -> None:
         """A decode pass with no result."""
@@ -104,7 +121,7 @@ class Runner:
 
     def logits(self, *spans: Span) -> NDArray[np.float32]:
         """The rows of all spans, in order, without penalties."""
-        logits = self._decode(spans, Output.LOGITS).logits
+        logits = self._decode(spans, Output.LOGITS).result
         assert logits is not None
         return self.backend.download(logits)
 
@@ -125,30 +142,35 @@ class Runner:
                 rows = rows[len(span.ids) :]
         return found
 
-    def last_candidates(self, span: Span) -> Candidates:
-        self._decode([span], Output.LAST_CANDIDATES)
+    def last_candidates(self, span: Span, step: int = 0) -> Candidates:
+        self._decode([span], Output.LAST_CANDIDATES, step)
         return best_first(self._host_ids[:1], self._host_logits[:1])[0]
 
-    def prepare_last_candidates(self, span: Span, step: int) -> PreparedPass:
-        """The same pass, for the caller to start and wait for. Each `step` has its own input memory."""
+    def prepare(self, span: Span, output: Output, step: int = 0) -> PreparedPass:
+        """A decode pass for the caller to start and wait for. Each `step` has its own input memory."""
         recorded = self._recorded(
-            self._checked_rows([span], DECODE_ROWS), Output.LAST_CANDIDATES, prefill=False, step=step
+            self._checked_rows([span], DECODE_ROWS, output), output, prefill=False, step=step
         )
         self._provide_taps(span.sequence)
         recorded.feed.write([span], penalize=False)
-        return PreparedPass(
-            partial(self._start, recorded, [span]), recorded.feed.token_rows, self._best_logits
-        )
+        start = partial(self._start, recorded, [span])
+        return PreparedPass(start, recorded.feed.token_rows, recorded.result or self._best_logits)
 
     def expose(self, layers: abc.Iterable[int]) -> None:
         """From now on, passes keep the residual that enters each of these layers, for `tapped`."""
-        for layer in layers:
-            if not 0 <= layer <= self.last_tap:
-                raise ValueError(f"taps must be from 0 to {self.last_tap}, not {layer}")
-            if layer not in self._tapped_chunks:
-                own = self._residual if layer == self.last_tap else None  # no later layer overwrites that
-                self._tapped_chunks[layer] = own or self.backend.allocate(self._residual.shape, np.float32)
-                self._passes, self._latest_prefill = {}, None
+        new = sorted(set(layers) - self._tapped_chunks.keys())
+        if not new:
+            return
+        if new[0] < 0 or new[-1] > self.last_tap:
+            raise ValueError(f"taps must be from 0 to {self.last_tap}, not {new}")
+        rows, *shape = self._residual.shape
+        copied = [layer for layer in new if layer != self.last_tap]  # no later layer overwrites that one
+        if copied:
+            chunks = self.backend.allocate((len(copied) * rows, *shape), np.float32)
+            self._tapped_chunks |= {layer: chunks[at * rows :][:rows] for at, layer in enumerate(copied)}
+        if self.last_tap in new:
+            self._tapped_chunks[self.last_tap] = self._residual
+        self._passes, self._latest_prefill = {}, None
 
     def tapped(self, sequence: Sequence, layer: int, start: int) -> Tapped:
         """An exposed layer's residual, from position `start` to the sequence's own.
@@ -183,22 +205,30 @@ class Runner:
             (count, step) for count, step in shapes if (count, output, False, step) not in self._passes
         ]:
             sequence = self.new_sequence(rows)
-            source = self.tapped(sequence, self.last_tap, 0) if self.network.reads_taps else None
+            source = self._blank_taps() if self.network.taps else None
             for count, step in missing:
                 recorded = self._recorded(count, output, prefill=False, step=step)
                 self._run(recorded, [Span(sequence, [0] * count, source=source)], penalize=False)
+
+    def _blank_taps(self) -> Tapped:
+        width = max(math.prod(self.network.tap_shape), self.network.embedding.width)
+        return Tapped(
+            self.backend.allocate((len(self.network.taps), width), np.float32, zeroed=True)[:1], 0, 0
+        )
 
     def steps(self, span: Span, *, prefill: bool) -> abc.Sequence[Step]:
         """Runs a pass and returns its ops, so that they can be timed. That spoils the sequence's state."""
         recorded = self._prefill(span, Output.STATE) if prefill else self._decode([span], Output.CANDIDATES)
         return recorded.plan.steps
 
-    def _decode(self, spans: abc.Sequence[Span], output: Output) -> RecordedPass:
-        recorded = self._recorded(self._checked_rows(spans, DECODE_ROWS), output, prefill=False)
+    def _decode(self, spans: abc.Sequence[Span], output: Output, step: int = 0) -> RecordedPass:
+        recorded = self._recorded(
+            self._checked_rows(spans, DECODE_ROWS, output), output, prefill=False, step=step
+        )
         return self._run(recorded, spans, penalize=output is Output.CANDIDATES)
 
     def _prefill(self, span: Span, output: Output) -> RecordedPass:
-        self._checked_rows([span], self.chunk_rows)
+        self._checked_rows([span], self.chunk_rows, output)
         start, rows = span.sequence.position, self._longest_chunk
         if output is Output.LOGITS and len(span.ids) <= self.logit_rows:
             rows = min(rows, self.logit_rows)
@@ -214,15 +244,16 @@ class Runner:
             self._passes[key] = self._record(*key)
         return self._passes[key]
 
-    def _checked_rows(self, spans: abc.Sequence[Span], most: int) -> int:
+    def _checked_rows(self, spans: abc.Sequence[Span], most: int, output: Output) -> int:
         """The kernels trust these bounds."""
         rows = sum(len(span.ids) for span in spans)
         if not 1 <= rows <= most or not all(span.ids for span in spans):
             raise ValueError(f"a pass takes 1 to {most} tokens, and some from each span, not {rows}")
         if len({span.sequence for span in spans}) < len(spans):
             raise ValueError("a sequence can have only one span in a pass")
+        reads_taps = bool(self.network.taps) and output is not Output.HIDDEN  # a drafter's block reads none
         for sequence, ids, _, source, ahead in spans:
-            if sequence.layout is not self.network.layout or self.network.reads_taps != (source is not None):
+            if sequence.layout is not self.network.layout or reads_taps != (source is not None):
                 raise ValueError("this span was made for another network")
             if (end := sequence.position + ahead + len(ids)) > sequence.capacity:
                 raise ValueError(f"{end} tokens do not fit a context of {sequence.capacity}")
@@ -257,11 +288,11 @@ class Runner:
         return sequence
 
     def _record(self, rows: int, output: Output, prefill: bool, step: int) -> RecordedPass:
-        network, logits = self.network, None
+        network, result = self.network, None
         memory = FeedMemory(self.backend, network, 0, rows) if step else self._feed_memory
         feed = Feed(memory, network, rows, prefill=prefill)
         plan = Plan(self._workspace, rows, feed.spans, context=self.context, prefill=prefill)
-        inputs, residual = feed.record(plan), Residual.over(plan, self._residual[:rows])
+        inputs, residual = feed.record(plan, step), Residual.over(plan, self._residual[:rows])
 
         def record_tap(layer: int) -> None:
             if layer in self._tapped_chunks:
@@ -272,9 +303,9 @@ class Runner:
         network.record(plan, inputs, residual, record_tap, wanted)
         if wanted:
             x = network.record_final(plan, residual[wanted])
-            if output is Output.LOGITS:
-                logits = linear(plan, [network.output], x)
+            if output in (Output.HIDDEN, Output.LOGITS):
+                result = linear(plan, [network.output], x) if output is Output.LOGITS else x
             else:
                 network.record_candidates(plan, inputs, x, self._best_ids, self._best_logits)
         record_tap(self.last_tap)
-        return RecordedPass(feed, plan, plan.compile(wait=False), logits)
+        return RecordedPass(feed, plan, plan.compile(wait=False), result)

@@ -27,13 +27,16 @@ def paths_of(model: GgufModel) -> list[Path]:
 
 
 def identity(model: GgufModel) -> str:
-    """A digest that changes when the model does. Hashing all of it would take as long as loading it.
+    """A digest that changes when the model does. It takes each file's size and time too."""
+    return content_digest(
+        model, sorted((status.st_size, status.st_mtime_ns) for status in map(Path.stat, paths_of(model)))
+    )
 
-    It takes each file's size and time, the settings, and the start of every tensor.
-    """
+
+def content_digest(model: GgufModel, extra: object = None) -> str:
+    """Of the settings and the start of every tensor. Hashing all of it would take as long as loading it."""
     digest, settings = hashlib.sha256(), model.metadata.scoped(model.architecture)
-    times = sorted((status.st_size, status.st_mtime_ns) for status in map(Path.stat, paths_of(model)))
-    digest.update(repr([times, [(key, settings.value(key)) for key in settings.keys()]]).encode())  # noqa: SIM118
+    digest.update(repr([extra, [(key, settings.value(key)) for key in settings.keys()]]).encode())  # noqa: SIM118
     for name, tensor in sorted(model.tensors.items()):
         digest.update(f"{name} {tensor.type.name} {tensor.shape}".encode())
         digest.update(tensor.data.reshape(-1)[:_SAMPLE_BYTES].tobytes())

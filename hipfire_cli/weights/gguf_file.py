@@ -23,6 +23,7 @@ class GgufModel:
     metadata: Metadata
     tensors: dict[str, Tensor]
     requantized: str | None = None  # the level, if narrowed tensors are laid over the file's
+    unquantized: bool = False  # it is safetensors, and its matrices become Q8_0 as they load
 
     @property
     def label(self) -> str:

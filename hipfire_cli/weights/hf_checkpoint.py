@@ -12,7 +12,8 @@ import numpy as np
 
 from hipfire_cli.errors import ModelError
 
-DESCRIPTION_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
+CONFIG_FILE = "config.json"
+DESCRIPTION_FILES = (CONFIG_FILE, "tokenizer.json", "tokenizer_config.json")
 WEIGHTS_FILE = "model.safetensors"
 TEMPLATE_FILE = "chat_template.jinja"
 
@@ -59,7 +60,7 @@ def weight_files(names: Collection[str]) -> list[str]:
 
 def read_config(path: Path, name: str) -> dict[str, Any]:
     """The language model's part of config.json, if the converter supports it."""
-    config = _read_json(path)
+    config = read_json(path)
     try:
         config = dict(config.get("text_config") or {}) | config
         config |= config.get("rope_parameters") or {}
@@ -122,7 +123,7 @@ def model_metadata(config: dict[str, Any], *, has_head: bool) -> dict[str, Any]:
 
 
 def tokenizer_metadata(folder: Path, size: int) -> dict[str, Any]:
-    tokenizer, options = _read_json(folder / "tokenizer.json"), _read_json(folder / "tokenizer_config.json")
+    tokenizer, options = read_json(folder / "tokenizer.json"), read_json(folder / "tokenizer_config.json")
     pre_tokenizer = _pre_tokenizer_name(tokenizer)
     tokens, kinds = [f"[PAD{token}]" for token in range(size)], [_UNUSED] * size
     for text, token in tokenizer["model"]["vocab"].items():
@@ -161,10 +162,10 @@ def _pre_tokenizer_name(tokenizer: dict[str, Any]) -> str:
     return _PRE_TOKENIZERS[kinds]
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
-    except (OSError, TypeError, ValueError) as error:
+    except (OSError, RecursionError, TypeError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {error}") from error
 
 

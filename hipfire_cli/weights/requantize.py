@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.files import exclusive, replacing, require_space
@@ -23,7 +24,7 @@ from hipfire_cli.reporter import Reporter, format_size
 from hipfire_cli.weights.convert import new_gguf
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
 from hipfire_cli.weights.sidecar import block_of, head_block
-from hipfire_cli.weights.tensor import BF16, F32, Q4_K, Q5_0, Q6_K, Q8_0, Tensor, TensorType, placeholder
+from hipfire_cli.weights.tensor import BF16, F16, F32, Q4_K, Q5_0, Q6_K, Q8_0, Tensor, TensorType, placeholder
 
 # Raise this when the output changes, and older overlays are made again.
 FORMAT_VERSION = 1
@@ -229,6 +230,28 @@ def _fill(overlay: GgufModel, model: GgufModel, reporter: Reporter, threads: int
         for count in pool.map(narrow, pieces):
             done += count
             reporter.progress("Narrowing the dense weights", done, total)
+
+
+def as_q8_0(tensor: Tensor, threads: int) -> Tensor:
+    """A copy in memory."""
+    rows = tensor.data.reshape(-1, tensor.data.shape[-1])
+    data = np.empty((len(rows), Q8_0.row_bytes(tensor.shape[-1])), np.uint8)
+    step = max(_WEIGHTS_AT_ONCE // tensor.shape[-1], 1)
+
+    def narrow(start: int) -> None:
+        if (blocks := quantize(rows[start : start + step].tobytes(), tensor.type, Q8_0)) is None:
+            raise ModelError(f"{tensor.path} is damaged: {tensor.name} holds a NaN or an infinity")
+        data[start : start + step].reshape(-1)[:] = np.frombuffer(blocks, np.uint8)
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(narrow, range(0, len(rows), step)))
+    return replace(tensor, type=Q8_0, data=data.reshape(*tensor.shape[:-1], -1))
+
+
+def float_rows(tensor: Tensor, indices: NDArray[np.integer]) -> NDArray[np.float32]:
+    """Those rows of a matrix. The narrower types come by way of Q8_0."""
+    rows = replace(tensor, shape=(*indices.shape, tensor.shape[-1]), data=tensor.data[indices])
+    return (rows if rows.type in (F32, F16, BF16, Q8_0) else as_q8_0(rows, 1)).floats()
 
 
 def quantize(stored: bytes, source: TensorType, target: TensorType) -> bytes | None:

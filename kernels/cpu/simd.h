@@ -150,3 +150,7 @@ INLINE float dot(const A* a, const B* b, int count) {
 INLINE float inverse_rms(const float* x, int count, float eps) {
   return 1 / __builtin_sqrtf(dot(x, x, count) / count + eps);
 }
+
+INLINE void scale_into(const float* x, float scale, const float* weight, int count, half* y) {
+  for (int i = 0; i < count; i++) y[i] = to_half(x[i] * scale * weight[i]);
+}

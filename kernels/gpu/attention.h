@@ -36,10 +36,11 @@ struct Values {
   }
 };
 
-// The first rows of a prefill, for which the indexer has nothing to leave out.
+// The first rows of a prefill, for which the indexer or the window has nothing to leave out.
 INLINE int dense_rows(const Attention& a) {
   Span span = *a.table.spans;
-  return a.index_heads ? min(max((a.budget + 1) * a.block - 1 - span.position, 0), span.rows) : span.rows;
+  int positions = a.index_heads ? (a.budget + 1) * a.block - 1 : a.window;
+  return a.index_heads || a.window ? min(max(positions - span.position, 0), span.rows) : span.rows;
 }
 
 INLINE float gate_of(const Attention& a, int row, int head, int dimension) {

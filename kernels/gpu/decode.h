@@ -191,7 +191,7 @@ struct StreamUpdate {
       if (row >= r.rows.fixed) continue;
       r.values[at * r.width + output()] = after;
       if (!r.next_norm) continue;
-      r.weighted[at * r.width + output()] = to_half(after * norm * (1 / HEADROOM));
+      r.weighted[at * r.width + output()] = to_half(after * norm * (1.0f / HEADROOM));
       if (thread_index() % TILE == 0) r.squares[at * (r.width / TILE) + block_x()] = squares;
     }
   }

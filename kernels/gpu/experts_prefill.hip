@@ -71,7 +71,8 @@ LEAN_KERNEL(PREFILL_THREADS, 3) experts_down_prefill(Experts a) {
     UNROLL for (int i = 0; i < product.COUNT; i++) {
       int output = block_x() * PREFILL_OUTPUTS + product.output(i);
       if (product.row(i) < count && output < down.outputs)
-        a.results[(i64)pairs[product.row(i)] * down.outputs + output] = to_half(product[i] * (1 / HEADROOM));
+        a.results[(i64)pairs[product.row(i)] * down.outputs + output] =
+            to_half(product[i] * (1.0f / HEADROOM));
     }
   });
 }

@@ -4,8 +4,6 @@
 #include "portability.h"
 
 constexpr float LOG2_E = 1.44269504f, LN_2 = 0.69314718f;
-// Keeps an unnormalised residual of up to a million inside half precision.
-constexpr float HEADROOM = 16;
 
 template <class T>
 INLINE T fma(T a, T b, T c) {

@@ -15,7 +15,7 @@ from hipfire_cli.decoding.loop import Loop
 from hipfire_cli.decoding.policy import FixedPolicy
 from hipfire_cli.decoding.verification import Verifier
 from hipfire_cli.drafters.drafter import Draft, Drafter
-from hipfire_cli.drafters.mtp import MtpDrafter
+from hipfire_cli.drafters.head import HeadDrafter
 from hipfire_cli.engine import Options, startup
 from hipfire_cli.sampling import Sampler
 from hipfire_cli.settings import MAX_DEPTH
@@ -183,7 +183,7 @@ def test_a_presence_penalty_keeps_speculation_on_and_adds_no_pass(open_engine, d
 def test_a_scrambled_head_retires_at_the_first_decision_and_works_no_more(
     open_engine, device, tmp_path, monkeypatch, chained
 ):
-    monkeypatch.setattr(startup, "MtpDrafter", partial(MtpDrafter, chained=chained))
+    monkeypatch.setattr(startup, "HeadDrafter", partial(HeadDrafter, chained=chained))
     shuffle = np.random.default_rng(0).permuted
     scrambled = gguf_edit.rewrite(
         TINY_SIDECAR, tmp_path / "mtp.gguf", tensors={"blk.4.nextn.eh_proj.weight": shuffle}
@@ -191,7 +191,7 @@ def test_a_scrambled_head_retires_at_the_first_decision_and_works_no_more(
     engine = open_engine(device=device, draft=scrambled)
     expected = answer(engine, LONG).token_ids
     head, positions = engine.loaded.speculator.drafter.head, []
-    for name in ("prefill", "store", "last_candidates", "prepare_last_candidates"):
+    for name in ("prefill", "store", "last_candidates", "prepare"):
         real = getattr(head, name)
         setattr(
             head,

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from hipfire_cli.decoding.verification import Verifier
-from hipfire_cli.drafters.mtp import MtpDrafter
+from hipfire_cli.drafters.head import HeadDrafter
 from hipfire_cli.sampling import Penalties, Sampler
 from tests.support.accuracy import TINY, TINY_SIDECAR, golden_ids
 from tests.support.engines import LONG, answer, shared_engines
@@ -61,7 +61,7 @@ def test_a_short_list_learns_the_tokens_of_a_text_as_it_goes_on(backend):
 
 def test_a_short_list_changes_no_token_and_remembers_no_earlier_request(open_engine, device):
     engine = open_engine(device=device, draft_vocabulary=512)
-    assert isinstance(engine.loaded.speculator.drafter, MtpDrafter)
+    assert isinstance(engine.loaded.speculator.drafter, HeadDrafter)
     options = replace(LONG, fixed_depth=True)
     first, _, again = (
         answer(engine, options, prompt)

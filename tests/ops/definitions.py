@@ -24,6 +24,11 @@ def head_input(embedding, hidden, embedding_norm, hidden_norm, eps):
     return np.concatenate([repeated, normed], -1)
 
 
+def block_convolution(x, base, dynamic):
+    weights = base + dynamic.repeat(base.shape[1] // dynamic.shape[2], 2)
+    return sum(weights[:, back] * np.pad(x, ((back, 0), (0, 0)))[: len(x)] for back in range(len(base)))
+
+
 def mixer(residual, norm, down, inject, up, eps):
     rows, streams, _ = residual.shape
     n = rms(residual, eps).reshape(rows, -1) * norm

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from hipfire_cli.backends.abi import TAP_SLOTS
-from hipfire_cli.ops.linear import head_input, norm
+from hipfire_cli.ops.linear import norm
 from hipfire_cli.ops.movement import copy, expand, tap
 from hipfire_cli.ops.select import CHAIN, chain_step, select_best, write_chain
 from hipfire_cli.sampling import Penalties, Sampler, best_first, draw_by_noise, penalize, penalize_candidates
 from tests.ops import definitions
-from tests.ops.rig import EPS, TABLE_TYPES_BY_NAME, assert_close, whole_blocks
+from tests.ops.rig import EPS, TABLE_TYPES_BY_NAME, whole_blocks
 from tests.support.blocks import dequantize
 
 
@@ -61,18 +61,6 @@ def test_activations_saturate_but_keep_a_nan(rig):
     np.testing.assert_array_equal(y[0, :4], [65504, -65504, np.nan, 1])
 
 
-def test_head_input_takes_each_span_s_own_hidden_states(rig):
-    embedding, hidden = rig.normal(4, 96), rig.normal(2, 8, 3, 96) * np.array([[1], [5], [0.2]])
-    norms = rig.norm(96), rig.norm(288)
-    spans = [
-        {"rows": 2, "source": rig.upload(hidden[0]), "source_row": 3, "source_mask": -1},
-        {"rows": 2, "source": rig.upload(hidden[1]), "source_row": 15, "source_mask": 7},
-    ]
-    operands = rig.upload(embedding), 3, tuple(map(rig.upload, norms))
-    expected = definitions.head_input(embedding, hidden[[0, 0, 1, 1], [3, 4, 7, 0]], *norms, EPS)
-    assert_close(rig.run(lambda plan: head_input(plan, *operands, EPS), 4, spans=spans), expected, 0.001)
-
-
 @pytest.mark.parametrize(("prefill", "lengths"), [(False, [3, 9]), (True, [TAP_SLOTS + 5])])
 def test_a_tap_keeps_each_sequence_s_last_rows(rig, prefill, lengths):
     rows = rig.normal(sum(lengths), 2, 32)
@@ -88,12 +76,12 @@ def test_a_tap_keeps_each_sequence_s_last_rows(rig, prefill, lengths):
         assert (rig.backend.download(kept) == expected).all()
 
 
-def select(rig, logits, count, history=None, spans=None):
+def select(rig, logits, count, history=None, spans=None, bias=None):
     shape = len(logits), count
     ids, values = rig.backend.allocate(shape, np.int32), rig.backend.allocate(shape, np.float32)
 
     def record(plan):
-        select_best(plan, rig.upload(logits), history, ids, values)
+        select_best(plan, rig.upload(logits), history, ids, values, bias)
         return ids, values
 
     return rig.run(record, len(logits), spans=spans)
@@ -108,6 +96,13 @@ def test_select_gives_ties_to_the_lower_id(rig, vocabulary, count):
     ids, values = select(rig, logits, count)
     assert ids.tolist() == [sorted(definitions.best(row, count)) for row in logits]
     assert values.tobytes() == np.take_along_axis(logits, ids, 1).tobytes()
+
+
+def test_select_adds_a_bias_first(rig):
+    logits, bias = rig.normal(2, 2, 2100)
+    ids, values = select(rig, logits, 8, bias=rig.upload(bias))
+    assert ids.tolist() == [sorted(definitions.best(row, 8)) for row in logits + bias]
+    assert (values == np.take_along_axis(logits + bias, ids, 1)).all()
 
 
 def test_select_never_loses_a_nan(rig):

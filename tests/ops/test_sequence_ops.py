@@ -1,13 +1,16 @@
 """Ops with a memory of earlier rows, against their definitions, through prefill, decode and rollback."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from hipfire_cli.ops.attention import Angles, Attention, AttentionCache, Indexer, attend, attention_store
 from hipfire_cli.ops.deltanet import DeltaNet, DeltaNetState, deltanet
 from hipfire_cli.ops.ple import Ple, ple_into
+from hipfire_cli.ops.state import StateLayout
 from tests.ops import definitions
-from tests.ops.rig import EPS
+from tests.ops.rig import EPS, assert_close
 
 DECODED = 21
 
@@ -59,16 +62,41 @@ def check_attention(rig, layer, angles, projected, expected, prefilled):
     rig.check_sequence(start, [projected], expected, 0.003, prefilled)
 
 
-@pytest.mark.parametrize(("size", "heads", "kv_heads", "prefilled"), [(64, 6, 2, 125), (128, 18, 1, 9)])
-def test_dense_attention(rig, size, heads, kv_heads, prefilled):
+@pytest.mark.parametrize(
+    ("size", "heads", "kv_heads", "prefilled", "window"),
+    [(64, 6, 2, 125, 0), (128, 18, 1, 9, 0), (64, 2, 1, 17, 7)],
+)
+def test_dense_attention(rig, size, heads, kv_heads, prefilled, window):
     count = prefilled + DECODED
     angles, projected = rig.normal(count, size // 2), rig.normal(count, (heads + 2 * kv_heads) * size)
     q, k, v = np.split(projected.reshape(count, -1, size), [heads, heads + kv_heads], 1)
     q, k = (definitions.rope(x, angles, adjacent=True) for x in (q, k))
-    expected = definitions.attention(q, k, v, np.tri(count, dtype=bool))
-    check_attention(
-        rig, Attention(heads, kv_heads, size, EPS, rope_adjacent=True), angles, projected, expected, prefilled
-    )
+    visible = np.tri(count, dtype=bool) & ~np.tri(count, k=-(window or count), dtype=bool)
+    layer = Attention(heads, kv_heads, size, EPS, rope_adjacent=True, window=window)
+    check_attention(rig, layer, angles, projected, definitions.attention(q, k, v, visible), prefilled)
+
+
+@pytest.mark.parametrize("window", [0, 66])
+def test_a_block_sees_itself_whole_after_rows_that_had_no_queries(rig, window):
+    stored, count, size = 70, 75, 64
+    angles, projected = rig.normal(count, size // 2), rig.normal(count, 4 * size)
+    layer, layout = Attention(2, 1, size, EPS, window=window, sees_ahead=True), StateLayout()
+    cache, table = AttentionCache(layout, layer), np.stack([np.cos(angles), np.sin(angles)], -1)[:, None]
+    memory = {"cache": rig.backend.allocate((layout.cache_bytes(128),), np.uint8), "capacity": 128}
+
+    def store(plan, layer, rows, first_column=0):
+        of_rows = Angles(rig.upload(table[rows]), (0,))
+        return attention_store(plan, layer, cache, of_rows, rig.upload(projected[rows, first_column:]))
+
+    plan = rig.plan(stored, True, [memory | {"rows": stored}], count)
+    store(plan, replace(layer, heads=0), slice(stored), 2 * size)
+    plan.compile()(stored)
+    block = [memory | {"rows": count - stored, "position": stored}]
+    y = rig.run(lambda plan: attend(plan, store(plan, layer, slice(stored, None))), 5, False, block, count)
+    q, k, v = np.split(projected.reshape(count, -1, size), [2, 3], 1)
+    q, k = (definitions.rope(x, angles, adjacent=False) for x in (q, k))
+    visible = ~np.tri(count, k=-(window or count), dtype=bool)
+    assert_close(y, definitions.attention(q, k, v, visible)[stored:], 0.003)
 
 
 @pytest.mark.parametrize(

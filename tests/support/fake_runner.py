@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from hipfire_cli.backends.abi import DECODE_ROWS
-from hipfire_cli.drafters.mtp import MtpDrafter
+from hipfire_cli.drafters.head import HeadDrafter
 from hipfire_cli.ops.state import StateLayout
 from hipfire_cli.runtime.feed import Tapped
 from hipfire_cli.runtime.runner import Runner
@@ -124,7 +124,9 @@ class FakeHead(FakeRunner):
             self._tokens += span.ids
         self._run(kind, span)
 
-    def last_candidates(self, span):
+    absorb = Runner.absorb
+
+    def last_candidates(self, span, step=0):
         self.store(span, "draft")
         self._trunk.clock.seconds += self._step_ms / 1000
         return top_candidates(self._sign * self._trunk.row(self._tokens, self._noise), 8)
@@ -132,7 +134,9 @@ class FakeHead(FakeRunner):
 
 def fake_mtp(trunk, **head):
     """The real drafter, step by step and with no list of tokens."""
-    drafter = object.__new__(MtpDrafter)
+    drafter = object.__new__(HeadDrafter)
     drafter.head, drafter._trunk, drafter.taps = FakeHead(trunk, **head), trunk, (trunk.last_tap,)
     drafter._vocabulary = SimpleNamespace(update=lambda sequence: None)
+    drafter._ranking = SimpleNamespace(tokens_of=lambda rows: rows)
+    drafter.name, drafter.step_cost = "mtp", 0.1
     return drafter

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hipfire_cli.drafters.drafter import Draft
-from hipfire_cli.drafters.mtp import MtpDrafter
+from hipfire_cli.drafters.head import HeadDrafter
 from hipfire_cli.runtime.blueprint import Blueprint
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.sampling import Penalties
@@ -74,7 +74,7 @@ def load(backend, path, sidecar=None, progress=lambda *_: None, chained=False, *
     head_file = open_gguf(sidecar) if sidecar else None
     blueprint = Blueprint(backend, open_gguf(path), head_file=head_file, **{"context": 1024} | options)
     runner, head = blueprint.load(progress)
-    reader = Reader(runner, head and MtpDrafter(head, runner, chained=chained), runner.new_sequence())
+    reader = Reader(runner, head and HeadDrafter(head, runner, chained=chained), runner.new_sequence())
     reader.plan = blueprint.plan
     return reader
 

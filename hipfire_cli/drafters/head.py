@@ -1,57 +1,57 @@
-"""Drafts with the model's own multi-token prediction (MTP) head."""
+"""Drafts token by token with a head: the model's own for multi-token prediction (MTP), or EAGLE-3."""
 
 from collections.abc import Iterator
 
-from hipfire_cli.backends.abi import DECODE_ROWS
 from hipfire_cli.backends.base import Program
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.drafters.drafter import Draft, Drafter, DraftSampler
 from hipfire_cli.drafters.vocabulary import DraftVocabulary
-from hipfire_cli.families.mtp_head import MtpHead
+from hipfire_cli.families.draft_network import DraftNetwork
 from hipfire_cli.ops.plan import Plan, Workspace
-from hipfire_cli.ops.select import CHAIN, DRAFT_CANDIDATES, chain_step, write_chain
+from hipfire_cli.ops.select import CHAIN, DRAFT_CANDIDATES, chain_step, read_chain, write_chain
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.runtime.runner import Output, Runner
 from hipfire_cli.runtime.sequence import Sequence
-from hipfire_cli.sampling import Candidates, best_first, penalize_candidates
+from hipfire_cli.sampling import Candidates, penalize_candidates
+
+_MTP_STEP_COST = 0.1
 
 
-class MtpDrafter(Drafter):
+class HeadDrafter(Drafter):
     """The head's row j takes the trunk's hidden state at j and token j + 1, and predicts token j + 2.
 
     Each further draft takes the head's own last hidden state, and the token drafted from it.
     """
 
-    name = "mtp"
-    step_cost = 0.1
-
     def __init__(self, head: Runner, trunk: Runner, *, chained: bool | None = None) -> None:
         """A GPU runs a window's draft steps `chained`. On the CPU waiting is free, and a step is not."""
-        assert isinstance(head.network, MtpHead)
-        self.head, self._trunk, self._network = head, trunk, head.network
+        assert isinstance(head.network, DraftNetwork)
+        self.head, self._trunk, self._ranking = head, trunk, head.network.ranking
+        self.name, self.taps = head.network.kind, head.network.taps
+        self.step_cost = (
+            _MTP_STEP_COST if self.name == "mtp" else head.network.token_bytes / trunk.network.token_bytes
+        )
         chained = head.backend.kind != "cpu" if chained is None else chained
         self.drafts_at_once = chained and head.vocabulary >= DRAFT_CANDIDATES
-        self._vocabulary = DraftVocabulary(head.backend, head.network, embeddings=self.drafts_at_once)
+        embedding = head.network.embedding if self.drafts_at_once else None
+        self._vocabulary = DraftVocabulary(head.backend, self._ranking, embedding)
         self._chain, self._host_chain = head.backend.allocate_shared((), CHAIN)
         self._draws: dict[tuple[int, object], Program] = {}
-        self.taps = (trunk.last_tap,)
 
     def backlog(self, sequence: Sequence) -> Span:
         """The head's rows for what the trunk has committed since the head last did."""
         own = self.head.follower_of(sequence)
         ids = sequence.tokens[own.position + 1 : sequence.position + 1]
-        return Span(own, ids, source=self._trunk.tapped(sequence, self._trunk.last_tap, own.position))
+        return Span(own, ids, source=self._trunk.tapped(sequence, self.taps[0], own.position))
 
     def observe(self, sequence: Sequence) -> None:
         reopened = self._reopen_last_row(sequence)
         span = self.backlog(sequence)
-        if not span.ids:
-            return
-        if not reopened and (len(span.ids) > DECODE_ROWS or (span.source and span.source.prefilled)):
-            self.head.prefill(span)
-        else:
+        if reopened:
             self.head.store(span)
             span.sequence.commit(len(span.ids))
+        else:
+            self.head.absorb(span)
 
     def propose(self, sequence: Sequence, depth: int, sampler: DraftSampler) -> Iterator[Draft]:
         if not sequence.position:  # after a one-token prompt there is no hidden state to draft from
@@ -72,11 +72,12 @@ class MtpDrafter(Drafter):
 
     def _one_by_one(self, span: Span, depth: int, history: list[int]) -> Iterator[Candidates]:
         """Each step runs only when it is asked for, from the token that was last added to `history`."""
-        first, own = self.head.last_candidates(span), span.sequence
+        best, own = self.head.last_candidates(span), span.sequence
         own.commit(len(span.ids))
-        yield first
-        for step in range(1, depth):
-            yield self.head.last_candidates(self._guess(own, history[-1], step))
+        for step in range(1, depth + 1):
+            yield Candidates(self._ranking.tokens_of(best.ids), best.logits)
+            if step < depth:
+                best = self.head.last_candidates(self._guess(own, history[-1], step), step)
 
     def _chained(
         self, span: Span, depth: int, sampler: DraftSampler, history: list[int]
@@ -84,17 +85,16 @@ class MtpDrafter(Drafter):
         """All steps run with one wait: between them the device draws as the host will."""
         chain, own = self._host_chain, span.sequence
         write_chain(chain, sampler.sampler, history, sampler.upcoming(depth))
-        running = self.head.prepare_last_candidates(span, 0)
+        running = self.head.prepare(span, Output.LAST_CANDIDATES)
         running.start()
         own.commit(len(span.ids))
         for step in range(1, depth):
-            following = self.head.prepare_last_candidates(self._guess(own, 0, step), step)
-            self._draw(step - 1, running.logits, following.token_rows)()
+            following = self.head.prepare(self._guess(own, 0, step), Output.LAST_CANDIDATES, step)
+            self._draw(step - 1, running.result, following.token_rows)()
             following.start()
-        self._draw(depth - 1, running.logits, None)()
+        self._draw(depth - 1, running.result, None)()
         self.head.backend.wait()
-        ids, logits = (chain[name].reshape(-1, DRAFT_CANDIDATES) for name in ("ids", "logits"))
-        return iter(best_first(ids[:depth], logits[:depth]))
+        return iter(read_chain(chain, depth))
 
     def _guess(self, own: Sequence, token: int, step: int) -> Span:
         """The row of a draft, which is never committed."""
@@ -104,13 +104,13 @@ class MtpDrafter(Drafter):
     def _draw(self, step: int, logits: Buffer, next_row: Buffer | None) -> Program:
         if (key := (step, next_row and next_row.address)) not in self._draws:
             assert self._vocabulary.embeddings
-            plan, network = Plan(Workspace(self.head.backend)), self._network
+            plan = Plan(Workspace(self.head.backend))
             chain_step(
                 plan,
                 self._chain,
                 step,
-                network.entries,
-                network.tokens,
+                self._ranking.entries,
+                self._ranking.tokens,
                 logits,
                 self._vocabulary.embeddings,
                 next_row,
@@ -120,7 +120,7 @@ class MtpDrafter(Drafter):
 
     def warm_up(self, rows: int) -> None:
         self.head.warm_up(rows, Output.STATE)
-        self.head.warm_up(rows, Output.LAST_CANDIDATES, steps=rows - 1 if self.drafts_at_once else 1)
+        self.head.warm_up(rows, Output.LAST_CANDIDATES, steps=rows - 1)
 
     def _reopen_last_row(self, sequence: Sequence) -> bool:
         """A prompt's last row runs again to predict the first draft. A decode pass rounds it differently, so

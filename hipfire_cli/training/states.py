@@ -1,0 +1,98 @@
+"""The target's hidden states for the examples, made by hipfire's own prefill, and batches of them."""
+
+import random
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from hipfire_cli.engine.loaded_model import LoadedModel
+from hipfire_cli.errors import UsageError
+from hipfire_cli.files import replacing
+from hipfire_cli.reporter import format_size
+from hipfire_cli.runtime.feed import Span
+from hipfire_cli.training.modules import Batch
+from hipfire_cli.training.recipe import Shape
+from hipfire_cli.training.replies import Example
+
+_LENGTH_JITTER = 0.1  # Sequences of like length share a batch, but not the same ones in every epoch.
+
+
+class States:
+    """With a `folder`, each example's are made once and kept there. They are bfloat16, for its range."""
+
+    def __init__(self, loaded: LoadedModel, shape: Shape, folder: Path | None) -> None:
+        self._loaded: LoadedModel | None = loaded
+        self._taps, self._folder = shape.taps, folder
+        self.token_bytes = 2 * (len(shape.taps) + 1) * shape.width
+        loaded.runner.expose(shape.taps)
+        if folder:
+            folder.mkdir(exist_ok=True)
+
+    def check_space(self, examples: list[Example], sharing: int) -> None:
+        """For as many again from each of the processes that are `sharing` the disk."""
+        if self._folder:
+            missing = sum(len(example.ids) for example in examples if not self._path(example).exists())
+            needed, free = sharing * missing * self.token_bytes, shutil.disk_usage(self._folder).free
+            if needed > free:
+                raise UsageError(
+                    f"The states need {format_size(needed)}, but {self._folder} has {format_size(free)} "
+                    "free. --states online needs none. The replies are kept."
+                )
+
+    def _path(self, example: Example) -> Path:
+        assert self._folder
+        return self._folder / f"{example.key}.npy"
+
+    def of(self, example: Example) -> torch.Tensor:
+        """[tokens, taps + 1, width]."""
+        if self._folder and self._path(example).exists():
+            bits = np.load(self._path(example))
+        else:
+            bits = self._computed(example).astype(ml_dtypes.bfloat16).view(np.int16)
+            if self._folder:
+                with replacing(self._path(example)) as partial, partial.open("wb") as file:
+                    np.save(file, bits)
+        return torch.from_numpy(bits).view(torch.bfloat16)
+
+    def _computed(self, example: Example) -> np.ndarray:
+        assert self._loaded
+        runner, sequence, ids = self._loaded.runner, self._loaded.claim(), example.ids.tolist()
+        sequence.rewind(0)
+        chunks = (ids[start : start + runner.chunk_rows] for start in range(0, len(ids), runner.chunk_rows))
+        states = np.concatenate(
+            [runner.prefill_states(Span(sequence, chunk), self._taps) for chunk in chunks]
+        )
+        self._loaded.watch.check()
+        return states
+
+    def release_model(self) -> None:
+        """Once all are on disk, which leaves the device's memory to the training."""
+        self._loaded = None
+
+    def delete(self) -> None:
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def batches(self, examples: list[Example], tokens: int, device: torch.device) -> Iterator[Batch]:
+        """Without end. Each has about that many `tokens`, padding included."""
+        while True:
+            groups: list[list[Example]] = [[]]
+            for example in sorted(
+                examples, key=lambda each: len(each.ids) * random.uniform(1, 1 + _LENGTH_JITTER)
+            ):
+                if groups[-1] and (len(groups[-1]) + 1) * len(example.ids) > tokens:
+                    groups.append([])
+                groups[-1].append(example)
+            random.shuffle(groups)
+            for group in groups:
+                yield Batch(
+                    pad_sequence([torch.from_numpy(each.ids).long() for each in group], True).to(device),
+                    pad_sequence([self.of(each).to(device) for each in group], True),
+                    torch.tensor([each.prompt_tokens - 1 for each in group], device=device),
+                    torch.tensor([len(each.ids) for each in group], device=device),
+                )

@@ -1,5 +1,6 @@
 """`hipfire bench`: the speed of plain (autoregressive, AR) decoding beside that of speculative decoding."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_NO_DRAFT = "none"
 _SAMPLINGS = ("greedy", "sampled")
 
 
@@ -51,12 +53,27 @@ def bench(
     device: flags.DeviceFlag = None,
     context: flags.ContextFlag = None,
     threads: flags.ThreadsFlag = None,
-    draft: flags.DraftFlag = None,
+    drafts: Annotated[
+        list[str] | None,
+        Option(
+            "--draft",
+            metavar="MODEL",
+            help=f"{flags.DRAFT_HELP} Repeatable; {_NO_DRAFT} is the model alone.",
+            rich_help_panel=MODEL,
+        ),
+    ] = None,
     expert_cache: flags.ExpertCacheFlag = None,
     requantize: flags.RequantizeFlag = None,
     sampler: SamplingFlags,
     spec: flags.SpecFlag = None,
-    mtp_k: flags.MtpKFlag = None,
+    mtp_k: Annotated[
+        str | None,
+        Option(
+            metavar="N",
+            help="The most drafts at a time. Several, such as 1,3 or 1-7, are compared.",
+            rich_help_panel=SPECULATION,
+        ),
+    ] = None,
     fixed_depth: Annotated[
         bool | None,
         Option(
@@ -80,23 +97,24 @@ def bench(
         hipfire bench -m flash-next:tiny
         hipfire bench -m smollm2:1.7b --draft smollm2:135m --prompts code --sampling greedy
         hipfire bench -m smollm2:135m -m smollm2:360m --depth 0,2048 --plot speed.svg
+        hipfire bench -m qwen3:8b --draft eagle3-folder --draft dflash-folder --mtp-k 2-7 --plot drafts.svg
         hipfire bench -m smollm2:360m --parallel 1,4,8 --prompts prose
         hipfire bench -m flash-next:tiny --profile
     """
     from hipfire_cli.cli import bench_report
     from hipfire_cli.cli.charts import check_plot
     from hipfire_cli.engine.arguments import check_limits, overridden
-    from hipfire_cli.measure.benchmark import benchmark
+    from hipfire_cli.measure.benchmark import benchmark, best_choices
     from hipfire_cli.measure.cases import BenchmarkSpec
     from hipfire_cli.reporter import Reporter
 
     if profile and plot:
         raise UsageError("--profile prints tables, so it takes no --plot.")
     check_plot(plot)
-    rates = _rates(synthetic_acceptance, mtp_k)
+    caps = _caps(mtp_k)
+    rates = _rates(synthetic_acceptance, max(caps, default=0))
     options = sampler.options(
         max_tokens=max_tokens,
-        mtp_k=mtp_k if mtp_k is not None else len(rates) or None,
         fixed_depth=bool(rates) if fixed_depth is None else fixed_depth,
     )
     samplings = ("greedy",) if sampler.temperature == 0 else _names("--sampling", sampling, _SAMPLINGS)
@@ -108,6 +126,10 @@ def bench(
         check_limits(context, threads, count)
     if profile and parallels != (1,):
         raise UsageError("--profile times one sequence's passes, so it takes no --parallel.")
+    if profile and (len(caps) > 1 or len(drafts or ()) > 1):
+        raise UsageError(
+            "--profile times the model's own passes, so it takes one --mtp-k and --draft at most."
+        )
     if rates and (prompts or files):
         raise UsageError("--synthetic-acceptance runs on random tokens, so it takes no --prompts or -f.")
 
@@ -122,15 +144,17 @@ def bench(
                 overridden(settings, model, device, spec, expert_cache, requantize),
                 context,
                 threads,
-                draft,
+                None if draft == _NO_DRAFT else draft,
                 options,
                 texts,
                 depths,
                 samplings,
                 rates,
                 parallels,
+                caps or (len(rates) or None,),
             )
             for model in references
+            for draft in dict.fromkeys(drafts or [_NO_DRAFT])
         ]
         if profile:
             _profile(jobs, terminal, as_json)
@@ -143,7 +167,9 @@ def bench(
 
     if as_json:
         heading = {"runs": runs, "max_tokens": max_tokens, "synthetic_acceptance": rates or None}
-        print_json({**heading, "results": [asdict(result) for result in results]})
+        names = ("model", "prompt", "depth", "sampling", "parallel", "draft", "mtp_k", "speedup")
+        best = [{name: asdict(result)[name] for name in names} for result in best_choices(results)]
+        print_json({**heading, "results": [asdict(result) for result in results], "best": best})
     else:
         bench_report.print_report(results, runs, max_tokens)
     if plot:
@@ -157,7 +183,7 @@ def _profile(jobs: Sequence["BenchmarkSpec"], terminal: Terminal, as_json: bool)
     profiles = []
     for job in jobs:
         with job.open_engine(terminal.warn) as engine:
-            drafts = job.options.mtp_k or job.settings.mtp_k or DEFAULT_DEPTH
+            drafts = job.caps[0] or job.settings.mtp_k or DEFAULT_DEPTH
             profiles.append(profile(engine.loaded, job.depths, drafts))
     if as_json:
         print_json({"profiles": [asdict(one) for one in profiles]})
@@ -196,7 +222,19 @@ def _numbers(flag: str, text: str, kind: Callable[[str], T]) -> tuple[T, ...]:
     raise UsageError(f"{flag} takes {noun} of 0 or more, separated by commas, not {text!r}.")
 
 
-def _rates(text: str | None, mtp_k: int | None) -> tuple[float, ...]:
+def _caps(text: str | None) -> tuple[int, ...]:
+    caps: list[int] = []
+    for part in [] if text is None else text.split(","):
+        ends = re.fullmatch(r"\s*\+?(\d{1,9})(?:\s*-\s*(\d{1,9}))?\s*", part)
+        if not (ends and 1 <= int(ends[1]) <= int(ends[2] or ends[1]) <= MAX_DEPTH):
+            raise UsageError(
+                f"--mtp-k takes numbers from 1 to {MAX_DEPTH}, such as 3, 1,3 or 1-7, not {text!r}."
+            )
+        caps += range(int(ends[1]), int(ends[2] or ends[1]) + 1)
+    return tuple(dict.fromkeys(caps))
+
+
+def _rates(text: str | None, mtp_k: int) -> tuple[float, ...]:
     if text is None:
         return ()
     rates = _numbers("--synthetic-acceptance", text, float)
@@ -205,6 +243,6 @@ def _rates(text: str | None, mtp_k: int | None) -> tuple[float, ...]:
             f"--synthetic-acceptance takes up to {MAX_DEPTH} shares from 1 down to 0. They cannot rise, "
             "since a draft is kept only if those before it were."
         )
-    if mtp_k and mtp_k > len(rates):
+    if mtp_k > len(rates):
         raise UsageError(f"--mtp-k {mtp_k} needs {mtp_k} synthetic rates, and {len(rates)} were given.")
     return rates

@@ -1,6 +1,7 @@
 """What `hipfire bench` prints: tables and charts of its speeds, or of each op's time with `--profile`."""
 
 import itertools
+import shlex
 import statistics
 import sys
 from collections.abc import Sequence
@@ -8,15 +9,16 @@ from dataclasses import astuple
 from pathlib import Path
 
 from rich import box
+from rich.console import Console
 from rich.table import Column, Table
 
-from hipfire_cli.cli.charts import bar_chart, save_plot
+from hipfire_cli.cli.charts import bar, bar_chart, columns, save_choices_plot, save_plot
 from hipfire_cli.cli.terminal import console
-from hipfire_cli.measure.benchmark import Comparison, Side, Spread
+from hipfire_cli.measure.benchmark import Comparison, Side, Spread, best_choices
 from hipfire_cli.measure.profile import PassProfile, Profile
 from hipfire_cli.text.control_characters import neutralise
 
-_STYLES = {"AR": "blue", "mtp": "green", "model": "green", "ngram": "green"}
+_STYLES = {"AR": "blue"}
 _NOTICEABLE = 0.05  # of a speed
 
 
@@ -31,6 +33,9 @@ def print_report(results: Sequence[Comparison], runs: int, max_tokens: int) -> N
         cases = list(group)
         screen.print(heading, style="bold")
         screen.print(f"Tokens: {max_tokens}. Runs: {runs}. Under each median is its range.")
+        if _has_choices(cases):
+            _print_choices(screen, cases)
+            continue
         screen.print(_speeds(cases, runs))
         for side in _sides(cases[0]):
             if side.expert_miss_rate is not None:
@@ -49,6 +54,54 @@ def print_report(results: Sequence[Comparison], runs: int, max_tokens: int) -> N
         screen.print("Decode tok/s", bar_chart(bars, _STYLES), "", sep="\n")
         if verdict := _verdict(cases):
             screen.print(verdict, end="\n\n", soft_wrap=True)
+
+
+def _has_choices(results: Sequence[Comparison]) -> bool:
+    """Whether several drafters or depths were compared."""
+    return len({_choice(result) for result in results if result.speedup}) > 1
+
+
+def _choice(result: Comparison) -> str:
+    """The flags that make it."""
+    flags = ["--draft", result.draft] * bool(result.draft) + ["--mtp-k", result.mtp_k] * bool(result.mtp_k)
+    return neutralise(shlex.join(map(str, flags))) or "no --draft"
+
+
+def _by_workload(results: Sequence[Comparison]) -> list[list[Comparison]]:
+    workloads = dict.fromkeys(result.workload for result in results)
+    return [[result for result in results if result.workload == workload] for workload in workloads]
+
+
+def _print_choices(screen: Console, results: Sequence[Comparison]) -> None:
+    for cases in _by_workload(results):
+        ar = Spread.of(case.ar.decode_tok_s.median for case in cases).median
+        screen.print(f"\n{_label(cases[0])}: AR gives {ar:.1f} tok/s", style="bold")
+        table = _table(["choice", "mode"], ("tokens/\nwindow", "speed-up"), ["", "drafts kept,\nby position"])
+        drafted = [
+            (case, case.speculative, case.speedup) for case in cases if case.speculative and case.speedup
+        ]
+        highest = max(speedup.median for *_, speedup in drafted)
+        for case, side, speedup in drafted:
+            kept = side.acceptance_by_depth
+            table.add_row(
+                _choice(case),
+                side.mode,
+                f"{side.tokens_per_window:.2f}",
+                _spread(speedup, 2),
+                bar(speedup.median, highest, "green", width=16),
+                f"{columns(kept)} {kept[0]:.0%} to {kept[-1]:.0%}" if kept else "",
+            )
+        screen.print(table)
+        screen.print(_best(cases), soft_wrap=True)
+    screen.print()
+
+
+def _best(cases: Sequence[Comparison]) -> str:
+    (best,) = best_choices(cases)
+    assert best.speedup
+    if best.speedup.median <= 1:
+        return f"Best: --spec off. The nearest is {_choice(best)}, at {best.speedup.median:.2f} times AR."
+    return f"Best: {_choice(best)}, at {best.speedup.median:.2f} times AR."
 
 
 def _verdict(cases: Sequence[Comparison]) -> str | None:
@@ -74,6 +127,17 @@ def _verdict(cases: Sequence[Comparison]) -> str | None:
 
 def plot(results: Sequence[Comparison], path: Path) -> None:
     titles = list(dict.fromkeys(map(title, results)))
+    if _has_choices(results):
+        panels = {
+            f"{neutralise(cases[0].model)}: {_label(cases[0])}\n{_best(cases)}": {
+                _choice(case): (astuple(case.speedup), case.speculative.acceptance_by_depth)
+                for case in cases
+                if case.speedup and case.speculative
+            }
+            for cases in _by_workload(results)
+        }
+        save_choices_plot(path, "\n".join(titles), panels)
+        return
     groups = [
         _label(result) if len(titles) == 1 else f"{result.model}\n{_label(result)}" for result in results
     ]
@@ -120,11 +184,11 @@ def _window_times(cases: Sequence[Comparison]) -> Table:
 
 def _table(before: Sequence[str], numbers: Sequence[str], after: Sequence[str]) -> Table:
     """A table with `numbers` aligned right. On a narrow screen a cell folds, and never loses digits."""
-    columns = [
+    headers = [
         Column(header, justify="right" if header in numbers else "left", overflow="fold")
         for header in (*before, *numbers, *after)
     ]
-    return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    return Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
 
 
 def _sides(case: Comparison) -> list[Side]:

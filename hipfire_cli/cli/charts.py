@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.table import Table
 from rich.text import Text
@@ -10,14 +11,23 @@ from rich.text import Text
 from hipfire_cli.errors import UsageError
 from hipfire_cli.files import replacing
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _BAR_WIDTH = 32
 _EIGHTHS = " ▏▎▍▌▋▊▉"
+_HEIGHTS = "_▁▂▃▄▅▆▇█"
 _IMAGE_TYPES = (".svg", ".png", ".pdf")
 
 
-def bar(value: float, largest: float, style: str = "cyan") -> Text:
-    whole, eighths = divmod(round(8 * _BAR_WIDTH * value / largest), 8)
+def bar(value: float, largest: float, style: str = "cyan", width: int = _BAR_WIDTH) -> Text:
+    whole, eighths = divmod(round(8 * width * value / largest), 8)
     return Text(("█" * whole + _EIGHTHS[eighths]).rstrip(), style=style)
+
+
+def columns(shares: Sequence[float]) -> str:
+    """One character for each, from 0 to 1."""
+    return "".join(_HEIGHTS[round(share * (len(_HEIGHTS) - 1))] for share in shares)
 
 
 def bar_chart(bars: Sequence[tuple[str, str, float]], styles: Mapping[str, str]) -> Table:
@@ -25,7 +35,7 @@ def bar_chart(bars: Sequence[tuple[str, str, float]], styles: Mapping[str, str])
     chart = Table.grid(padding=(0, 1))
     largest = max(value for *_, value in bars)
     for label, series, value in bars:
-        chart.add_row(label, series, bar(value, largest, styles[series]) + f" {value:.1f}")
+        chart.add_row(label, series, bar(value, largest, styles.get(series, "green")) + f" {value:.1f}")
     return chart
 
 
@@ -62,5 +72,39 @@ def save_plot(
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title, parse_math=False, wrap=True)
     figure.legend(loc="outside lower center", ncols=len(series), frameon=False)
+    _save(figure, path)
+
+
+def save_choices_plot(
+    path: Path, title: str, workloads: Mapping[str, Mapping[str, tuple[Sequence[float], Sequence[float]]]]
+) -> None:
+    """For each workload and choice: the speed-up with its range, and the acceptance at each position."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+    height = max(2.4, 1.2 + 0.25 * max(map(len, workloads.values())))
+    figure = Figure(figsize=(11, 0.5 + height * len(workloads)), layout="constrained")
+    rows = figure.subplots(len(workloads), 2, squeeze=False, width_ratios=(3, 2))
+    for (speeds, kept), (workload, choices) in zip(rows, workloads.items(), strict=True):
+        for place, ((value, low, high), shares) in enumerate(choices.values()):
+            bars = speeds.barh(place, value, xerr=[[value - low], [high - value]], color=f"C{place}")
+            speeds.bar_label(bars, fmt="%.2f", padding=3)
+            kept.plot(range(1, len(shares) + 1), shares, "o-", color=f"C{place}", markersize=4)
+        speeds.set_yticks(range(len(choices)), list(choices), parse_math=False)
+        speeds.invert_yaxis()
+        speeds.margins(x=0.12)
+        speeds.axvline(1, color="grey", linewidth=1)
+        speeds.set_title(workload, loc="left", fontsize="medium", parse_math=False)
+        speeds.set_xlabel("speed-up over AR, median and range")
+        kept.set(xlabel="draft position", ylabel="kept", ylim=(0, 1))
+        kept.xaxis.set_major_locator(MaxNLocator(integer=True))
+        kept.yaxis.set_major_formatter(PercentFormatter(1))
+        for axes in speeds, kept:
+            axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(title, parse_math=False, wrap=True)
+    _save(figure, path)
+
+
+def _save(figure: "Figure", path: Path) -> None:
     with replacing(path) as partial:
         figure.savefig(partial, format=path.suffix[1:].lower())

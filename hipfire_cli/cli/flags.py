@@ -70,16 +70,11 @@ KeepAliveFlag = Annotated[
         rich_help_panel=MODEL,
     ),
 ]
-DraftFlag = Annotated[
-    str | None,
-    Option(
-        metavar="MODEL",
-        help="What guesses tokens ahead: an EAGLE-3, DFlash or DSpark drafter, a smaller model with the same "
-        "vocabulary, or a file with the model's multi-token prediction (MTP) head.",
-        rich_help_panel=MODEL,
-    ),
-]
-
+DRAFT_HELP = (
+    "What guesses tokens ahead: an EAGLE-3, DFlash or DSpark drafter, a smaller model with the same "
+    "vocabulary, or a file with the model's multi-token prediction (MTP) head."
+)
+DraftFlag = Annotated[str | None, Option(metavar="MODEL", help=DRAFT_HELP, rich_help_panel=MODEL)]
 SystemFlag = Annotated[str | None, Option(help="The system message.", rich_help_panel=PROMPT)]
 ThinkFlag = Annotated[
     bool | None, Option("--think/--no-think", help="Reason before answering.", rich_help_panel=PROMPT)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hipfire_cli.engine.startup import find_files
-from hipfire_cli.measure.cases import BenchmarkSpec, Case, Sample, run_in_fresh_process
+from hipfire_cli.measure.cases import BenchmarkSpec, Case, Sample, Way, run_in_fresh_process
 from hipfire_cli.reporter import Reporter
 
 
@@ -54,7 +54,10 @@ class Side:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`speedup` is over the pairs that shared a process. `same_ids` is for greedy cases on real verdicts."""
+    """`speedup` is over the pairs that shared a process. `same_ids` is for greedy cases on real verdicts.
+
+    `draft` and `mtp_k` are the flags' values, if they were given.
+    """
 
     model: str
     device: str
@@ -70,10 +73,25 @@ class Comparison:
     speculative: Side | None
     speedup: Spread | None
     same_ids: bool | None
+    draft: str | None = None
+    mtp_k: int | None = None
+
+    @property
+    def workload(self) -> tuple[str, Case]:
+        return self.model, Case(self.prompt, self.depth, self.sampling, self.parallel)
+
+
+def best_choices(results: Sequence[Comparison]) -> list[Comparison]:
+    """For each workload, the drafter and the depth with the highest median speed-up."""
+    best: dict[object, tuple[float, Comparison]] = {}
+    for result in results:
+        if result.speedup and result.speedup.median > best.get(result.workload, (0, None))[0]:
+            best[result.workload] = result.speedup.median, result
+    return [result for _, result in best.values()]
 
 
 def benchmark(jobs: Sequence[BenchmarkSpec], runs: int, reporter: Reporter) -> list[Comparison]:
-    """One job for each model. Models take turns within each run."""
+    """One job for each model and drafter. They take turns within each run."""
     said: set[str] = set()
 
     def note_once(message: str) -> None:
@@ -85,9 +103,10 @@ def benchmark(jobs: Sequence[BenchmarkSpec], runs: int, reporter: Reporter) -> l
         find_files(job.draft, job.settings, Reporter(note_once, reporter.progress))
     samples = _collect(jobs, runs, note_once, reporter.progress)
     return [
-        _compare(job, case, [sample for sample in taken if sample.case == case])
+        _compare(job, case, way, [sample for sample in taken if sample.case == case])
         for job, taken in zip(jobs, samples, strict=True)
         for case in job.cases
+        for way in job.sides[1:] or job.sides
     ]
 
 
@@ -108,9 +127,9 @@ def _collect(
     return samples
 
 
-def _compare(job: BenchmarkSpec, case: Case, samples: list[Sample]) -> Comparison:
-    plain = [sample for sample in samples if not sample.speculative]
-    drafted = [sample for sample in samples if sample.speculative]
+def _compare(job: BenchmarkSpec, case: Case, way: Way, samples: list[Sample]) -> Comparison:
+    plain = [sample for sample in samples if not sample.way.speculative]
+    drafted = [sample for sample in samples if sample.way == way and way.speculative]
     pairs = list(zip(drafted, plain, strict=False))
     speedups = [ours.result.timings.decode_tok_s / ar.result.timings.decode_tok_s for ours, ar in pairs]
     exact = pairs and case.sampling == "greedy" and not job.rates
@@ -130,6 +149,8 @@ def _compare(job: BenchmarkSpec, case: Case, samples: list[Sample]) -> Compariso
         speculative=_side(drafted) if drafted else None,
         speedup=Spread.of(speedups) if speedups else None,
         same_ids=all(ours.token_ids == ar.token_ids for ours, ar in pairs) if exact else None,
+        draft=job.draft,
+        mtp_k=way.cap,
     )
 
 

@@ -38,6 +38,14 @@ class Case:
     parallel: int = 1
 
 
+class Way(NamedTuple):
+    speculative: bool
+    cap: int | None = None
+
+
+PLAIN_WAY = Way(False)
+
+
 @dataclass(frozen=True)
 class BenchmarkSpec:
     """`settings` holds the model, the device and the drafter. `rates` makes the verdicts synthetic."""
@@ -52,6 +60,7 @@ class BenchmarkSpec:
     samplings: tuple[str, ...]
     rates: tuple[float, ...] = ()
     parallels: tuple[int, ...] = (1,)
+    caps: tuple[int | None, ...] = (None,)  # on a window's drafts, to try in turn
 
     def open_engine(self, note: Callable[[str], None]) -> Engine:
         return Engine(
@@ -73,9 +82,9 @@ class BenchmarkSpec:
         ]
 
     @property
-    def sides(self) -> tuple[bool, ...]:
-        """Whether each request of a case speculates."""
-        return (False,) if self.settings.spec == "off" else (False, True)
+    def sides(self) -> list[Way]:
+        """How each request of a case is decoded."""
+        return [PLAIN_WAY, *(Way(True, cap) for cap in self.caps if self.settings.spec != "off")]
 
 
 @dataclass(frozen=True)
@@ -86,7 +95,7 @@ class Sample:
     """
 
     case: Case
-    speculative: bool
+    way: Way
     result: Result
     token_ids: list[list[int]]
     gb_s: float
@@ -158,18 +167,20 @@ def run_cases(job: BenchmarkSpec, number: int, note: Callable[[str], None]) -> I
             yield _sample(loaded, job, case, side, together)
 
 
-def _warm_up(loaded: LoadedModel, job: BenchmarkSpec, kinds: dict[tuple[bool, str], Request]) -> None:
+def _warm_up(loaded: LoadedModel, job: BenchmarkSpec, kinds: dict[tuple[Way, str], Request]) -> None:
     """A short request of each kind, so that no case pays for a first use. One real prefill is enough."""
     prompt_tokens = _SYNTHETIC_PROMPT_TOKENS
-    for kind in sorted(kinds, reverse=True):
+    for kind in sorted(kinds, key=lambda kind: (kind[0].speculative, kind[1]), reverse=True):
         options = replace(kinds[kind].options, max_tokens=_WARM_UP_TOKENS)
         _time(loaded, job, [replace(kinds[kind], ids=kinds[kind].ids[-prompt_tokens:], options=options)])
         prompt_tokens = _WARM_UP_TOKENS
 
 
-def _request(loaded: LoadedModel, job: BenchmarkSpec, case: Case, speculative: bool, copy: int) -> Request:
+def _request(loaded: LoadedModel, job: BenchmarkSpec, case: Case, way: Way, copy: int) -> Request:
     """Copies that run together differ, since equal rows would share all their experts."""
-    options = replace(job.options, ignore_eos=True, think=False, spec=None if speculative else "off")
+    options = replace(
+        job.options, ignore_eos=True, think=False, spec=None if way.speculative else "off", mtp_k=way.cap
+    )
     if case.sampling == "greedy":
         options = replace(options, temperature=0)
     if options.seed is not None:
@@ -182,7 +193,7 @@ def _request(loaded: LoadedModel, job: BenchmarkSpec, case: Case, speculative: b
             "Lower --depth or -n, or raise -c."
         )
     if job.rates and job.settings.spec != "off" and not loaded.speculator.drafter:
-        raise UsageError("--synthetic-acceptance needs an MTP head or a draft model to do the drafting.")
+        raise UsageError("--synthetic-acceptance needs an MTP head, or a --draft, to do the drafting.")
     if job.rates:
         ids = list(
             itertools.islice(distinct_tokens(loaded.runner.vocabulary, seed=1 + 2 * copy), prompt_tokens)
@@ -230,9 +241,7 @@ def _time(
     return results, windows[0], _Mark(*(end - start for start, end in zip(first, last, strict=True)))  # type: ignore[arg-type]
 
 
-def _sample(
-    loaded: LoadedModel, job: BenchmarkSpec, case: Case, speculative: bool, requests: list[Request]
-) -> Sample:
+def _sample(loaded: LoadedModel, job: BenchmarkSpec, case: Case, way: Way, requests: list[Request]) -> Sample:
     results, windows, spent = _time(loaded, job, requests)
     result, host_share = results[0], 1 - spent.waited_s / spent.seconds if spent.seconds else 0.0
     passes_per_s = result.timings.decode_tok_s * len(windows) / len(result.token_ids)
@@ -253,7 +262,7 @@ def _sample(
     experts = mean_distinct_experts(loaded, rows) if job.rates else None
     return Sample(
         case,
-        speculative,
+        way,
         result,
         [each.token_ids for each in results],
         gb_s,

@@ -3,14 +3,14 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.reporter import Reporter
 from hipfire_cli.training.modules import Batch, Drafter
+from hipfire_cli.training.muon import Muon
 from hipfire_cli.training.team import Team
 
 _WARM_UP, _DECAY = 0.03, 0.5  # shares of the schedule, at its start and its end
@@ -23,25 +23,36 @@ def learning_rate(width: int, progress: float) -> float:
     return 6e-4 * math.sqrt(4096 / width) * min(progress / _WARM_UP + 0.1, 1, (1 - progress) / _DECAY)
 
 
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type != "cpu":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 class Trainer:
     def __init__(self, module: Drafter, team: Team) -> None:
         self.module, self._team = module, team
         self.progress, self.steps = 0.0, 0
-        self._optimizer = torch.optim.AdamW(
-            module.parameters(), betas=(0.9, 0.95), weight_decay=0.0, fused=True
+        self._mixed = _has_bfloat16(module.output.device)
+        inner = [each for part in (module.fc, module.layers) for each in part.parameters() if each.ndim == 2]
+        others = [each for each in module.parameters() if not any(each is matrix for matrix in inner)]
+        self._optimizers = (
+            Muon(inner, torch.bfloat16 if self._mixed else torch.float32),
+            torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=0.0),
         )
 
     def state(self) -> dict[str, Any]:
         return {
             "module": self.module.state_dict(),
-            "optimizer": self._optimizer.state_dict(),
+            "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
             "progress": self.progress,
             "steps": self.steps,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.module.load_state_dict(state["module"])
-        self._optimizer.load_state_dict(state["optimizer"])
+        for optimizer, saved in zip(self._optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
         self.progress, self.steps = state["progress"], state["steps"]
 
     def run(
@@ -54,29 +65,30 @@ class Trainer:
     ) -> None:
         """Until all processes together have seen that many `tokens`, or the deadline."""
         team, device = self._team, self.module.output.device
-        forward = (
-            DistributedDataParallel(self.module, broadcast_buffers=False) if team.size > 1 else self.module
-        )
         began = saved_at = time.monotonic()
         start = saved = self.progress
         seen, recent = 0.0, []
         while self.progress < 1:
             batch = next(batches)
-            for group in self._optimizer.param_groups:
-                group["lr"] = learning_rate(self.module.shape.width, self.progress)
-            with torch.autocast(device.type, torch.bfloat16, enabled=device.type != "cpu"):
-                verdict = forward(batch)
-            verdict.loss.backward()
+            with torch.autocast(device.type, torch.bfloat16, enabled=self._mixed):
+                verdict = self.module(batch)
+            (verdict.loss / team.size).backward()
+            for parameter in self.module.parameters():
+                team.sum(cast(torch.Tensor, parameter.grad))
             torch.nn.utils.clip_grad_norm_(self.module.parameters(), 1.0)
-            self._optimizer.step()
-            self._optimizer.zero_grad()
+            for optimizer in self._optimizers:
+                optimizer.param_groups[0]["lr"] = learning_rate(self.module.shape.width, self.progress)
+                optimizer.step()
+                optimizer.zero_grad()
             recent.append(torch.stack(verdict).detach())
             self.steps += 1
 
             # Every process must stop at the same step, so all go by the leader's clock.
             now = time.monotonic()
             clock = (
-                [(now - began) / max(deadline - began, 1e-9), now - saved_at] if team.rank == 0 else [0, 0]
+                [(now - began) / max(deadline - began, 1e-9), now - saved_at]
+                if team.rank == 0
+                else [0.0, 0.0]
             )
             new, spent, unsaved_s = team.sum(torch.tensor([int(batch.lengths.sum()), *clock])).tolist()
             seen += new

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.reporter import SILENT, Reporter
+from hipfire_cli.weights.draft_checkpoint import is_drafter
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf, shard_paths
 
 _SHARED_SIZES = (
@@ -62,6 +63,8 @@ def holds_head(model: GgufModel) -> bool:
 
 def is_sidecar(model: GgufModel) -> bool:
     """Whether the file holds a head and no other block."""
+    if is_drafter(model):
+        return False
     heads = {block_of(name) for name in model.tensors if is_head_part(name)}
     others = set(map(block_of, model.tensors)) - heads - {None}
     # Where the head's own parts lie outside the blocks, they do not say which block is theirs.

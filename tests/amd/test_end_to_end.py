@@ -1,6 +1,7 @@
 """The real command line on an emulated card, eagerly and by graph."""
 
 import json
+import re
 from functools import cache
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from tests.emulator.stand_in import Card, Machine
 from tests.support import accuracy
+from tests.support.random_drafters import write_drafter
 from tests.support.random_models import write_flash_next
 
 pytestmark = pytest.mark.emulated
@@ -85,6 +87,25 @@ def test_greedy_mtp_rolls_back_and_gives_the_ids_of_plain_decoding(generate, pla
     assert ("hipGraphLaunch" in outcome.all("call")) == (graphs == "1")
     assert "replay" not in outcome.stderr
     assert not any(outcome.all("pageable"))
+
+
+@both_targets
+@pytest.mark.parametrize(
+    "kind", ["dflash2", *(pytest.param(kind, marks=pytest.mark.thorough) for kind in ("eagle3", "dspark"))]
+)
+def test_a_separate_drafter_drafts_as_on_the_cpu(generate, plain_ids, model, tmp_path, target, kind):
+    flags = (
+        "--draft",
+        write_drafter(tmp_path, model, kind, layers=1),
+        "--fixed-depth",
+        "--mtp-k",
+        "2",
+        "--trace",
+    )
+    outcome, on_cpu = generate(target, *flags), generate(target, *flags, "--device", "cpu")
+    assert outcome.json()["token_ids"] == plain_ids(target)
+    ours, theirs = (re.findall(r" ms  (.*) ->", each.stderr) for each in (outcome, on_cpu))
+    assert ours[0] == theirs[0] and "join_taps" in outcome.all("kernel")
 
 
 @both_targets

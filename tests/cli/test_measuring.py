@@ -11,6 +11,7 @@ from hipfire_cli.measure.benchmark import Comparison, Side, Spread
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY
 from tests.support.passes import load
+from tests.support.random_drafters import write_drafter
 from tests.support.random_models import write_llama
 
 SHORT_RUN = ("run", "Write close: Close the file.", "-n", 8, "--json")
@@ -109,7 +110,7 @@ def test_bench_takes_files_depths_and_several_models(hipfire, tmp_path):
         (["bench", "--synthetic-acceptance", "0.5,0.9"], 2, "cannot rise"),
         (["bench", "--synthetic-acceptance", "85"], 2, "from 1 down to 0"),
         (["bench", "--synthetic-acceptance", "0.5", "--mtp-k", 2], 2, "2 synthetic rates"),
-        (["bench", "--synthetic-acceptance", "0.5", "--spec", "ngram"], 2, "MTP head or a draft model"),
+        (["bench", "--synthetic-acceptance", "0.5", "--spec", "ngram"], 2, "an MTP head, or a --draft"),
         (["bench", "--depth", "32k"], 2, "--depth"),
         (["bench", "--prompts", "poetry"], 2, "code,prose,repetitive"),
         (["bench", "--runs", 0], 2, "--runs"),
@@ -182,3 +183,31 @@ def test_calibrate_says_when_its_timings_are_too_noisy(hipfire, monkeypatch, tim
 
 def test_doctor_passes_on_its_smallest_sample(hipfire):
     assert hipfire("doctor", "--device", "cpu", "--tokens", 16, "--json").json["passed"]
+
+
+def test_a_block_drafter_is_calibrated_with_a_cost_for_any_window(hipfire, tmp_path):
+    draft = "--draft", write_drafter(tmp_path / "drafter", TINY, "dflash")
+    table = hipfire("calibrate", *draft, "--json").json
+    assert len(table["wide_rows_ms"]) == 8 and table["block_ms"] + table["draft_ms"] > 0
+    first, one_row = table["rows_ms"][1] + table["block_ms"] + table["draft_ms"], table["rows_ms"][0]
+    assert table["break_even_tokens"][0] == pytest.approx(first / one_row)
+    assert hipfire(*SHORT_RUN, *draft).json["speculation"]["cost_source"] == "calibrated"
+
+
+def test_bench_compares_drafters_and_depths_and_names_the_best(hipfire, tmp_path):
+    folder = str(write_drafter(tmp_path / "drafter", TINY, "dspark"))
+    flags = "bench", "--runs", 1, "-n", 12, "--prompts", "code,prose", "-t", 0, "--fixed-depth"
+    flags += "--draft", "none", "--draft", folder, "--mtp-k", "1-2,4"
+    report = hipfire(*flags, "--json").json
+    code = [result for result in report["results"] if result["prompt"] == "code"]
+    assert [(each["draft"], each["speculative"]["mode"], each["mtp_k"]) for each in code] == [
+        (draft, mode, cap) for draft, mode in ((None, "mtp"), (folder, "dspark")) for cap in (1, 2, 4)
+    ]
+    assert all(
+        len(each["speculative"]["acceptance_by_depth"]) == each["mtp_k"] and each["same_ids"] for each in code
+    )
+    assert [best["prompt"] for best in report["best"]] == ["code", "prose"]
+    assert report["best"][0]["speedup"]["median"] == max(each["speedup"]["median"] for each in code)
+    shown = hipfire(*flags, "--plot", tmp_path / "drafts.svg").out
+    assert shown.count("Best: ") == 2 and "draft position" in (tmp_path / "drafts.svg").read_text()
+    assert all(hipfire("bench", "--mtp-k", bad).status == 2 for bad in ("0", "3-1", "1-16", "a", ""))

@@ -4,6 +4,7 @@ import os
 import pydoc_data.topics
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import tokenizers
 from huggingface_hub import errors
@@ -14,6 +15,7 @@ from hipfire_cli.engine import Engine, Options
 from hipfire_cli.hub.download import HubError
 from hipfire_cli.hub.hf_cache import HubCache
 from hipfire_cli.hub.resolve import resolve_model
+from hipfire_cli.runtime.feed import Span
 from hipfire_cli.settings import Settings
 from hipfire_cli.text.chat_template import ChatTemplate
 from hipfire_cli.text.tokenizer import Tokenizer
@@ -73,3 +75,28 @@ def test_the_engine_answers_sensibly_and_drafts_change_nothing(resolved, tmp_pat
         drafted = engine.generate(question, replace(options, fixed_depth=True)).result()
     assert "Paris" in plain.text
     assert drafted.token_ids == plain.token_ids and drafted.speculation.accepted > 0
+
+
+def test_taps_are_transformers_hidden_states(resolved, tokenizer, tmp_path, device):
+    import torch
+    from transformers import AutoModel
+
+    snapshot = HubCache(resolved.card.source.repository).snapshots()[0]
+    ids, layers = tokenizer.encode(pydoc_data.topics.topics["assert"])[:48], [0, 2, 15, 27]
+    with torch.no_grad():
+        theirs = AutoModel.from_pretrained(snapshot, dtype=torch.float32)(
+            torch.tensor([ids]), output_hidden_states=True
+        )
+    expected = np.stack([theirs.hidden_states[layer][0] for layer in (*layers, -1)], 1)
+    with Engine(resolved.model.path, device=device, context=64, settings=Settings(home=tmp_path)) as engine:
+        engine.loaded.runner.expose(layers)
+        ours = engine.loaded.runner.prefill_states(Span(engine.loaded.claim(), ids), layers)
+
+    def error(states):
+        return (
+            np.linalg.norm(ours[:, : states.shape[1]] - states, axis=2) / np.linalg.norm(states, axis=2)
+        ).mean(0)
+
+    one_layer_later = np.stack([theirs.hidden_states[layer + 1][0] for layer in layers], 1)
+    print(error(expected), error(one_layer_later), np.abs(ours).max())
+    assert error(expected).max() < 0.1 < error(one_layer_later).min() and np.abs(ours).max() > 20_000

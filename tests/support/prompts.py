@@ -3,8 +3,38 @@
 import json
 from itertools import product
 
-VERBS = ["close", "read", "write", "copy", "get", "set", "parse", "format", "find", "add", "remove", "check", "load", "send", "make", "run"]
-NOUNS = ["file", "list", "name", "value", "path", "line", "string", "object", "key", "item", "header", "module"]
+VERBS = (
+    "close",
+    "read",
+    "write",
+    "copy",
+    "get",
+    "set",
+    "parse",
+    "format",
+    "find",
+    "add",
+    "remove",
+    "check",
+    "load",
+    "send",
+    "make",
+    "run",
+)
+NOUNS = (
+    "file",
+    "list",
+    "name",
+    "value",
+    "path",
+    "line",
+    "string",
+    "object",
+    "key",
+    "item",
+    "header",
+    "module",
+)
 
 
 def write_prompts(path, count):

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -37,6 +37,8 @@ MIXES = {"q8": (Type.Q8_0, Type.Q8_0), "q4": (Type.Q4_K, Type.Q5_1)}
 # Layers, width, feed-forward width and query heads.
 DENSE_SIZES = {"8b": (36, 4096, 12288, 32), "32b": (64, 5120, 25600, 64)}
 DENSE_VOCABULARY, DENSE_KV_HEADS, DENSE_HEAD_SIZE = 151936, 8, 128
+# Of z-lab's drafter for the 8B.
+DFLASH_LAYERS, DFLASH_BLOCK, DFLASH_TAPS = 5, 16, [2, 10, 18, 26, 34]
 PATTERN_BLOCKS = 65537  # a prime, so that no two nearby rows are alike
 
 
@@ -142,9 +144,21 @@ def tensor_specs(layers: int, expert_count: int, mix: str) -> Iterator[Spec]:
 
 def dense_specs(layers: int, width: int, inner: int, heads: int) -> Iterator[Spec]:
     """In the main types of Q4_K_M."""
-    queries, keys = heads * DENSE_HEAD_SIZE, DENSE_KV_HEADS * DENSE_HEAD_SIZE
     yield matrix("token_embd", DENSE_VOCABULARY, width, type_=Type.Q4_K)
     yield matrix("output", DENSE_VOCABULARY, width, type_=Type.Q6_K)
+    yield from dense_blocks(layers, width, inner, heads)
+
+
+def dflash_specs(layers: int, width: int, inner: int, heads: int) -> Iterator[Spec]:
+    """In Q8_0, as a drafter's safetensors are loaded."""
+    yield matrix("fc", width, len(DFLASH_TAPS) * width)
+    yield floats("enc.output_norm", width)
+    for spec in dense_blocks(layers, width, inner, heads):
+        yield spec if spec.type == Type.F32 else replace(spec, type=Type.Q8_0)
+
+
+def dense_blocks(layers: int, width: int, inner: int, heads: int) -> Iterator[Spec]:
+    queries, keys = heads * DENSE_HEAD_SIZE, DENSE_KV_HEADS * DENSE_HEAD_SIZE
     yield floats("output_norm", width)
     norms = {"attn": width, "ffn": width, "attn_q": DENSE_HEAD_SIZE, "attn_k": DENSE_HEAD_SIZE}
     shapes = {"attn_q": (queries, width), "attn_k": (keys, width), "attn_v": (keys, width)}
@@ -168,6 +182,13 @@ def add_dense_metadata(writer: gguf.GGUFWriter, layers: int, width: int, inner: 
     writer.add_rope_freq_base(1e6)
     writer.add_layer_norm_rms_eps(1e-6)
     add_tiny_keys(writer, ("tokenizer.",), DENSE_VOCABULARY, {})
+
+
+def add_dflash_metadata(writer: gguf.GGUFWriter, *sizes: int) -> None:
+    add_dense_metadata(writer, *sizes)
+    writer.add_uint32("dflash.block_size", DFLASH_BLOCK)
+    writer.add_array("dflash.target_layers", DFLASH_TAPS)
+    writer.add_mask_token_id(DENSE_VOCABULARY - 1)
 
 
 def add_metadata(writer: gguf.GGUFWriter, layers: int, expert_count: int) -> None:
@@ -288,7 +309,10 @@ def main() -> None:
     parser.add_argument("--mix", choices=MIXES, default="q8", help="q4 stores experts as Q4_K and Q5_1")
     parser.add_argument("--skew", type=float, default=0, help="0.5 uses 512 experts as unevenly as real ones")
     parser.add_argument("--dense", choices=DENSE_SIZES, help="a dense Qwen3 of this size instead")
+    parser.add_argument("--dflash", action="store_true", help="with --dense 8b: its DFlash drafter instead")
     args = parser.parse_args()
+    if args.dflash and args.dense != "8b":
+        parser.error("--dflash needs --dense 8b")
     if args.layers <= 0 or args.layers % ATTENTION_INTERVAL or args.experts < EXPERTS_USED:
         parser.error(f"--layers must be a positive multiple of 4, and --experts at least {EXPERTS_USED}")
 
@@ -296,16 +320,21 @@ def main() -> None:
         if any(
             getattr(args, name) != parser.get_default(name) for name in ("layers", "experts", "mix", "skew")
         ):
-            parser.error("--dense takes no other option")
-        args.layers, specs = sizes[0], list(dense_specs(*sizes))
+            parser.error("--dense takes no other option but --dflash")
+        sizes = (DFLASH_LAYERS, *sizes[1:]) if args.dflash else sizes
+        args.layers, specs = sizes[0], list((dflash_specs if args.dflash else dense_specs)(*sizes))
     else:
         specs = list(tensor_specs(args.layers, args.experts, args.mix))
 
     def describe(writer: gguf.GGUFWriter) -> None:
-        add_dense_metadata(writer, *sizes) if sizes else add_metadata(writer, args.layers, args.experts)
+        if sizes:
+            (add_dflash_metadata if args.dflash else add_dense_metadata)(writer, *sizes)
+        else:
+            add_metadata(writer, args.layers, args.experts)
 
+    architecture = "dflash" if args.dflash else "qwen3" if sizes else "qwen4exp"
     try:
-        write_model(args.output, "qwen3" if sizes else "qwen4exp", describe, specs, args.skew)
+        write_model(args.output, architecture, describe, specs, args.skew)
     except OSError as error:
         raise SystemExit(f"cannot write {args.output}: {error.strerror}") from None
     size, read = args.output.stat().st_size, bytes_per_token(specs, args.layers, args.experts)

@@ -140,7 +140,8 @@ class TrainingJob:
                     folder.save_checkpoint(trainer.state() | {"tokens": tokens})
 
             deadline = self._deadline(_TRAINING_END)
-            batches = states.batches(examples, _BATCH_TOKENS[device.type], device)
+            torch.manual_seed(seed := trainer.steps * team.size + team.rank)
+            batches = states.batches(examples, _BATCH_TOKENS[device.type], device, seed)
             trainer.run(batches, recipe.epochs * read, deadline, save, self._reporter)
             if team.rank == 0:
                 folder.export(trainer.module, tokens, target)

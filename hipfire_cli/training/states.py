@@ -1,9 +1,9 @@
 """The target's hidden states for the examples, made by hipfire's own prefill, and batches of them."""
 
-import random
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from random import Random
 
 import ml_dtypes
 import numpy as np
@@ -78,8 +78,11 @@ class States:
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def batches(self, examples: list[Example], tokens: int, device: torch.device) -> Iterator[Batch]:
+    def batches(
+        self, examples: list[Example], tokens: int, device: torch.device, seed: int
+    ) -> Iterator[Batch]:
         """Without end. Each has about that many `tokens`, padding included."""
+        random = Random(seed)
         while True:
             groups: list[list[Example]] = [[]]
             for example in sorted(

@@ -1,7 +1,7 @@
 """EAGLE-3, DFlash and DSpark checkpoints in safetensors, opened in place under GGUF's names.
 
 Four layouts exist: speculators', z-lab's, DeepSeek's and the original EAGLE's. A few of the keys that are
-made here have no place in a GGUF file; docs/drafters.md lists them.
+made here, such as `d2t_holds_offsets`, say what a GGUF file cannot.
 """
 
 import json

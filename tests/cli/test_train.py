@@ -122,7 +122,9 @@ def test_two_processes_share_the_work_under_torchrun(prompts, tmp_path):
         "-o",
         tmp_path / "d",
     )
-    done = subprocess.run(list(map(str, (*command, *BRIEF))), capture_output=True, text=True, timeout=600)
+    done = subprocess.run(
+        list(map(str, (*command, *BRIEF, "--epochs", 6))), capture_output=True, text=True, timeout=600
+    )
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert report["replies"] == 95 and report["held_out"]["tokens_per_window"] > 1.3

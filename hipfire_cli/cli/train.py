@@ -78,11 +78,11 @@ def train(
     """Train a drafter on the model's own replies to your prompts.
 
     After an interruption the same command resumes. After a finished job it adds replies, and trains further.
+    For several GPUs, start it by `torchrun --nproc-per-node N -m -- hipfire_cli train`.
 
     Examples:
         hipfire train -m smollm2:135m --prompts prompts.jsonl -o drafter --minutes 10
         hipfire train -m qwen3:8b --kind dspark --prompts prompts.jsonl -o drafter --states online
-        torchrun --nproc-per-node 2 -m -- hipfire_cli train -m qwen3:8b --prompts prompts.jsonl -o drafter
     """
     started = time.monotonic()
     if minutes is not None and not 0 < minutes < math.inf:

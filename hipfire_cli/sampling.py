@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -27,6 +27,31 @@ class Candidates:
 
     ids: NDArray[np.int32]
     logits: NDArray[np.float32]
+    row: NDArray[np.float32] | None = None  # all of the model's own logits, if the host picked these
+
+
+@dataclass(frozen=True)
+class Steering:
+    """What else a request does to its rows. `masks` clears a bit for each token that a row may not have."""
+
+    bias: Mapping[int, float] = field(default_factory=dict)
+    masks: Callable[[NDArray[np.uint32]], None] | None = None
+    keeps_rows: bool = False
+
+    @property
+    def needs_host(self) -> bool:
+        return bool(self.bias) or self.keeps_rows
+
+
+def mask_words(vocabulary: int) -> int:
+    return -(-vocabulary // 32)
+
+
+def log_softmax(row: NDArray[np.float32]) -> NDArray[np.float32]:
+    if not np.isfinite(best := row.max()):
+        raise NotANumberError
+    shifted: NDArray[np.float32] = row - best
+    return shifted - np.float32(math.log(np.exp(shifted).sum(dtype=np.float64)))
 
 
 def best_first(ids: NDArray[np.int32], logits: NDArray[np.float32]) -> list[Candidates]:
@@ -44,6 +69,8 @@ def top_candidates(logits_row: NDArray[np.float32], count: int = POOL) -> Candid
     if np.isnan(cutoff):
         raise NotANumberError
     ids = np.flatnonzero(logits_row >= cutoff)
+    if cutoff == -np.inf:  # A mask has left few, and the rest all tie.
+        ids = np.union1d(np.flatnonzero(logits_row > cutoff), ids[:count])
     best = ids[np.argsort(-logits_row[ids], kind="stable")[:count]]
     return Candidates(best.astype(np.int32), logits_row[best])
 
@@ -78,11 +105,26 @@ def penalize(
 
 
 def host_candidates(
-    logits: NDArray[np.float32], ids: Sequence[int], penalties: Penalties, history: Sequence[int]
+    logits: NDArray[np.float32],
+    ids: Sequence[int],
+    penalties: Penalties,
+    history: Sequence[int],
+    steering: Steering | None = None,
 ) -> Iterator[Candidates]:
     """What the device's prepass gives for a pass over `ids`. Each row is worked out only when it is read."""
-    for seen, row in enumerate(logits, 1):
-        yield top_candidates(penalize(row, [*history, *ids[:seen]], penalties))
+    masks = None
+    if steering and steering.masks:
+        steering.masks(masks := np.full((len(logits), mask_words(logits.shape[1])), -1).astype(np.uint32))
+    for seen, own in enumerate(logits, 1):
+        row = own
+        if steering and steering.bias:
+            row = row.copy()
+            row[list(steering.bias)] += np.array(list(steering.bias.values()), np.float32)
+        if masks is not None:
+            allowed = np.unpackbits(masks[seen - 1].view(np.uint8), count=len(row), bitorder="little")
+            row = np.where(allowed, row, np.float32(-np.inf))
+        best = top_candidates(penalize(row, [*history, *ids[:seen]], penalties))
+        yield Candidates(best.ids, best.logits, own)
 
 
 def penalize_candidates(candidates: Candidates, history: Sequence[int], penalties: Penalties) -> Candidates:

@@ -465,6 +465,7 @@ struct Select {
   const int* history;
   float* logits;
   const float* bias;    // added to them first, or null
+  const u32* masks;     // [rows, a bit for each token], or null: those without theirs are ruled out
   int* slice_ids;       // scratch [rows, slices, count]
   float* slice_logits;  // scratch [rows, slices, count]
   int* ids;             // [rows, count], in id order

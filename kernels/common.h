@@ -111,6 +111,13 @@ INLINE const float* source_of(const RowTable& table, int row, int tap, int width
   return at_address<const float>(span.source) + (tap * span.source_rows + source_row) * width;
 }
 
+INLINE void adjust_logit(const Select& a, int row, int token) {
+  i64 at = (i64)row * a.vocabulary + token;
+  if (a.bias) a.logits[at] += a.bias[at];
+  if (a.masks && !(a.masks[row * divide_up(a.vocabulary, 32) + (u32)token / 32] >> (u32)token % 32 & 1))
+    a.logits[at] = -INFINITE;
+}
+
 // The tokens that a row is penalised for.
 struct PenaltyWindow {
   int begin, end;

@@ -5,6 +5,8 @@ A group is a dataclass, which a command takes as one parameter; `expand_groups` 
 
 import functools
 import inspect
+import os
+import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, is_dataclass, replace
 from pathlib import Path
@@ -26,6 +28,7 @@ MODEL = "Model"
 PROMPT = "Prompt"
 PREFIX_CACHE = "Prefix cache"
 SAMPLING = "Sampling"
+CONSTRAINT = "Structured output"
 SPECULATION = "Speculation"
 OUTPUT = "Output"
 
@@ -60,6 +63,10 @@ ExpertCacheFlag = Annotated[
 RequantizeFlag = Annotated[
     Requantize | None,
     Option(help="Narrow the dense weights: faster, and less exact.", rich_help_panel=MODEL),
+]
+ChatTemplateFlag = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="A Jinja template to use in place of the model's.", rich_help_panel=MODEL),
 ]
 KeepAliveFlag = Annotated[
     str | None,
@@ -119,6 +126,7 @@ class ModelFlags:
     draft: DraftFlag = None
     expert_cache: ExpertCacheFlag = None
     requantize: RequantizeFlag = None
+    chat_template_file: ChatTemplateFlag = None
 
     def open(self, spec: Spec | None, settings: Settings, terminal: Terminal, parallel: int = 1) -> "Engine":
         from hipfire_cli.engine import Engine
@@ -137,7 +145,15 @@ class ModelFlags:
         from hipfire_cli.resident.protocol import Load
 
         check_limits(self.context, self.threads, parallel)
-        flagged = overridden(settings, self.model, self.device, spec, self.expert_cache, self.requantize)
+        flagged = overridden(
+            settings,
+            self.model,
+            self.device,
+            spec,
+            self.expert_cache,
+            self.requantize,
+            self.chat_template_file,
+        )
         load, reporter = (
             Load(flagged, self.context, self.threads, self.draft),
             Reporter(terminal.warn, terminal.progress),
@@ -247,6 +263,42 @@ class ReplyFlags(SamplingFlags):
     reasoning_effort: Annotated[
         str | None, Option(help="Flash-Next takes xhigh, medium or low.", rich_help_panel=PROMPT)
     ] = None
+    reasoning_budget: Annotated[
+        int | None, Option(help="End the reasoning after this many tokens.", rich_help_panel=PROMPT)
+    ] = None
+    json_schema: Annotated[
+        str | None,
+        Option(
+            metavar="SCHEMA",
+            help="Make the answer fit this JSON schema: its text, or a file.",
+            rich_help_panel=CONSTRAINT,
+        ),
+    ] = None
+    grammar: Annotated[
+        str | None,
+        Option(
+            help="Make it fit this Lark or GBNF grammar: its text, or a file.", rich_help_panel=CONSTRAINT
+        ),
+    ] = None
+    regex: Annotated[
+        str | None, Option(help="Make it match this regular expression.", rich_help_panel=CONSTRAINT)
+    ] = None
+    logit_bias: Annotated[
+        list[str] | None,
+        Option(
+            metavar="ID=N",
+            help="Add N, from -100 to 100, to a token's logit. Repeatable.",
+            rich_help_panel=SAMPLING,
+        ),
+    ] = None
+    logprobs: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            help="In the JSON, give each token's log-probability and the N likeliest.",
+            rich_help_panel=OUTPUT,
+        ),
+    ] = None
     spec: SpecFlag = None
     mtp_k: MtpKFlag = None
     fixed_depth: Annotated[
@@ -264,6 +316,31 @@ class ReplyFlags(SamplingFlags):
     ignore_eos: Annotated[
         bool, Option("--ignore-eos", help="Go on when the model ends its turn.", rich_help_panel=OUTPUT)
     ] = False
+
+    def options(self, **more: Any) -> "Options":
+        read = {
+            "json_schema": _text_or_file("--json-schema", self.json_schema, r"\s*(\{|true|false)"),
+            "grammar": _text_or_file("--grammar", self.grammar, r"(?s).*(::=|start\s*:)"),
+            "logit_bias": dict(map(_bias, self.logit_bias)) if self.logit_bias else None,
+        }
+        return super().options(**read | more)
+
+
+def _text_or_file(flag: str, given: str | None, like_text: str) -> str | None:
+    from hipfire_cli.cli.prompt_input import STDIN, read_text
+
+    if given is None or (re.match(like_text, given) and not os.path.lexists(given)):
+        return given
+    if not os.path.lexists(path := os.path.expanduser(given)) and given != str(STDIN):  # noqa: PTH111
+        raise UsageError(f"{flag} {given!r:.60} is neither a file nor the text of one.")
+    return read_text(Path(path), warn=Terminal().warn)
+
+
+def _bias(text: str) -> tuple[str, float]:
+    """llama.cpp's ID+N, ID-N and ID-inf work too."""
+    if not (match := re.fullmatch(r"(\d+)(?:=|(?=[+-]))([+-]?(?:\d+\.?\d*|\.\d+)|-inf)", text.strip())):
+        raise UsageError(f"--logit-bias takes a token id and a number, as in 15043=-5, not {text!r:.40}.")
+    return match[1], -100.0 if match[2] == "-inf" else float(match[2])
 
 
 def expand_groups(command: Callable[..., None]) -> Callable[..., None]:

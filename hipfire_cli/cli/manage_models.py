@@ -120,10 +120,19 @@ def _listed_models(home: Path, everything: bool) -> Iterator[ListedModel]:
     from hipfire_cli.files import disk_size
     from hipfire_cli.hub.cards import MODELS_FOLDER, cards
     from hipfire_cli.hub.inventory import named_overlays, stored_models
+    from hipfire_cli.hub.repository import Repository
     from hipfire_cli.weights.gguf_header import TruncatedError
 
-    for card in cards().values():
-        if file := card.source.file:
+    for card in cards(home).values():
+        if (file := card.source.file) and Path(file).is_absolute():
+            problem = examine(Path(file))[1] if not Path(file).is_dir() else None
+            yield ListedModel(
+                card.name,
+                "unusable" if problem else "ready",
+                path=file,
+                problem=str(problem) if problem else None,
+            )
+        elif file:
             size = disk_size(MODELS_FOLDER.glob(f"*{file}"))  # with its sidecar
             yield ListedModel(card.name, "built in", path=str(MODELS_FOLDER / file), bytes=size)
     stored = stored_models(home)
@@ -147,9 +156,10 @@ def _listed_models(home: Path, everything: bool) -> Iterator[ListedModel]:
         yield ListedModel(
             name, state, path=str(overlay.path), bytes=disk_size([overlay.path]), removable=True
         )
-    for card in cards().values() if everything else ():
+    for card in cards(home).values() if everything else ():
         if card.source.repository and card.name not in {model.name for model in stored}:
-            yield ListedModel(card.name, "not downloaded", card.source.repository, card.source.quant)
+            state = "ready" if card.path and Repository(card.source, home).ready() else "not downloaded"
+            yield ListedModel(card.name, state, card.source.repository, card.source.quant)
         for drafter in () if card.like else card.drafters.values():
             if drafter not in {model.repository for model in stored}:
                 yield ListedModel(drafter, "not downloaded", drafter)

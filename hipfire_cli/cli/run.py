@@ -79,10 +79,13 @@ def run(
         git diff | hipfire run "Write a commit message for this change."
         hipfire run -m smollm2:1.7b --draft smollm2:135m -t 0 -f task.txt
         echo '{"id": 1, "prompt": "Name a colour."}' | hipfire run --batch -
+        hipfire run --json-schema person.json "Who wrote Emma?" | jq .name
         hipfire run --batch requests.jsonl --parallel 8
         for f in *.py; do hipfire run --keep-alive 10m "Summarise this." < "$f"; done
     """
     options = replying.options(raw=raw)
+    if options.logprobs is not None and not (as_json or batch):
+        raise UsageError("--logprobs are given in the JSON, so add --json.")
     with Terminal(quiet=quiet) as terminal:
         settings = flags.with_keep_alive(Settings.from_environment(note=terminal.warn), keep_alive)
 

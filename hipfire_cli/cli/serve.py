@@ -1,4 +1,4 @@
-"""`hipfire serve`: the model behind an OpenAI-compatible HTTP API."""
+"""`hipfire serve`: the model behind an HTTP API like OpenAI's and Anthropic's."""
 
 import signal
 from dataclasses import replace
@@ -43,7 +43,7 @@ def serve(
     quiet: flags.QuietFlag = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Serve the model over an OpenAI-compatible HTTP API.
+    """Serve the model over HTTP, with OpenAI's and Anthropic's APIs.
 
     The flags that shape a reply are defaults, for requests that do not set their own.
 

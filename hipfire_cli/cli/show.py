@@ -46,6 +46,7 @@ def show(
         spec,
         loading.expert_cache,
         loading.requantize,
+        loading.chat_template_file,
     )
     found = inspect_model(
         settings, draft=loading.draft, context=loading.context, threads=loading.threads, note=warn

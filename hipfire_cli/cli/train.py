@@ -66,6 +66,7 @@ def train(
     threads: flags.ThreadsFlag = None,
     expert_cache: flags.ExpertCacheFlag = None,
     requantize: flags.RequantizeFlag = None,
+    chat_template_file: flags.ChatTemplateFlag = None,
     system: flags.SystemFlag = None,
     think: flags.ThinkFlag = None,
     max_tokens: Annotated[
@@ -101,7 +102,13 @@ def train(
     options = sampler.options(system=system, think=think, max_tokens=max_tokens)
     with Terminal(quiet=quiet) as terminal:
         settings = overridden(
-            Settings.from_environment(note=terminal.warn), model, device, None, expert_cache, requantize
+            Settings.from_environment(note=terminal.warn),
+            model,
+            device,
+            None,
+            expert_cache,
+            requantize,
+            chat_template_file,
         )
         read = read_prompts(decode_lines(open_input(prompts), terminal.warn), options, terminal.warn)
         from hipfire_cli.training.job import TrainingJob

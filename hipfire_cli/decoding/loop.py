@@ -2,20 +2,26 @@
 
 import time
 from collections.abc import Callable, Container, Generator, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice, takewhile, tee
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from hipfire_cli.backends.abi import DECODE_ROWS, NARROW_ROWS
 from hipfire_cli.decoding.confidence import EarlyStop
-from hipfire_cli.decoding.policy import Policy
+from hipfire_cli.decoding.constraint import ConstrainedSampler, Constraint
+from hipfire_cli.decoding.policy import Choice, Policy
 from hipfire_cli.decoding.verification import Verifier
-from hipfire_cli.decoding.window import PLAIN, Window
+from hipfire_cli.decoding.window import FORCED, PLAIN, Window
 from hipfire_cli.drafters.drafter import Draft, Drafter
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.runtime.snapshot import common_prefix
-from hipfire_cli.sampling import Candidates
+from hipfire_cli.sampling import Candidates, Steering
 
 _LONGEST_OPENING = 32  # tokens that a template puts between the last message and the reply
 _WORTH_A_PASS = 64
@@ -68,8 +74,12 @@ def read_drafts(proposed: Iterable[Draft], stop: EarlyStop | None) -> tuple[list
     return drafts, read
 
 
+def _is_taken(constraint: Constraint, draft: Draft) -> bool:
+    return constraint.take(draft.token)
+
+
 class Proposal(NamedTuple):
-    """A window up to its pass. `drafter` made the `drafts`, and `unsent` more."""
+    """A window up to its pass. `drafter` made the `drafts`, and `unsent` more; or they are forced."""
 
     span: Span
     drafter: Drafter | None
@@ -99,6 +109,10 @@ class Loop:
     free_depth: int = 0
     reuse: TurnTokens | None = None
     clock: Callable[[], float] = time.perf_counter
+    constraint: Constraint | None = None
+    steering: Steering | None = None  # without the constraint's masks
+    drafts_forced: bool = False  # what the constraint forces is drafted, at no cost
+    on_prompt_logits: Callable[[int, NDArray[np.float32]], None] | None = None  # by their first position
     _cuts: list[int] = field(default_factory=list)
     _lag: int = 0
 
@@ -118,8 +132,9 @@ class Loop:
     def read(self) -> None:
         """The next chunk of the prompt. Where that ends depends on this request alone."""
         sequence, start = self.sequence, self.sequence.position
+        most = self.runner.logit_rows if self.on_prompt_logits else self.runner.chunk_rows
         cut = next((cut for cut in self._cuts if cut > start), start + self.unread)
-        self._read(sequence.tokens[start : min(start + self.runner.chunk_rows, cut)])
+        self._read(sequence.tokens[start : min(start + most, cut)])
         self._observe()
         if sequence.position in self._cuts or (self.reuse and sequence.rewinds_freely):
             sequence.checkpoint()
@@ -130,12 +145,18 @@ class Loop:
         self.verifier.begin(len(sequence.tokens))
         drafter, drafts, unsent = self._draft(room - 1, requests)
         ids = [sequence.tokens[-1], *(draft.token for draft in drafts)]
-        span = Span(sequence, ids, self.verifier.penalties)
+        steering = self.steering
+        if self.constraint and self.constraint.restricts(len(ids)):
+            steering = replace(steering or Steering(), masks=partial(self.constraint.write_masks, ids[1:]))
+        span = Span(sequence, ids, self.verifier.penalties, steering=steering)
         return Proposal(span, drafter, drafts, unsent, began, self.clock(), compiled)
 
     def settle(self, proposal: Proposal, rows: Iterable[Candidates]) -> Window:
         sequence, position = self.sequence, self.sequence.position
-        emitted = self.verifier.verify(proposal.drafts, rows)
+        kept: Iterable[Candidates] = ()
+        if self.steering and self.steering.keeps_rows:
+            rows, kept = tee(rows)
+        emitted = self._verified(proposal.drafts, rows)
         sequence.commit(len(emitted))
         sequence.tokens.append(emitted[-1])
         self._lag += len(emitted)
@@ -143,10 +164,22 @@ class Loop:
         times = 1000 * (proposal.drafted - proposal.began), 1000 * (self.clock() - proposal.drafted)
         window = Window(PLAIN, position, proposal.span.ids[1:], emitted, *times)
         window.unsent, window.cold = proposal.unsent, self.runner.backend.compiled > proposal.compiled
-        if proposal.drafter and proposal.drafts:
-            window.source, window.free = proposal.drafter.name, proposal.drafter is self.free_drafter
+        window.rows = list(islice(kept, len(emitted)))
+        if proposal.drafts:
+            window.source = proposal.drafter.name if proposal.drafter else FORCED
+            window.free = proposal.drafter in (None, self.free_drafter)
         self.policy.record(window)
         return window
+
+    def _verified(self, drafts: list[Draft], rows: Iterable[Candidates]) -> list[int]:
+        if not self.constraint:
+            return self.verifier.verify(drafts, rows)
+        try:
+            emitted = self.verifier.verify(drafts, rows)
+        finally:
+            self.constraint.check()  # A grammar that gave up has left masks that mean nothing.
+        self.constraint.advance(emitted)
+        return emitted
 
     def prefill(self, prompt: list[int]) -> None:
         self.begin(prompt)
@@ -180,7 +213,10 @@ class Loop:
 
     def _read(self, ids: list[int]) -> None:
         """Checkpoints leave pieces of a few tokens, which are far quicker through a decode pass."""
-        if self.reuse and len(ids) <= NARROW_ROWS:
+        if self.on_prompt_logits:
+            start = self.sequence.position
+            self.on_prompt_logits(start, self.runner.prefill_logits(Span(self.sequence, ids)))
+        elif self.reuse and len(ids) <= NARROW_ROWS:
             self.runner.candidates(Span(self.sequence, ids))
             self.sequence.commit(len(ids))
         else:
@@ -200,15 +236,32 @@ class Loop:
         """Who drafts this window, the drafts to send, and how many more were made."""
         sequence, free = self.sequence, self.free_drafter
         guess = list(free.propose(sequence, self.free_depth, self.verifier)) if free else []
+        if self.constraint:  # A copy is no matter of chance, so the part that cannot be right is dropped.
+            with self.constraint.trying():
+                guess = list(takewhile(partial(_is_taken, self.constraint), guess))
         choice = self.policy.choose(room, guess, requests)
-        drafter = self._working_drafter()
-        if drafter and choice.depth and not choice.free:
+        drafter, forced = self._working_drafter(), self._forced(min(room, DECODE_ROWS // requests - 1))
+        if drafter and choice.depth > len(forced) and not choice.free:
             if self._lag > DECODE_ROWS:
                 drafter.observe(sequence)
-            drafts, read = read_drafts(drafter.propose(sequence, choice.depth, self.verifier), choice.stop)
+            drafts, read = self._drafts_of(drafter, choice)
             made, self._lag = choice.depth if read and drafter.drafts_at_once else read, 0
             return drafter, drafts, made - len(drafts)
         if drafter and (requests == 1 or self._lag >= _LONGEST_LAG):
             drafter.observe(sequence)
             self._lag = 0
+        if forced:
+            return None, [Draft(token, {token: 1.0}) for token in forced], 0
         return free, guess[: choice.depth], 0
+
+    def _forced(self, room: int) -> list[int]:
+        return self.constraint.forced()[:room] if self.constraint and self.drafts_forced else []
+
+    def _drafts_of(self, drafter: Drafter, choice: Choice) -> tuple[list[Draft], int]:
+        if not self.constraint:
+            return read_drafts(drafter.propose(self.sequence, choice.depth, self.verifier), choice.stop)
+        sampler = ConstrainedSampler(self.verifier, self.constraint)
+        with self.constraint.trying():
+            return read_drafts(
+                sampler.until_left(drafter.propose(self.sequence, choice.depth, sampler)), choice.stop
+            )

@@ -1,12 +1,14 @@
 """A window is one turn of the loop: some drafts, and the pass that verifies them."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from hipfire_cli.sampling import Candidates
 from hipfire_cli.settings import MAX_DEPTH
 
 PLAIN = "ar"  # the source of a window without drafts
+FORCED = "rule"  # and of one whose drafts a constraint leaves no choice about
 
 
 @dataclass(slots=True)
@@ -22,6 +24,7 @@ class Window:
     free: bool = False  # the drafts were the free drafter's
     unsent: int = 0  # drafts that were made too, but not thought worth a row
     cold: bool = False  # its times include recording a plan, which happens only once
+    rows: Sequence[Candidates] = ()  # of the emitted tokens, if the request keeps them
 
     @property
     def accepted(self) -> int:
@@ -56,7 +59,7 @@ class Tally:
 
     def add(self, window: Window) -> None:
         self.windows += 1
-        self.free_windows += window.free
+        self.free_windows += window.free and window.source != FORCED
         self.ar_windows += not window.drafts
         for depth in range(len(window.drafts)):
             self.drafted[depth] += 1

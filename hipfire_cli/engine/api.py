@@ -33,6 +33,7 @@ class Engine:
         spec: Spec | None = None,
         expert_cache: int | None = None,
         requantize: Requantize | None = None,
+        chat_template_file: str | Path | None = None,
         parallel: int = 1,
         cache_ram: int | None = None,
         cache_dir: str | Path | None = None,
@@ -43,7 +44,13 @@ class Engine:
     ) -> None:
         check_limits(context, threads, parallel)
         settings = overridden(
-            settings or Settings.from_environment(note=note), model, device, spec, expert_cache, requantize
+            settings or Settings.from_environment(note=note),
+            model,
+            device,
+            spec,
+            expert_cache,
+            requantize,
+            chat_template_file,
         )
         settings = with_prefix_cache(settings, cache_ram, cache_dir, cache_disk)
         reporter = Reporter(note, progress)

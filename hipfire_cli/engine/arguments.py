@@ -23,6 +23,7 @@ def overridden(
     spec: Spec | None,
     expert_cache: int | None = None,
     requantize: Requantize | None = None,
+    chat_template_file: str | Path | None = None,
 ) -> Settings:
     """Flags beat the environment."""
     check_spec(spec)
@@ -38,6 +39,9 @@ def overridden(
         spec=spec or settings.spec,
         expert_cache_mib=settings.expert_cache_mib if expert_cache is None else expert_cache,
         requantize=requantize or settings.requantize,
+        chat_template_file=Path(chat_template_file).expanduser().absolute()
+        if chat_template_file
+        else settings.chat_template_file,
     )
 
 

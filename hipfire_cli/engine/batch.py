@@ -11,14 +11,15 @@ from typing import Any, NamedTuple, Protocol
 from hipfire_cli.engine.generation import Generation, Result
 from hipfire_cli.engine.lookahead import Lookahead
 from hipfire_cli.engine.options import (
+    CONSTRAINTS,
     NAMES,
     OTHER_NAMES,
-    THINKING_BUDGETS,
     UNSUPPORTED,
     Options,
     first_unsupported,
     override,
 )
+from hipfire_cli.engine.other_apis import FIELDS, translated
 from hipfire_cli.errors import HipfireError, ModelError, UsageError
 from hipfire_cli.text.messages import Message, checked_messages, from_openai
 from hipfire_cli.text.prompt_file import MAX_BYTES, too_large
@@ -27,7 +28,17 @@ _EXAMPLE = 'Each line is one object, such as {"prompt": "Hello"}.'
 _RAW_BY_URL = {"/v1/chat/completions": False, "/v1/completions": True}
 _SERVER_ONLY = ("tools", "chat_template_kwargs", "reuse_prefix", "cache_prompt")
 _SERVER_OBJECTS = ("thinking", "reasoning")  # as text or a list, each is a data set's column
-_TEXT_OPTIONS = ("system", "reasoning_effort", "stop", "spec")
+_TEXT_OPTIONS = (
+    "system",
+    "reasoning_effort",
+    "stop",
+    "spec",
+    *CONSTRAINTS,
+    "guided_json",
+    "guided_regex",
+    "guided_grammar",
+    "ebnf",
+)
 _NEAR_MISS = 0.82  # difflib's ratio: `topk` is 0.89 of top_k, and `step` 0.75 of stop
 _MOST_NOTES = 32
 _MOST_HELD = 64  # answers, for each that may run, that wait behind a long one
@@ -230,8 +241,11 @@ def _request(request: dict[str, Any], defaults: Options) -> tuple[str | list[Mes
         raise UsageError('"prompt" must be a string that is not blank.')
     if unsupported := first_unsupported(request):
         raise UsageError("{!r} is not supported, and would change the result. {}".format(*unsupported))
-    settings = {key: _typed(key, value) for key, value in request.items() if key in (*NAMES, *OTHER_NAMES)}
-    extra = [key for key in request if key not in settings and key not in UNSUPPORTED]
+    known = {
+        key: _typed(key, value) for key, value in request.items() if key in (*NAMES, *OTHER_NAMES, *FIELDS)
+    }
+    settings = {key: value for key, value in known.items() if key not in FIELDS} | translated(known)[0]
+    extra = [key for key in request if key not in known and key not in UNSUPPORTED]
     for key in extra:
         _check_extra(key, request[key])
     return prompt, override(defaults, settings), extra
@@ -247,7 +261,7 @@ def _typed(key: str, value: object) -> object:
 
 def _check_extra(key: str, value: object) -> None:
     asks = (key in _SERVER_ONLY and value) or (key in _SERVER_OBJECTS and isinstance(value, dict))
-    if asks or (key in THINKING_BUDGETS and value not in (None, -1)):
+    if asks:
         raise UsageError(f"{key!r} is not a setting of a batch, and would change the result. Leave it out.")
     if nearest := difflib.get_close_matches(key[:64].lower(), [*NAMES, *OTHER_NAMES], 1, _NEAR_MISS):
         raise UsageError(f"{key!r:.60} is not a setting. Did you mean {nearest[0]}?")

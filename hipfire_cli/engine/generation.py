@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from hipfire_cli.errors import UsageError
-from hipfire_cli.text.reply import Piece
+from hipfire_cli.text.reply import Piece, TokenLogprob
 
 NO_ANSWER = "The answer is empty: the model stopped while thinking. Ask again, or turn thinking off."
 
@@ -55,6 +55,8 @@ class Result:
     speculation: Speculation
     cached_tokens: int = 0  # of `prompt_tokens`, those that were not read again
     expert_miss_rate: float | None = None  # while decoding, if the card caches experts
+    stop_string: str | None = None  # that ended the answer
+    logprobs: list[TokenLogprob] | None = None  # for each of `token_ids`, if asked for
 
 
 class Generation(ABC):

@@ -78,7 +78,7 @@ def inspect_model(
             found.device = f"{backend.kind} ({backend.name})"
             found.memory = blueprints(files, backend, settings, context, note)[0].plan
         found.problem = found.memory.refusal
-        _, template = load_text(files)
+        _, template = load_text(files, settings.chat_template_file, note)
         with suppress(UsageError):  # It may want other messages than these.
             template.render([{"role": "user", "content": "Hello"}])
     except ModelError as error:

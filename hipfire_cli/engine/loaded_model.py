@@ -3,15 +3,17 @@
 This is the interface below `Engine` that the commands, the server and the measurements share.
 """
 
+import math
 from collections import abc
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hipfire_cli.backends.base import Backend
+from hipfire_cli.decoding.constraint import Constraint, Phase
 from hipfire_cli.decoding.costs import CostFile
 from hipfire_cli.decoding.loop import TurnTokens
 from hipfire_cli.decoding.speculator import Speculator, Strategy
-from hipfire_cli.engine.options import Options, with_defaults
+from hipfire_cli.engine.options import OptionError, Options, with_defaults
 from hipfire_cli.engine.scheduler import Scheduler
 from hipfire_cli.errors import ContextError, UsageError
 from hipfire_cli.hub.cards import file_sampling
@@ -22,11 +24,15 @@ from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.sampling import POOL, Penalties, Sampler
 from hipfire_cli.settings import Settings
 from hipfire_cli.text.chat_template import FALLBACK_NOTE, ChatTemplate, check_supplied
+from hipfire_cli.text.grammar import Grammars
 from hipfire_cli.text.messages import Message, checked_messages
 from hipfire_cli.text.reply import CLOSE_REASONING, OPEN_REASONING, opens_reasoning
 from hipfire_cli.text.tokenizer import Tokenizer, unmarked
-from hipfire_cli.text.tool_calls import CLOSE_CALL, OPEN_CALL, Tool, spelt_out
+from hipfire_cli.text.tools import CLOSE_CALL, OPEN_CALL, Tool, ToolUse, spelt_out
 from hipfire_cli.weights.file_watch import FileWatch
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 # A model writes these itself, so they are tokens again when its reply comes back as a message.
 _REPLY_TAGS = (OPEN_REASONING, CLOSE_REASONING, OPEN_CALL, CLOSE_CALL)
@@ -42,6 +48,9 @@ class Request:
     options: Options
     sampler: Sampler
     strategy: Strategy
+    matcher: "LLMatcher | None" = None  # at the start of its grammar
+    tools: ToolUse | None = None
+    scores_prompt: bool = False
 
 
 @dataclass
@@ -57,6 +66,8 @@ class LoadedModel:
     reporter: Reporter
     load_s: float
     watch: FileWatch
+    grammars: Grammars
+    checks_length: bool = True  # A copy that only counts tokens does not.
     _noted: set[str] = field(default_factory=set, init=False)  # so a copy for another client notes again
 
     @property
@@ -90,15 +101,16 @@ class LoadedModel:
     def request(self, prompt: str | abc.Sequence[Message], options: Options) -> Request:
         return self.prepare(self.render(prompt, options), options)
 
-    def prepare(self, text: str, options: Options, ids: list[int] | None = None) -> Request:
+    def prepare(
+        self, text: str, options: Options, ids: list[int] | None = None, tools: ToolUse | None = None
+    ) -> Request:
         """`text` is raw, or comes from `render`. Like that, this never touches the device."""
         if ids is None:
             self.check_length(text)
         if ids is None and options.raw:
             ids = self.tokenizer.encode(text, most=self.most_counted)
         elif ids is None:
-            text = self.tokenizer.mark(unmarked(text)) if self.settings.parse_special else text
-            ids, text = self.tokenizer.encode_marked(text, most=self.most_counted), unmarked(text)
+            ids, text = self.encode_prompt(text, self.most_counted), unmarked(text)
         if not ids:
             raise UsageError("The prompt is empty.")
         self.check_fit(len(ids))
@@ -111,7 +123,41 @@ class LoadedModel:
             self._note_once(
                 f"This drafter's block holds {strategy.depth} drafts, so that is the most it makes."
             )
-        return Request(text, ids, options, sampler, strategy)
+        if (unknown := max(options.logit_bias or [0])) >= self.runner.vocabulary:
+            raise OptionError(
+                "logit_bias", f"has the token {unknown}, but the ids end at {self.runner.vocabulary - 1}"
+            )
+        return Request(text, ids, options, sampler, strategy, self._matcher(options, tools), tools)
+
+    def encode_prompt(self, rendered: str, most: float = math.inf) -> list[int]:
+        text = self.tokenizer.mark(unmarked(rendered)) if self.settings.parse_special else rendered
+        return self.tokenizer.encode_marked(text, most=most)
+
+    def _matcher(self, options: Options, tools: ToolUse | None) -> "LLMatcher | None":
+        if tools and (options.grammar, options.regex) != (None, None):
+            raise UsageError("A grammar or a regular expression cannot go with tools. A JSON schema can.")
+        if tools and tools.constrained:
+            if options.ignore_eos:
+                raise OptionError(
+                    "ignore_eos", "cannot go with a strict or required tool, which ends the reply"
+                )
+            return self.grammars.for_tools(tools, options.json_schema)
+        if options.json_schema is not None:
+            return self.grammars.for_json(options.json_schema)
+        if options.regex is not None:
+            return self.grammars.for_regex(options.regex)
+        return None if options.grammar is None else self.grammars.for_grammar(options.grammar)
+
+    def constraint(self, request: Request) -> Constraint | None:
+        """A new one, for one reply."""
+        options, phase = request.options, Phase.ANSWER
+        if not request.matcher and options.reasoning_budget is None:
+            return None
+        if not options.raw and opens_reasoning(request.text):
+            phase = Phase.REASONING
+        elif not (options.raw or options.think is False or request.text.rstrip().endswith(CLOSE_REASONING)):
+            phase = Phase.OPENING if OPEN_REASONING in self.template.source else phase
+        return Constraint(self.tokenizer, request.matcher, phase, options.reasoning_budget)
 
     @property
     def most_counted(self) -> int:
@@ -123,7 +169,11 @@ class LoadedModel:
 
     def check_length(self, text: str) -> None:
         """Refuses, without tokenising it, a text that even the longest tokens could not spell."""
-        if len(text) > self.most_counted and len(text) > self.most_counted * self.tokenizer.longest_token:
+        if (
+            self.checks_length
+            and len(text) > self.most_counted
+            and len(text) > self.most_counted * self.tokenizer.longest_token
+        ):
             self.check_fit(self.most_counted + 1)
 
     def check_fit(self, prompt_tokens: int) -> None:
@@ -141,6 +191,12 @@ class LoadedModel:
         variables: abc.Mapping[str, object] | None = None,
     ) -> str:
         """The prompt for `prepare`. Unless it is raw, its real control tokens are marked."""
+        if (
+            options.reasoning_budget == 0
+            and options.think is None
+            and "enable_thinking" in self.template.source
+        ):
+            options = replace(options, think=False)
         if options.raw:
             if not isinstance(prompt, str):
                 raise UsageError("A raw prompt must be text, not messages.")

@@ -3,13 +3,17 @@
 import difflib
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, get_args
 
 from hipfire_cli.errors import UsageError
 from hipfire_cli.settings import MAX_DEPTH, PENALTY_WINDOW, Spec
 
+MOST_LOGPROBS = 64
+CONSTRAINTS = ("json_schema", "grammar", "regex")
+_LARGEST_BIAS = 100
 _SAMPLING_DEFAULTS = {"temperature": 0.8, "top_k": 20, "top_p": 0.95, "min_p": 0.0}
 _NO_PENALTIES = {"repeat_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
@@ -26,6 +30,8 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "frequency_penalty": (float, -100, 100),
     "penalty_window": (int, 0, math.inf),
     "mtp_k": (int, 1, MAX_DEPTH),
+    "reasoning_budget": (int, 0, math.inf),
+    "logprobs": (int, 0, MOST_LOGPROBS),
 }
 _SWITCHES = ("raw", "ignore_eos", "fixed_depth", "reuse_prefix")
 _MOST_STOPS, _LONGEST_STOP = 1024, 4096  # Every piece of a reply is searched for each.
@@ -67,20 +73,58 @@ class Options:
     mtp_k: int | None = None
     fixed_depth: bool = False
     reuse_prefix: bool = False
+    json_schema: Mapping[str, Any] | str | bool | None = None  # Text is parsed.
+    grammar: str | None = None
+    regex: str | None = None
+    reasoning_budget: int | None = None
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", _stop_strings(self.stop))
         for name in (*_SWITCHES, "think"):
             _check_type(name, getattr(self, name), bool, optional=name == "think")
-        for name in ("system", "reasoning_effort"):
+        object.__setattr__(self, "json_schema", _schema(self.json_schema))
+        object.__setattr__(self, "logit_bias", _bias(self.logit_bias))
+        for name in ("system", "reasoning_effort", "grammar", "regex"):
             _check_type(name, getattr(self, name), str, optional=True)
         for name, (kind, low, high) in _RANGES.items():
             check_range(name, getattr(self, name), kind, low, high)
         check_spec(self.spec)
+        constraints = [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        if len(constraints) > 1:
+            raise OptionError(constraints[1], f"cannot go with {constraints[0]}: a reply has one constraint")
+        if constraints and self.ignore_eos:
+            raise OptionError("ignore_eos", f"cannot go with {constraints[0]}, which ends the reply")
+        if self.raw and self.reasoning_budget is not None:
+            raise OptionError("reasoning_budget", "cannot apply to a raw prompt, whose reply is not split")
         if self.raw and (self.system, self.think, self.reasoning_effort) != (None, None, None):
             raise UsageError(
                 "--raw skips the chat template, so --system, --think and --reasoning-effort cannot apply."
             )
+
+
+def _schema(schema: object) -> object:
+    try:
+        parsed = json.loads(
+            schema if isinstance(schema, str) else json.dumps(schema, default=dict), parse_constant=int
+        )
+    except (RecursionError, TypeError, ValueError) as error:
+        raise OptionError("json_schema", f"is not JSON: {error}") from None
+    if not isinstance(parsed, dict | bool) and schema is not None:
+        raise OptionError("json_schema", f"must be a JSON object, not {schema!r:.80}")
+    return parsed
+
+
+def _bias(bias: object) -> dict[int, float] | None:
+    """JSON has only text for keys."""
+    if bias is None:
+        return None
+    if not isinstance(bias, Mapping) or not all(re.fullmatch(r"[0-9]{1,9}", str(token)) for token in bias):
+        raise OptionError("logit_bias", f"must map token ids to numbers, not {bias!r:.80}")
+    for value in bias.values():
+        check_range("logit_bias", "null" if value is None else value, float, -_LARGEST_BIAS, _LARGEST_BIAS)
+    return {int(token): value for token, value in bias.items()}
 
 
 def _stop_strings(stop: object) -> tuple[str, ...]:
@@ -148,9 +192,14 @@ OTHER_NAMES = {
     "system_prompt": "system",
 }
 WHOLE_CONTEXT = 1 << 31  # as a penalty window
-_UNSET_BY_MINUS_ONE = ("max_tokens", "seed")
+_UNSET_BY_MINUS_ONE = ("max_tokens", "seed", "reasoning_budget")
 _LOADING = ("model", "device", "context", "ctx_size", "threads", "draft", "expert_cache", "requantize")
-_NO_TEMPLATE: dict[str, Any] = {"system": None, "think": None, "reasoning_effort": None}
+_NO_TEMPLATE: dict[str, Any] = {
+    "system": None,
+    "think": None,
+    "reasoning_effort": None,
+    "reasoning_budget": None,
+}
 
 # What other engines' requests can ask for and hipfire cannot do, each with the values that ask for nothing.
 # Null always does, and so does anything empty unless the default is true.
@@ -160,11 +209,9 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("add_generation_prompt", "include_reasoning", "separate_reasoning"), (True,)),
     **dict.fromkeys(
         (
-            *("logprobs", "top_logprobs", "prompt_logprobs", "n_probs", "logit_bias", "echo", "suffix"),
+            *("prompt_logprobs", "echo", "suffix", "structural_tag", "guided_whitespace_pattern"),
             *("return_tokens", "return_token_ids", "response_fields", "prompt_embeds", "logits_processors"),
             *("functions", "audio", "web_search_options", "lora", "lora_path", "documents", "chat_template"),
-            *("grammar", "json_schema", "structured_outputs", "structural_tag", "regex", "ebnf"),
-            *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
             *("allowed_token_ids", "bad_words", "stop_token_ids", "stop_sequences", "n_indent"),
             *("top_a", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "samplers"),
             *("min_tokens", "min_new_tokens", "use_beam_search", "no_repeat_ngram_size"),
@@ -173,23 +220,18 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
         ),
         (),
     ),
-    "response_format": ({"type": "text"},),
     "function_call": ("none",),
     "modalities": (["text"],),
     "verbosity": ("medium",),
     "reasoning_format": ("auto", "deepseek", "parsed"),
 }
-THINKING_BUDGETS = (
-    *("thinking_budget", "thinking_token_budget", "thinking_budget_tokens"),
-    *("reasoning_budget", "reasoning_budget_tokens"),
-)
 
 
-def first_unsupported(sent: Mapping[str, object]) -> tuple[str, str] | None:
+def first_unsupported(sent: Mapping[str, object], supported: Container[str] = ()) -> tuple[str, str] | None:
     """A field of a request that asks for something in `UNSUPPORTED`, and the remedy."""
     for name, neutral in UNSUPPORTED.items():
         value, on_by_default = sent.get(name), bool(neutral) and neutral[0] is True
-        if value is not None and value not in neutral and (value or on_by_default):
+        if name not in supported and value is not None and value not in neutral and (value or on_by_default):
             return name, f"Leave it out{f', or send {json.dumps(neutral[0])}' if neutral else ''}."
     return None
 
@@ -197,7 +239,8 @@ def first_unsupported(sent: Mapping[str, object]) -> tuple[str, str] | None:
 def override(options: Options, changes: Mapping[str, Any]) -> Options:
     """Changes options by their flags' names, as a batch line or a chat command does.
 
-    None changes nothing. `raw` drops the template's options, unless `changes` holds them too.
+    None changes nothing. `raw` drops the template's options, unless `changes` holds them too. A constraint
+    takes the place of any other.
     """
     values: dict[str, Any] = {}
     for spelling, value in changes.items():
@@ -208,6 +251,8 @@ def override(options: Options, changes: Mapping[str, Any]) -> Options:
             value = WHOLE_CONTEXT
         if value is not None:
             values[name] = None if name in _UNSET_BY_MINUS_ONE and value == -1 else value
+    if any(values.get(name) is not None for name in CONSTRAINTS):
+        values = dict.fromkeys(CONSTRAINTS) | values
     return replace(options, **(_NO_TEMPLATE | values if values.get("raw") else values))
 
 

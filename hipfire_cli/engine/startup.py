@@ -19,16 +19,16 @@ from hipfire_cli.drafters.draft_model import ModelDrafter
 from hipfire_cli.drafters.drafter import Drafter
 from hipfire_cli.drafters.head import HeadDrafter
 from hipfire_cli.engine.loaded_model import LoadedModel
-from hipfire_cli.engine.options import Options, override
+from hipfire_cli.engine.options import OptionError, Options, override
 from hipfire_cli.engine.scheduler import Scheduler
 from hipfire_cli.errors import DeviceError, ModelError, UsageError
 from hipfire_cli.families.dflash import DFlash
 from hipfire_cli.families.draft_network import DraftSizes
 from hipfire_cli.families.registry import check_architecture, declares_head
 from hipfire_cli.families.sizes import Keys
-from hipfire_cli.hub.cards import RowCosts, file_sampling, unsupported_sampling
+from hipfire_cli.hub.cards import Card, RowCosts, file_sampling, unsupported_sampling
 from hipfire_cli.hub.resolve import Resolved, resolve_draft, resolve_model
-from hipfire_cli.reporter import Reporter
+from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.residents import stop_an_idle_one
 from hipfire_cli.runtime.blueprint import Blueprint
 from hipfire_cli.runtime.prefix_cache import PrefixCache
@@ -38,6 +38,8 @@ from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.runtime.sequence_pool import SequencePool
 from hipfire_cli.settings import Settings
 from hipfire_cli.text.chat_template import ChatTemplate
+from hipfire_cli.text.grammar import Grammars
+from hipfire_cli.text.prompt_file import MAX_BYTES, decode_prompt, too_large
 from hipfire_cli.text.tokenizer import Tokenizer
 from hipfire_cli.weights.draft_checkpoint import drafter_kind, is_drafter
 from hipfire_cli.weights.file_watch import FileWatch, identity
@@ -75,6 +77,8 @@ def find_files(
     target = target or resolve_model(settings.model, settings.data_directory, reporter, check=check_runnable)
     check_architecture(target.model)
     _note_unused_sampling(target.model, reporter)
+    if target.card and target.card.path:
+        _check_card(target.card)
     if settings.requantize != "off":
         target = _narrowed(target, settings, reporter, write=download)
     if spec in ("off", "ngram"):
@@ -106,6 +110,14 @@ def _published_drafter(target: Resolved, kind: str) -> str:
         f"--spec {kind} needs {DRAFTER_NOUNS[kind]}, and none is known for {target.name}. "
         "Name one with --draft, or make one with `hipfire train`."
     )
+
+
+def _check_card(card: Card) -> None:
+    try:
+        for table in card.sampling, card.thinking_sampling:
+            override(Options(max_tokens=card.max_tokens), table)
+    except OptionError as error:
+        raise ModelError(f"{card.path}: {error.name} {error.complaint}") from None
 
 
 def _note_unused_sampling(file: GgufModel, reporter: Reporter) -> None:
@@ -174,7 +186,7 @@ def load(
     watch = FileWatch(files.models)
     if settings.cache_dir:
         prepare_folder(settings.cache_dir)
-    tokenizer, template = load_text(files)
+    tokenizer, template = load_text(files, settings.chat_template_file, note)
 
     with ExitStack() as on_failure:
         backend = open_backend(settings.device, threads=threads, graphs=settings.graphs, note=note)
@@ -219,6 +231,7 @@ def load(
         reporter,
         load_s,
         watch,
+        Grammars(tokenizer),
     )
 
 
@@ -256,12 +269,31 @@ def _prefix_cache(
     return PrefixCache(settings.cache_ram_mib << 20, stored)
 
 
-def load_text(files: Files) -> tuple[Tokenizer, ChatTemplate]:
+def load_text(
+    files: Files, template_file: Path | None = None, note: Callable[[str], None] = SILENT.note
+) -> tuple[Tokenizer, ChatTemplate]:
     target, draft = files.target, files.draft
     tokenizer = Tokenizer.from_metadata(target.model.metadata)
     if draft and not tokenizer.same_vocabulary(Tokenizer.from_metadata(draft.model.metadata)):
         raise ModelError(f"{draft.name} cannot draft for {target.name}: their vocabularies differ.")
-    return tokenizer, ChatTemplate.from_metadata(target.model.metadata, tokenizer)
+    source = _read_template(template_file, note) if template_file else None
+    return tokenizer, ChatTemplate.from_metadata(target.model.metadata, tokenizer, source)
+
+
+def _read_template(path: Path, note: Callable[[str], None]) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"The chat template {path} cannot be read: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise too_large(str(path))
+    source = decode_prompt(data, str(path), note) if data else ""
+    if path.suffix == ".json" or not ("{{" in source or "{%" in source):
+        raise UsageError(
+            f"{path} is not a Jinja template. Give the file that holds only the template's text."
+        )
+    return source
 
 
 def check_runnable(model: GgufModel, sidecar: GgufModel | None = None) -> None:

@@ -1,6 +1,7 @@
 """Model cards, and the names of models: `CARD[:quant]`, `owner/repo[@revision][:quant]`, or a URL.
 
-A card is a TOML file in `models/` with a model's source, sampling defaults and published timings.
+A card is a TOML file in `models/`, or in `cards/` under hipfire's home. It has
+a model's source, sampling defaults and published timings.
 """
 
 import difflib
@@ -8,13 +9,13 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-from hipfire_cli.errors import ModelError
+from hipfire_cli.errors import ModelError, UsageError
 
 if TYPE_CHECKING:  # Every `run` asks whether its prompt names a model, and must not wait for NumPy.
     from hipfire_cli.weights.gguf_file import GgufModel
@@ -32,6 +33,8 @@ _SAMPLING_KEYS = {
     "min_p": "min_p",
     "repeat_penalty": "penalty_repeat",
 }
+_CARD_SAMPLING = {*_SAMPLING_KEYS, "top_k", "presence_penalty", "frequency_penalty", "penalty_window"}
+_NO_OTHER_FIELDS = {"extra": "forbid"}
 _WHOLE_CONTEXT = 1 << 24
 
 _REPOSITORY = re.compile(
@@ -45,6 +48,8 @@ _REVISION = re.compile(r"\w[\w.+-]{0,199}(/\w[\w.+-]{0,199}){0,7}")  # it become
 @dataclass(frozen=True)
 class ModelSource:
     """Either a `file` that ships beside the cards, or a `repository` on huggingface.co."""
+
+    __pydantic_config__ = _NO_OTHER_FIELDS
 
     file: str | None = None
     repository: str | None = None
@@ -66,6 +71,8 @@ class RowCosts:
 class Card:
     """A named model. Its sampling tables are keyed like the flags: `temperature`, `top_k` and so on."""
 
+    __pydantic_config__ = _NO_OTHER_FIELDS
+
     name: str
     description: str
     architecture: str
@@ -73,28 +80,96 @@ class Card:
     like: str | None = None  # another upload of the same model, whose card fills the gaps in this one
     general_name: str | None = None  # if set, the card fits only files with this `general.name`
     max_tokens: int | None = None
-    sampling: Mapping[str, float] = field(default_factory=dict)
-    thinking_sampling: Mapping[str, float] = field(default_factory=dict)
+    sampling: Mapping[str, int | float] = field(default_factory=dict)
+    thinking_sampling: Mapping[str, int | float] = field(default_factory=dict)
     row_costs: Mapping[str, RowCosts] = field(default_factory=dict)  # by gfx target
     drafters: Mapping[str, str] = field(default_factory=dict)  # published ones, by their `--spec`
+    path: Path | None = None  # of a user's own card
 
     def sampling_defaults(self, thinking: bool) -> Mapping[str, float]:
         return self.thinking_sampling if thinking and self.thinking_sampling else self.sampling
 
 
 @cache
-def cards() -> Mapping[str, Card]:
-    """Every card, by name."""
+def _built_in_tables() -> dict[str, dict[str, Any]]:
     read = (tomllib.loads(path.read_text(encoding="utf-8")) for path in MODELS_FOLDER.glob("*.toml"))
-    tables = {table["name"]: table for table in read}
-    return {name: _card(tables.get(tables[name].get("like"), {}) | tables[name]) for name in sorted(tables)}
+    return {table["name"]: table for table in read}
 
 
-def card_for(model: "GgufModel") -> Card | None:
+@cache
+def _built_in_cards() -> Mapping[str, Card]:
+    tables = _built_in_tables()
+    return {
+        name: _card(tables.get(tables[name].get("like", ""), {}) | tables[name]) for name in sorted(tables)
+    }
+
+
+def cards(home: Path | None = None) -> Mapping[str, Card]:
+    """Every card, by name. With a `home`, the user's own too, which win."""
+    own: dict[str, Card] = {}
+    for path in user_card_files(home) if home else ():
+        card = _user_card(path)
+        if own.setdefault(card.name, card) is not card:
+            raise ModelError(f"{path}: another card in that folder is named {card.name} too")
+    return {**_built_in_cards(), **own}
+
+
+def user_card_files(home: Path) -> list[Path]:
+    return sorted((home / "cards").glob("[!.]*.toml"))
+
+
+def _user_card(path: Path) -> Card:
+    """It takes what it leaves out from the built-in card that it is `like`, or that has its name."""
+    from pydantic import TypeAdapter, ValidationError
+
+    from hipfire_cli.text.prompt_file import decode_prompt
+
+    try:
+        table = tomllib.loads(decode_prompt(path.read_bytes(), str(path), lambda _: None))
+        name = table["name"] = str(table.get("name", path.stem)).lower()
+        if (like := str(table.get("like", name))) not in _built_in_tables() and "like" in table:
+            raise ValueError(f"it is like {like!r:.40}, which is not a built-in card")
+        built_in = _built_in_tables().get(like, {})
+        base = _built_in_tables().get(built_in.get("like", ""), {}) | built_in
+        table = {"description": "", "architecture": "", "source": {}} | base | table
+        card = TypeAdapter(Card).validate_python(table)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = (
+            "is not a field"
+            if fault["type"] == "unexpected_keyword_argument"
+            else fault["msg"].removeprefix("Input ")
+        )
+        raise ModelError(f"{path}: {'.'.join(map(str, fault['loc']))} {cause}") from None
+    except (OSError, UsageError, ValueError) as error:
+        raise ModelError(f"{path} is not a card: {error}") from None
+    if unknown := sorted({*card.sampling, *card.thinking_sampling} - _CARD_SAMPLING):
+        raise ModelError(
+            f"{path}: {unknown[0]} is not a sampling setting. Use {', '.join(sorted(_CARD_SAMPLING))}"
+        )
+    if bool(card.source.file) == bool(card.source.repository):
+        raise ModelError(f"{path}: its [source] needs a file or a repository, and not both")
+    if card.source.repository and not _REPOSITORY.fullmatch(
+        f"{card.source.repository}@{card.source.revision}"
+    ):
+        raise ModelError(f"{path}: its repository must be owner/repo")
+    if card.source.file and table["source"] is not base.get("source"):
+        file = path.parent.absolute() / os.path.expanduser(card.source.file)  # noqa: PTH111 - it must not raise
+        card = replace(card, source=replace(card.source, file=str(file)))
+    return replace(card, path=path)
+
+
+def card_for(model: "GgufModel", home: Path | None = None) -> Card | None:
     """The model's own card if it has one, else that of its architecture."""
-    family = [card for card in cards().values() if card.architecture == model.architecture and not card.like]
+    known = cards(home).values()
+    family = [card for card in known if card.architecture == model.architecture and not card.like]
     by_name = {card.general_name: card for card in family}
-    return by_name.get(model.metadata.string("general.name", "")) or by_name.get(None)
+    files = {Path(card.source.file).resolve(): card for card in known if card.path and card.source.file}
+    return (
+        files.get(model.path.resolve())
+        or by_name.get(model.metadata.string("general.name", ""))
+        or by_name.get(None)
+    )
 
 
 def file_sampling(metadata: "Metadata") -> dict[str, float]:
@@ -119,6 +194,7 @@ def unsupported_sampling(metadata: "Metadata") -> list[str]:
 
 
 def _card(table: dict[str, Any]) -> Card:
+    table = dict(table)
     source = ModelSource(**table.pop("source"))
     row_costs = {target: RowCosts(**fit) for target, fit in table.pop("row_costs", {}).items()}
     return Card(**table, source=source, row_costs=row_costs)
@@ -133,11 +209,12 @@ class ModelName:
     card: Card | None = None
 
 
-def parse_name(text: str) -> ModelName | None:
-    if card := cards().get(text.lower()):
+def parse_name(text: str, home: Path | None = None) -> ModelName | None:
+    known = cards(home)
+    if card := known.get(text.lower()):
         return ModelName(card.name, card.source, card)
     name, _, quant = text.rpartition(":")
-    card = cards().get(name.lower())
+    card = known.get(name.lower())
     if card and card.source.repository and re.fullmatch(QUANT, quant, re.IGNORECASE):
         return ModelName(
             f"{card.name}:{quant}", ModelSource(repository=card.source.repository, quant=quant), card
@@ -174,18 +251,18 @@ def _source_at(address: str) -> ModelSource | None:
     return ModelSource(repository=uri.id, revision=uri.revision or MAIN, path=path)
 
 
-def unknown_name(text: str, *, takes_paths: bool = False) -> ModelError:
+def unknown_name(text: str, home: Path, *, takes_paths: bool = False) -> ModelError:
     if _ADDRESS.fullmatch(text):
         return ModelError(
             f"{text} is not the address of a model's repository, folder or file on the Hugging Face hub. "
             "Download any other file yourself, and pass its path with -m"
         )
-    nearest = difflib.get_close_matches(text.lower(), cards(), n=1)
+    nearest = difflib.get_close_matches(text.lower(), cards(home), n=1)
     hint = f"Did you mean {nearest[0]}? " if nearest else ""
     fault, paths = ("neither a file nor", "a GGUF path, ") if takes_paths else ("not", "")
     return ModelError(
         f"{text!r} is {fault} a known model. {hint}"
-        f"Use {paths}owner/repo[:quant], or one of {', '.join(cards())}"
+        f"Use {paths}owner/repo[:quant], or one of {', '.join(cards(home))}"
     )
 
 

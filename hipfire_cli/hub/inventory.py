@@ -133,12 +133,13 @@ def _is_conversion(path: Path) -> bool:
 
 
 def find_removable(name: str, home: Path) -> StoredModel:
-    named = parse_name(name)
+    named = parse_name(name, home)
     if not named:
-        raise unknown_name(name)
+        raise unknown_name(name, home)
     source = named.source
     if not source.repository:
-        raise ModelError(f"{name} is built in, and cannot be removed")
+        kind = "your own file" if source.file and Path(source.file).is_absolute() else "built in"
+        raise ModelError(f"{name} is {kind}, and cannot be removed")
     here = [model for model in stored_in(source.repository, home) if model.revision == source.revision]
     if source.path:
         path = Repository(source, home).ready()
@@ -192,7 +193,7 @@ def find_overlays(name: str, home: Path) -> list[StoredOverlay]:
     """Those that `name` stands for. Empty if it is no overlay's name."""
     model, _, level = name.rpartition("+")
     sources = {Path(os.path.expanduser(model)).resolve()}  # noqa: PTH111 - it must not raise
-    if level in LEVELS and (named := parse_name(model)) and named.source.repository:
+    if level in LEVELS and (named := parse_name(model, home)) and named.source.repository:
         sources |= {path.resolve()} if (path := Repository(named.source, home).ready()) else set()
     found = [
         overlay

@@ -11,7 +11,7 @@ from hipfire_cli.hub.inventory import remove_orphaned_overlays
 from hipfire_cli.hub.repository import Check, Repository
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.weights.draft_checkpoint import holds_drafter, is_drafter, open_model
-from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
+from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.hf_checkpoint import CONFIG_FILE, read_json
 from hipfire_cli.weights.requantize import OVERLAY_TYPE
 from hipfire_cli.weights.sidecar import check_sidecar, is_sidecar
@@ -88,9 +88,9 @@ def pull_model(
     name: str, home: Path, reporter: Reporter = SILENT, *, check: Check | None = None, force: bool = False
 ) -> tuple[str, Path]:
     """Download a named model whatever its size, or repair and update it. Returns its name and its path."""
-    named = parse_name(name)
+    named = parse_name(name, home)
     if not named:
-        raise unknown_name(name)
+        raise unknown_name(name, home)
     if named.source.file:
         return named.name, MODELS_FOLDER / named.source.file
     repository = Repository(named.source, home, check, force)
@@ -100,46 +100,49 @@ def pull_model(
 
 
 def _default_model(home: Path) -> str:
-    return PREFERRED_MODEL if Repository(cards()[PREFERRED_MODEL].source, home).ready() else FALLBACK_MODEL
+    return (
+        PREFERRED_MODEL if Repository(cards(home)[PREFERRED_MODEL].source, home).ready() else FALLBACK_MODEL
+    )
 
 
 def _resolve(reference: str, home: Path, reporter: Reporter, download: bool, check: Check | None) -> Resolved:
     path = Path(os.path.expanduser(reference))  # noqa: PTH111 - Path.expanduser raises on an unknown user
-    named = parse_name(reference)
+    named = parse_name(reference, home)
     if named and named.card:
         return Resolved(named.name, _open_named(named, home, reporter, download, check), named.card)
     if reference and os.path.lexists(path):
         path = path.parent if path.suffix == ".safetensors" and holds_drafter(path.parent) else path
-        return _described(reference, open_model(_only_model_in(path) if path.is_dir() else path))
+        return _described(reference, open_model(_only_model_in(path) if path.is_dir() else path), home)
     if named and not path.parent.is_dir():
-        return _described(reference, _open_named(named, home, reporter, download, check))
+        return _described(reference, _open_named(named, home, reporter, download, check), home)
     if "://" not in reference and ("/" in reference or reference.lower().endswith(".gguf")):
         raise ModelError(f"{reference}: no such file or folder")
-    raise unknown_name(reference, takes_paths=True)
+    raise unknown_name(reference, home, takes_paths=True)
 
 
 def _open_named(
     named: ModelName, home: Path, reporter: Reporter, download: bool, check: Check | None
 ) -> GgufModel:
     if named.source.file:
-        return open_gguf(MODELS_FOLDER / named.source.file)
+        path = MODELS_FOLDER / named.source.file
+        return open_model(_only_model_in(path) if path.is_dir() else path)
     repository = Repository(named.source, home, check)
-    path = repository.obtain(reporter, implicit=named.name) if download else repository.ready()
-    if not path:
+    found = repository.obtain(reporter, implicit=named.name) if download else repository.ready()
+    if not found:
         raise ModelError(f"{named.name} is not downloaded. Fetch it with: hipfire pull {named.name}")
     try:
-        return open_model(path)
+        return open_model(found)
     except ModelError as error:
         raise ModelError(f"{error}. `hipfire pull {named.name}` repairs a damaged download") from error
 
 
-def _described(name: str, model: GgufModel) -> Resolved:
+def _described(name: str, model: GgufModel, home: Path) -> Resolved:
     kind = "mmproj" if model.architecture == "clip" else model.metadata.string("general.type", "model")
     if kind in _NOT_MODELS:
         raise ModelError(
             f"{model.path} is {_NOT_MODELS[kind]}, not a language model. Pass the model's own GGUF"
         )
-    return Resolved(name, model, card_for(model))
+    return Resolved(name, model, card_for(model, home))
 
 
 def _only_model_in(folder: Path) -> Path:

@@ -24,16 +24,18 @@ def select_best(
     ids: Buffer,
     values: Buffer,
     bias: Buffer | None = None,
+    masks: Buffer | None = None,
 ) -> None:
     """Write each row's best logits, in id order. Ties go to the lower id.
 
-    `logits` are first changed in place: by `bias`, and by the spans' penalties for the tokens in `history`.
+    `logits` are first changed in place: by `bias`, by `masks` of a bit for each token that may stay, and
+    by the spans' penalties for the tokens in `history`.
     """
     (rows, vocabulary), count = logits.shape, ids.shape[1]
     slices = min(max(vocabulary // SMALLEST_SLICE, 1), MAX_SLICES)
     arguments = pack(
         "Select", spans=plan.spans if history else None, history=history, logits=logits, ids=ids,
-        values=values, bias=bias,
+        values=values, bias=bias, masks=masks,
         slice_ids=plan.scratch(rows, (slices, count), np.int32),
         slice_logits=plan.scratch(rows, (slices, count)),
         vocabulary=vocabulary, slices=slices, count=count, rows=rows,

@@ -195,10 +195,15 @@ class Resident:
 
 
 def _file_stamp(loaded: "LoadedModel") -> object:
-    """Changes if a new load could differ: a file is replaced, a sidecar appears, or costs are measured."""
+    """Changes if a new load could differ: a file is replaced or appears, or costs are measured."""
+    from hipfire_cli.hub.cards import user_card_files
+
     folders = {path.parent for path in loaded.watch.paths}
     stamps: list[object] = [sorted(folder.glob("*.gguf")) for folder in sorted(folders)]
-    for path in *loaded.watch.paths, loaded.cost_file.path:
+    own_cards = sorted(user_card_files(loaded.settings.data_directory))
+    for path in filter(
+        None, (*loaded.watch.paths, loaded.cost_file.path, loaded.settings.chat_template_file, *own_cards)
+    ):
         with suppress(OSError):
             status = path.stat()
             stamps.append((path, status.st_ino, status.st_size, status.st_mtime_ns))

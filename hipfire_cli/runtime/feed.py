@@ -18,7 +18,7 @@ from hipfire_cli.ops.movement import copy
 from hipfire_cli.ops.plan import SPAN, Plan
 from hipfire_cli.ops.select import MAX_PENALTY_WINDOW
 from hipfire_cli.runtime.sequence import Sequence
-from hipfire_cli.sampling import Penalties
+from hipfire_cli.sampling import Penalties, Steering
 
 ALIGNMENT = 32
 BYTE, INT, FLOAT = np.dtype(np.uint8), np.dtype(np.int32), np.dtype(np.float32)
@@ -50,6 +50,7 @@ class Span(NamedTuple):
     penalties: Penalties = Penalties()
     source: Tapped | None = None  # for a network that reads taps
     ahead: int = 0  # rows tried in earlier passes that these follow; then none of them can be committed
+    steering: Steering | None = None
 
     @property
     def history(self) -> list[int]:

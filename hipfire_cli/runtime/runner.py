@@ -1,9 +1,10 @@
 """Runs forward passes of one network, over rows of any of its sequences."""
 
 import math
+import weakref
 from collections import abc
 from enum import Enum, auto
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +18,10 @@ from hipfire_cli.ops.linear import linear
 from hipfire_cli.ops.movement import tap
 from hipfire_cli.ops.plan import Plan, Workspace
 from hipfire_cli.ops.residual import Residual
-from hipfire_cli.ops.select import MAX_PENALTY_WINDOW
+from hipfire_cli.ops.select import MAX_PENALTY_WINDOW, select_best
 from hipfire_cli.runtime.feed import Feed, FeedMemory, Span, Tapped
 from hipfire_cli.runtime.sequence import Sequence
-from hipfire_cli.sampling import Candidates, best_first, host_candidates
+from hipfire_cli.sampling import Candidates, best_first, host_candidates, mask_words
 
 
 class Output(Enum):
@@ -30,6 +31,7 @@ class Output(Enum):
     HIDDEN = auto()  # the output matrix's input
     LOGITS = auto()
     CANDIDATES = auto()
+    MASKED_CANDIDATES = auto()  # the host writes the masks while the layers run
     LAST_CANDIDATES = auto()  # of the last row alone, without penalties
 
 
@@ -74,6 +76,7 @@ class Runner:
         best = DECODE_ROWS, min(network.candidates, self.vocabulary)
         self._best_ids, self._host_ids = self.backend.allocate_shared(best, np.int32)
         self._best_logits, self._host_logits = self.backend.allocate_shared(best, np.float32)
+        self._running: abc.Sequence[Span] = ()
         self._passes: dict[tuple[int, Output, bool, int], RecordedPass] = {}
         self._tapped_chunks: dict[int, Buffer] = {}  # by layer, in the order of each sequence's taps
         self._latest_prefill: object = None  # its sequence has this too, until it is rewound or restored
@@ -129,13 +132,16 @@ class Runner:
         """For each span, each row's best logits after penalties. The prepass and the host agree exactly."""
         found: list[abc.Iterable[Candidates]] = []
         too_long = any(span.penalties.window > MAX_PENALTY_WINDOW and span.penalties.active for span in spans)
-        if too_long or not self.prepass:
+        steerings = [span.steering for span in spans if span.steering]
+        if too_long or not self.prepass or any(steering.needs_host for steering in steerings):
             logits = self.logits(*spans)
             for span in spans:
-                found.append(host_candidates(logits[: len(span.ids)], span.ids, span.penalties, span.history))
+                own = logits[: len(span.ids)]
+                found.append(host_candidates(own, span.ids, span.penalties, span.history, span.steering))
                 logits = logits[len(span.ids) :]
         else:
-            count = self._decode(spans, Output.CANDIDATES).plan.rows
+            masked = any(steering.masks for steering in steerings)
+            count = self._decode(spans, Output.MASKED_CANDIDATES if masked else Output.CANDIDATES).plan.rows
             rows = best_first(self._host_ids[:count], self._host_logits[:count])
             for span in spans:
                 found.append(rows[: len(span.ids)])
@@ -225,7 +231,7 @@ class Runner:
         recorded = self._recorded(
             self._checked_rows(spans, DECODE_ROWS, output), output, prefill=False, step=step
         )
-        return self._run(recorded, spans, penalize=output is Output.CANDIDATES)
+        return self._run(recorded, spans, penalize=output in (Output.CANDIDATES, Output.MASKED_CANDIDATES))
 
     def _prefill(self, span: Span, output: Output) -> RecordedPass:
         self._checked_rows([span], self.chunk_rows, output)
@@ -252,7 +258,7 @@ class Runner:
         if len({span.sequence for span in spans}) < len(spans):
             raise ValueError("a sequence can have only one span in a pass")
         reads_taps = bool(self.network.taps) and output is not Output.HIDDEN  # a drafter's block reads none
-        for sequence, ids, _, source, ahead in spans:
+        for sequence, ids, _, source, ahead, _ in spans:
             if sequence.layout is not self.network.layout or reads_taps != (source is not None):
                 raise ValueError("this span was made for another network")
             if (end := sequence.position + ahead + len(ids)) > sequence.capacity:
@@ -276,7 +282,11 @@ class Runner:
         self._latest_prefill = None
         for span in spans:
             span.sequence.begin_pass(span.ahead + len(span.ids))
-        recorded.run(sum(len(span.ids) for span in spans))
+        self._running = spans
+        try:
+            recorded.run(sum(len(span.ids) for span in spans))
+        finally:
+            self._running = ()
         for span in spans:
             span.sequence.end_pass([] if span.ahead else span.ids, prefill=recorded.plan.prefill)
 
@@ -286,6 +296,25 @@ class Runner:
             sequence.tapped_from = sequence.position
             sequence.taps = self.backend.allocate((slots, *self._residual.shape[1:]), np.float32, zeroed=True)
         return sequence
+
+    @cached_property
+    def _masks(self) -> tuple[Buffer, NDArray[np.uint32]]:
+        return self.backend.allocate_shared((DECODE_ROWS, mask_words(self.vocabulary)), np.uint32)
+
+    def _record_masks(self, plan: Plan) -> Buffer:
+        masks, on_host = self._masks
+        runner = weakref.proxy(self)  # or its own plans would keep it, and the device's memory, alive
+
+        def write() -> None:
+            rest = on_host[: plan.rows]
+            rest.fill(np.iinfo(np.uint32).max)
+            for span in runner._running:  # noqa: SLF001
+                if span.steering and span.steering.masks:
+                    span.steering.masks(rest[: len(span.ids)])
+                rest = rest[len(span.ids) :]
+
+        plan.meanwhile(write)
+        return masks
 
     def _record(self, rows: int, output: Output, prefill: bool, step: int) -> RecordedPass:
         network, result = self.network, None
@@ -305,6 +334,16 @@ class Runner:
             x = network.record_final(plan, residual[wanted])
             if output in (Output.HIDDEN, Output.LOGITS):
                 result = linear(plan, [network.output], x) if output is Output.LOGITS else x
+            elif output is Output.MASKED_CANDIDATES:
+                logits = linear(plan, [network.output], x)
+                select_best(
+                    plan,
+                    logits,
+                    inputs.history,
+                    self._best_ids,
+                    self._best_logits,
+                    masks=self._record_masks(plan),
+                )
             else:
                 network.record_candidates(plan, inputs, x, self._best_ids, self._best_logits)
         record_tap(self.last_tap)

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
 import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -22,16 +23,28 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from hipfire_cli.engine import Options
+from hipfire_cli.engine.loaded_model import LoadedModel
 from hipfire_cli.errors import HipfireError, UsageError
-from hipfire_cli.server import guards
+from hipfire_cli.server import guards, tokens
 from hipfire_cli.server.api_error import CLIENT_LEFT, ApiError
-from hipfire_cli.server.preparation import PreparedRequest, prepare_request
+from hipfire_cli.server.completions import ChatWriter, TextWriter
+from hipfire_cli.server.delivery import CompletionResponse, JsonResponse
+from hipfire_cli.server.messages import MessagesBody, MessagesWriter, error_body
+from hipfire_cli.server.preparation import PreparedRequest, chat_ids, prepare_chat, prepare_text
 from hipfire_cli.server.queue import RequestQueue
-from hipfire_cli.server.responses import CompletionResponse, Json, JsonResponse
+from hipfire_cli.server.responses import ResponsesBody, ResponsesWriter
+from hipfire_cli.server.schemas import parse_json
+from hipfire_cli.server.translation import Json
+from hipfire_cli.server.writer import Writer
 
 _GRACE_S = 2
 
-_ROUTES = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models, GET /health and GET /metrics"
+T = TypeVar("T")
+
+_ROUTES = (
+    "POST /v1/chat/completions, /v1/completions, /v1/responses, /v1/messages, /v1/messages/count_tokens, "
+    "/tokenize and /detokenize, and GET /v1/models, /health and /metrics"
+)
 _MOST_NOTES = 32
 
 
@@ -106,7 +119,10 @@ def _create_app(queue: RequestQueue, config: Config, *, loopback: bool) -> FastA
         refusal = _api_error(request, error)
         if refusal.status < CLIENT_LEFT:  # The queue reports how a queued request ends.
             config.log(f"{refusal.status} | {refusal}")
-        return JsonResponse(refusal.body, refusal.status, refusal.headers)
+        is_anthropic_s = request.scope["path"].startswith("/v1/messages")
+        return JsonResponse(
+            error_body(refusal) if is_anthropic_s else refusal.body, refusal.status, refusal.headers
+        )
 
     app = FastAPI(openapi_url=None, dependencies=[Depends(check_source)])
     for kind in ApiError, HTTPException, Exception:
@@ -126,11 +142,11 @@ def _create_app(queue: RequestQueue, config: Config, *, loopback: bool) -> FastA
         body, media_type = queue.metrics.exposition(request.headers.get("accept", ""))
         return Response(body, headers={"content-type": media_type})
 
-    app.include_router(_version_1(queue, config), prefix="/v1")
+    app.include_router(_model_routes(queue, config))
     return app
 
 
-def _version_1(queue: RequestQueue, config: Config) -> APIRouter:
+def _model_routes(queue: RequestQueue, config: Config) -> APIRouter:
     started, noted = int(time.time()), set[str]()
     # A long prompt takes time and memory to tokenise, so that is done off the event loop, one at a time.
     preparer = ThreadPoolExecutor(1, "prepare")
@@ -138,19 +154,35 @@ def _version_1(queue: RequestQueue, config: Config) -> APIRouter:
     async def check_key(request: Request) -> None:
         guards.check_key(request, config.api_key)
 
-    async def prepare(chat: bool, data: bytes) -> PreparedRequest:
-        prepared = await asyncio.wrap_future(
-            preparer.submit(lambda: prepare_request(queue.loaded, data, config.defaults, chat=chat))
-        )
-        for name in (f"{name!r:.60}" for name in prepared.ignored):
-            if name not in noted and len(noted) < _MOST_NOTES:
-                noted.add(name)
-                config.note(f"A request has the unknown parameter {name}, which is ignored.")
-        return prepared
+    async def off_the_loop(work: Callable[[LoadedModel, Json], T], data: bytes) -> T:
+        return await asyncio.wrap_future(preparer.submit(lambda: work(queue.loaded, parse_json(data))))
 
-    async def complete(request: Request, *, chat: bool) -> Response:
+    def note_once(message: str) -> None:
+        if message not in noted and len(noted) < _MOST_NOTES:
+            noted.add(message)
+            config.note(message)
+
+    def complete(
+        request: Request, work: Callable[[LoadedModel, Json], PreparedRequest], writer: type[Writer]
+    ) -> Response:
+        async def prepare(data: bytes) -> PreparedRequest:
+            prepared = await off_the_loop(work, data)
+            for name in prepared.ignored:
+                note_once(f"A request has the unknown parameter {name!r:.60}, which is ignored.")
+            for kind in prepared.foreign.hosted_tools if isinstance(prepared.foreign, ResponsesBody) else ():
+                note_once(
+                    f"A request offers the tool {kind!r:.60}, which this server cannot run and leaves out."
+                )
+            return prepared
+
         read = partial(guards.read_body, request, config.body_bytes, config.upload_patience_s)
-        return CompletionResponse(queue, read, partial(prepare, chat), config.keep_alive_s)
+        return CompletionResponse(queue, read, prepare, writer, config.keep_alive_s)
+
+    async def answer(request: Request, work: Callable[[LoadedModel, Json], Json]) -> Response:
+        """For what needs only the tokenizer."""
+        with queue.admitted():
+            data = await guards.read_body(request, config.body_bytes, config.upload_patience_s)
+            return JsonResponse(await off_the_loop(work, data))
 
     def description() -> Json:
         loaded = queue.loaded
@@ -164,19 +196,52 @@ def _version_1(queue: RequestQueue, config: Config) -> APIRouter:
 
     router = APIRouter(dependencies=[Depends(check_key)])
 
-    @router.post("/chat/completions")
+    defaults = config.defaults
+
+    @router.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await complete(request, chat=True)
+        return complete(request, partial(prepare_chat, defaults=defaults), ChatWriter)
 
-    @router.post("/completions")
+    @router.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await complete(request, chat=False)
+        return complete(request, partial(prepare_text, defaults=defaults), TextWriter)
 
-    @router.get("/models")
+    @router.post("/v1/responses")
+    async def responses(request: Request) -> Response:
+        return complete(
+            request,
+            lambda loaded, sent: prepare_chat(loaded, ResponsesBody.read(sent), defaults),
+            ResponsesWriter,
+        )
+
+    @router.post("/v1/messages")
+    async def messages(request: Request) -> Response:
+        return complete(
+            request,
+            lambda loaded, sent: prepare_chat(loaded, MessagesBody.read(sent), defaults),
+            MessagesWriter,
+        )
+
+    @router.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        return await answer(
+            request,
+            lambda loaded, sent: {"input_tokens": len(chat_ids(loaded, MessagesBody.read(sent), defaults))},
+        )
+
+    @router.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return await answer(request, partial(tokens.tokenize, defaults=defaults))
+
+    @router.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return await answer(request, tokens.detokenize)
+
+    @router.get("/v1/models")
     async def models() -> Response:
         return JsonResponse({"object": "list", "data": [description()]})
 
-    @router.get("/models/{name:path}")
+    @router.get("/v1/models/{name:path}")
     async def model() -> Response:
         return JsonResponse(description())
 

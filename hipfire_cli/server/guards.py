@@ -45,8 +45,11 @@ def _is_local(host: str) -> bool:
 def check_key(request: Request, key: str | None) -> None:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     offered = token.strip() if scheme.lower() == "bearer" else ""
-    if key and not hmac.compare_digest(offered.encode("latin-1"), key.encode(errors="surrogateescape")):
-        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+    offers = (offer.encode("latin-1") for offer in (offered, request.headers.get("x-api-key", "").strip()))
+    if key and not any(hmac.compare_digest(offer, key.encode(errors="surrogateescape")) for offer in offers):
+        message = (
+            "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`, or as `x-api-key`."
+        )
         raise ApiError(401, "invalid_api_key", message)
 
 

@@ -54,7 +54,7 @@ class RequestQueue:
             self._admitted -= 1
 
     @contextmanager
-    def queued(self, request: Request, emit: Callable[[Event], None]) -> Iterator[None]:
+    def queued(self, request: Request, emit: Callable[[Event], None]) -> Iterator[LocalGeneration]:
         """`emit` gets each piece, then a result or an error. Leaving the block cancels whatever is left."""
         generation = LocalGeneration(self.loaded, request)
 
@@ -80,7 +80,7 @@ class RequestQueue:
         except Stopping:
             raise _shutting_down() from None
         try:
-            yield
+            yield generation
         finally:
             generation.job.cancelled = True
 

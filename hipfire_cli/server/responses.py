@@ -1,221 +1,292 @@
-"""The response to a completion request: OpenAI's JSON objects, sent whole or as server-sent events."""
+"""OpenAI's Responses API, without its stored state: the request as a chat completion's, and the reply."""
 
-import asyncio
-import json
-import secrets
-import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import suppress
-from typing import Any
+import itertools
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
 
-from fastapi import Response
-from starlette.types import Receive, Scope, Send
+from pydantic import BeforeValidator, Field
 
 from hipfire_cli.engine import Piece, Result
-from hipfire_cli.engine.generation import NO_ANSWER
-from hipfire_cli.server.api_error import ApiError, client_left
+from hipfire_cli.server.api_error import ApiError
 from hipfire_cli.server.preparation import PreparedRequest
-from hipfire_cli.server.queue import Event, RequestQueue
-from hipfire_cli.text.tool_calls import ToolCall, ToolCallParser
+from hipfire_cli.server.translation import (
+    Fields,
+    ForeignBody,
+    Json,
+    Text,
+    call_of,
+    function_tool,
+    unsupported,
+)
+from hipfire_cli.server.writer import Choice, ReplyPart, Writer, extras, new_id, spelt_logprobs
+from hipfire_cli.text.tool_calls import Arguments, CallStart
 
-Json = dict[str, Any]
-
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
-]
-_KEEP_ALIVE, _DONE = b": keep-alive\n\n", b"data: [DONE]\n\n"
+_STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
 
 
-class CompletionBuilder:
-    """Builds a completion. `start`, `add` and `end` give the chunks to stream; then `whole` gives it all."""
+class _Message(Fields):
+    role: Literal["user", "assistant", "system", "developer"]
+    content: Text
 
-    def __init__(self, prepared: PreparedRequest, model: str) -> None:
-        self._prepared = prepared
-        self._head = {
-            "id": f"{'chatcmpl' if prepared.chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "created": int(time.time()),
-            "model": model,
+
+class _Reasoning(Fields):
+    content: Text = ""
+    summary: Text = ""
+
+
+class _Call(Fields):
+    call_id: str
+    name: str
+    arguments: str
+
+
+class _CallOutput(Fields):
+    call_id: str
+    output: Text
+
+
+class _Function(Fields):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class _Namespace(Fields):
+    name: str
+    tools: list[dict[str, Any]]
+
+
+class _TextConfig(Fields):
+    format: dict[str, Any] | None = None
+    verbosity: str | None = None
+
+
+def _as_items(sent: object) -> object:
+    return [{"role": "user", "content": sent}] if isinstance(sent, str) else sent
+
+
+class ResponsesBody(ForeignBody):
+    without_effect = (
+        "truncation",
+        "stream_options",
+        "client_metadata",
+        "prompt_cache_options",
+        "max_tool_calls",
+    )
+    spellings = {"max_tokens": "max_output_tokens", "messages": "input", "response_format": "text.format"}  # noqa: RUF012
+
+    input: Annotated[list[dict[str, Any]], BeforeValidator(_as_items)]
+    instructions: str | None = None
+    max_output_tokens: Any = None
+    tools: list[dict[str, Any]] = Field(default_factory=list)
+    tool_choice: Any = "auto"
+    text: _TextConfig = _TextConfig()
+    include: list[str] = Field(default_factory=list)
+
+    def functions(self) -> Iterator[tuple[_Function, str | None]]:
+        """Each with its namespace."""
+        for index, tool in enumerate(self.tools):
+            where = f"tools[{index}]."
+            group = _Namespace.read(tool, where) if tool.get("type") == "namespace" else None
+            for each in group.tools if group else [tool]:
+                if each.get("type") == "function":
+                    yield _Function.read(each, where), group.name if group else None
+                elif each.get("type") == "custom":
+                    raise unsupported(f"{where}type", "It is custom, but only function tools are.")
+
+    @property
+    def hosted_tools(self) -> list[str]:
+        """Those that the provider would run. The model is not told of them."""
+        return [
+            str(tool.get("type")) for tool in self.tools if tool.get("type") not in ("function", "namespace")
+        ]
+
+    def as_chat(self) -> Json:
+        passed, choice = self.passed_on(), self.tool_choice
+        for name in _STATEFUL:
+            if passed.pop(name, None):
+                raise unsupported(name, "Nothing is stored, so send the whole conversation as input.")
+        functions = [function for function, _ in self.functions()]
+        if isinstance(choice, dict):
+            choice = {"type": choice.get("type"), "function": {"name": choice.get("name")}}
+        return passed | {
+            "messages": self._messages(),
+            "max_tokens": self.max_output_tokens,
+            "tools": [
+                function_tool(each.name, each.description, each.parameters, each.strict) for each in functions
+            ],
+            "tool_choice": choice,
+            "response_format": self.text.format,
+            "verbosity": self.text.verbosity,
+            "logprobs": "message.output_text.logprobs" in self.include or None,
         }
-        self._parser = ToolCallParser(prepared.schemas) if prepared.schemas else None
-        self._content: list[str] = []
-        self._calls: list[Json] = []
+
+    def _messages(self) -> list[Json]:
+        """The reasoning, text and calls of one turn come as several items, and make one message."""
+        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+
+        def turn() -> Json:
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": "", "tool_calls": []})
+            return messages[-1]
+
+        for index, item in enumerate(self.input):
+            kind, where = item.get("type") or "message", f"input[{index}]."
+            if kind == "message" and (message := _Message.read(item, where)).role == "assistant":
+                turn()["content"] = "\n\n".join(filter(None, (turn()["content"], message.content)))
+            elif kind == "message":
+                messages.append({"role": message.role, "content": message.content})
+            elif kind == "reasoning":
+                reasoning = _Reasoning.read(item, where)
+                turn()["reasoning_content"] = reasoning.content or reasoning.summary or None
+            elif kind == "function_call":
+                call = _Call.read(item, where)
+                turn()["tool_calls"].append(call_of(call.call_id, call.name, call.arguments))
+            elif kind == "function_call_output":
+                output = _CallOutput.read(item, where)
+                messages.append({"role": "tool", "tool_call_id": output.call_id, "content": output.output})
+            else:
+                raise unsupported(
+                    f"{where}type",
+                    f"It is {kind!r:.40}, but only messages, reasoning and function calls are.",
+                )
+        return messages
+
+
+class ResponsesWriter(Writer):
+    def __init__(self, prepared: PreparedRequest, model: str) -> None:
+        super().__init__(prepared, model)
+        body, options = prepared.foreign, prepared.requests[0].options
+        assert isinstance(body, ResponsesBody)
+        self._namespaces = {function.name: namespace for function, namespace in body.functions()}
+        self._response: Json = {
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": self.created,
+            "model": model,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+            "instructions": body.instructions,
+            "tools": body.tools,
+            "tool_choice": body.tool_choice,
+            "parallel_tool_calls": body.passed_on().get("parallel_tool_calls", True),
+            "max_output_tokens": body.max_output_tokens,
+            "temperature": options.temperature,
+            "top_p": options.top_p,
+        }
+        self._numbers = itertools.count()
+        self._items: list[Json] = []  # that are done
+        self._open: Json | None = None
+        self._texts: list[str] = []
+        self._logprobs: list[Json] = []
+
+    def _event(self, kind: str, **fields: object) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+    def _of_item(self, kind: str, **fields: object) -> Json:
+        assert self._open
+        place = {} if self._open["type"] == "function_call" else {"content_index": 0}
+        return self._event(kind, item_id=self._open["id"], output_index=len(self._items), **place, **fields)
 
     def start(self) -> list[Json]:
-        if not self._prepared.chat:
+        return [self._event(kind, response=dict(self._response)) for kind in ("created", "in_progress")]
+
+    def add(self, choice: Choice, part: ReplyPart) -> list[Json]:
+        logprobs = spelt_logprobs(choice.take_logprobs())
+        if isinstance(part, CallStart):
+            call = {"type": "function_call", "call_id": new_id("call_"), "name": part.name, "arguments": ""}
+            namespace = self._namespaces.get(part.name)
+            return self._begin("fc_", call | ({"namespace": namespace} if namespace else {}))
+        if isinstance(part, Arguments):
+            self._texts.append(part.text)
+            return [self._of_item("function_call_arguments.delta", delta=part.text)]
+        if not isinstance(part, Piece):
+            return self._close(call_is_whole=True)
+        kind, events = "message" if part.kind == "answer" else "reasoning", []
+        if not self._open or self._open["type"] != kind:
+            own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
+            events = self._begin("msg_" if kind == "message" else "rs_", {"type": kind, "content": [], **own})
+            events.append(self._of_item("content_part.added", part=self._part()))
+        self._texts.append(part.text)
+        if kind == "reasoning":
+            return [*events, self._of_item("reasoning_text.delta", delta=part.text)]
+        self._logprobs += logprobs
+        return [*events, self._of_item("output_text.delta", delta=part.text, logprobs=logprobs)]
+
+    def _begin(self, prefix: str, item: Json) -> list[Json]:
+        closing = self._close()
+        self._open, self._texts, self._logprobs = (
+            {"id": new_id(prefix), "status": "in_progress", **item},
+            [],
+            [],
+        )
+        return [*closing, self._event("output_item.added", output_index=len(self._items), item=self._open)]
+
+    def _part(self) -> Json:
+        assert self._open
+        if self._open["type"] == "reasoning":
+            return {"type": "reasoning_text", "text": "".join(self._texts)}
+        return {
+            "type": "output_text",
+            "text": "".join(self._texts),
+            "annotations": [],
+            "logprobs": list(self._logprobs),
+        }
+
+    def _close(self, *, cut: bool = False, call_is_whole: bool = False) -> list[Json]:
+        if not (item := self._open):
             return []
-        return [self._chunk({"role": "assistant", "content": ""}), *self._answer(self._prepared.opening)]
+        text = "".join(self._texts)
+        if item["type"] == "function_call":
+            item, cut = item | {"arguments": text}, not call_is_whole
+            events = [self._of_item("function_call_arguments.done", name=item["name"], arguments=text)]
+        else:
+            item, is_message = item | {"content": [self._part()]}, item["type"] == "message"
+            kind, more = (
+                ("output_text", {"logprobs": self._logprobs}) if is_message else ("reasoning_text", {})
+            )
+            events = [
+                self._of_item(f"{kind}.done", text=text, **more),
+                self._of_item("content_part.done", part=self._part()),
+            ]
+        item["status"] = "incomplete" if cut else "completed"
+        events.append(self._event("output_item.done", output_index=len(self._items), item=item))
+        self._items.append(item)
+        self._open = None
+        return events
 
-    def add(self, piece: Piece) -> list[Json]:
-        if piece.kind == "reasoning":
-            return [self._chunk({"reasoning_content": piece.text})]
-        return self._answer(piece.text)
+    def finish(self, choice: Choice, result: Result) -> list[Json]:
+        cut, written = result.finish_reason == "length", len(result.token_ids)
+        self._logprobs += spelt_logprobs(choice.take_logprobs())
+        closing, status = self._close(cut=cut), "incomplete" if cut else "completed"
+        usage = {
+            "input_tokens": result.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": result.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": written,
+            "output_tokens_details": {"reasoning_tokens": choice.generation.reasoning_tokens},
+            "total_tokens": result.prompt_tokens + written,
+        }
+        details = {"reason": "max_output_tokens"} if cut else None
+        self._response |= {
+            "status": status,
+            "incomplete_details": details,
+            "output": self._items,
+            "usage": usage,
+        }
+        self._response |= extras(result)
+        return [*closing, self._event(status, response=self._response)]
 
-    def end(self, result: Result) -> list[Json]:
-        chunks = self._chunks(self._parser.finish()) if self._parser else []
-        chunks.append(self._chunk({}, self._finish_reason(result)) | _extras(result))
-        if self._prepared.stream_usage:
-            chunks.append(self._chunk({}) | {"choices": [], "usage": _usage(result)})
-        return chunks
+    def whole(self) -> Json:
+        return self._response
 
-    def whole(self, result: Result) -> Json:
-        content = "".join(self._content)
-        message: Json = {"role": "assistant", "content": content}
-        if result.reasoning:
-            message["reasoning_content"] = result.reasoning
-        if self._calls:
-            message |= {"content": content or None, "tool_calls": self._calls}
-        said = {"message": message} if self._prepared.chat else {"text": content}
-        completion = self._object("chat.completion", said, self._finish_reason(result))
-        return completion | {"usage": _usage(result)} | _extras(result)
-
-    def _answer(self, text: str) -> list[Json]:
-        return self._chunks(self._parser.push(text) if self._parser else [text] if text else [])
-
-    def _chunks(self, parts: Sequence[str | ToolCall]) -> list[Json]:
-        return [self._chunk(self._delta(part)) for part in parts]
-
-    def _delta(self, part: str | ToolCall) -> Json:
-        if isinstance(part, str):
-            self._content.append(part)
-            return {"content": part}
-        function = {"name": part.name, "arguments": json.dumps(part.arguments, ensure_ascii=False)}
-        self._calls.append({"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function})
-        return {"tool_calls": [{"index": len(self._calls) - 1, **self._calls[-1]}]}
-
-    def _chunk(self, delta: Json, finish_reason: str | None = None) -> Json:
-        said = {"delta": delta} if self._prepared.chat else {"text": delta.get("content", "")}
-        return self._object("chat.completion.chunk", said, finish_reason)
-
-    def _object(self, chat_kind: str, said: Json, finish_reason: str | None) -> Json:
-        choice = {"index": 0, **said, "logprobs": None, "finish_reason": finish_reason}
-        kind = chat_kind if self._prepared.chat else "text_completion"
-        return {**self._head, "object": kind, "choices": [choice]}
-
-    def _finish_reason(self, result: Result) -> str:
-        return "tool_calls" if self._calls and result.finish_reason == "stop" else result.finish_reason
-
-
-def _extras(result: Result) -> Json:
-    """OpenAI has no finish reason for a reply that only reasons, and a client does not see the log."""
-    only_reasoned = result.finish_reason == "stop" and result.reasoning and not result.text
-    return {"timings": _timings(result)} | ({"note": NO_ANSWER} if only_reasoned else {})
-
-
-def _timings(result: Result) -> Json:
-    """Under llama-server's names, which clients already show."""
-    timings = result.timings
-    return {
-        "cache_n": result.cached_tokens,
-        "prompt_n": result.prompt_tokens - result.cached_tokens,
-        "prompt_ms": 1000 * timings.prefill_s,
-        "prompt_per_second": timings.prefill_tok_s,
-        "predicted_n": len(result.token_ids),
-        "predicted_ms": 1000 * timings.decode_s,
-        "predicted_per_second": timings.decode_tok_s,
-        "draft_n": result.speculation.drafted,
-        "draft_n_accepted": result.speculation.accepted,
-        "queue_ms": 1000 * timings.queue_s,
-    }
-
-
-def _usage(result: Result) -> Json:
-    return {
-        "prompt_tokens": result.prompt_tokens,
-        "completion_tokens": len(result.token_ids),
-        "total_tokens": result.prompt_tokens + len(result.token_ids),
-        "prompt_tokens_details": {"cached_tokens": result.cached_tokens},
-    }
-
-
-class JsonResponse(Response):
-    """JSON in ASCII, which can spell even half of a surrogate pair."""
-
-    media_type = "application/json"
-
-    def render(self, content: object) -> bytes:
-        return json.dumps(content, separators=(",", ":")).encode()
-
-
-class CompletionResponse(Response):
-    """Queues a request and sends its completion.
-
-    It does its own sending, so that it notices a client that disconnects while nothing is being sent.
-    """
-
-    def __init__(
-        self,
-        queue: RequestQueue,
-        read: Callable[[], Awaitable[bytes]],
-        prepare: Callable[[bytes], Awaitable[PreparedRequest]],
-        keep_alive_s: float,
-    ) -> None:
-        super().__init__()
-        self._queue, self._read, self._prepare, self._keep_alive_s = queue, read, prepare, keep_alive_s
-        self._events: asyncio.Queue[Event] = asyncio.Queue()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        loop = asyncio.get_running_loop()
-
-        def emit(event: Event) -> None:
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(self._events.put_nowait, event)
-
-        with self._queue.admitted():
-            preparing = asyncio.ensure_future(self._prepare(await self._read()))
-            watcher = asyncio.create_task(self._watch(receive))
-            try:
-                await asyncio.wait([preparing, watcher], return_when=asyncio.FIRST_COMPLETED)
-                if preparing.cancel():  # so that a prompt that nobody waits for is not tokenised
-                    raise client_left()
-                prepared = preparing.result()
-                builder = CompletionBuilder(prepared, self._queue.loaded.source.name)
-                with self._queue.queued(prepared.request, emit):
-                    if prepared.stream:
-                        await self._stream(builder, send)
-                    else:
-                        await JsonResponse(await self._collect(builder))(scope, receive, send)
-            finally:
-                watcher.cancel()
-
-    async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._events.put_nowait(client_left())
-
-    async def _collect(self, builder: CompletionBuilder) -> Json:
-        builder.start()
-        while isinstance(event := await self._events.get(), Piece):
-            builder.add(event)
-        if isinstance(event, ApiError):
-            raise event
-        builder.end(event)
-        return builder.whole(event)
-
-    async def _stream(self, builder: CompletionBuilder, send: Send) -> None:
-        async def write(data: bytes, *, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": data, "more_body": more})
-
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        data, last = _as_events(builder.start()), None
-        while last is None:
-            await write(data or _KEEP_ALIVE)
-            data, last = await self._gather(builder)
-        data += _as_events(builder.end(last)) + _DONE if isinstance(last, Result) else _as_events([last.body])
-        await write(data, more=False)
-
-    async def _gather(self, builder: CompletionBuilder) -> tuple[bytes, Result | ApiError | None]:
-        """The chunks that are ready, and the final event if it came. Empty once a keep-alive is due."""
-        data = b""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._keep_alive_s):
-                while not (data and self._events.empty()):
-                    if not isinstance(event := await self._events.get(), Piece):
-                        return data, event
-                    data += _as_events(builder.add(event))
-        return data, None
-
-
-def _as_events(chunks: Iterable[Json]) -> bytes:
-    return "".join(f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n" for chunk in chunks).encode()
+    def failure(self, error: ApiError) -> Json:
+        failed = {
+            "status": "failed",
+            "output": self._items,
+            "error": {"code": "server_error", "message": str(error)},
+        }
+        return self._event("failed", response=self._response | failed)

@@ -5,9 +5,9 @@ They take OpenAI's parameters, and the spellings of llama.cpp and vLLM. Null is 
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -16,13 +16,13 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
+    PrivateAttr,
     ValidationError,
     ValidationInfo,
     field_validator,
 )
 
 from hipfire_cli.engine.options import (
-    THINKING_BUDGETS,
     UNSUPPORTED,
     WHOLE_CONTEXT,
     WHOLE_NUMBERS,
@@ -30,7 +30,9 @@ from hipfire_cli.engine.options import (
     Options,
     as_whole,
     first_unsupported,
+    override,
 )
+from hipfire_cli.engine.other_apis import FIELDS, translated
 from hipfire_cli.errors import ContextError, UsageError
 from hipfire_cli.server.api_error import ApiError
 from hipfire_cli.text.messages import checked_messages
@@ -38,6 +40,8 @@ from hipfire_cli.text.tokenizer import SURROGATE
 
 T = TypeVar("T")
 Object = dict[str, Any]
+
+MOST_CHOICES = 128
 
 _WITHOUT_EFFECT = (
     *("model", "store", "user", "metadata", "service_tier", "safety_identifier", "prediction"),
@@ -53,6 +57,8 @@ _COMPLAINTS = {
     "string_type": "must be a string",
     "dict_type": "must be an object",
     "list_type": "must be an array",
+    "model_type": "must be an object",
+    "int_type": "must be a whole number",
 }
 
 
@@ -60,10 +66,10 @@ class _UnsupportedError(ValueError):
     """A value is valid in the API, but hipfire cannot honour it. The message is the remedy."""
 
 
-def _api_error(error: ValidationError) -> ApiError:
+def invalid(error: ValidationError, where: str = "") -> ApiError:
     """The first fault, with its field spelt as in `tools[0].function.name`."""
     fault = error.errors()[0]
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"])[1:]
+    param = where + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"])[1:]
     cause = fault.get("ctx", {}).get("error")
     if isinstance(cause, _UnsupportedError):
         return _unsupported_parameter(param, str(cause))
@@ -98,6 +104,16 @@ def _without_surrogates(sent: Any) -> Any:
     return json.loads(text) if count else sent
 
 
+def parse_json(data: bytes) -> Object:
+    try:  # Pydantic's own parser refuses half of a surrogate pair, which clients do send.
+        sent = _without_surrogates(json.loads(data))
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
+    if not isinstance(sent, dict):
+        raise ApiError(400, "invalid_json", "The body must be a JSON object.")
+    return sent
+
+
 def _nested(*path: str) -> Any:
     return Field(None, validation_alias=AliasPath(*path))
 
@@ -126,8 +142,7 @@ def _engine_option(value: Any, info: ValidationInfo) -> Any:
 
 
 _Option = Annotated[T | None, BeforeValidator(_engine_option)]
-_NO_BUDGET = "Send 0 to turn thinking off, or use reasoning_effort."
-_Budget = Annotated[Any, _rule(lambda budget: budget in (None, -1, 0), _NO_BUDGET, _UnsupportedError)]
+_Budget = Annotated[int | None, _rule(lambda budget: budget is None or budget >= -1, "must be 0 or more")]
 _Unset = Annotated[Any, _rule(lambda value: not value, "Leave it out.", _UnsupportedError)]
 _Variables = Annotated[
     Object,
@@ -148,6 +163,15 @@ _FEW_STOPS = _rule(
 class RequestBody(BaseModel, strict=True):
     """What both endpoints take. Each `_Option` sets the field of `Options` that has its name."""
 
+    supported: ClassVar[tuple[str, ...]] = ("n",)  # of what a batch refuses
+    _translated: dict[str, Any] = PrivateAttr()
+    _spellings: dict[str, str] = PrivateAttr()
+
+    n: Annotated[
+        int,
+        BeforeValidator(as_whole),
+        _rule(range(1, MOST_CHOICES + 1).__contains__, f"must be from 1 to {MOST_CHOICES}"),
+    ] = 1
     stream: bool = False
     stream_options: Object | None = None
     include_usage: bool | None = _nested("stream_options", "include_usage")
@@ -174,17 +198,12 @@ class RequestBody(BaseModel, strict=True):
     ollama_format: _Unset = _spelt("format")
 
     @classmethod
-    def parse(cls, data: bytes, vocabulary_size: int) -> tuple[Self, list[str]]:
-        """The body, and the names in it that are unknown. Raises ApiError."""
-        try:  # Pydantic's own parser refuses half of a surrogate pair, which clients do send.
-            sent = _without_surrogates(json.loads(data))
-        except (ValueError, RecursionError) as error:
-            raise ApiError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
-        if not isinstance(sent, dict):
-            raise ApiError(400, "invalid_json", "The body must be a JSON object.")
-        if unsupported := first_unsupported(sent):
+    def parse(cls, sent: Mapping[str, Any], vocabulary_size: int) -> tuple[Self, list[str]]:
+        """The body, and the names in it that are unknown. Raises ApiError or OptionError."""
+        continues = ("add_generation_prompt",) if sent.get("continue_final_message") else ()
+        if unsupported := first_unsupported(sent, (*cls.supported, *continues)):
             raise _unsupported_parameter(*unsupported)
-        known: list[object] = [*UNSUPPORTED, *_WITHOUT_EFFECT]
+        known: list[object] = [*UNSUPPORTED, *_WITHOUT_EFFECT, *FIELDS]
         for name, field in cls.model_fields.items():
             alias = field.validation_alias
             known += alias.choices if isinstance(alias, AliasChoices) else [alias or name]
@@ -192,32 +211,39 @@ class RequestBody(BaseModel, strict=True):
             given = {name: value for name, value in sent.items() if value is not None}
             body = cls.model_validate(given, context={"vocabulary_size": vocabulary_size})
         except ValidationError as error:
-            raise _api_error(error) from None
+            raise invalid(error) from None
+        body._translated, body._spellings = translated(sent)  # noqa: SLF001
         return body, sorted(name for name in sent if name not in known)
 
     def options(self, defaults: Options) -> Options:
         names = self.model_fields_set & RequestBody.model_fields.keys() & vars(defaults).keys()
-        return replace(defaults, **{name: getattr(self, name) for name in names})
+        return override(replace(defaults, **{name: getattr(self, name) for name in names}), self._translated)
+
+    @property
+    def spellings(self) -> dict[str, str]:
+        """The field that set each option, where that has another name."""
+        return self._spellings
 
 
 class TextBody(RequestBody):
     """`POST /v1/completions`."""
 
-    prompt: str | list[int]
+    supported = ("n", "echo")
+
+    prompt: list[str | list[int]]
     add_special_tokens: bool = True
+    echo: bool = False
 
     @field_validator("prompt", mode="plain")
     @classmethod
-    def _one_prompt(cls, prompt: Any, info: ValidationInfo) -> Any:
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-            if len(prompt) > 1:
-                raise _UnsupportedError("It can hold one prompt: send a request for each.")
-            prompt = prompt[0]
+    def _prompts(cls, sent: Any, info: ValidationInfo) -> Any:
+        prompts = sent if isinstance(sent, list) and sent and isinstance(sent[0], str | list) else [sent]
         size = (info.context or {})["vocabulary_size"]
-        are_ids = isinstance(prompt, list) and all(type(id_) is int and 0 <= id_ < size for id_ in prompt)
-        if not (are_ids or isinstance(prompt, str)):
-            raise ValueError(f"must be a string, or an array of token ids below {size}")
-        return prompt
+        for prompt in prompts:
+            are_ids = isinstance(prompt, list) and all(type(id_) is int and 0 <= id_ < size for id_ in prompt)
+            if not (are_ids or isinstance(prompt, str)):
+                raise ValueError(f"must be a string, or an array of token ids below {size}")
+        return prompts
 
 
 class _FunctionTool(BaseModel, strict=True):
@@ -226,6 +252,7 @@ class _FunctionTool(BaseModel, strict=True):
     )
     function: Object | None = None
     parameters: Object | None = _nested("function", "parameters")
+    strict: bool | None = _nested("function", "strict")
     name: _ToolName = Field(validation_alias=AliasPath("function", "name"))
 
 
@@ -236,10 +263,12 @@ class _ChatMessage(BaseModel):
 class ChatBody(RequestBody):
     """`POST /v1/chat/completions`. Every server spells thinking differently, and so do their clients."""
 
+    supported = ("n", "continue_final_message")
+
     chat_template_kwargs: _Variables = {}
     thinking: Object | None = None
     reasoning: Object | None = None
-    budget: _Budget = _spelt(*THINKING_BUDGETS)
+    continue_final_message: bool = False
     thinking_tokens: _Budget = _nested("thinking", "budget_tokens")
     reasoning_tokens: _Budget = _nested("reasoning", "max_tokens")
     hidden_reasoning: _Unset = _nested("reasoning", "exclude")
@@ -294,12 +323,20 @@ class ChatBody(RequestBody):
 
     def options(self, defaults: Options) -> Options:
         effort = self.reasoning_effort or self.nested_effort or self.template_effort
+        options = super().options(defaults)
+        budgets = (self.thinking_tokens, self.reasoning_tokens, self._translated.get("reasoning_budget"))
+        budget = next((budget for budget in budgets if budget not in (None, -1)), None)
         switches = [
-            False if 0 in (self.budget, self.thinking_tokens, self.reasoning_tokens) else None,
+            False if budget == 0 else None,
             *(self.think, self.enable_thinking, self.template_thinking, self.reasoning_enabled),
             self.thinking_type != "disabled" if self.thinking_type else None,
             effort != "none" if effort else None,
         ]
         think = next((switch for switch in switches if switch is not None), defaults.think)
         effort = None if effort == "none" else effort or defaults.reasoning_effort
-        return replace(super().options(defaults), think=think, reasoning_effort=effort)
+        budget = options.reasoning_budget if budget is None else budget
+        return replace(options, think=think, reasoning_effort=effort, reasoning_budget=budget)
+
+    @property
+    def forces_a_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")

@@ -13,6 +13,7 @@ from hipfire_cli.text.control_characters import neutralise
 from hipfire_cli.text.messages import Message
 from hipfire_cli.text.prompt_file import MAX_BYTES
 from hipfire_cli.text.tokenizer import MetadataSource, Tokenizer, check_unicode, unmarked
+from hipfire_cli.text.tools import OPEN_CALL, CallForm
 
 FALLBACK_NOTE = "This model has no chat template, so ChatML is used. --raw sends the prompt as it is."
 
@@ -33,18 +34,22 @@ class ChatTemplate:
         self.is_fallback = not source
         self.source = source or _CHATML
         self.takes_tools = bool(re.search(r"\btools\b", self.source))
-        self.writes_xml_calls = "<function=" in self.source
+        bare = '"parameters"' in self.source and OPEN_CALL not in self.source  # as Llama 3's
+        self.call_form: CallForm = "xml" if "<function=" in self.source else "bare" if bare else "json"
         self.trims = "trim" in self.source or "strip" in self.source
         self.for_tools = self  # A file may have a second template, for requests with tools.
         self._special_tokens = {"bos_token": bos_token, "eos_token": eos_token}
 
     @classmethod
-    def from_metadata(cls, metadata: MetadataSource, tokenizer: Tokenizer) -> "ChatTemplate":
+    def from_metadata(
+        cls, metadata: MetadataSource, tokenizer: Tokenizer, override: str | None = None
+    ) -> "ChatTemplate":
+        """`override` takes the place of the file's own, and of its one for tools."""
         vocabulary = tokenizer.vocabulary
         bos = tokenizer.decode([] if vocabulary.bos_id is None else [vocabulary.bos_id])
         eos = tokenizer.decode(vocabulary.eos_ids[:1])
-        template = cls(metadata.string("tokenizer.chat_template", ""), bos, eos)
-        if source := metadata.string("tokenizer.chat_template.tool_use", ""):
+        template = cls(override or metadata.string("tokenizer.chat_template", ""), bos, eos)
+        if not override and (source := metadata.string("tokenizer.chat_template.tool_use", "")):
             template.for_tools = cls(source, bos, eos)
         return template
 

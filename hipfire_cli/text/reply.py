@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from hipfire_cli.errors import UsageError
@@ -16,11 +16,26 @@ OPEN_REASONING, CLOSE_REASONING = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
+class TokenLogprob:
+    """Under the model's own distribution, over the whole vocabulary. `top` is its likeliest tokens."""
+
+    id: int
+    token: str
+    bytes: list[int]
+    logprob: float
+    top: "list[TokenLogprob]" = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Piece:
-    """A fragment of a streamed reply that no later token can change."""
+    """A fragment of a streamed reply that no later token can change.
+
+    If they were asked for, it has the `logprobs` of the tokens since the piece before.
+    """
 
     kind: Kind
     text: str
+    logprobs: tuple[TokenLogprob, ...] = ()
 
 
 def opens_reasoning(prompt: str) -> bool:
@@ -46,7 +61,7 @@ class ReplyStream:
     ) -> None:
         if "" in stop:
             raise UsageError("a stop string cannot be empty")
-        self.stopped = False
+        self.stopped_by: str | None = None
         self._tokenizer = tokenizer
         self._stop = tuple(stop)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -58,6 +73,10 @@ class ReplyStream:
         self._after_tag = False
         if split_reasoning and opens_reasoning(prompt):
             self._enter("reasoning", "")
+
+    @property
+    def stopped(self) -> bool:
+        return self.stopped_by is not None
 
     @property
     def answer(self) -> str:
@@ -119,9 +138,9 @@ class ReplyStream:
 
     def _read_answer(self, final: bool) -> None:
         self._skip_breaks_after_tag()
-        end = _first_stop(self._held, self._stop)
-        self.stopped = end is not None
-        if end is None:
+        if found := _first_stop(self._held, self._stop):
+            end, self.stopped_by = found
+        else:
             end = len(self._held) if final else unfinished_at(self._held, self._stop)
         self._release("answer", end)
 
@@ -139,10 +158,10 @@ class ReplyStream:
             self._held = self._held[length:]
 
 
-def _first_stop(text: str, stops: Sequence[str]) -> int | None:
-    """Where the stop string that ends earliest starts."""
-    found = [(start + len(stop), start) for stop in stops if (start := text.find(stop)) >= 0]
-    return min(found)[1] if found else None
+def _first_stop(text: str, stops: Sequence[str]) -> tuple[int, str] | None:
+    """The stop string that ends earliest, after where it starts."""
+    found = [(start + len(stop), start, stop) for stop in stops if (start := text.find(stop)) >= 0]
+    return min(found)[1:] if found else None
 
 
 def unfinished_at(text: str, markers: Sequence[str]) -> int:

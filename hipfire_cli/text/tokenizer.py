@@ -296,9 +296,9 @@ class Tokenizer:
         ids = self._encode(text, self._spelt_tokens, add_bos, most)
         return ids + list(self.vocabulary.eos_ids[:1]) if add_bos is None and self.vocabulary.add_eos else ids
 
-    def encode_marked(self, text: str, *, most: float = math.inf) -> list[int]:
+    def encode_marked(self, text: str, add_bos: bool | None = None, *, most: float = math.inf) -> list[int]:
         """For a chat prompt, in which markup without a mark before it is ordinary text."""
-        return self._encode(text, self._marked_tokens, None, most)
+        return self._encode(text, self._marked_tokens, add_bos, most)
 
     def mark(self, text: str, only: Iterable[str] | None = None) -> str:
         """The text with its markup marked as real tokens: all of it, or `only` these."""
@@ -373,6 +373,9 @@ class Tokenizer:
         if kind == TokenKind.UNUSED:
             return b""
         return spelling.encode() if kind in _ADDED_KINDS else unspell(spelling)
+
+    def id_of(self, markup: str) -> int:
+        return self._added[markup]
 
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, ids)).decode(errors="replace")

@@ -1,254 +1,441 @@
-"""Tool calls: what a prompt says of tools, and how calls are found in an answer as it streams.
+"""Finds tool calls in a reply as it streams.
 
-Qwen writes them as XML or as JSON, inside one tag.
+Qwen writes them as XML or as JSON inside one tag, and Llama 3 as bare JSON. A call whose meaning is plain is
+taken even if a tag is missing, extra or misplaced.
 """
 
 import json
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
-from hipfire_cli.text.messages import Message
-from hipfire_cli.text.reply import unfinished_at
+import regex
 
-Tool = Mapping[str, Any]
-
-OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
-_INSTRUCTIONS = (
-    "These tools are available:\n{tools}\n\nTo use one, write its name and arguments like this, and its "
-    f"result will be sent to you:\n{OPEN_CALL}\n"
-    '{{"name": "...", "arguments": {{...}}}}'
-    f"\n{CLOSE_CALL}"
+from hipfire_cli.text.reply import Piece
+from hipfire_cli.text.tool_values import (
+    accepts_text,
+    as_json,
+    coerced,
+    is_free_text,
+    properties_of,
+    strict_json,
+    text_from,
+    typed,
 )
+from hipfire_cli.text.tools import ToolUse
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]  # It yields whenever it needs more text.
 
 
-def call_opening(name: str | None, *, xml: bool) -> str:
-    """The start of a reply that has to be a call, of this tool if one is named."""
-    if name is None:
-        return f"{OPEN_CALL}\n"
-    return f"{OPEN_CALL}\n" + (f"<function={name}>\n" if xml else f'{{"name": {_json(name)}, "arguments":')
+@dataclass(frozen=True)
+class CallStart:
+    name: str
 
 
-def spelt_out(
-    messages: Sequence[Message], tools: Sequence[Tool], mark: Callable[[str], str]
-) -> list[Message]:
-    """The messages with tools, calls and results as plain text, for a template that knows no tools.
+@dataclass(frozen=True)
+class Arguments:
+    """The next part of the open call's arguments, as JSON."""
 
-    The wording is ours and stands in for a template's, so it goes through `mark`.
-    """
-    plain = [_plain(message, mark) for message in messages]
-    if tools:
-        system = [str(plain.pop(0)["content"])] if plain[0]["role"] == "system" else []
-        instructions = mark(_INSTRUCTIONS).format(tools="\n".join(map(_json, tools)))
-        plain.insert(0, {"role": "system", "content": "\n\n".join([*system, instructions])})
-    return plain
-
-
-def _plain(message: Mapping[str, Any], mark: Callable[[str], str]) -> Message:
-    if message["role"] == "tool":
-        wrapper = mark("<tool_response>\n{}\n</tool_response>")
-        return {"role": "user", "content": wrapper.format(message["content"])}
-    wrapper = mark(f"{OPEN_CALL}\n{{}}\n{CLOSE_CALL}")
-    calls = [wrapper.format(_json(call["function"])) for call in message.get("tool_calls", ())]
-    return {**message, "content": "\n".join(filter(None, [message["content"], *calls]))}
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-_TAG = re.compile(f"{OPEN_CALL}|{CLOSE_CALL}")
-# An argument may spell a tag, so a call that is not sound at one tag is read again up to the next. To keep
-# that linear, all such readings together may cover this many times the answer's length.
-_MOST_READINGS = 64
-_FUNCTION = re.compile(r"<function=([^<>\n]+)>(.*)</function>", re.DOTALL)
-_PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>(.*?)</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
-
-_TYPES: dict[str, tuple[type, ...]] = {
-    "string": (str,),
-    "integer": (int,),
-    "number": (int, float),
-    "boolean": (bool,),
-    "null": (type(None),),
-    "array": (list,),
-    "object": (dict,),
-}
-# Templates write earlier calls with Python's spellings, and models follow them.
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+    text: str
 
 
 @dataclass(frozen=True)
 class ToolCall:
+    """Ends the open call."""
+
     name: str
     arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Abandoned:
+    """The open call was cut short, or is malformed. Its arguments stay unfinished; this was its text."""
+
+    text: str
+
+
+Part = str | CallStart | Arguments | ToolCall | Abandoned
+
+# Each ends the text, and can be in none: they are halves of surrogate pairs.
+_END, _CUT = "\ud800", "\ud801"
+_GAP = r"\s{0,64}"  # Bounded, since an undecided match is tried again with each piece.
+_NAME = rf"[^<>\n{_END}{_CUT}]{{1,256}}"
+_STRING = rf'"(?:[^"\\{_END}{_CUT}]|\\.){{0,256}}"'
+_CALL_OR_END = rf"{_GAP}(?:<tool_call>|{_END})"
+
+_TEXT = re.compile(rf"[^<\n{_END}{_CUT}]*")
+_FENCE = regex.compile(r"[ \t]{0,8}```")
+_OPEN = regex.compile("<tool_call>")
+_MOST_OPENINGS = 4
+_SPACE = re.compile(r"\s*")
+_FUNCTION = regex.compile(rf"<function=({_NAME})>(?={_GAP}(?:<parameter=|</function>|</tool_call>))")
+_PARAMETER = regex.compile(rf"{_GAP}<parameter=({_NAME})>")
+_BREAK = regex.compile(r"\n")
+_LEFTOVER = regex.compile(r"</(?:parameter|function|tool_call)>")
+_FUNCTION_END = regex.compile(rf"{_GAP}(?:</function>|</tool_call>|(?=<tool_call>|<function=|{_END}))")
+_VALUE = re.compile(rf"(?:[^<\n{_END}{_CUT}]|\n(?=[^<]))*")
+_EXACT_VALUE_END = regex.compile(r"\n</parameter>\n")
+_VALUE_END = regex.compile(
+    rf"\n?</parameter>(?:{_GAP}</parameter>){{0,4}}(?={_GAP}(?:<parameter=|</function>|</tool_call>)|{_CALL_OR_END})"
+    # The rest are for a closing tag that is missing.
+    rf"|\n?(?=(?:</function>{_GAP}){{1,4}}(?:</tool_call>|<tool_call>|<function=|{_END}))"
+    rf"|\n(?=</tool_call>{_CALL_OR_END}|<tool_call>{_GAP}<function=)"
+)
+_NEXT_PARAMETER = regex.compile(rf"\n(?=<parameter=({_NAME})>)")
+
+_JSON_START = regex.compile(rf"(?=\{{|\[{_GAP}\{{)")
+_JSON_HEAD = regex.compile(
+    rf'\{{{_GAP}(?:"type"{_GAP}:{_GAP}"function"{_GAP},{_GAP})?"name"{_GAP}:{_GAP}({_STRING}){_GAP},{_GAP}'
+    rf'"(?:arguments|parameters)"{_GAP}:{_GAP}\{{(?={_GAP}["}}])'
+)
+_JSON_KEY = regex.compile(rf"{_GAP},?{_GAP}({_STRING}){_GAP}:{_GAP}(?=\S)")
+_JSON_CLOSE = regex.compile(rf"{_GAP},?{_GAP}\}}")
+_JSON_LEFTOVER = regex.compile(r"\}|</tool_call>")
+_JSON_OUTSIDE = re.compile(r"[\w\s+\-.,:]*")
+_JSON_SCALAR = re.compile(r"[\w+\-.]*")
+_JSON_TEXT = re.compile(rf'[^"\\{_END}{_CUT}]*')
+_JSON_ESCAPE = regex.compile(
+    r'\\(?:u[dD][89abAB]\p{AHex}{2}\\u[dD][c-fC-F]\p{AHex}{2}|u(?![dD][89a-fA-F])\p{AHex}{4}|["\\/bfnrt])'
+)
+
+
+class _MalformedError(Exception):
+    pass
 
 
 class ToolCallParser:
     """`push` the answer's text, then `finish`. The outcome never depends on where the text was cut.
 
-    A call is given only once it is whole, so that one which is malformed can still be given as text.
-    The white space around calls is dropped. `schemas` has the JSON schema of each tool's parameters.
+    A call starts once its name is certain. Until then, whatever turns out to be none is given as text. The
+    white space around calls is dropped.
     """
 
-    def __init__(self, schemas: Mapping[str, object]) -> None:
-        self._schemas = schemas
-        self._held: list[str] = []
-        self._tail = ""  # enough of the latest text to see a tag that is cut across pushes
-        self._is_open = False
-        self._searched = 0  # in the body of an open call, for a tag that ends it
-        self._consumed = self._reread = 0  # characters
+    def __init__(self, use: ToolUse) -> None:
+        self._use = use
+        self._text, self._at = "", 0
+        self._parts: list[Part] = []
+        self._taken: list[str] = []  # since the last call or text
+        self._space: list[str] = []  # that is text only if text follows
+        self._call: ToolCall | None = None
         self._after_call = False
+        self.calls = 0
+        self.text_length = 0  # of what was pushed, up to the end of the last text
+        self._position = 0
+        self._reading = self._read_answer()
 
-    def push(self, text: str) -> list[str | ToolCall]:
-        recent = self._tail + text
-        self._held.append(text)
-        self._tail = recent[1 - len(CLOSE_CALL) :]
-        # What is held can be long, so it is looked at only if this text can change its meaning.
-        undecided = not _TAG.search(recent) if self._is_open else recent.isspace()
-        return [] if undecided else self._advance(final=False)
+    def push(self, text: str) -> list[Part]:
+        self._text, self._at = self._text[self._at :] + text, 0
+        next(self._reading, None)
+        parts, self._parts = self._parts, []
+        return parts
 
-    def finish(self) -> list[str | ToolCall]:
-        return self._advance(final=True)
+    def finish(self, *, cut_short: bool = False) -> list[Part]:
+        return self.push(_CUT if cut_short else _END)
 
-    def _advance(self, final: bool) -> list[str | ToolCall]:
-        found: list[str | ToolCall] = []
-        held, at, self._is_open = "".join(self._held), 0, False
-        while not self._is_open and (start := held.find(OPEN_CALL, at)) >= 0:
-            before = held[at:start].rstrip()
-            found += self._as_text(before)
-            at, body = at + len(before), start + len(OPEN_CALL)
-            if (read := self._read_calls(held, body, final)) is None:
-                self._is_open = True
+    def _take(self, end: int) -> str:
+        self._taken.append(text := self._text[self._at : end])
+        self._at, self._position = end, self._position + len(text)
+        return text
+
+    def _peek(self) -> Reading[str]:
+        while self._at == len(self._text):
+            yield
+        return self._text[self._at]
+
+    def _find(self, pattern: "regex.Pattern[str]") -> "Reading[regex.Match[str] | None]":
+        while (match := pattern.match(self._text, self._at, partial=True)) and match.partial:
+            if self._text.endswith((_END, _CUT)):
+                return None
+            yield
+        return match
+
+    def _accept(self, pattern: "regex.Pattern[str]") -> "Reading[regex.Match[str] | None]":
+        if match := (yield from self._find(pattern)):
+            self._take(match.end())
+        return match
+
+    def _run(self, pattern: re.Pattern[str]) -> str:
+        """As much as is here of a pattern that may match nothing."""
+        match = pattern.match(self._text, self._at)
+        return self._take(match.end() if match else self._at)
+
+    def _whole_run(self, pattern: re.Pattern[str]) -> Reading[str]:
+        runs = [self._run(pattern)]
+        while self._at == len(self._text):
+            yield
+            runs.append(self._run(pattern))
+        return "".join(runs)
+
+    def _say(self, text: str) -> None:
+        if words := text.rstrip():
+            said = "".join([*self._space, words])
+            self._parts.append(said.lstrip() if self._after_call else said)
+            self._space, self._after_call = [], False
+            self.text_length = self._position - (len(text) - len(words))
+        self._space.append(text[len(words) :])
+
+    def _read_answer(self) -> Reading[None]:
+        bare, fenced, line_start = not self._use.constrained or self._use.form == "bare", False, True
+        while not (self._use.single and self.calls):
+            self._say((yield from self._whole_run(_SPACE)) if self._after_call or not self._position else "")
+            if line_start and (yield from self._find(_FENCE)):
+                fenced = not fenced
+            self._taken = []
+            if (next_ := (yield from self._peek())) in (_END, _CUT):
+                break
+            untagged = bare and not fenced and (line_start or self._after_call)
+            first = not self.text_length
+            if (next_ == "<" or (next_ == "{" and untagged and first)) and (
+                yield from self._read_call(untagged)
+            ):
+                continue
+            self._say(said := self._take(self._at + 1) + ("" if next_ == "\n" else self._run(_TEXT)))
+            line_start = said == "\n"
+        if not (self._after_call or (self._use.single and self.calls)) and any(self._space):
+            self._parts.append("".join(self._space))
+        while True:
+            self._at = len(self._text)
+            yield
+
+    def _read_call(self, untagged: bool) -> Reading[bool]:
+        """False if none starts here. Then nothing has been read."""
+        try:
+            tagged = 0
+            while tagged < _MOST_OPENINGS and (yield from self._accept(_OPEN)):
+                tagged += 1
+                yield from self._whole_run(_SPACE)
+            function = yield from self._find(_FUNCTION)
+            if function and (tagged or (untagged and function[1].strip() in self._use.schemas)):
+                self._take(function.end())
+                yield from self._read_xml(function[1].strip())
+            elif (tagged or untagged) and (yield from self._find(_JSON_START)):
+                yield from self._read_json(tagged=bool(tagged))
             else:
-                calls, end = read
-                found += calls or self._as_text(held[at:end])
-                at, self._searched, self._after_call = end, 0, bool(calls)
-        if not self._is_open:
-            rest = held[at:]
-            rest = rest if final else rest[: unfinished_at(rest, [OPEN_CALL])].rstrip()
-            found += self._as_text(rest)
-            at += len(rest)
-        self._held, self._consumed = [held[at:]], self._consumed + at
-        return found
+                raise _MalformedError
+        except _MalformedError:
+            taken = "".join(self._taken)
+            if not self._call:
+                self._text, self._at = taken + self._text[self._at :], 0
+                self._taken, self._position = [], self._position - len(taken)
+                return False
+            self._parts.append(Abandoned("".join([*self._space * (not self._after_call), taken])))
+            self._call, self._space, self._after_call, self.text_length = None, [], False, self._position
+        return True
 
-    def _read_calls(self, held: str, body: int, final: bool) -> tuple[list[ToolCall], int] | None:
-        """The calls whose text begins at `body`, and where to go on. None while more text could mend them.
+    def _skip_leftovers(self, pattern: "regex.Pattern[str]") -> Reading[None]:
+        self._space = []
+        while (yield from self._whole_run(_SPACE)) or (yield from self._accept(pattern)):
+            self._taken = []
 
-        A reply may lack the closing tag. After a malformed call, a later one may yet be sound.
-        """
-        for tag in _TAG.finditer(held, body + self._searched):
-            if tag[0] == CLOSE_CALL and (calls := _parse(held[body : tag.start()].strip(), self._schemas)):
-                return calls, tag.end()
-            self._searched = tag.end() - body
-            if self._reread + self._searched > _MOST_READINGS * (self._consumed + tag.end()):
-                return [], body
-            self._reread += self._searched
-        if not final:
-            return None
-        self._reread += len(held) - body
-        calls = _parse(held[body:].strip(), self._schemas)
-        return calls, len(held) if calls else body
+    def _begin(self, name: str) -> ToolCall:
+        self._call = ToolCall(name, {})
+        self._parts += CallStart(name), Arguments("{")
+        return self._call
 
-    def _as_text(self, text: str) -> list[str]:
-        if self._after_call:
-            text = text.lstrip()
-            self._after_call = not text
-        return [text] if text else []
+    def _key(self, call: ToolCall, name: str) -> None:
+        self._parts.append(Arguments(f"{', ' * bool(call.arguments)}{as_json(name)}: "))
+
+    def _argument(self, call: ToolCall, name: str, value: object) -> None:
+        if name not in call.arguments:
+            self._key(call, name)
+            self._parts.append(Arguments(as_json(value)))
+        elif call.arguments[name] != value:
+            raise _MalformedError
+        call.arguments[name] = value
+
+    def _end(self, call: ToolCall) -> None:
+        self._parts += Arguments("}"), call
+        self._call, self._after_call, self.calls = None, True, self.calls + 1
+
+    def _read_text_argument(
+        self, call: ToolCall, name: str, least: float, pieces: Iterator[str | None]
+    ) -> Reading[str | None]:
+        """Streams it once it has `least` characters, and so must be a string. Else it is returned."""
+        held: list[str] = []
+        length, streaming = 0, False
+        for piece in pieces:
+            if piece is None:
+                yield
+                continue
+            held.append(piece)
+            length += len("".join(piece.split()))
+            if not streaming and length >= least and name not in call.arguments:
+                self._key(call, name)
+                self._parts.append(Arguments('"'))
+                streaming, piece = True, "".join(held)
+            if streaming and piece:
+                self._parts.append(Arguments(as_json(piece)[1:-1]))
+        if not streaming:
+            return "".join(held)
+        self._parts.append(Arguments('"'))
+        call.arguments[name] = "".join(held)
+        return None
+
+    def _read_xml(self, name: str) -> Reading[None]:
+        call, root = self._begin(name), self._use.schemas.get(name)
+        while parameter := (yield from self._accept(_PARAMETER)):
+            key = parameter[1].strip()
+            schema = properties_of(root).get(key)
+            quoted = self._use.constrained and not is_free_text(schema, root)
+            pieces = self._xml_value({*properties_of(root)} - {*call.arguments, key})
+            text = yield from self._read_text_argument(
+                call, key, math.inf if quoted else text_from(schema, root), pieces
+            )
+            if text is not None:
+                self._argument(call, key, typed(text, schema, root, quoted=quoted))
+        if not (yield from self._accept(_FUNCTION_END)):
+            raise _MalformedError
+        self._end(call)
+        yield from self._skip_leftovers(_LEFTOVER)
+
+    def _xml_value(self, unseen: set[str]) -> Iterator[str | None]:
+        """Only the line breaks that set a value apart are dropped: code needs the rest of its white space."""
+        exact = self._use.constrained
+        yield from self._accept(_BREAK)
+        while True:
+            yield self._run(_VALUE)
+            if (next_ := (yield from self._peek())) in (_END, _CUT):
+                raise _MalformedError
+            if next_ not in "\n<":
+                continue
+            if (yield from self._accept(_EXACT_VALUE_END if exact else _VALUE_END)):
+                return
+            following = None if exact else (yield from self._find(_NEXT_PARAMETER))
+            if following and following[1].strip() in unseen:
+                return
+            yield self._take(self._at + 1)
+
+    def _read_json(self, *, tagged: bool) -> Reading[None]:
+        if head := (yield from self._find(_JSON_HEAD)):
+            name = _decoded(head[1])
+            if not (name and (tagged or name in self._use.schemas)):
+                raise _MalformedError
+            self._take(head.end())
+            yield from self._read_json_arguments(self._begin(name))
+        else:
+            parsed = yield from self._json_value()
+            calls = [_whole_call(call) for call in (parsed if isinstance(parsed, list) else [parsed])]
+            if not (tagged or all(call.name in self._use.schemas and len(parsed) > 1 for call in calls)):
+                raise _MalformedError
+            for whole in calls[: 1 if self._use.single else None]:
+                call = self._begin(whole.name)
+                for key, value in whole.arguments.items():
+                    self._json_argument(call, key, value)
+                self._end(call)
+        yield from self._skip_leftovers(_JSON_LEFTOVER)
+
+    def _read_json_arguments(self, call: ToolCall) -> Reading[None]:
+        while key := (yield from self._accept(_JSON_KEY)):
+            name = _decoded(key[1])
+            if (yield from self._peek()) != '"':
+                self._json_argument(call, name, (yield from self._json_value()))
+                continue
+            root = self._use.schemas.get(call.name)
+            least = 0 if accepts_text(properties_of(root).get(name), root) else math.inf
+            text = yield from self._read_text_argument(call, name, least, self._json_string())
+            if text is not None:
+                self._json_argument(call, name, text)
+        if not (yield from self._accept(_JSON_CLOSE)):
+            raise _MalformedError
+        self._end(call)
+
+    def _json_argument(self, call: ToolCall, name: str, value: object) -> None:
+        root = self._use.schemas.get(call.name)
+        self._argument(call, name, coerced(value, properties_of(root).get(name), root))
+
+    def _json_string(self) -> Iterator[str | None]:
+        """Line breaks may be as they are, and so may a backslash that escapes nothing."""
+        self._take(self._at + 1)
+        while True:
+            yield self._run(_JSON_TEXT)
+            if (next_ := (yield from self._peek())) in (_END, _CUT):
+                raise _MalformedError
+            if next_ == '"':
+                self._take(self._at + 1)
+                return
+            if next_ == "\\":
+                escape = yield from self._accept(_JSON_ESCAPE)
+                yield json.loads(f'"{escape[0]}"') if escape else self._take(self._at + 1)
+
+    def _json_value(self) -> Reading[Any]:
+        """It gives up at the first character that JSON cannot have, which keeps retries linear."""
+        spelt, depth = [(yield from self._whole_run(_JSON_SCALAR))], 0
+        while depth or not any(spelt):
+            if (next_ := (yield from self._peek())) == '"':
+                pieces = []
+                for piece in self._json_string():
+                    if piece is None:
+                        yield
+                    else:
+                        pieces.append(piece)
+                spelt.append(as_json("".join(pieces)))
+            elif next_ in "{[" or (depth and next_ in "]}"):
+                depth += 1 if next_ in "{[" else -1
+                spelt.append(self._take(self._at + 1))
+            else:
+                raise _MalformedError
+            if depth:
+                spelt.append((yield from self._whole_run(_JSON_OUTSIDE)))
+        return _decoded("".join(spelt))
 
 
-def _parse(body: str, schemas: Mapping[str, object]) -> list[ToolCall]:
-    """The calls in one tag, or none at all if any part is malformed."""
+def _decoded(text: str) -> Any:
     try:
-        if function := _FUNCTION.fullmatch(body):
-            name = function[1].strip()
-            return [ToolCall(name, _xml_arguments(function[2].strip(), schemas.get(name)))]
-        parsed = _strict_json(body)
-        return [_json_call(call) for call in (parsed if isinstance(parsed, list) else [parsed])]
+        return strict_json(text)
     except ValueError:
-        return []
+        raise _MalformedError from None
 
 
-def _xml_arguments(text: str, schema: object) -> dict[str, Any]:
-    declared, values, at = _properties(schema), {}, 0
-    while at < len(text):
-        parameter = _PARAMETER.match(text, at)
-        if not parameter or parameter[1].strip() in values:
-            raise ValueError("not a list of distinct parameters")
-        # Only the line breaks that set a value apart are dropped: code needs the rest of its white space.
-        values[parameter[1].strip()] = parameter[2].removeprefix("\n").removesuffix("\n")
-        at = parameter.end()
-    if any(f"\n<parameter={name}>" in text for name in declared.keys() - values.keys()):
-        raise ValueError("a parameter was left open, and swallowed the next")
-    return {name: typed(value, declared.get(name), schema) for name, value in values.items()}
-
-
-def _json_call(call: object) -> ToolCall:
+def _whole_call(call: object) -> ToolCall:
     if isinstance(call, dict) and isinstance(name := call.get("name"), str) and name:
         arguments = call.get("arguments", call.get("parameters", {} if len(call) == 1 else None))
-        arguments = _strict_json(arguments) if isinstance(arguments, str) else arguments
+        arguments = _decoded(arguments) if isinstance(arguments, str) else arguments
         if isinstance(arguments, dict):
             return ToolCall(name, arguments)
-    raise ValueError("not a name with arguments")
+    raise _MalformedError
 
 
-def _strict_json(text: str) -> Any:
-    """Raises ValueError for whatever could not be written as JSON again. Strings may hold line breaks."""
-    try:
-        return json.loads(text, strict=False, parse_float=_finite, parse_constant=_finite)
-    except RecursionError:
-        raise ValueError("nested too deeply") from None
+class CallWatcher:
+    """Passes on a reply's pieces, and follows its calls for the two things that cannot wait for a reader.
 
-
-def _properties(schema: object) -> Mapping[str, object]:
-    found = schema.get("properties") if isinstance(schema, Mapping) else None
-    return found if isinstance(found, Mapping) else {}
-
-
-def typed(text: str, schema: object, root: object) -> Any:
-    """An XML argument's value: its text, unless that reads as another type that `schema` allows.
-
-    A `$ref` starts at `root`.
+    Calls that end the turn are the answer, even if the model forgot to end its reasoning first. And a reply
+    that may have one call is `done` with that.
     """
-    try:
-        value = _strict_json(_PYTHON_WORDS.get(text.strip(), text))
-    except ValueError:
-        return text
-    allowed = _allowed_types(schema, root)
-    if isinstance(value, float) and value.is_integer() and int in allowed and float not in allowed:
-        return int(value)
-    return value if not isinstance(value, str) and (type(value) in allowed or not allowed) else text
 
+    def __init__(self, use: ToolUse) -> None:
+        self._use = use
+        self._in_reasoning, self._in_answer = ToolCallParser(replace(use, single=False)), ToolCallParser(use)
+        self._held: list[str] = []
+        self._released = 0
 
-def _allowed_types(schema: object, root: object) -> set[type]:
-    """The Python types that a JSON schema allows. Empty if it does not say."""
-    allowed: set[type] = set()
-    pending, seen = [schema], set()
-    while pending:
-        node = pending.pop()
-        if not isinstance(node, Mapping) or id(node) in seen:
-            continue
-        seen.add(id(node))
-        allowed.update(kind for name in _listed(node, "type") for kind in _TYPES.get(str(name), ()))
-        allowed.update(map(type, _listed(node, "enum")), [type(node["const"])] if "const" in node else [])
-        pending += [part for key in ("anyOf", "oneOf", "allOf") for part in _listed(node, key)]
-        pending += [_referred(str(path), root) for path in _listed(node, "$ref")]
-    return allowed
+    @property
+    def done(self) -> bool:
+        return self._use.single and self._in_answer.calls > 0
 
+    def push(self, piece: Piece) -> list[Piece]:
+        if piece.kind == "reasoning":
+            self._held.append(piece.text)
+            self._in_reasoning.push(piece.text)
+            return self._release(self._in_reasoning.text_length - self._released)
+        if self._use.single:
+            self._in_answer.push(piece.text)
+        return [*self._release(None), piece]
 
-def _listed(node: Mapping[str, object], key: str) -> list[object]:
-    value = node.get(key, [])
-    return value if isinstance(value, list) else [value]
+    def finish(self, *, stopped_reasoning: bool) -> list[Piece]:
+        if not stopped_reasoning:
+            return self._release(None)
+        self._in_reasoning.finish()
+        reasoning = self._release(self._in_reasoning.text_length - self._released)
+        calls = "".join(self._held).strip()
+        return [*reasoning, Piece("answer", calls)] if calls else reasoning
 
-
-def _referred(path: str, node: object) -> object:
-    for key in path.split("/")[1:]:
-        node = node.get(key) if isinstance(node, Mapping) else None
-    return node
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is not a JSON number")
-    return number
+    def _release(self, length: int | None) -> list[Piece]:
+        if length == 0 or not self._held:
+            return []
+        held = "".join(self._held)
+        released = held[:length]
+        self._held, self._released = [held[len(released) :]], self._released + len(released)
+        return [Piece("reasoning", released)] if released else []

@@ -241,5 +241,5 @@ def _rows(tensor: Tensor, indices: torch.Tensor) -> torch.Tensor:
 
 def _repository(loaded: LoadedModel) -> str | None:
     """Where other engines find the model, if hipfire converted it from there."""
-    named = parse_name(loaded.source.name)
+    named = parse_name(loaded.source.name, loaded.settings.data_directory)
     return named.source.repository if named and FORMAT_VERSION_KEY in loaded.source.model.metadata else None

@@ -9,7 +9,7 @@ OP(select, Select) {
   u32* heaps = pool.scratch<u32>(a.rows * a.count);
   pool.each(a.rows, [&](int row) {
     float* logits = a.logits + (i64)row * a.vocabulary;
-    for (int i = 0; a.bias && i < a.vocabulary; i++) logits[i] += a.bias[(i64)row * a.vocabulary + i];
+    for (int i = 0; (a.bias || a.masks) && i < a.vocabulary; i++) adjust_logit(a, row, i);
     if (a.spans) {
       auto [begin, end] = PenaltyWindow(a.spans[row], row);
       for (int i = begin; i < end; i++) {

@@ -23,9 +23,8 @@ KERNEL(SELECT_THREADS) select_in_slices(Select a) {
   int row = block_y(), share = a.vocabulary / a.slices;
   int begin = block_x() * share, end = block_x() == a.slices - 1 ? a.vocabulary : begin + share;
   float* logits = a.logits + (i64)row * a.vocabulary;
-  if (a.bias) {
-    for (int i = begin + thread_index(); i < end; i += SELECT_THREADS)
-      logits[i] += a.bias[(i64)row * a.vocabulary + i];
+  if (a.bias || a.masks) {
+    for (int i = begin + thread_index(); i < end; i += SELECT_THREADS) adjust_logit(a, row, i);
     sync_block();
   }
   if (a.spans && a.spans[row].penalty_window) penalize_slice(a, row, logits, begin, end);

@@ -8,8 +8,12 @@ import subprocess
 import sys
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from hipfire_cli.cli.chat.editor import InputHistory
+from hipfire_cli.cli.chat.transcript import as_markdown, from_markdown
+from hipfire_cli.engine.conversation import Turn
 from tests.support.scripted_model import write_scripted_model
 
 ASK = "Write close: Close the file."
@@ -46,12 +50,44 @@ def test_a_full_context_hides_old_turns_and_loses_none(chat, tmp_path):
     assert all(reply["prompt_tokens"] + 12 <= 128 for reply in replies) and "no longer sees" in outcome.err
     exchanges = zip([*questions, ASK], replies, strict=True)
     expected = [f"## User\n\n{asked}\n\n## Assistant\n\n{reply['text']}\n" for asked, reply in exchanges]
-    assert saved.read_text() == "\n".join(expected)
+    assert saved.read_text() == "\n".join([*expected, "<!-- hipfire chat 1 -->\n"])
 
 
 def test_a_follow_up_sees_the_last_exchange_while_there_is_any_room(chat):
     outcome, (first, second) = chat(ASK * 10, "def", flags=["-c", "160", "-n", "-1", "--stop", "("])
     assert first["prompt_tokens"] < 120 < second["prompt_tokens"] and "no longer sees" not in outcome.err
+
+
+def test_a_saved_conversation_goes_on_as_it_would_have(chat, tmp_path):
+    saved = tmp_path / "chat.md"
+    _, (_, expected) = chat("/set system Be brief.", ASK, f"/save {saved}", "def")
+    for entries, flags in [([], ["--resume", saved]), ([f"/load {saved}"], [])]:
+        _, (resumed,) = chat(*entries, "def", flags=flags)
+        assert [resumed[key] for key in ("prompt_tokens", "text")] == [
+            expected[key] for key in ("prompt_tokens", "text")
+        ]
+    assert "would lose" in chat(ASK, f"/load {saved}")[1][1]["error"]["message"]
+
+
+_TEXTS = st.lists(
+    st.sampled_from(["## User", "## Assistant", "\\", "\n", "a", " ", "<!-- hipfire chat 2 -->"])
+)
+_TEXTS = _TEXTS.map(lambda parts: "".join(parts)).filter(str.strip)
+
+
+@given(_TEXTS, st.lists(st.builds(Turn, _TEXTS, _TEXTS, _TEXTS), max_size=2))
+@settings(derandomize=True, max_examples=300, deadline=None)
+def test_any_text_comes_back_from_a_saved_conversation(system, turns):
+    assert from_markdown(as_markdown(system, turns), "") == (system, turns)
+
+
+def test_a_file_is_read_into_the_next_message(chat, tmp_path):
+    (file := tmp_path / "my notes.txt").write_text("def a():\n  pass\n", "utf-16", newline="\r\n")
+    saved = tmp_path / "chat.md"
+    _, (error, *_) = chat("/read absent", f'/read "{file}"', "Fix:", "Again.", f"/save {saved}")
+    _, turns = from_markdown(saved.read_text(), saved)
+    assert [turn.question for turn in turns] == ["Fix:\n\ndef a():\n  pass", "Again."]
+    assert "absent" in error["error"]["message"]
 
 
 def test_settings_change_and_reset(chat):

@@ -20,6 +20,7 @@ from hipfire_cli.settings import Settings
 from hipfire_cli.text.chat_template import ChatTemplate
 from hipfire_cli.text.tokenizer import Tokenizer
 from tests.support.reference import trunk_logits
+from tests.support.schemas import SCHEMAS, check_replies
 
 pytestmark = pytest.mark.hub
 
@@ -100,3 +101,10 @@ def test_taps_are_transformers_hidden_states(resolved, tokenizer, tmp_path, devi
     one_layer_later = np.stack([theirs.hidden_states[layer + 1][0] for layer in layers], 1)
     print(error(expected), error(one_layer_later), np.abs(ours).max())
     assert error(expected).max() < 0.1 < error(one_layer_later).min() and np.abs(ours).max() > 20_000
+
+
+def test_constrained_replies_validate(resolved, tmp_path):
+    """One for each schema, unless TEST_REPLIES asks for more."""
+    count = int(os.environ.get("TEST_REPLIES", len(SCHEMAS)))
+    with Engine(resolved.model.path, context=2048, parallel=8, settings=Settings(home=tmp_path)) as engine:
+        assert check_replies(engine, Options(temperature=1.0, max_tokens=48), count) > 0.8 * count

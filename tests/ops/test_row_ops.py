@@ -76,12 +76,12 @@ def test_a_tap_keeps_each_sequence_s_last_rows(rig, prefill, lengths):
         assert (rig.backend.download(kept) == expected).all()
 
 
-def select(rig, logits, count, history=None, spans=None, bias=None):
+def select(rig, logits, count, history=None, spans=None, bias=None, masks=None):
     shape = len(logits), count
     ids, values = rig.backend.allocate(shape, np.int32), rig.backend.allocate(shape, np.float32)
 
     def record(plan):
-        select_best(plan, rig.upload(logits), history, ids, values, bias)
+        select_best(plan, rig.upload(logits), history, ids, values, bias, masks)
         return ids, values
 
     return rig.run(record, len(logits), spans=spans)
@@ -103,6 +103,15 @@ def test_select_adds_a_bias_first(rig):
     ids, values = select(rig, logits, 8, bias=rig.upload(bias))
     assert ids.tolist() == [sorted(definitions.best(row, 8)) for row in logits + bias]
     assert (values == np.take_along_axis(logits + bias, ids, 1)).all()
+
+
+def test_select_keeps_to_each_row_s_mask(rig):
+    logits, allowed = rig.normal(3, 2100), rig.random.random((3, 2112)) < np.array([[0.5], [0.001], [1]])
+    masks = rig.upload(np.packbits(allowed, 1, "little").view(np.uint32), np.uint32)
+    ids, values = select(rig, logits, 8, masks=masks)
+    masked = np.where(allowed[:, :2100], logits, -np.inf)
+    assert ids.tolist() == [sorted(definitions.best(row, 8)) for row in masked]
+    assert (values == np.take_along_axis(masked, ids, 1)).all()
 
 
 def test_select_never_loses_a_nan(rig):

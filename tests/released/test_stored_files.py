@@ -18,6 +18,7 @@ from huggingface_hub import constants
 
 from hipfire_cli.backends.cpu import CpuBackend
 from hipfire_cli.cli.chat.editor import InputHistory
+from hipfire_cli.cli.chat.transcript import from_markdown
 from hipfire_cli.engine import Engine, Options, startup
 from hipfire_cli.settings import Settings
 from hipfire_cli.weights.convert import FORMAT_VERSION_KEY
@@ -118,3 +119,9 @@ def test_a_cost_table_is_used_with_the_rows_that_it_lacks_from_its_fit(tmp_path,
     per_row_ms, base_ms = np.polyfit(range(8), stored["rows_ms"], 1)
     assert (list(table.rows_ms[:8]), table.draft_ms) == (stored["rows_ms"], stored["draft_ms"])
     assert table.rows_ms[8:] == pytest.approx(base_ms + per_row_ms * np.arange(8, 16))
+
+
+def test_a_saved_conversation_is_read_whole():
+    system, (turn,) = from_markdown((HERE / "saved_chat_1.md").read_text("utf-8"), "")
+    assert (system, turn.question, turn.reasoning) == ("Be brief.", "Hva er dette?\n## User", "Hm.")
+    assert turn.answer == "En fil på norsk."

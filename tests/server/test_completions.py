@@ -28,13 +28,9 @@ def twin(open_engine):
 
 
 @pytest.fixture
-def requests(served, monkeypatch):
-    """What reaches the engine."""
-    seen, real = [], served.worker.queued
-    monkeypatch.setattr(
-        served.worker, "queued", lambda request, emit: seen.append(request) or real(request, emit)
-    )
-    return seen
+def requests(served):
+    served.requests.clear()
+    return served.requests
 
 
 def test_a_conversation_is_the_engine_s_and_its_second_turn_is_cached(client, twin):
@@ -142,10 +138,7 @@ def test_an_unknown_parameter_is_noted_once(served):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [
-        *[("n", 2), ("logprobs", True), ("logit_bias", {"1": 5}), ("typical_p", 0.5), ("grammar", "a")],
-        *[("response_format", {"type": "json_object"}), ("functions", [{"name": "a"}])],
-    ],
+    [("typical_p", 0.5), ("echo", True), ("best_of", 2), ("functions", [{"name": "a"}])],
 )
 def test_what_would_change_the_result_is_refused_by_name(client, name, value):
     with pytest.raises(openai.BadRequestError, match=f"{name} is not supported") as refusal:
@@ -160,6 +153,8 @@ def test_what_would_change_the_result_is_refused_by_name(client, name, value):
         *[("temperature", 3), ("top_p", "1"), ("max_completion_tokens", 0), ("seed", 1.5), ("stop", [1])],
         *[("stop", "a" * 999), ("stream", "yes"), ("cache_prompt", 0), ("think", "no"), ("tools", {})],
         *[("messages", None), ("messages", []), ("messages", user([{"type": "image_url"}]))],
+        *[("n", 0), ("grammar", "a"), ("top_logprobs", 99), ("response_format", {"type": "json_schema"})],
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": {"uniqueItems": True}}}),
         *[("tool_choice", "required"), ("tool_choice", []), ("temperature", float("nan"))],
     ],
 )
@@ -168,7 +163,7 @@ def test_a_bad_value_is_refused_by_name(served, name, value):
     assert (status, body["error"]["param"]) == (400, name) and "--" not in body["error"]["message"]
 
 
-@pytest.mark.parametrize("prompt", [None, "", [], [2048], [-1], [True], ["a", "b"], {"a": 1}])
+@pytest.mark.parametrize("prompt", [None, "", [], [2048], [-1], [True], ["a", 1], {"a": 1}])
 def test_a_bad_prompt_is_refused(served, prompt):
     status, body = served.ask(COMPLETIONS, {"prompt": prompt})
     assert status == 400 and "prompt" in body["error"]["message"]
@@ -198,7 +193,7 @@ def test_other_routes_say_which_there_are(client, served):
     [
         ({"stream_options": {"include_usage": 1}}, "stream_options.include_usage", "must be true or false"),
         ({"reasoning": {"effort": 1}}, "reasoning.effort", "must be a string"),
-        ({"thinking": {"budget_tokens": 9}}, "thinking.budget_tokens", "is not supported"),
+        ({"thinking": {"budget_tokens": -9}}, "thinking.budget_tokens", "must be 0 or more"),
         ({"repeat_last_n": -5}, "repeat_last_n", "must be a whole number"),
         ({"tools": [{"function": {"name": "a"}}, []]}, "tools[1]", "must be an object"),
         ({"tool_choice": {"function": {"name": "a b"}}}, "tool_choice.function.name", "must be a name"),

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY
+from tests.support.engines import CLOSE
 from tests.support.scripted_model import write_phrase_model
 from tests.support.servers import CHAT, COMPLETIONS, serving, user
 
@@ -24,8 +25,6 @@ def prompt_tokens(served, body, path=CHAT):
     ("name", "value"),
     [
         ("add_generation_prompt", False),
-        ("thinking_token_budget", 100),
-        ("reasoning_budget_tokens", 100),
         ("include_reasoning", False),
         ("reasoning_format", "none"),
         ("reasoning", {"exclude": True}),
@@ -47,6 +46,22 @@ def test_a_budget_of_0_turns_thinking_off_and_one_of_minus_1_asks_for_nothing(se
     assert prompt_tokens(served, BODY | neutral) == thinking != direct
     for off in {"thinking_token_budget": 0}, {"thinking": {"type": "enabled", "budget_tokens": 0}}:
         assert prompt_tokens(served, BODY | off) == direct
+
+
+@pytest.mark.parametrize("name", ["thinking_token_budget", "reasoning_budget_tokens", "reasoning_budget"])
+def test_a_budget_ends_the_reasoning(served, name):
+    ask = {"messages": user(CLOSE), "max_tokens": 12, "temperature": 0}
+    free, cut = (served.ask(CHAT, ask | more)[1]["choices"][0]["message"] for more in ({}, {name: 2}))
+    assert cut["content"] and not free["content"]
+    assert free["reasoning_content"].startswith(cut["reasoning_content"])
+
+
+def test_a_last_message_of_the_assistant_s_is_continued_on_request(served):
+    messages = [*user(CLOSE), {"role": "assistant", "content": "def close"}]
+    ask = {"messages": messages, "max_tokens": 3, "temperature": 0, "continue_final_message": True}
+    reply = served.ask(CHAT, ask | {"add_generation_prompt": False})[1]["choices"][0]["message"]
+    assert reply["content"].startswith("(self") and served.requests[-1].text.endswith("\n\ndef close")
+    assert served.ask(CHAT, ask | {"messages": user("a")})[1]["error"]["param"] == "continue_final_message"
 
 
 def test_add_special_tokens_and_a_template_for_tools_are_applied(open_engine, tmp_path):

@@ -3,8 +3,11 @@
 import json
 from contextlib import contextmanager
 
+import jsonschema
 import pytest
 
+from tests.support import gguf_edit
+from tests.support.accuracy import TINY
 from tests.support.scripted_model import write_phrase_model
 from tests.support.servers import CHAT, serving, user
 
@@ -22,7 +25,7 @@ XML_TEMPLATE = (
 PROPERTIES = {"path": {"type": "string"}, "lines": {"type": "integer"}}
 TOOLS = [
     {"type": "function", "function": {"name": "read", "parameters": {"properties": PROPERTIES}}},
-    {"type": "function", "function": {"name": "pwd", "strict": True}},
+    {"type": "function", "function": {"name": "pwd"}},
 ]
 READ = [
     "<parameter=path>\n12",
@@ -37,6 +40,21 @@ JSON = [
 ]
 JSON += ['\n<tool_call>{"name": "pwd"}</tool_call>']
 CALLS = [("read", {"path": "123", "lines": 40}), ("pwd", {})]
+PWD = "<tool_call>\n<function=pwd>\n</function>\n</tool_call>"
+CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+BARE_TEMPLATE = '{{ tools | length }} Write "name" and "parameters". {{ messages[0].content }}'
+MOVE = {
+    "to": {"type": "string", "enum": ["nord", "sør"]},
+    "steps": {"type": "integer", "minimum": 1, "maximum": 9},
+    "bag": {"type": "array", "items": {"type": "string", "pattern": "^[a-c]{2}$"}, "maxItems": 2},
+}
+STRICT = [
+    {"type": "function", "function": {"name": name, "strict": True, "parameters": parameters}}
+    for name, properties in {"move": MOVE, "wait": {}}.items()
+    for parameters in [
+        {"properties": properties, "required": [*properties][:2], "additionalProperties": False}
+    ]
+]
 REQUEST = {"model": "", "messages": user("Go."), "tools": TOOLS, "temperature": 0}
 
 
@@ -45,17 +63,15 @@ def scripted(open_engine, tmp_path):
     @contextmanager
     def serve(phrases, template=XML_TEMPLATE):
         with serving(open_engine(write_phrase_model(tmp_path / "model.gguf", phrases, template))) as served:
-            served.prompts, real = [], served.worker.queued
-            served.worker.queued = lambda request, emit: (
-                served.prompts.append(request.text) or real(request, emit)
-            )
             yield served, served.client().chat.completions
 
     return serve
 
 
 def calls_of(choice):
-    return [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls]
+    return [
+        (call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or ()
+    ]
 
 
 @pytest.mark.parametrize(
@@ -79,11 +95,11 @@ def test_a_conversation_with_calls_plain_and_streamed(scripted, phrases, templat
             assert (choice.message.content, choice.finish_reason) == ("Reading.", "tool_calls")
             assert calls_of(choice) == CALLS
         ids = [call.id for choice in (whole, streamed) for call in choice.message.tool_calls]
-        assert len(set(ids)) == 4 and json.dumps(TOOLS[0]) in served.prompts[0]
+        assert len(set(ids)) == 4 and json.dumps(TOOLS[0]) in served.requests[0].text
 
         results = [{"role": "tool", "tool_call_id": id_, "content": "ok"} for id_ in ids[:2]]
         second = chat.create(**REQUEST | {"messages": [*user("Go."), whole.message, *results]})
-        assert history in served.prompts[-1] and second.usage.prompt_tokens_details.cached_tokens > 100
+        assert history in served.requests[-1].text and second.usage.prompt_tokens_details.cached_tokens > 100
 
 
 def test_one_call_at_most_and_none_at_all(scripted):
@@ -92,22 +108,93 @@ def test_one_call_at_most_and_none_at_all(scripted):
         assert (calls_of(single), single.finish_reason) == (CALLS[:1], "tool_calls")
         none = chat.create(**REQUEST, tool_choice="none").choices[0]
         assert (none.message.content, none.message.tool_calls) == ("".join(XML[2:]), None)
-        assert "pwd" not in served.prompts[-1]
+        assert "pwd" not in served.requests[-1].text
+
+
+@pytest.mark.parametrize("template", [XML_TEMPLATE, None, BARE_TEMPLATE], ids=["XML", "JSON", "bare"])
+@pytest.mark.parametrize("choice", ["required", STRICT[0]], ids=["required", "named"])
+def test_a_model_that_knows_no_tools_is_held_to_their_schemas(open_engine, tmp_path, template, choice):
+    model = gguf_edit.rewrite(TINY, tmp_path / "model.gguf", {"tokenizer.chat_template": template or CHATML})
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in STRICT}
+    with serving(open_engine(model)) as served:
+        ask = REQUEST | {"tools": STRICT, "tool_choice": choice, "temperature": 1.5, "max_tokens": 150}
+        replies = served.client().chat.completions.create(**ask, seed=0, n=8, parallel_tool_calls=False)
+    called = [call for reply in replies.choices for call in calls_of(reply)]
+    for name, arguments in called:
+        jsonschema.validate(arguments, schemas[name])
+    assert len(called) == 8 and not any(reply.message.content for reply in replies.choices)
+    assert choice == "required" or {name for name, _ in called} == {"move"}
+
+
+def test_a_strict_tool_leaves_the_model_free_to_talk_and_to_call(scripted):
+    with scripted(["Hm.", "</think>", "Reading.\n", "<tool_call>", "\n<function=read>\n", *READ, "all>"]) as (
+        _,
+        chat,
+    ):
+        strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+        reply = chat.create(**REQUEST | {"tools": strict}).choices[0]
+    assert (reply.message.content, calls_of(reply)) == ("Reading.", CALLS[:1])
+
+
+def test_a_strict_tool_that_cannot_be_enforced_is_refused_and_a_lax_one_is_not(scripted):
+    function = {"name": "f", "parameters": {"properties": {"a": {"type": "array", "uniqueItems": True}}}}
+    with scripted(XML) as (served, _):
+        ask = REQUEST | {"tool_choice": "required", "max_tokens": 2}
+        assert served.ask(CHAT, ask | {"tools": [{"function": function}]})[0] == 200
+        status, body = served.ask(CHAT, ask | {"tools": [{"function": function | {"strict": True}}]})
+    assert (status, body["error"]["param"]) == (400, "tools") and "uniqueItems" in body["error"]["message"]
 
 
 @pytest.mark.parametrize(
-    ("choice", "phrases", "template", "opening"),
+    ("phrases", "reasoning", "content", "calls"),
     [
-        ("required", ["<function=read>\n", *READ, "all>"], XML_TEMPLATE, "</think>\n\n<tool_call>\n"),
-        (TOOLS[0], [*READ, "all>", " And more."], XML_TEMPLATE, "</think>\n\n<tool_call>\n<function=read>\n"),
-        (TOOLS[0], [' {"path": "123", "lines": 40}}'], None, '<tool_call>\n{"name": "read", "arguments":'),
+        (["Hm.\n", PWD], "Hm.", None, [("pwd", {})]),
+        (["Hm.\n", PWD, "</think>", "No."], f"Hm.\n{PWD}", "No.", []),
     ],
+    ids=["ends the turn", "is quoted"],
 )
-def test_a_required_call_is_begun_for_the_model(scripted, choice, phrases, template, opening):
-    with scripted(phrases, template) as (served, chat):
-        reply = chat.create(**REQUEST, tool_choice=choice).choices[0]
-    assert served.prompts[0].endswith(opening)
-    assert (calls_of(reply), reply.message.content) == (CALLS[:1], None)
+def test_a_call_in_the_reasoning_counts_only_if_it_ends_the_turn(
+    scripted, phrases, reasoning, content, calls
+):
+    with scripted(phrases) as (_, chat), chat.stream(**REQUEST) as stream:
+        for choice in stream.get_final_completion().choices[0], chat.create(**REQUEST).choices[0]:
+            said = choice.message
+            assert (said.reasoning_content, said.content or None, calls_of(choice)) == (
+                reasoning,
+                content,
+                calls,
+            )
+
+
+def test_the_one_call_may_spell_its_closing_tag(scripted):
+    phrases = [
+        "</think>",
+        "<tool_call>\n<function=read>\n<parameter=path>\nx ",
+        "</tool_call>",
+        " y\n</parameter>\n</function>",
+    ]
+    with scripted(phrases) as (_, chat):
+        reply = chat.create(**REQUEST, parallel_tool_calls=False).choices[0]
+    assert calls_of(reply) == [("read", {"path": "x </tool_call> y"})]
+
+
+def test_templates_that_want_a_user_s_turn_or_short_ids_get_them(scripted):
+    template = (
+        "{% if not messages | selectattr('role', 'eq', 'user') | list %}{{ raise_exception('No query.') }}"
+        "{% endif %}{% for m in messages %}{% for id in (m.tool_calls or []) | map(attribute='id') | list "
+        "+ [m.tool_call_id] if id %}{% if id | length != 9 %}{{ raise_exception('Bad id.') }}{% endif %}"
+        "{{ id }} {% endfor %}{% endfor %}{{ tools | length }}"
+    )
+    call = {"id": "call_0123456789abcdef", "function": {"name": "pwd", "arguments": "{}"}}
+    messages = [
+        {"role": "system", "content": "a"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": "/"},
+    ]
+    with scripted(XML, template) as (served, _):
+        assert served.ask(CHAT, REQUEST | {"messages": messages})[0] == 200
+    called, answered, _ = served.requests[0].text.split()
+    assert called == answered
 
 
 def test_a_call_that_is_cut_short_is_content(scripted):
@@ -126,7 +213,7 @@ def test_what_the_template_refuses_is_put_in_its_nearest_form(scripted):
     with scripted(XML) as (served, chat):
         extra = {"chat_template_kwargs": {"mood": "!", "messages": []}}
         chat.create(model="", messages=messages, reasoning_effort="high", extra_body=extra)
-        assert served.prompts == [
+        assert [request.text for request in served.requests] == [
             '[xhigh!](user :a)(assistant :<function=read>arguments={"pa;)(user :b)<think>'
         ]
         status, body = served.ask(CHAT, {"messages": user("a"), "reasoning_effort": "vast"})

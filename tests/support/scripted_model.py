@@ -1,5 +1,7 @@
 """A real llama GGUF that says a given text over and over, a byte a token."""
 
+import itertools
+
 import numpy as np
 
 from hipfire_cli.text.tokenizer import Tokenizer, TokenKind
@@ -15,18 +17,17 @@ def write_scripted_model(path, script: str):
     return _scripted(blank, path, Tokenizer.from_metadata(open_gguf(blank).metadata).encode(script))
 
 
-def _scripted(blank, path, ids):
+def _scripted(blank, path, ids, branches=()):
     model = open_gguf(blank)
-    assert len(set(ids)) == len(ids)
+    steps = [step for chain in (ids, *branches) for step in itertools.pairwise(chain)]
+    assert len(dict(steps)) == len(steps)
 
     # With the block silenced, a token's embedding goes straight to the output matrix.
     embedding = np.zeros(model.tensors["token_embd.weight"].shape, np.float32)
     output = np.zeros_like(embedding)
-    embedding[:, 0] = 1
-    for axis, token in enumerate(ids[:-1], 1):
-        embedding[token] = np.eye(embedding.shape[1])[axis]
-    for axis, token in enumerate(ids):
-        output[token, axis] = 4
+    embedding[:, 0], output[ids[0], 0] = 1, 4
+    for axis, (token, following) in enumerate(steps, 1):
+        embedding[token], output[following, axis] = np.eye(embedding.shape[1])[axis], 4
     changes = {
         "token_embd.weight": lambda _: embedding,
         "output.weight": lambda _: output,
@@ -37,14 +38,17 @@ def _scripted(blank, path, ids):
     return gguf_edit.rewrite(blank, path, tensors=changes)
 
 
-def write_phrase_model(path, phrases, template=None):
-    """As `write_scripted_model`, with a token for each phrase, and the end of the turn after the last."""
-    blank = write_llama(path.with_suffix(".blank"), layers=1)
+def write_phrase_model(path, phrases, template=None, branches=(), **sizes):
+    """As `write_scripted_model`, with a token for each phrase, and the end of the turn after the last.
+
+    After the first phrase of a branch, which the template may write, come the rest of that branch.
+    """
+    blank = write_llama(path.with_suffix(".blank"), layers=1, **sizes)
     metadata = open_gguf(blank).metadata
     vocabulary = Tokenizer.from_metadata(metadata).vocabulary
     tokens, kinds = list(vocabulary.tokens), [int(kind) for kind in vocabulary.kinds]
     # They replace the last ordinary words, whose merges go too.
-    new = [phrase for phrase in phrases if phrase not in SPECIALS]
+    new = [phrase for phrase in itertools.chain(phrases, *branches) if phrase not in SPECIALS]
     replaced = slice(-len(SPECIALS) - len(new), -len(SPECIALS))
     tokens[replaced], kinds[replaced] = new, [int(TokenKind.USER_DEFINED)] * len(new)
     changes = {
@@ -53,4 +57,5 @@ def write_phrase_model(path, phrases, template=None):
         "tokenizer.ggml.merges": list(vocabulary.merges[: -len(new)]),
     } | ({"tokenizer.chat_template": template} if template else {})
     worded = gguf_edit.rewrite(blank, path.with_suffix(".worded"), changes)
-    return _scripted(worded, path, [tokens.index(phrase) for phrase in [*phrases, "<|im_end|>"]])
+    ids, *others = ([*map(tokens.index, [*chain, "<|im_end|>"])] for chain in (phrases, *branches))
+    return _scripted(worded, path, ids, others)

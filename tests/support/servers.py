@@ -4,6 +4,7 @@ import http.client
 import json
 import threading
 import time
+from collections import deque
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -26,6 +27,7 @@ class Served:
     url: str
     worker: object = None
     log: list = field(default_factory=list)
+    requests: deque = field(default_factory=lambda: deque(maxlen=32))  # the last few that reached the engine
 
     def client(self, key="none"):
         http_client = openai.DefaultHttpxClient(trust_env=False)  # No proxy, whatever the environment says.
@@ -63,8 +65,10 @@ def serving(engine, **changes):
         worker.start(engine)
         thread = threading.Thread(target=worker.run)
         thread.start()
+        served, queued = Served(url, worker, log), worker.queued
+        worker.queued = lambda request, emit: served.requests.append(request) or queued(request, emit)
         try:
-            yield Served(url, worker, log)
+            yield served
         finally:
             worker.stop()
             thread.join()

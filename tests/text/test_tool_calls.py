@@ -1,13 +1,28 @@
 """Tool calls in an answer: both forms, the types of values, and what is not a call."""
 
 import itertools
+import json
+from dataclasses import replace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from hipfire_cli.text import tool_calls
-from hipfire_cli.text.tool_calls import ToolCall, ToolCallParser, typed
+from hipfire_cli.text.reply import Piece
+from hipfire_cli.text.tool_calls import Abandoned, Arguments, CallStart, CallWatcher, ToolCall, ToolCallParser
+from hipfire_cli.text.tool_values import typed
+from hipfire_cli.text.tools import ToolUse
 
-SCHEMAS = {"f": {"properties": {"a": {"type": "string"}, "b": {"type": "number"}}}}
+USE = ToolUse(
+    {
+        "f": {"properties": {"a": {"type": "string"}, "b": {"type": "number"}, "c": {"type": "array"}}},
+        "note": {"properties": {"text": {"type": "string"}}},
+    }
+)
+CALL, MILK = (
+    "<function=note>\n<parameter=text>\nmilk\n</parameter>\n</function>",
+    ToolCall("note", {"text": "milk"}),
+)
 
 
 def xml(body):
@@ -18,16 +33,33 @@ def parameter(name, value):
     return f"<parameter={name}>\n{value}\n</parameter>\n"
 
 
-def read(text):
+def whole(pieces, use, cut_short):
+    """As an unstreamed reply has it. Each call's streamed arguments must be its JSON."""
+    parser, found, streamed = ToolCallParser(use), [], None
+    for part in [part for piece in pieces for part in parser.push(piece)] + parser.finish(
+        cut_short=cut_short
+    ):
+        if isinstance(part, CallStart):
+            streamed = ""
+        elif isinstance(part, Arguments):
+            streamed += part.text
+        else:
+            assert not isinstance(part, ToolCall) or streamed == json.dumps(
+                part.arguments, ensure_ascii=False
+            )
+            found.append(part.text if isinstance(part, Abandoned) else part)
+    return [
+        x for kind, run in itertools.groupby(found, type) for x in (["".join(run)] if kind is str else run)
+    ]
+
+
+def read(text, use=USE, cut_short=False):
     """Also checks that it is the same however the text is cut."""
-    outcomes = []
-    for step in (len(text), 1, 2, 5, 13):
-        stream = ToolCallParser(SCHEMAS)
-        parts = [part for at in range(0, len(text), step) for part in stream.push(text[at : at + step])]
-        groups = itertools.groupby(parts + stream.finish(), type)
-        outcomes.append([x for kind, run in groups for x in (["".join(run)] if kind is str else run)])
-    assert all(outcome == outcomes[0] for outcome in outcomes)
-    return outcomes[0]
+    cuts = [[text[at : at + step] for at in range(0, len(text), step)] for step in (1, 2, 5, 13)]
+    cuts += [[text[:at], text[at:]] for at in range(len(text))] if len(text) < 400 else []
+    outcome = whole([text], use, cut_short)
+    assert all(whole(pieces, use, cut_short) == outcome for pieces in cuts)
+    return outcome
 
 
 def test_text_and_calls_keep_their_order():
@@ -65,8 +97,13 @@ def test_variants_of_the_json_form(body):
         "a\n<tool_call></tool_call>\n",
         "<tool_call>\n<function=f>\n<parameter=a>\ncut",
         xml("stray"),
-        xml(parameter("a", 1) * 2),
-        xml("<parameter=a>\n1\n" + parameter("b", 2)),
+        xml(parameter("a", 1) + parameter("a", 2)),
+        f"Write {CALL} to call it.",
+        f"Like this:\n```\n{CALL}\n```",
+        CALL.replace("note", "unknown"),
+        '{"name": "Ada", "parameters": {}}',
+        '{"name": "note"}',
+        'It is {"name": "note", "parameters": {}}',
         '<tool_call>{"name": 1}</tool_call>',
         '<tool_call>{"name": "f", "a": 1}</tool_call>',
         '<tool_call>{"name": "f", "arguments": {"b": NaN}}</tool_call>',
@@ -78,6 +115,129 @@ def test_whatever_is_not_a_call_stays_text_to_the_last_character(text):
     assert read(text) == [text]
 
 
+@pytest.mark.parametrize(
+    ("text", "calls"),
+    [
+        (f"<tool_call>{CALL}</tool_call>", 1),
+        (
+            f"<tool_call>\n{CALL.replace('</parameter>', '')}\n</tool_call>".replace("\n\n", "\n")
+            + f"\n<tool_call>\n{CALL}\n</tool_call>",
+            2,
+        ),
+        (f"<tool_call>\n{CALL}\n</function>\n</tool_call>", 1),
+        (f"<tool_call>\n{CALL}\n</tool_call>\n</tool_call>\n", 1),
+        (f"<tool_call>\n<tool_call>\n{CALL}\n</tool_call>", 1),
+        (f"<tool_call>\n{CALL}\n{CALL}\n</tool_call>", 2),
+        (f"<tool_call>\n{CALL}\n<tool_call>\n{CALL}", 2),
+        (f"{CALL}\n</tool_call>", 1),
+        ("<tool_call>\n" + CALL.replace("</function>", "</tool_call>"), 1),
+        ("<tool_call>\n" + CALL.replace("</function>", ""), 1),
+        ("<tool_call>\n" + CALL.replace("</parameter>\n</function>", "</tool_call>"), 1),
+        ("<tool_call>\n" + CALL.replace("\n</parameter>\n", "") + "</tool_call>", 1),
+        ("<tool_call>\n" + CALL.replace("</parameter>", "</parameter>\n</parameter>"), 1),
+        (
+            "<tool_call>\n"
+            + CALL.replace("</parameter>\n</function>", "</function>\n</parameter>\n</function>").replace(
+                "milk\n</function>", "milk"
+            ),
+            1,
+        ),
+        ("<tool_call><function=note>" + parameter("text", "milk") * 2 + "</function>", 1),
+        ('{"name": "note", "parameters": {"text": "milk"}}', 1),
+        ('\n{"type": "function", "name": "note", "parameters": {"text": "milk"}}\n', 1),
+        ('<tool_call>{"name": "note", "arguments": {"text": "milk",}}}</tool_call>', 1),
+        ('<tool_call>{"name": "note", "arguments": {"text": "m\\u0069lk"}\n</tool_call>', 1),
+        ('<tool_call>{"arguments": {"text": "milk"}, "name": "note"}</tool_call>', 1),
+    ],
+)
+def test_a_call_whose_meaning_is_plain_is_taken(text, calls):
+    assert read(text) == [MILK] * calls
+
+
+def test_a_parameter_that_is_left_open_ends_at_the_next():
+    assert read(xml("<parameter=a>\n1\n" + parameter("b", 2))) == [ToolCall("f", {"a": "1", "b": 2})]
+
+
+def test_a_value_that_does_not_fit_its_type_is_converted_if_that_is_plain():
+    expected = [ToolCall("f", {"a": "7", "b": 2, "c": ["x", True]})]
+    assert read(xml(parameter("a", 7) + parameter("b", '"2"') + parameter("c", "['x', True]"))) == expected
+    assert (
+        read('<tool_call>{"name": "f", "arguments": {"a": 7, "b": "2", "c": "[\\"x\\", true]"}}') == expected
+    )
+    assert read(xml(parameter("b", "many"))) == [ToolCall("f", {"b": "many"})]
+
+
+def test_a_single_call_is_the_first_even_if_it_spells_its_own_end():
+    text = xml(parameter("a", "x </tool_call> y")) + xml("") + "More."
+    assert read(text, replace(USE, single=True)) == [ToolCall("f", {"a": "x </tool_call> y"})]
+
+
+def test_a_call_that_is_cut_short_is_text_even_where_one_that_stopped_is_not():
+    text = "<tool_call>\n" + CALL.removesuffix("</function>")
+    assert (read(text), read(text, cut_short=True)) == ([MILK], [text])
+
+
+FRAGMENTS = [
+    "<tool_call>",
+    "</tool_call>",
+    "<function=f>",
+    "</function>",
+    "<parameter=a>",
+    "<parameter=b>",
+    "</parameter>",
+]
+FRAGMENTS += [
+    "\n",
+    "\n",
+    " ",
+    "1",
+    "é",
+    "<",
+    '{"name": "f", "arguments": {',
+    '"a": ',
+    '"',
+    "\\",
+    "}",
+    ",",
+    "[",
+    "```",
+]
+
+
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(st.sampled_from(FRAGMENTS), max_size=14),
+    st.sampled_from(["", "<tool_call>\n<function=f>\n"]),
+    st.booleans(),
+)
+def test_no_cut_changes_the_outcome_and_text_without_calls_is_whole(fragments, start, cut_short):
+    text = start + "".join(fragments)
+    outcome = read(text, cut_short=cut_short)
+    assert any(isinstance(part, ToolCall) for part in outcome) or "".join(outcome) == text
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "closed", "expected"),
+    [
+        (f"Hm.\n<tool_call>{CALL}</tool_call>", False, ("Hm.", [MILK])),
+        (f"Hm.\n<tool_call>{CALL}</tool_call>", True, (f"Hm.\n<tool_call>{CALL}</tool_call>", [])),
+        (f"<tool_call>{CALL}</tool_call> No.", False, (f"<tool_call>{CALL}</tool_call> No.", [])),
+        (f"<tool_call>{CALL} No.\n<tool_call>{CALL}", False, (f"<tool_call>{CALL} No.", [MILK])),
+    ],
+)
+def test_calls_that_end_the_turn_count_even_in_reasoning(reasoning, closed, expected):
+    for step in 1, 7, len(reasoning):
+        watcher = CallWatcher(USE)
+        parts = (Piece("reasoning", reasoning[at : at + step]) for at in range(0, len(reasoning), step))
+        pieces = [piece for part in parts for piece in watcher.push(part)] + watcher.finish(
+            stopped_reasoning=not closed
+        )
+        thought, answer = (
+            "".join(piece.text for piece in pieces if piece.kind == kind) for kind in ("reasoning", "answer")
+        )
+        assert (thought, read(answer)) == expected
+
+
 def test_a_sound_call_after_a_malformed_one_is_found():
     assert read(f"<tool_call>oops</tool_call>\n{xml('')}") == [
         "<tool_call>oops</tool_call>",
@@ -86,17 +246,20 @@ def test_a_sound_call_after_a_malformed_one_is_found():
 
 
 @pytest.mark.parametrize(
-    "unit", ["<tool_call>oops</tool_call>", xml("<parameter=a>\n1\n"), "<tool_call>", "</tool_call>", "\n"]
+    "unit",
+    ["<tool_call>oops</tool_call>", '<tool_call>{"', "<tool_call>[{[", "<tool_call>", "</tool_call>", "\n"],
 )
 def test_the_text_that_is_read_grows_in_step_with_the_answer(monkeypatch, unit):
-    seen = []
-    for name in "_parse", "unfinished_at":
-        real = getattr(tool_calls, name)
-        monkeypatch.setattr(tool_calls, name, lambda a, b, real=real: seen.append(len(a)) or real(a, b))
-    text, stream = unit * 3000, ToolCallParser(SCHEMAS)
-    parts = [part for at in range(0, len(text), 3) for part in stream.push(text[at : at + 3])]
+    taken, held, real = [], [], ToolCallParser._take
+    monkeypatch.setattr(
+        ToolCallParser, "_take", lambda self, end: taken.append(end - self._at) or real(self, end)
+    )
+    text, stream, parts = unit * 1000, ToolCallParser(USE), []
+    for at in range(0, len(text), 3):
+        parts += stream.push(text[at : at + 3])
+        held.append(len(stream._text))
     assert "".join(parts + stream.finish()) == text
-    assert sum(seen) < 100 * len(text)
+    assert sum(taken) < 20 * len(text) and max(held) < 200
 
 
 def test_a_value_may_spell_many_tags_and_a_call_may_follow_many_malformed_ones():
@@ -106,13 +269,22 @@ def test_a_value_may_spell_many_tags_and_a_call_may_follow_many_malformed_ones()
     assert read(malformed + xml("")) == [malformed, ToolCall("f", {})]
 
 
-def test_text_is_given_as_soon_as_it_is_certain():
-    stream = ToolCallParser(SCHEMAS)
-    assert [stream.push(text) for text in ("a <to", "p> ", xml(""))] == [
-        ["a"],
-        [" <top>"],
-        [ToolCall("f", {})],
+def test_text_and_arguments_are_given_as_soon_as_they_are_certain():
+    stream = ToolCallParser(USE)
+    pieces = (
+        "a <to",
+        "p> ",
+        "<tool_call>\n<function=f>\n<parameter=a>\nx",
+        '"\n<',
+        "b>\n</parameter>\n</function>",
+    )
+    given = [
+        "".join(
+            getattr(part, "text", part) for part in stream.push(text) if isinstance(part, str | Arguments)
+        )
+        for text in pieces
     ]
+    assert given == ["a", " <top>", '{"a": "x', '\\"', '\\n<b>"}']
 
 
 @pytest.mark.parametrize(

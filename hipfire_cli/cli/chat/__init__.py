@@ -1,5 +1,6 @@
 """`hipfire chat`. Its parts import heavy packages, so they are loaded only when it runs."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
@@ -15,6 +16,10 @@ def chat(
     keep_alive: flags.KeepAliveFlag = None,
     caching: CacheFlags,
     replying: ReplyFlags,
+    resume: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Go on with a conversation that /save wrote.", rich_help_panel=PROMPT),
+    ] = None,
     no_history: Annotated[
         bool, Option("--no-history", help="Do not read or save what is typed.", rich_help_panel=PROMPT)
     ] = False,
@@ -37,13 +42,18 @@ def chat(
     """
     from hipfire_cli.cli.chat.screen import Screen
     from hipfire_cli.cli.chat.session import Session
+    from hipfire_cli.cli.chat.transcript import from_markdown
+    from hipfire_cli.cli.prompt_input import read_text
     from hipfire_cli.engine.conversation import Conversation
 
     options = replying.options()
     with Screen(quiet=quiet, markdown=not plain) as screen:
         settings = Settings.from_environment(note=screen.warn)
         settings = caching.applied_to(flags.with_keep_alive(settings, keep_alive))
+        saved = from_markdown(read_text(resume, warn=screen.warn), resume) if resume else None
         with loading.attach_or_open(replying.spec, settings, screen) as engine:
             session = Session(Conversation(engine, options), screen, as_json=as_json)
+            if saved:
+                session.resume(*saved)
             if status := session.run(None if no_history else settings.data_directory):
                 raise Exit(status)

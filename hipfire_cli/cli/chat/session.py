@@ -5,16 +5,17 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from hipfire_cli.cli.chat.screen import Screen, Stopped
-from hipfire_cli.cli.prompt_input import STDIN, open_input
+from hipfire_cli.cli.chat.transcript import as_markdown, from_markdown
+from hipfire_cli.cli.prompt_input import STDIN, open_input, read_text
 from hipfire_cli.cli.terminal import print_json
 from hipfire_cli.engine import Options, Result
 from hipfire_cli.engine.conversation import Conversation, Turn
-from hipfire_cli.engine.options import NAMES, option_name, override
+from hipfire_cli.engine.options import CONSTRAINTS, NAMES, option_name, override
 from hipfire_cli.errors import ContextError, ModelError, UsageError
 from hipfire_cli.files import replacing
 from hipfire_cli.text.prompt_file import decode_lines
@@ -39,6 +40,15 @@ class Session:
     conversation: Conversation
     screen: Screen
     as_json: bool
+    attached: list[str] = field(default_factory=list)  # for the next message
+
+    def resume(self, system: str | None, turns: list[Turn]) -> None:
+        """A system message that is set already stays."""
+        conversation = self.conversation
+        if conversation.options.system is None:
+            conversation.configure(replace(conversation.options, system=system))
+        conversation.turns, conversation.forgotten = turns, 0
+        self.screen.inform(f"Resumed {len(turns)} exchange{'s' * (len(turns) != 1)}.")
 
     def run(self, history_folder: Path | None) -> int:
         """Chat until the input ends. The exit status is a script's first failure, and 0 for a person."""
@@ -61,7 +71,8 @@ class Session:
                 if _COMMAND.fullmatch(entry):
                     _run_command(self, entry)
                 elif entry.strip():
-                    self.answer(entry)
+                    attached, self.attached = self.attached, []
+                    self.answer("\n\n".join([entry, *attached]))
             except _Exit:
                 break
             except (UsageError, ModelError) as error:
@@ -143,6 +154,7 @@ def _help(session: Session, _: str) -> None:
 
 def _clear(session: Session, _: str) -> None:
     session.conversation.keep(0)
+    session.attached.clear()
     session.screen.inform("The conversation starts afresh.")
 
 
@@ -179,7 +191,7 @@ def _set(session: Session, text: str) -> None:
 
 def _value(name: str, text: str) -> object:
     """What `/set` was given: JSON, or else bare text."""
-    if name == "system" or (name == "stop" and not text.startswith(('"', "["))):
+    if name in ("system", *CONSTRAINTS) or (name == "stop" and not text.startswith(('"', "["))):
         return text
     try:
         return json.loads(text)
@@ -194,20 +206,40 @@ def _spelt(value: object) -> str:
 def _save(session: Session, name: str) -> None:
     if not name:
         raise UsageError("/save needs a file name, as in /save chat.md")
-    sections = [("System", session.conversation.options.system)]
-    for turn in session.conversation.turns:
-        sections += [("User", turn.question), ("Reasoning", turn.reasoning), ("Assistant", turn.answer)]
     path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path.expanduser raises on an unknown user
     if os.path.lexists(path):
         raise UsageError(f"{path}: File exists. Save under another name.")
     try:
         with replacing(path) as partial:
-            partial.write_text(
-                "\n".join(f"## {title}\n\n{text}\n" for title, text in sections if text), "utf-8"
-            )
+            conversation = session.conversation
+            partial.write_text(as_markdown(conversation.options.system, conversation.turns), "utf-8")
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}. Save under another name.") from None
     session.screen.inform(f"Saved to {path}")
+
+
+def _file_text(session: Session, name: str, usage: str) -> str:
+    if not name:
+        raise UsageError(f"That needs a file name, as in {usage}")
+    unquoted = name[1:-1] if name[0] == name[-1] in "'\"" and not os.path.lexists(name) else name
+    path = Path(os.path.expanduser(unquoted)).absolute()  # noqa: PTH111 - Path.expanduser raises on an unknown user
+    try:
+        return read_text(path, warn=session.screen.warn)
+    except OSError as error:
+        raise UsageError(f"{unquoted}: {error.strerror}.") from None
+
+
+def _load(session: Session, name: str) -> None:
+    if session.conversation.turns:
+        raise UsageError("/load would lose this conversation. /save it if you like, and /clear first.")
+    session.resume(*from_markdown(_file_text(session, name, "/load chat.md"), name))
+
+
+def _read(session: Session, name: str) -> None:
+    if not (text := _file_text(session, name, "/read notes.txt").rstrip("\n")).strip():
+        raise UsageError(f"{name} is empty.")
+    session.attached.append(text)
+    session.screen.inform(f"{name} ({len(text):,} characters) will follow your next message.")
 
 
 def _exit(session: Session, _: str) -> None:
@@ -220,6 +252,8 @@ _COMMANDS = {
     "/undo": _SlashCommand(_undo, "", "Take back the last exchange"),
     "/set": _SlashCommand(_set, "[NAME [VALUE]]", "Show, reset or change settings, as in /set think off"),
     "/save": _SlashCommand(_save, "FILE", "Write the conversation as Markdown"),
+    "/load": _SlashCommand(_load, "FILE", "Resume a conversation that /save wrote"),
+    "/read": _SlashCommand(_read, "FILE", "Add a file's text to your next message"),
     "/help": _SlashCommand(_help, "", "Show this"),
     "/exit": _SlashCommand(_exit, "", "Leave"),
 }

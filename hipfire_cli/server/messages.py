@@ -1,0 +1,236 @@
+"""Anthropic's Messages API: its request as a chat completion's, and the reply in its form."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from hipfire_cli.engine import Piece, Result
+from hipfire_cli.server.api_error import ApiError
+from hipfire_cli.server.preparation import PreparedRequest
+from hipfire_cli.server.translation import (
+    Fields,
+    ForeignBody,
+    Json,
+    Text,
+    call_of,
+    function_tool,
+    unsupported,
+)
+from hipfire_cli.server.writer import Choice, ReplyPart, Writer, extras, new_id
+from hipfire_cli.text.tool_calls import Arguments, CallStart
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+
+
+class _Text(Fields):
+    text: str
+
+
+class _Thinking(Fields):
+    thinking: str
+
+
+class _ToolUse(Fields):
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class _ToolResult(Fields):
+    tool_use_id: str
+    content: Text = ""
+    is_error: bool = False
+
+
+def _as_blocks(content: object) -> object:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class _Message(Fields):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[dict[str, Any]], BeforeValidator(_as_blocks)]
+
+    def as_chat(self, where: str) -> list[Json]:
+        """Tool results come first, as messages of their own."""
+        texts, thoughts, calls, results = [], [], [], []
+        for index, block in enumerate(self.content):
+            kind, place = block.get("type"), f"{where}.content[{index}]."
+            if kind == "text":
+                texts.append(_Text.read(block, place).text)
+            elif kind == "thinking":
+                thoughts.append(_Thinking.read(block, place).thinking)
+            elif kind == "tool_use":
+                use = _ToolUse.read(block, place)
+                calls.append(call_of(use.id, use.name, use.input))
+            elif kind == "tool_result":
+                result = _ToolResult.read(block, place)
+                content = "Error: " * result.is_error + result.content
+                results.append({"role": "tool", "tool_call_id": result.tool_use_id, "content": content})
+            elif kind != "redacted_thinking":
+                raise unsupported(
+                    f"{place}type", f"It is {kind!r:.40}, but only text, thinking and tools are."
+                )
+        message: Json = {"role": self.role, "content": "\n\n".join(texts), "tool_calls": calls}
+        message["reasoning_content"] = "\n\n".join(thoughts) or None
+        return results + [message] * bool(texts or calls or not results)
+
+
+class _Tool(Fields):
+    type: str = "custom"
+    name: str
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class _ToolChoice(Fields):
+    type: Literal["auto", "any", "none", "tool"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class _Output(Fields):
+    effort: str | None = None
+    format: dict[str, Any] | None = None
+
+
+class MessagesBody(ForeignBody):
+    without_effect = (
+        "cache_control",
+        "inference_geo",
+        "speed",
+        "diagnostics",
+        "user_profile_id",
+        "workspace_id",
+    )
+    spellings = {"stop": "stop_sequences", "response_format": "output_config.format"}  # noqa: RUF012
+
+    messages: list[_Message]
+    system: Text | None = None
+    stop_sequences: list[str] | None = None
+    tools: list[_Tool] = Field(default_factory=list)
+    tool_choice: _ToolChoice = _ToolChoice()
+    output_config: _Output = _Output()
+    output_format: dict[str, Any] | None = None
+    container: Any = None
+    mcp_servers: Any = None
+
+    def as_chat(self) -> Json:
+        if self.container or self.mcp_servers:
+            raise unsupported("container" if self.container else "mcp_servers", "The server runs no tools.")
+        for index, tool in enumerate(self.tools):
+            if tool.type != "custom":
+                raise unsupported(f"tools[{index}].type", "Only tools with an input_schema are.")
+        messages = [{"role": "system", "content": self.system}] if self.system else []
+        for index, message in enumerate(self.messages):
+            messages += message.as_chat(f"messages[{index}]")
+        choice, last = self.tool_choice, messages[-1] if messages else {}
+        return self.passed_on() | {
+            "messages": messages,
+            "continue_final_message": last.get("role") == "assistant" and not last.get("tool_calls"),
+            "stop": self.stop_sequences,
+            "tools": [
+                function_tool(each.name, each.description, each.input_schema, each.strict)
+                for each in self.tools
+            ],
+            "tool_choice": _CHOICES.get(choice.type)
+            or {"type": "function", "function": {"name": choice.name}},
+            "parallel_tool_calls": not choice.disable_parallel_tool_use,
+            "reasoning_effort": self.output_config.effort,
+            "response_format": self.output_config.format or self.output_format,
+        }
+
+
+def error_body(error: ApiError) -> Json:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    # Clients look for these words, to know that they should shorten the conversation.
+    message = "The prompt is too long. " * (error.code == "context_length_exceeded") + str(error)
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+class MessagesWriter(Writer):
+    def __init__(self, prepared: PreparedRequest, model: str) -> None:
+        super().__init__(prepared, model)
+        self._message: Json = {
+            "id": new_id("msg_"),
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": {"input_tokens": len(prepared.requests[0].ids), "output_tokens": 0},
+        }
+        self._blocks: list[tuple[Json, list[str]]] = []
+        self._open: str | None = None  # the last block's type, until it is closed
+
+    def start(self) -> list[Json]:
+        return [{"type": "message_start", "message": dict(self._message)}]
+
+    def add(self, choice: Choice, part: ReplyPart) -> list[Json]:
+        if isinstance(part, Piece):
+            kind = "text" if part.kind == "answer" else "thinking"
+            block = {"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {})
+            opening = [] if self._open == kind else self._begin(block)
+            return [*opening, self._delta(f"{kind}_delta", kind, part.text)]
+        if isinstance(part, CallStart):
+            return self._begin({"type": "tool_use", "id": new_id("toolu_"), "name": part.name, "input": {}})
+        if isinstance(part, Arguments):
+            return [self._delta("input_json_delta", "partial_json", part.text)]
+        self._blocks[-1][0]["input"] = part.arguments
+        return self._close()
+
+    def _begin(self, block: Json) -> list[Json]:
+        closing = self._close()
+        self._blocks.append((block, []))
+        self._open = block["type"]
+        return [
+            *closing,
+            {"type": "content_block_start", "index": len(self._blocks) - 1, "content_block": dict(block)},
+        ]
+
+    def _delta(self, kind: str, field: str, text: str) -> Json:
+        self._blocks[-1][1].append(text)
+        return {
+            "type": "content_block_delta",
+            "index": len(self._blocks) - 1,
+            "delta": {"type": kind, field: text},
+        }
+
+    def _close(self) -> list[Json]:
+        was_open, self._open = self._open, None
+        if was_open in ("text", "thinking"):
+            self._blocks[-1][0][was_open] = "".join(self._blocks[-1][1])
+        return [{"type": "content_block_stop", "index": len(self._blocks) - 1}] if was_open else []
+
+    def finish(self, choice: Choice, result: Result) -> list[Json]:
+        reason = "tool_use" if choice.calls else "stop_sequence" if result.stop_string else "end_turn"
+        if result.finish_reason == "length":
+            limited = len(result.token_ids) == result.settings["max_tokens"]
+            reason = "max_tokens" if limited else "model_context_window_exceeded"
+        delta = {"stop_reason": reason, "stop_sequence": result.stop_string}
+        usage = {
+            "input_tokens": result.prompt_tokens - result.cached_tokens,
+            "cache_read_input_tokens": result.cached_tokens,
+            "output_tokens": len(result.token_ids),
+        }
+        closing = self._close()
+        self._message |= (
+            delta | {"content": [block for block, _ in self._blocks], "usage": usage} | extras(result)
+        )
+        return [*closing, {"type": "message_delta", "delta": delta, "usage": usage}, {"type": "message_stop"}]
+
+    def whole(self) -> Json:
+        return self._message
+
+    def failure(self, error: ApiError) -> Json:
+        return error_body(error)

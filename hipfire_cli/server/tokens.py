@@ -1,0 +1,54 @@
+"""`/tokenize` and `/detokenize`, which take llama.cpp's fields and vLLM's, and answer with both."""
+
+from pydantic import AliasChoices, Field
+
+from hipfire_cli.engine import Options
+from hipfire_cli.engine.loaded_model import LoadedModel
+from hipfire_cli.server.api_error import ApiError
+from hipfire_cli.server.preparation import chat_ids, refusals
+from hipfire_cli.server.translation import Fields, Json
+
+
+class _Tokenize(Fields):
+    text: str = Field(validation_alias=AliasChoices("content", "prompt"))
+    add_special: bool | None = Field(None, validation_alias=AliasChoices("add_special", "add_special_tokens"))
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class _Detokenize(Fields):
+    tokens: list[int]
+
+
+def tokenize(loaded: LoadedModel, sent: Json, defaults: Options) -> Json:
+    tokenizer, with_pieces = loaded.tokenizer, False
+    if "messages" in sent:
+        ids = chat_ids(loaded, sent, defaults)
+    else:
+        body = _Tokenize.read(sent)
+        # Each keeps its own server's default.
+        adds, with_pieces = (
+            "prompt" in sent if body.add_special is None else body.add_special,
+            body.with_pieces,
+        )
+        with refusals(loaded, "content", {}):
+            ids = (tokenizer.encode if body.parse_special else tokenizer.encode_marked)(
+                body.text, None if adds else False
+            )
+    tokens = [{"id": id_, "piece": _piece(tokenizer.token_bytes(id_))} for id_ in ids] if with_pieces else ids
+    return {"tokens": tokens, "count": len(ids), "max_model_len": loaded.runner.context}
+
+
+def _piece(data: bytes) -> str | list[int]:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return list(data)
+
+
+def detokenize(loaded: LoadedModel, sent: Json) -> Json:
+    ids, size = _Detokenize.read(sent).tokens, loaded.tokenizer.size
+    if not all(0 <= id_ < size for id_ in ids):
+        raise ApiError(400, "invalid_value", f"tokens must be ids from 0 to {size - 1}.", "tokens")
+    text = loaded.tokenizer.decode(ids)
+    return {"content": text, "prompt": text}

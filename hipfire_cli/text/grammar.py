@@ -1,0 +1,135 @@
+"""Compiles JSON schemas, grammars and regular expressions for a tokenizer, by llguidance."""
+
+import re
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from hipfire_cli.errors import ModelError, UsageError
+from hipfire_cli.text.tokenizer import Tokenizer, TokenKind
+from hipfire_cli.text.tool_grammar import json_rule, tool_grammar
+from hipfire_cli.text.tools import CLOSE_CALL, OPEN_CALL, ToolUse
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+MOST_CHARACTERS = 1 << 18
+_SPECIAL = b"\xff"  # llguidance's mark on a token that no text can spell
+
+
+class GrammarError(UsageError):
+    """`name` is the option, or `tools`."""
+
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(name, cause)
+        self.name, self.cause = name, cause
+
+    def __str__(self) -> str:
+        nouns = {"json_schema": "JSON schema", "regex": "regular expression", "tools": "schema of a tool"}
+        return f"The {nouns.get(self.name, self.name)} cannot be enforced: {self.cause}"
+
+
+class Grammars:
+    """The token trie takes up to a second to build, so that waits for the first grammar."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._lock = tokenizer, threading.Lock()
+        self._built: LLTokenizer | None = None
+
+    def for_json(self, schema: object) -> "LLMatcher":
+        if schema is False:
+            raise GrammarError("json_schema", "nothing fits it")
+        return self._compile("json_schema", f"start: {json_rule(schema)}")
+
+    def for_regex(self, pattern: str) -> "LLMatcher":
+        from llguidance import regex_to_lark
+
+        return self._compile("regex", f"start: /{regex_to_lark(_checked('regex', pattern))}/")
+
+    def for_grammar(self, text: str) -> "LLMatcher":
+        """In Lark, or in llama.cpp's GBNF."""
+        from llguidance import grammar_from
+
+        try:
+            return self._compile("grammar", grammar_from("grammar", _checked("grammar", text)))
+        except ValueError as error:
+            raise GrammarError("grammar", _brief(str(error))) from None
+
+    def for_tools(self, use: ToolUse, answer: object) -> "LLMatcher":
+        if answer is not None:
+            self.for_json(answer)  # so that its faults are named as its own
+        try:
+            return self._compile("tools", tool_grammar(use, answer))
+        except GrammarError:
+            return self._compile("tools", tool_grammar(use, answer, strict_only=True))
+
+    def _compile(self, name: str, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._trie(), _checked(name, grammar), log_level=0, limits=limits)
+        if not matcher.is_error():
+            matcher.compute_bitmask()  # Some limits show only now.
+        if matcher.is_error():
+            raise GrammarError(name, _brief(matcher.get_error()))
+        return matcher
+
+    def _trie(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        if not self._tokenizer.stop_ids:
+            raise ModelError("This model has no stop token, so a constrained reply could never end.")
+        with self._lock:
+            if not self._built:
+                self._built = LLTokenizer(
+                    TokenizerWrapper(_Adapter(self._tokenizer)), eos_token=sorted(self._tokenizer.stop_ids)
+                )
+        return self._built
+
+
+class _Adapter:
+    """A tokenizer as llguidance takes it. Control tokens are special; other added ones are text."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self.eos_token_id = tokenizer, min(tokenizer.stop_ids)
+        self.tokens = list(self._spellings())
+        self._literal = [
+            spelling
+            for spelling in tokenizer.markup
+            if not self.tokens[tokenizer.id_of(spelling)].startswith(_SPECIAL)
+        ]
+        self._of_byte = {data: token for token, data in enumerate(self.tokens) if len(data) == 1}
+
+    def _spellings(self) -> Iterator[bytes]:
+        tokenizer = self._tokenizer
+        for token, kind in enumerate(tokenizer.vocabulary.kinds):
+            data = tokenizer.token_bytes(token)
+            is_control = kind == TokenKind.CONTROL and data.decode() not in (OPEN_CALL, CLOSE_CALL)
+            special = is_control or token in tokenizer.stop_ids or not data
+            yield _SPECIAL + (data or b"<[%d]>" % token) if special else data
+
+    def __call__(self, data: bytes) -> list[int]:
+        """For text that a grammar forces. It must come back byte for byte, which normalising may prevent."""
+        tokenizer = self._tokenizer
+        ids = tokenizer.encode_marked(
+            tokenizer.mark(data.decode(errors="replace"), self._literal), add_bos=False
+        )
+        if b"".join(self.tokens[token] for token in ids) == data:
+            return ids
+        return [
+            self._of_byte[byte] for at in range(len(data)) if (byte := data[at : at + 1]) in self._of_byte
+        ]
+
+
+def _checked(name: str, text: str) -> str:
+    if len(text) > MOST_CHARACTERS * (4 if name == "tools" else 1):
+        raise GrammarError(name, f"it is too large, at {len(text):,} characters")
+    return text
+
+
+def _brief(error: str) -> str:
+    """Without the excerpt of the grammar that follows, which is ours more than the user's."""
+    lines = [line.strip() for line in error.splitlines() if not re.match(r"\s*(\d+ )?\s*\|", line)]
+    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", " ".join(lines))[:300]

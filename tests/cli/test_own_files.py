@@ -1,0 +1,68 @@
+"""A user's own chat template and model cards."""
+
+import shutil
+
+import pytest
+
+from tests.support.accuracy import TINY
+
+ASK = ("run", "a", "-n", 1, "--json")
+
+
+@pytest.fixture
+def card(tmp_path):
+    (folder := tmp_path / "home/cards").mkdir(parents=True)
+    shutil.copy(TINY, tmp_path / "home/mine.gguf")
+    return lambda text, name="mine": (folder / f"{name}.toml").write_text(text, "utf-8-sig", newline="\r\n")
+
+
+def test_a_template_file_replaces_the_model_s(hipfire, tmp_path):
+    (file := tmp_path / "t.jinja").write_text(
+        "<|im_start|>\n{{ messages[0].content }}\n", "utf-16", newline="\r\n"
+    )
+    assert hipfire(*ASK, "--chat-template-file", file).json["prompt_tokens"] == 3
+    assert hipfire(*ASK, CHAT_TEMPLATE_FILE=str(file)).json["prompt_tokens"] == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [(None, "No such file"), ("", "not a Jinja"), ("{% if %}", "Expected an expression")]
+)
+def test_a_bad_template_file_is_named(hipfire, tmp_path, text, cause):
+    if text is not None:
+        (tmp_path / "t.jinja").write_text(text)
+    assert cause in hipfire(*ASK, "--chat-template-file", tmp_path / "t.jinja").json["error"]["message"]
+
+
+def test_a_card_names_a_file_and_gives_it_defaults(hipfire, card, tmp_path):
+    card('max_tokens = 2\n[source]\nfile = "../mine.gguf"\n[sampling]\ntemperature = 0.25\n')
+    for model in "mine", tmp_path / "home/mine.gguf":
+        result = hipfire("run", "a", "--no-think", "--json", "-m", model).json
+        assert (result["settings"]["temperature"], len(result["token_ids"])) == (0.25, 2)
+    assert "mine" in hipfire("list").out and hipfire("rm", "mine").status == 1
+    assert (tmp_path / "home/mine.gguf").exists()
+
+
+def test_a_card_with_a_built_in_one_s_name_changes_only_what_it_gives(hipfire, card):
+    card('name = "flash-next:tiny"\n[sampling]\ntop_k = 3\n')
+    settings = hipfire("run", "a", "--no-think", "--stop", " ", "--json").json["settings"]
+    assert (settings["top_k"], settings["max_tokens"]) == (3, 256)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("name = ", "not a card"),
+        ("", "needs a file or a repository"),
+        ('like = "nothing"', "not a built-in card"),
+        ('like = "flash-next:tiny"\ntemperature = 1', "temperature is not a field"),
+        ('like = "flash-next:tiny"\nmax_tokens = 0', "max_tokens"),
+        ('like = "flash-next:tiny"\n[sampling]\ntemp = 1', "temp is not a sampling setting"),
+        ('like = "flash-next:tiny"\n[sampling]\ntop_p = 95', "top_p"),
+        ('like = "flash-next:tiny"\n[sampling]\ntop_k = 0.5', "top_k"),
+        ('[source]\nrepository = "../a"', "owner/repo"),
+    ],
+)
+def test_a_bad_card_is_named_with_its_fault(hipfire, card, text, cause):
+    card(text)
+    message = hipfire(*ASK, "-m", "mine").json["error"]["message"]
+    assert "mine.toml" in message and cause in message

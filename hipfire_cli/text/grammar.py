@@ -131,5 +131,5 @@ def _checked(name: str, text: str) -> str:
 
 def _brief(error: str) -> str:
     """Without the excerpt of the grammar that follows, which is ours more than the user's."""
-    lines = [line.strip() for line in error.splitlines() if not re.match(r"\s*(\d+ )?\s*\|", line)]
+    lines = [line.strip() for line in error.splitlines() if not re.match(r"\s*((\d+ )?\s*\||\^+\s*$)", line)]
     return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", " ".join(lines))[:300]

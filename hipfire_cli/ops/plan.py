@@ -61,6 +61,9 @@ class Plan:
         self.steps: list[Step] = []
         self._in_use: Counter[ScratchKind] = Counter()
         self._host_work: dict[int, Callable[[], None]] = {}
+        self._skipped: dict[
+            int, tuple[int, Step]
+        ] = {}  # by the address of the output that they leave unwritten
 
     def buffer(self, shape: Shape, dtype: DTypeLike = np.float32, *, pad_to: int = 1) -> Buffer:
         """Scratch that nothing else gets until the enclosing `scope` ends."""
@@ -82,6 +85,7 @@ class Plan:
         before = self._in_use.copy()
         yield
         self._in_use = before
+        self._skipped.clear()
 
     def count(self, rows: int) -> Arguments:
         """The RowCount of an op that is recorded with this many rows."""
@@ -99,7 +103,15 @@ class Plan:
         return pack("RowTable", spans=self.spans, rows=self.count(self.rows))
 
     def add(self, op: str, arguments: Arguments, *launches: Launch) -> None:
+        x, folded = getattr(arguments, "x", None), getattr(arguments, "norm", None)
+        if x in self._skipped and not getattr(folded, "weighted", None):
+            index, self.steps[index] = self._skipped.pop(x)
         self.steps.append(Step(op, arguments, launches))
+
+    def skip_last(self, output: Buffer) -> None:
+        """A GPU leaves out the last op, unless a later one in this scope turns out to read its `output`."""
+        self._skipped[output.address] = len(self.steps) - 1, self.steps[-1]
+        self.steps[-1] = self.steps[-1]._replace(launches=())
 
     def meanwhile(self, work: Callable[[], None]) -> None:
         """The host does this while the ops so far run, and the later ones start after it."""

@@ -52,7 +52,8 @@ def fold_norm(plan: Plan, x: Buffer) -> Arguments:
         norm = plan.steps[-1].arguments
         into = _last_addition(plan.steps[:-1], norm.x, norm.rows.fixed)
         if into and norm.y == x.address and not norm.floats and into.streams == 1:
-            into.next_norm, plan.steps[-1] = norm.weight, plan.steps[-1]._replace(launches=())
+            into.next_norm = norm.weight
+            plan.skip_last(x)
             return pack(
                 "FoldedNorm", weighted=into.weighted, squares=into.squares, width=norm.width, eps=norm.eps
             )

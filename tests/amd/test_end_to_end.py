@@ -91,7 +91,7 @@ def test_greedy_mtp_rolls_back_and_gives_the_ids_of_plain_decoding(generate, pla
 
 @both_targets
 @pytest.mark.parametrize(
-    "kind", ["dflash2", *(pytest.param(kind, marks=pytest.mark.thorough) for kind in ("eagle3", "dspark"))]
+    "kind", ["eagle3", *(pytest.param(kind, marks=pytest.mark.thorough) for kind in ("dflash2", "dspark"))]
 )
 def test_a_separate_drafter_drafts_as_on_the_cpu(generate, plain_ids, model, tmp_path, target, kind):
     flags = (

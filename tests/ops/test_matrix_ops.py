@@ -13,7 +13,7 @@ from hipfire_cli.ops.mixer import Mixer, mix
 from hipfire_cli.ops.movement import low_bit_matrix, requantize_rows
 from hipfire_cli.ops.residual import Residual
 from tests.ops import definitions
-from tests.ops.rig import EPS, TYPES_BY_NAME, whole_blocks
+from tests.ops.rig import EPS, TYPES_BY_NAME, assert_close, whole_blocks
 
 every_type = pytest.mark.parametrize("type_name", TYPES_BY_NAME)
 
@@ -143,6 +143,19 @@ def test_a_norm_between_an_addition_and_a_product(rig, size, gated):
     rig.check_rows(
         record, definitions.swiglu(normed, values, values) if gated else normed @ values.T, 3 * rig.tolerance
     )
+
+
+def test_a_norm_that_a_second_op_reads_is_not_folded_away(rig):
+    (added, _), (weight, _) = rig.matrix("Q8_0", 64, 32), rig.matrix("Q8_0", 32, 64)
+
+    def record(plan):
+        streams = Residual.over(plan, rig.upload(rig.normal(2, 1, 64)))
+        linear_into(plan, added, rig.activations(rig.halves(2, 32)), streams)
+        y = norm(plan, streams.values, rig.upload(rig.norm(64)), EPS)
+        return linear(plan, [weight], y), linear(plan, [weight], y)
+
+    first, second = rig.run(record, 2)
+    assert_close(second, first, 0.002)
 
 
 def test_a_mixer_has_the_same_bits_straight_after_an_addition(rig):

@@ -13,6 +13,7 @@ from hipfire_cli.errors import UsageError
 from hipfire_cli.kernel_files import CONSTANTS
 
 Spec = Literal["auto", "off", "mtp", "ngram", "model", "eagle3", "dflash", "dspark"]
+CacheType = Literal["f16", "q8_0"]
 Requantize = Literal["q6", "q4", "off"]
 
 MAX_DEPTH = CONSTANTS["DECODE_ROWS"] - 1  # a pass also has the row of the last emitted token
@@ -44,6 +45,8 @@ class Settings:
     ngram_max: int | None = None
     draft_vocabulary: int = 65536
     state_quant: Literal["f32", "q8"] = "f32"
+    cache_type_k: CacheType = "f16"
+    cache_type_v: CacheType = "f16"
     requantize: Requantize = "off"
     expert_vram_layers: int | None = None
     expert_cache_mib: int | None = None
@@ -81,6 +84,15 @@ class Settings:
             elif name.startswith(_PREFIX) and name not in (*_VARIABLES, _BUILD_VARIABLE) and note:
                 note(f"{name} is not a setting and has no effect. The nearest is {_nearest(name)}.")
         return cls(**values)
+
+    @property
+    def cache_types(self) -> tuple[str, str]:
+        return self.cache_type_k, self.cache_type_v
+
+    @property
+    def state_types(self) -> str:
+        """How a sequence is stored, for the keys of files that depend on that."""
+        return " ".join([self.state_quant, *self.cache_types * ("q8_0" in self.cache_types)])
 
     @property
     def data_directory(self) -> Path:
@@ -164,6 +176,8 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "HIPFIRE_NGRAM_MOD_N_MIN": ("ngram_min", _integer(1, MAX_DEPTH)),
     "HIPFIRE_NGRAM_MOD_N_MAX": ("ngram_max", _integer(1, MAX_DEPTH)),
     "HIPFIRE_MTP_VOCABULARY": ("draft_vocabulary", _integer(0, 1 << 21)),
+    "HIPFIRE_CACHE_TYPE_K": ("cache_type_k", _choice(*get_args(CacheType))),
+    "HIPFIRE_CACHE_TYPE_V": ("cache_type_v", _choice(*get_args(CacheType))),
     "HIPFIRE_STATE_QUANT": ("state_quant", _choice("f32", "q8")),
     "HIPFIRE_REQUANTIZE": ("requantize", _choice(*get_args(Requantize))),
     "HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS": ("expert_vram_layers", _layer_count),

@@ -14,7 +14,8 @@ typedef unsigned long long u64;
 #define FORMATS(ROW) \
   ROW(F32, 0) ROW(F16, 1) ROW(BF16, 30) ROW(Q8_0, 8) ROW(Q6_K, 14) ROW(Q5_K, 13) ROW(Q5_1, 7) ROW(Q5_0, 6) \
   ROW(Q4_K, 12) ROW(Q4_1, 3) ROW(Q4_0, 2) ROW(IQ4_NL, 20) ROW(IQ4_XS, 23) ROW(Q3_K, 11) ROW(IQ3_S, 21) \
-  ROW(IQ3_XXS, 18) ROW(Q2_K, 10) ROW(Q2_0, 42) ROW(IQ2_S, 22)
+  ROW(IQ3_XXS, 18) ROW(Q2_K, 10) ROW(Q2_0, 42) ROW(IQ2_S, 22) ROW(IQ2_XS, 17) ROW(IQ2_XXS, 16) \
+  ROW(IQ1_M, 29) ROW(IQ1_S, 19) ROW(MXFP4, 39)
 // clang-format on
 // These are only looked up, never multiplied by.
 #define TABLE_FORMATS(ROW) ROW(F8_E4M3, 43)
@@ -42,7 +43,9 @@ constexpr int MAX_STREAMS = 8;
 constexpr int MAX_RANK = 1024;
 constexpr int MAX_EXPERTS = 1024;
 constexpr int MAX_SLOTS = 32;  // experts per row, the shared one included
-constexpr int MAX_HEAD_SIZE = 256;
+constexpr int MAX_HEAD_SIZE = 512;
+constexpr int HEAD_PART = 256;  // the most dimensions of a head that one GPU block sums
+constexpr int MAX_NEXT_NORMS = 3;
 constexpr int MAX_PENALTY_WINDOW = 1024;
 constexpr int MAX_DRAFT_TAPS = 16;
 // Divides an unnormalised residual of up to a million, to keep it inside half precision.
@@ -62,7 +65,7 @@ constexpr int ROUTER_PARTS = 5;   // and one of the router's
 constexpr int LINEAR_SLICES = 8;  // waves in a block of these decode kernels
 constexpr int EXPERT_SLICES = 8;
 constexpr int ATTENTION_THREADS = 128;
-constexpr int TILED_QUERIES = 64;      // in a prefill block; half as many of the largest heads
+constexpr int TILED_QUERIES = 64;      // in a prefill block; halved for large heads, and again for 8 bits
 constexpr int ATTENTION_CHUNK = 64;    // tokens per softmax step, on the CPU too
 constexpr int DELTANET_THREADS = 512;  // at most
 constexpr int COLUMN_LANES = 8;        // share a column of the DeltaNet state
@@ -149,6 +152,7 @@ struct Residual {
   int streams;
   int width;
   RowCount rows;
+  int replaces;  // the values count as zeros
 };
 
 // Not an op: the host calls it.
@@ -219,6 +223,42 @@ struct Norm {
   float eps;
 };
 
+// residual = (residual + rms(addition) * norm) * scale, and then its `nexts` norms.
+struct AddNormed {
+  float* addition;
+  const float* second;  // or null. If not, the addition is first made the sum of its norm and this one's
+  const float* inner_norm[2];
+  const float* norm;
+  float* residual;
+  const float* next_norm[MAX_NEXT_NORMS];
+  half* next[MAX_NEXT_NORMS];
+  int nexts;
+  int width;
+  RowCount rows;
+  float scale;
+  float addition_eps;
+  float eps;
+};
+
+// y = gelu(gates * HEADROOM) * inputs / HEADROOM.
+struct LayerInput {
+  const float* gates;
+  const float* inputs;
+  half* y;
+  int stride;  // of `inputs`
+  int width;
+  RowCount rows;
+};
+
+struct LimitLogits {
+  float* logits;
+  const u8* suppressed;  // a flag for each token, or null
+  int vocabulary;
+  RowCount rows;
+  float cap;        // 0 is none
+  float steepness;  // 2 / cap
+};
+
 // Several taps of a row side by side, each as the mean of its streams.
 struct JoinTaps {
   RowTable table;     // whose sources are [taps, source_rows, streams, width]
@@ -282,11 +322,12 @@ struct Linear {
 struct Rescore {
   Matrix weights;
   const half* x;
-  const int* entries;  // [rows, count]
+  const int* entries;  // [rows, count / run]: each stands for `run` neighbours, and is their first over `run`
   const int* tokens;   // each entry's row of `weights`
   int* ids;            // those rows
   float* logits;
   int count;
+  int run;
   int rows;
 };
 
@@ -297,6 +338,7 @@ struct Swiglu {
   FoldedNorm norm;
   half* y;
   int stride;  // of y
+  int gelu;    // the gate is GELU over HEADROOM, and not SiLU
   RowCount rows;
 };
 
@@ -338,11 +380,13 @@ struct ExpertCache {
 
 struct Experts {
   Segments router;  // a logit per expert, then the shared expert's gate
-  Matrix gate[2];   // routed, shared
+  Matrix gate[2];   // routed, and shared, which may be empty
   Matrix up[2];
   Matrix down[2];
   const half* x;
-  const i64* shifts;  // [experts, 3], or null: from an expert's gate, up and down to a nearer copy of each
+  const half* router_x;
+  const float* scales;  // of each expert's share, or null
+  const i64* shifts;    // [experts, 3], or null: from an expert's gate, up and down to a nearer copy of each
   Residual into;
   float* logits;  // scratch [rows, ROUTER_PARTS, experts + 1], to be summed
   u8* slot_maps;  // decode scratch [rows, used + 1, DECODE_ROWS]
@@ -355,6 +399,7 @@ struct Experts {
   int experts;
   int used;
   int hidden_stride;
+  int gelu;  // as in Swiglu
   RowCount rows;
 };
 
@@ -381,6 +426,7 @@ struct DeltaNet {
 struct Attention {
   RowTable table;
   const float* projected;  // each row: queries (each followed by its gate), keys, values, indexer inputs
+  const float* bias;       // for those, or null
   const float* query_norm;
   const float* key_norm;
   const float* angles;        // for each row's position: [rope_dims / 2, cos and sin]
@@ -394,10 +440,17 @@ struct Attention {
   half* index_queries;  // [rows, index_heads, index_size]
   float* scores;        // scratch [rows, most_blocks]
   int* selected;        // scratch [rows, budget]
-  int keys;             // [kv_heads, capacity, size], at this offset times the capacity in the cache
-  int values;
+  i64 keys;             // [kv_heads, capacity, size], at this offset times the capacity in the cache
+  i64 values;
   int block_keys;  // [capacity / block, index_size]
-  int stride;      // of `projected`
+  int slots;       // if not 0, the keys and values are ring buffers of this capacity, at offsets in the state
+  int eight_bit_keys;  // then their scales follow them, as [kv_heads, capacity, size / GROUP]
+  int eight_bit_values;
+  int stored_heads;     // kv_heads, or 0 if `projected` has only queries
+  int values_are_keys;  // before their norm
+  int normed_values;
+  int unstored;  // 1 if a row's own position is not in the cache
+  int stride;    // of `projected`
   int angle_stride;
   int size;
   int heads;
@@ -466,6 +519,7 @@ struct Select {
   float* logits;
   const float* bias;    // added to them first, or null
   const u32* masks;     // [rows, a bit for each token], or null: those without theirs are ruled out
+  const int* labels;    // [rows, vocabulary]: what each logit stands for, or null for its own index
   int* slice_ids;       // scratch [rows, slices, count]
   float* slice_logits;  // scratch [rows, slices, count]
   int* ids;             // [rows, count], in id order

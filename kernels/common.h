@@ -24,6 +24,7 @@ using Words = Vector<u32, N>;
 
 constexpr float HALF_MAX = 65504.0f;
 constexpr float INFINITE = __builtin_inff();
+constexpr float SUPPRESSED_LOGIT = -1e9f;  // finite, so that differences of logits are numbers
 constexpr float L2_NORM_EPS = 1e-6f;
 constexpr float PLE_GATE_FLOOR = 1e-6f;
 constexpr float SMALLEST_STATE = 1e-30f;  // an 8-bit DeltaNet column below this is zero
@@ -47,6 +48,11 @@ INLINE int divide_up(int count, int step) { return (count + step - 1) / step; }
 
 // Saturates, but lets a NaN through so that it is reported and not hidden.
 INLINE half to_half(float x) { return __builtin_fabsf(x) > HALF_MAX ? __builtin_copysignf(HALF_MAX, x) : x; }
+
+// SiLU, or GELU by its tanh formula. Gemma's products are too large for halves, so that one has headroom.
+INLINE float gate_activation(float x, bool gelu, auto sigmoid) {
+  return gelu ? x * (1.0f / HEADROOM) * sigmoid(x * (1.59576912f + 0.0713548163f * x * x)) : x * sigmoid(x);
+}
 
 // Unsigned order equals float order, with the zeros equal and NaN on top.
 INLINE u32 order_key(float x) {
@@ -117,6 +123,17 @@ INLINE void adjust_logit(const Select& a, int row, int token) {
   if (a.masks && !(a.masks[row * divide_up(a.vocabulary, 32) + (u32)token / 32] >> (u32)token % 32 & 1))
     a.logits[at] = -INFINITE;
 }
+
+INLINE int label_of(const Select& a, int row, int index) {
+  return a.labels ? a.labels[row * a.vocabulary + index] : index;
+}
+
+// The row of the weights for a Rescore's logit `at`, counted through all its rows.
+INLINE int rescored_id(const Rescore& a, u32 at) {
+  return a.tokens[a.entries[at / a.run] * a.run + at % a.run];
+}
+
+INLINE bool has_shared(const Experts& a) { return a.down[1].outputs; }
 
 // The tokens that a row is penalised for.
 struct PenaltyWindow {

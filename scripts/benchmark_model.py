@@ -1,4 +1,4 @@
-"""Write a GGUF with the real dimensions of Flash-Next or of a dense Qwen3, and random weights, for timing.
+"""Write a GGUF with the real dimensions of Flash-Next, a dense Qwen3 or Gemma 4, and random weights.
 
 A token reads as many bytes, in as many launches, as on the released model. Only Flash-Next's number of
 experts and its n-gram table are smaller, so that the file fits a benchmark machine.
@@ -39,6 +39,13 @@ DENSE_SIZES = {"8b": (36, 4096, 12288, 32), "32b": (64, 5120, 25600, 64)}
 DENSE_VOCABULARY, DENSE_KV_HEADS, DENSE_HEAD_SIZE = 151936, 8, 128
 # Of z-lab's drafter for the 8B.
 DFLASH_LAYERS, DFLASH_BLOCK, DFLASH_TAPS = 5, 16, [2, 10, 18, 26, 34]
+GEMMA_VOCABULARY, GEMMA_FULL_INTERVAL, GEMMA_WINDOW, GEMMA_HEAD_SIZES = (
+    262144,
+    6,
+    1024,
+    {True: 256, False: 512},
+)
+GEMMA_EXPERTS_USED, GEMMA_EXPERT_WIDTH = 8, 704
 PATTERN_BLOCKS = 65537  # a prime, so that no two nearby rows are alike
 
 
@@ -51,6 +58,30 @@ class Spec:
     @property
     def nbytes(self) -> int:
         return math.prod(gguf.quant_shape_to_byte_shape(self.shape, self.type))
+
+
+@dataclass(frozen=True)
+class Gemma:
+    """An assistant has no keys and values, and its `outer` is its model's width."""
+
+    layers: int
+    width: int
+    inner: int
+    heads: int
+    kv_heads: int  # of a sliding layer; a full one has a quarter
+    experts: int = 0
+    outer: int = 0
+
+    @property
+    def sliding(self) -> list[bool]:
+        return [bool((layer + 1) % min(GEMMA_FULL_INTERVAL, self.layers)) for layer in range(self.layers)]
+
+    @property
+    def assistant(self) -> "Gemma":
+        return replace(self, layers=4, width=1024, inner=8192, experts=0, outer=self.width)
+
+
+GEMMA_SIZES = {"26b": Gemma(30, 2816, 2112, 16, 8, 128), "31b": Gemma(60, 5376, 21504, 32, 16)}
 
 
 def matrix(name: str, *shape: int, type_: Type = Type.Q8_0) -> Spec:
@@ -170,6 +201,79 @@ def dense_blocks(layers: int, width: int, inner: int, heads: int) -> Iterator[Sp
             yield matrix(f"blk.{layer}.{name}", *shape, type_=Type.Q6_K if finer else Type.Q4_K)
 
 
+def gemma_specs(s: Gemma) -> Iterator[Spec]:
+    """In Q4_K, or Q5_1 where rows are too short for that, with a Q6_K embedding. An assistant is Q8_0."""
+
+    def weights(name: str, *shape: int) -> Spec:
+        return matrix(
+            name, *shape, type_=Type.Q8_0 if s.outer else Type.Q5_1 if shape[-1] % 256 else Type.Q4_K
+        )
+
+    yield matrix("token_embd", GEMMA_VOCABULARY, s.width, type_=Type.Q8_0 if s.outer else Type.Q6_K)
+    yield from (floats("output_norm", s.width), floats("rope_freqs", GEMMA_HEAD_SIZES[False] // 2))
+    if s.outer:
+        yield weights("nextn.pre_projection", s.width, 2 * s.outer)
+        yield weights("nextn.post_projection", s.outer, s.width)
+    for layer, sliding in enumerate(s.sliding):
+        block, size = f"blk.{layer}", GEMMA_HEAD_SIZES[sliding]
+        norms = dict.fromkeys(("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"), s.width)
+        norms |= {"attn_q_norm": size, "layer_output_scale": 1}
+        shapes: dict[str, tuple[int, ...]] = {
+            "attn_q": (s.heads * size, s.width),
+            "attn_output": (s.width, s.heads * size),
+        }
+        shapes |= {
+            "ffn_gate": (s.inner, s.width),
+            "ffn_up": (s.inner, s.width),
+            "ffn_down": (s.width, s.inner),
+        }
+        if not s.outer:
+            keys = s.kv_heads * size // (1 if sliding else 4), s.width
+            norms["attn_k_norm"], shapes = (
+                size,
+                shapes | {"attn_k": keys} | ({"attn_v": keys} if sliding else {}),
+            )
+        if s.experts:
+            norms |= dict.fromkeys(("pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"), s.width)
+            shapes["ffn_gate_up_exps"] = s.experts, 2 * GEMMA_EXPERT_WIDTH, s.width
+            shapes["ffn_down_exps"] = s.experts, s.width, GEMMA_EXPERT_WIDTH
+            yield floats(f"{block}.ffn_gate_inp", s.experts, s.width)
+            yield Spec(f"{block}.ffn_gate_inp.scale", (s.width,), Type.F32)
+            yield Spec(f"{block}.ffn_down_exps.scale", (s.experts,), Type.F32)
+        yield from (floats(f"{block}.{name}", length) for name, length in norms.items())
+        yield from (weights(f"{block}.{name}", *shape) for name, shape in shapes.items())
+
+
+def add_gemma_metadata(writer: gguf.GGUFWriter, s: Gemma) -> None:
+    sizes = {"block_count": s.layers, "context_length": 262144, "embedding_length": s.width}
+    sizes |= {
+        "feed_forward_length": s.inner,
+        "attention.head_count": s.heads,
+        "embedding_length_per_layer_input": 0,
+    }
+    sizes |= {
+        "attention.sliding_window": GEMMA_WINDOW,
+        "attention.shared_kv_layers": s.layers * bool(s.outer),
+    }
+    for sliding, size in GEMMA_HEAD_SIZES.items():
+        keys = "attention.key_length", "attention.value_length", "rope.dimension_count"
+        sizes |= {key + "_swa" * sliding: size for key in keys}
+        writer.add_float32(f"{writer.arch}.rope.freq_base{'_swa' * sliding}", 1e4 if sliding else 1e6)
+    if s.experts:
+        sizes |= {"expert_count": s.experts, "expert_used_count": GEMMA_EXPERTS_USED}
+        sizes["expert_feed_forward_length"] = GEMMA_EXPERT_WIDTH
+    if s.outer:
+        sizes |= {"embedding_length_out": s.outer, "nextn_predict_layers": s.layers}
+    else:
+        writer.add_final_logit_softcapping(30)
+    for key, size in sizes.items():
+        writer.add_uint32(f"{writer.arch}.{key}", size)
+    writer.add_head_count_kv([s.kv_heads // (1 if sliding else 4) for sliding in s.sliding])
+    writer.add_sliding_window_pattern(s.sliding)
+    writer.add_layer_norm_rms_eps(1e-6)
+    add_tiny_keys(writer, ("tokenizer.",), GEMMA_VOCABULARY, {})
+
+
 def add_dense_metadata(writer: gguf.GGUFWriter, layers: int, width: int, inner: int, heads: int) -> None:
     writer.add_block_count(layers)
     writer.add_context_length(40960)
@@ -239,7 +343,8 @@ def random_pattern(spec: Spec) -> np.ndarray:
     """Bytes to repeat through a tensor: weights of mean 0 and deviation 1 / sqrt(width), norms near 1."""
     random, deviation = np.random.default_rng(zlib.crc32(spec.name.encode())), spec.shape[-1] ** -0.5
     if spec.type in (Type.F32, Type.F16):
-        values = random.normal(1 if "norm" in spec.name else 0, deviation, PATTERN_BLOCKS)
+        is_factor = any(word in spec.name for word in ("norm", "scale", "rope_freqs"))
+        values = random.normal(is_factor, min(deviation, 0.2) if is_factor else deviation, PATTERN_BLOCKS)
         values = -np.abs(values) if spec.name.endswith("ssm_a") else values
         return values.astype(np.float32 if spec.type == Type.F32 else np.float16).view(np.uint8)
 
@@ -295,10 +400,11 @@ def write_model(
         file.truncate(end)
 
 
-def bytes_per_token(specs: list[Spec], layers: int, expert_count: int) -> float:
-    unread = ("token_embd", "per_layer_token_embd", f"blk.{layers}.")
+def bytes_per_token(specs: list[Spec], layers: int, expert_share: float) -> float:
+    tied = all(spec.name != "output.weight" for spec in specs)
+    unread = (*["token_embd"] * (not tied), "per_layer_token_embd", f"blk.{layers}.")
     read = [spec for spec in specs if not spec.name.startswith(unread)]
-    return sum(spec.nbytes * (EXPERTS_USED / expert_count if "_exps" in spec.name else 1) for spec in read)
+    return sum(spec.nbytes * (expert_share if "_exps" in spec.name else 1) for spec in read)
 
 
 def main() -> None:
@@ -308,36 +414,42 @@ def main() -> None:
     parser.add_argument("--experts", type=int, default=128, help="the real model has 512")
     parser.add_argument("--mix", choices=MIXES, default="q8", help="q4 stores experts as Q4_K and Q5_1")
     parser.add_argument("--skew", type=float, default=0, help="0.5 uses 512 experts as unevenly as real ones")
-    parser.add_argument("--dense", choices=DENSE_SIZES, help="a dense Qwen3 of this size instead")
+    other = parser.add_mutually_exclusive_group()
+    other.add_argument("--dense", choices=DENSE_SIZES, help="a dense Qwen3 of this size instead")
+    other.add_argument("--gemma", choices=GEMMA_SIZES, help="a Gemma 4 of this size instead")
     parser.add_argument("--dflash", action="store_true", help="with --dense 8b: its DFlash drafter instead")
+    parser.add_argument("--assistant", action="store_true", help="with --gemma: its assistant instead")
     args = parser.parse_args()
-    if args.dflash and args.dense != "8b":
-        parser.error("--dflash needs --dense 8b")
+    if (args.dflash and args.dense != "8b") or (args.assistant and not args.gemma):
+        parser.error("--dflash needs --dense 8b, and --assistant needs --gemma")
     if args.layers <= 0 or args.layers % ATTENTION_INTERVAL or args.experts < EXPERTS_USED:
         parser.error(f"--layers must be a positive multiple of 4, and --experts at least {EXPERTS_USED}")
+    resized = any(
+        getattr(args, name) != parser.get_default(name) for name in ("layers", "experts", "mix", "skew")
+    )
+    if resized and (args.dense or args.gemma):
+        parser.error("--layers, --experts, --mix and --skew are for Flash-Next")
 
-    if sizes := DENSE_SIZES.get(args.dense):
-        if any(
-            getattr(args, name) != parser.get_default(name) for name in ("layers", "experts", "mix", "skew")
-        ):
-            parser.error("--dense takes no other option but --dflash")
-        sizes = (DFLASH_LAYERS, *sizes[1:]) if args.dflash else sizes
-        args.layers, specs = sizes[0], list((dflash_specs if args.dflash else dense_specs)(*sizes))
-    else:
-        specs = list(tensor_specs(args.layers, args.experts, args.mix))
+    describe: Callable[[gguf.GGUFWriter], None]
+    layers, share = args.layers, EXPERTS_USED / args.experts
+    if gemma := GEMMA_SIZES.get(args.gemma):
+        gemma, architecture = (gemma.assistant, "gemma4-assistant") if args.assistant else (gemma, "gemma4")
+        describe, specs = partial(add_gemma_metadata, s=gemma), list(gemma_specs(gemma))
+        layers, share = gemma.layers, GEMMA_EXPERTS_USED / (gemma.experts or 1)
+    elif dense := DENSE_SIZES.get(args.dense):
+        sizes, architecture = ((DFLASH_LAYERS, *dense[1:]), "dflash") if args.dflash else (dense, "qwen3")
+        layers, specs = sizes[0], list((dflash_specs if args.dflash else dense_specs)(*sizes))
 
-    def describe(writer: gguf.GGUFWriter) -> None:
-        if sizes:
+        def describe(writer: gguf.GGUFWriter) -> None:
             (add_dflash_metadata if args.dflash else add_dense_metadata)(writer, *sizes)
-        else:
-            add_metadata(writer, args.layers, args.experts)
-
-    architecture = "dflash" if args.dflash else "qwen3" if sizes else "qwen4exp"
+    else:
+        architecture, specs = "qwen4exp", list(tensor_specs(layers, args.experts, args.mix))
+        describe = partial(add_metadata, layers=layers, expert_count=args.experts)
     try:
         write_model(args.output, architecture, describe, specs, args.skew)
     except OSError as error:
         raise SystemExit(f"cannot write {args.output}: {error.strerror}") from None
-    size, read = args.output.stat().st_size, bytes_per_token(specs, args.layers, args.experts)
+    size, read = args.output.stat().st_size, bytes_per_token(specs, layers, share)
     print(f"{args.output}: {size / 1e9:.1f} GB, of which a token reads {read / 1e9:.2f} GB")
 
 

@@ -23,8 +23,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = ROOT / "kernels"
-# A source is built again with each macro whose file it uses, for more rows or fewer formats; see arguments.h.
-VARIANTS = {"wide": "decode.h"}, {"slim": "widening.h", "q4km": "linear.hip"}
+# A source is built again with each macro whose file it uses, for more rows, an 8-bit cache or fewer formats.
+VARIANTS = {"wide": "decode.h", "q8": "attention.h"}, {"slim": "widening.h", "q4km": "linear.hip"}
 OUTPUT = ROOT / "hipfire_cli" / "_kernels"
 
 AMD_TARGETS = ["gfx1151", "gfx1201", "gfx1100"]

@@ -3,12 +3,13 @@
     side_by_side.py LLAMA_BIN gpu BENCHMARK_MODEL
     side_by_side.py LLAMA_BIN serve BENCHMARK_MODEL
     side_by_side.py LLAMA_BIN dense DENSE_MODEL...
+    side_by_side.py LLAMA_BIN drafted MODEL --draft DRAFTER [--rates 0.85,0.65,0.5]
     side_by_side.py LLAMA_BIN host UNEVEN_MODEL --expert-cache MIB
     side_by_side.py LLAMA_BIN cpu MODEL... [--draft SMALL_MODEL]
 
 LLAMA_BIN holds llama-bench and llama-server. The host suite gives each engine that much of the card for
-experts, and also times hipfire with whole layers in it. With --draft,
-the last model is also run with that drafter.
+experts, and also times hipfire with whole layers in it. The drafted suite keeps each draft at a
+synthetic rate. In the cpu suite, the last model is also run with the drafter.
 """
 
 import argparse
@@ -22,6 +23,7 @@ import time
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from peer import clients_speed, llama_bench, llama_server, output_of, served_speed, served_timings, server_of
@@ -177,6 +179,43 @@ def both_dense(folder: Path, model: Path, device: str) -> None:
     record(f"{model.stem}: prefill 512", "hipfire", *fresh_pass_speeds(model, device, (512,), RUNS)[0])
 
 
+def both_drafted(folder: Path, model: Path, draft: Path, device: str, rates: str) -> None:
+    """Both draft to a fixed depth, one for each rate."""
+    case, depth = f"{model.stem} with {draft.stem}, synthetic", rates.count(",") + 1
+    bench = (
+        *HIPFIRE,
+        "bench",
+        "-m",
+        model,
+        "--draft",
+        draft,
+        "--device",
+        device,
+        "-c",
+        4096,
+        "-t",
+        0,
+        "--json",
+    )
+    (ours,) = output_of(*bench, "--synthetic-acceptance", rates, "--runs", RUNS, "-n", TOKENS)["results"]
+    record(f"{model.stem}: AR after 512 tokens", "hipfire", *ours["ar"]["decode_tok_s"].values())
+    record(case, "hipfire", *ours["speculative"]["decode_tok_s"].values())
+    drafting = (
+        "-md",
+        draft,
+        "--spec-type",
+        f"draft-{ours['speculative']['mode']}",
+        "--spec-draft-n-max",
+        depth,
+    )
+    prompt = random.Random(0).sample(range(1000, 2000), 512)
+    with llama_server(folder, model, "-ngl", 99, "-fa", 1, *drafting, "--spec-synth-rates", rates) as server:
+        ask = partial(served_speed, f"{server}/completion", prompt=prompt, n_predict=TOKENS, temperature=0)
+        record(
+            case, "llama.cpp", *(max(ask(backend_sampling=on) for on in (False, True)) for _ in range(RUNS))
+        )
+
+
 def hipfire_with_host_experts(model: Path, device: str, label: str, settings: Settings) -> None:
     """Pinning takes long, so one load serves all runs. Each has its own tokens, after one to warm up."""
     with Engine(model, device=device, context=4096, settings=settings) as engine:
@@ -322,21 +361,24 @@ def plot(path: Path, title: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("llama_bin", type=Path)
-    parser.add_argument("suite", choices=["gpu", "serve", "dense", "host", "cpu"])
+    parser.add_argument("suite", choices=["gpu", "serve", "dense", "drafted", "host", "cpu"])
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--device", default="auto", help="hipfire's GPU")
     parser.add_argument("--expert-cache", type=int, default=12000, metavar="MIB")
     parser.add_argument("--draft", type=Path)
+    parser.add_argument("--rates", default=RATES, help="the share of windows that keep each draft")
     parser.add_argument("--plot", type=Path, help="draw the gpu suite's decode speeds to this .svg file")
     args = parser.parse_args()
     check_plot(args.plot)
-    if args.suite in ("gpu", "serve", "host") and len(args.models) > 1:
-        parser.error(f"the {args.suite} suite takes one model, with its head inside")
-    if args.draft and args.suite != "cpu":
-        parser.error("--draft is for the cpu suite")
+    if args.suite in ("gpu", "serve", "drafted", "host") and len(args.models) > 1:
+        parser.error(f"the {args.suite} suite takes one model")
+    if args.suite != "cpu" and bool(args.draft) != (args.suite == "drafted"):
+        parser.error("the drafted suite needs --draft, and only the cpu suite takes it too")
     if args.suite == "dense":
         for model in args.models:
             both_dense(args.llama_bin, model, args.device)
+    elif args.suite == "drafted":
+        both_drafted(args.llama_bin, args.models[0], args.draft, args.device, args.rates)
     elif args.suite == "serve":
         both_serving(args.llama_bin, args.models[0], args.device)
     elif args.suite == "host":

@@ -64,6 +64,8 @@ def bench(
     ] = None,
     expert_cache: flags.ExpertCacheFlag = None,
     requantize: flags.RequantizeFlag = None,
+    cache_type_k: flags.CacheTypeKFlag = None,
+    cache_type_v: flags.CacheTypeVFlag = None,
     sampler: SamplingFlags,
     spec: flags.SpecFlag = None,
     mtp_k: Annotated[
@@ -141,7 +143,9 @@ def bench(
         references: Sequence[str | None] = models if models else (None,)
         jobs = [
             BenchmarkSpec(
-                overridden(settings, model, device, spec, expert_cache, requantize),
+                overridden(
+                    settings, model, device, spec, expert_cache, requantize, None, cache_type_k, cache_type_v
+                ),
                 context,
                 threads,
                 None if draft == _NO_DRAFT else draft,

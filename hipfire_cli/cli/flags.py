@@ -17,7 +17,7 @@ from typer import Option
 from hipfire_cli.cli.terminal import Terminal
 from hipfire_cli.errors import UsageError
 from hipfire_cli.reporter import Reporter
-from hipfire_cli.settings import DEFAULT_DEPTH, MAX_DEPTH, Requantize, Settings, Spec, duration
+from hipfire_cli.settings import DEFAULT_DEPTH, MAX_DEPTH, CacheType, Requantize, Settings, Spec, duration
 
 if TYPE_CHECKING:
     from hipfire_cli.engine import Engine, Options
@@ -64,6 +64,11 @@ RequantizeFlag = Annotated[
     Requantize | None,
     Option(help="Narrow the dense weights: faster, and less exact.", rich_help_panel=MODEL),
 ]
+CacheTypeKFlag = Annotated[
+    CacheType | None,
+    Option(help="How attention's keys are kept. q8_0 nearly halves them.", rich_help_panel=MODEL),
+]
+CacheTypeVFlag = Annotated[CacheType | None, Option(help="The same for its values.", rich_help_panel=MODEL)]
 ChatTemplateFlag = Annotated[
     Path | None,
     Option(metavar="FILE", help="A Jinja template to use in place of the model's.", rich_help_panel=MODEL),
@@ -127,6 +132,16 @@ class ModelFlags:
     expert_cache: ExpertCacheFlag = None
     requantize: RequantizeFlag = None
     chat_template_file: ChatTemplateFlag = None
+    cache_type_k: CacheTypeKFlag = None
+    cache_type_v: CacheTypeVFlag = None
+
+    def applied_to(self, settings: Settings, spec: Spec | None) -> Settings:
+        from hipfire_cli.engine.arguments import overridden
+
+        own = {
+            name: value for name, value in asdict(self).items() if name not in ("context", "threads", "draft")
+        }
+        return overridden(settings, spec=spec, **own)
 
     def open(self, spec: Spec | None, settings: Settings, terminal: Terminal, parallel: int = 1) -> "Engine":
         from hipfire_cli.engine import Engine
@@ -140,22 +155,13 @@ class ModelFlags:
         self, spec: Spec | None, settings: Settings, terminal: Terminal, parallel: int = 1
     ) -> "Engine | ResidentEngine":
         """The resident model, if there is one or the settings ask for one."""
-        from hipfire_cli.engine.arguments import check_limits, overridden
+        from hipfire_cli.engine.arguments import check_limits
         from hipfire_cli.resident.client import attach
         from hipfire_cli.resident.protocol import Load
 
         check_limits(self.context, self.threads, parallel)
-        flagged = overridden(
-            settings,
-            self.model,
-            self.device,
-            spec,
-            self.expert_cache,
-            self.requantize,
-            self.chat_template_file,
-        )
         load, reporter = (
-            Load(flagged, self.context, self.threads, self.draft),
+            Load(self.applied_to(settings, spec), self.context, self.threads, self.draft),
             Reporter(terminal.warn, terminal.progress),
         )
         if settings.keep_alive_s == 0 or not (engine := attach(load, reporter)):

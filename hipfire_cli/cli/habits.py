@@ -23,6 +23,8 @@ _RENAMED = _table(
         "--draft-max --spec-draft-n-max": "--mtp-k",
         "-sys --system-prompt": "--system",
         "-s": "--seed",
+        "-ctk": "--cache-type-k",
+        "-ctv": "--cache-type-v",
         "-j -jf --json-schema-file": "--json-schema",
         "--grammar-file": "--grammar",
         "-l": "--logit-bias",
@@ -61,7 +63,6 @@ _ADVICE = _table(
 )
 _LAYERS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
 _FLASH_ATTENTION = ("-fa", "--flash-attn")
-_CACHE_TYPES = ("-ctk", "-ctv", "--cache-type-k", "--cache-type-v")
 _ALL_LAYERS = 99
 _THINKING = {"--think=true": "--think", "--think=false": "--no-think"}
 _INPUTS = ("prompt_flag", "batch", "file", "ids", "against")  # of which the parser would keep the last
@@ -89,7 +90,7 @@ def rewritten(arguments: Sequence[str], parameters: Sequence[Any]) -> list[str]:
             result.append(word)
         elif _RENAMED.get(name) in own:
             words.appendleft(_RENAMED[name] + equals + value)
-        elif name in (*_LAYERS, *_FLASH_ATTENTION, *_CACHE_TYPES) and "--context" in own:
+        elif name in (*_LAYERS, *_FLASH_ATTENTION) and "--context" in own:
             words.extendleft([value] if equals else [])
             words.extendleft(_device_flags(name, words, arguments))
         elif not (name in _ALWAYS_ON and "--system" in own):
@@ -112,10 +113,6 @@ def _device_flags(name: str, words: deque[str], arguments: Sequence[str]) -> lis
             raise UsageError(f"{name} {value} is not supported: attention is always fused. Leave it out.")
         return []
     value = words.popleft() if words else ""
-    if name in _CACHE_TYPES:
-        if value != "f16":
-            raise UsageError(f"{name} {value} is not supported: the cache is f16. To save memory, lower -c.")
-        return []
     if value == "0":
         if any(word.partition("=")[0] == "--device" for word in arguments):
             raise UsageError(f"{name} 0 means --device cpu, so give only one of them.")

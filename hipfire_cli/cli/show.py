@@ -1,7 +1,7 @@
 """`hipfire show`: a model's metadata, tensor types, head and memory plan."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
@@ -32,21 +32,13 @@ def show(
       hipfire show flash-next:tiny
       hipfire show -m model.gguf --device hip -c 65536
     """
-    from hipfire_cli.engine.arguments import overridden
     from hipfire_cli.engine.inspection import inspect_model
 
     if name is not None and loading.model is not None:
         raise UsageError("Name the model once: either with -m or without.")
     warn = Terminal().warn
-    model = loading.model if name is None else name
-    settings = overridden(
-        Settings.from_environment(note=warn),
-        model,
-        loading.device,
-        spec,
-        loading.expert_cache,
-        loading.requantize,
-        loading.chat_template_file,
+    settings = replace(loading, model=loading.model if name is None else name).applied_to(
+        Settings.from_environment(note=warn), spec
     )
     found = inspect_model(
         settings, draft=loading.draft, context=loading.context, threads=loading.threads, note=warn

@@ -15,14 +15,10 @@ from numpy.typing import NDArray
 from hipfire_cli.drafters.drafter import Draft, DraftSampler
 from hipfire_cli.errors import UsageError
 from hipfire_cli.sampling import Candidates, Penalties
-from hipfire_cli.text.reply import CLOSE_REASONING, OPEN_REASONING
 from hipfire_cli.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
-
-_CLOSE = CLOSE_REASONING.encode()
-_GAP = 2  # line breaks that may follow it
 
 
 class Phase(Enum):
@@ -46,13 +42,15 @@ class Constraint:
     def __init__(
         self, tokenizer: Tokenizer, matcher: "LLMatcher | None", phase: Phase, budget: int | None
     ) -> None:
-        def spelt(text: str) -> list[int]:
-            return tokenizer.encode(text, add_bos=False)
-
+        spelt, tags = tokenizer.encode_within, tokenizer.tags
+        self._close, self._gap = tags.close_reasoning.encode(), len(tags.gap)
         self._tokenizer, self._matcher, self._budget = tokenizer, matcher and matcher.deep_copy(), budget
-        self._opening = ids if len(ids := spelt(OPEN_REASONING)) == 1 else []
-        self._closing = spelt(f"\n{CLOSE_REASONING}")
-        self._breaks = {ids[0]: count for count in range(1, _GAP + 1) if len(ids := spelt("\n" * count)) == 1}
+        self._opening = ids if len(ids := spelt(tags.reasoning_token)) == 1 else []
+        self._closing = spelt(f"\n{tags.close_reasoning}")
+        self._breaks = {
+            ids[0]: count for count in range(1, self._gap + 1) if len(ids := spelt("\n" * count)) == 1
+        }
+        self._heading = len(spelt(tags.open_reasoning)) - len(self._opening)  # tokens that no budget may cut
         self._answer = Phase.ANSWER if matcher else Phase.FREE
         self._state = _State(self._answer if phase is Phase.ANSWER else phase)
 
@@ -107,14 +105,18 @@ class Constraint:
         state = self._state
         if state.phase is Phase.REASONING:
             text = state.tail + self._tokenizer.token_bytes(token)
-            closed = _CLOSE in text
+            closed = self._close in text
             self._state = (
-                _State(Phase.GAP) if closed else _State(state.phase, state.length + 1, text[-len(_CLOSE) :])
+                _State(Phase.GAP)
+                if closed
+                else _State(state.phase, state.length + 1, text[-len(self._close) :])
             )
         elif token in self._preludes():
             opens = state.phase is Phase.OPENING
             self._state = (
-                _State(Phase.REASONING) if opens else _State(Phase.GAP, state.length + self._breaks[token])
+                _State(Phase.REASONING, -self._heading)
+                if opens
+                else _State(Phase.GAP, state.length + self._breaks[token])
             )
         elif state.phase is Phase.FREE or not self._matcher or token in self._tokenizer.stop_ids:
             self._state = state._replace(phase=Phase.FREE)
@@ -127,7 +129,7 @@ class Constraint:
         """What may come before the grammar's first token."""
         phase, count, *_ = self._state
         if phase is Phase.GAP:
-            return [token for token, breaks in self._breaks.items() if count + breaks <= _GAP]
+            return [token for token, breaks in self._breaks.items() if count + breaks <= self._gap]
         return self._opening if phase is Phase.OPENING else []
 
     def forced(self) -> list[int]:

@@ -7,6 +7,7 @@ from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.drafters.drafter import Draft, Drafter, DraftSampler
 from hipfire_cli.drafters.vocabulary import DraftVocabulary
 from hipfire_cli.families.draft_network import DraftNetwork
+from hipfire_cli.families.mtp_head import MtpHead
 from hipfire_cli.ops.plan import Plan, Workspace
 from hipfire_cli.ops.select import CHAIN, DRAFT_CANDIDATES, chain_step, read_chain, write_chain
 from hipfire_cli.runtime.feed import Span
@@ -26,15 +27,16 @@ class HeadDrafter(Drafter):
     def __init__(self, head: Runner, trunk: Runner, *, chained: bool | None = None) -> None:
         """A GPU runs a window's draft steps `chained`. On the CPU waiting is free, and a step is not."""
         assert isinstance(head.network, DraftNetwork)
-        self.head, self._trunk, self._ranking = head, trunk, head.network.ranking
+        self.head, self._trunk, self._ranking = head, trunk, head.network.listed_ranking
         self.name, self.taps = head.network.kind, head.network.taps
+        is_a_layer = isinstance(head.network, MtpHead)
         self.step_cost = (
-            _MTP_STEP_COST if self.name == "mtp" else head.network.token_bytes / trunk.network.token_bytes
+            _MTP_STEP_COST if is_a_layer else head.network.token_bytes / trunk.network.token_bytes
         )
         chained = head.backend.kind != "cpu" if chained is None else chained
-        self.drafts_at_once = chained and head.vocabulary >= DRAFT_CANDIDATES
+        self.drafts_at_once = chained and head.vocabulary >= DRAFT_CANDIDATES and bool(self._ranking)
         embedding = head.network.embedding if self.drafts_at_once else None
-        self._vocabulary = DraftVocabulary(head.backend, self._ranking, embedding)
+        self._vocabulary = self._ranking and DraftVocabulary(head.backend, self._ranking, embedding)
         self._chain, self._host_chain = head.backend.allocate_shared((), CHAIN)
         self._draws: dict[tuple[int, object], Program] = {}
 
@@ -57,8 +59,13 @@ class HeadDrafter(Drafter):
         if not sequence.position:  # after a one-token prompt there is no hidden state to draft from
             return
         self._reopen_last_row(sequence)
-        self._vocabulary.update(sequence)
-        span, penalties = self.backlog(sequence), sampler.penalties
+        yield from self._drafts(sequence, self.backlog(sequence), depth, sampler)
+
+    def _drafts(self, sequence: Sequence, span: Span, depth: int, sampler: DraftSampler) -> Iterator[Draft]:
+        """`span` has the rows of the first step."""
+        if self._vocabulary:
+            self._vocabulary.update(sequence)
+        penalties = sampler.penalties
         history = sequence.tokens[-penalties.window :] if penalties.active else []
         steps = (
             self._chained(span, depth, sampler, history)
@@ -75,9 +82,9 @@ class HeadDrafter(Drafter):
         best, own = self.head.last_candidates(span), span.sequence
         own.commit(len(span.ids))
         for step in range(1, depth + 1):
-            yield Candidates(self._ranking.tokens_of(best.ids), best.logits)
+            yield Candidates(self._ranking.tokens_of(best.ids), best.logits) if self._ranking else best
             if step < depth:
-                best = self.head.last_candidates(self._guess(own, history[-1], step), step)
+                best = self.head.last_candidates(self._guess(span, history[-1], step), step)
 
     def _chained(
         self, span: Span, depth: int, sampler: DraftSampler, history: list[int]
@@ -89,21 +96,22 @@ class HeadDrafter(Drafter):
         running.start()
         own.commit(len(span.ids))
         for step in range(1, depth):
-            following = self.head.prepare(self._guess(own, 0, step), Output.LAST_CANDIDATES, step)
+            following = self.head.prepare(self._guess(span, 0, step), Output.LAST_CANDIDATES, step)
             self._draw(step - 1, running.result, following.token_rows)()
             following.start()
         self._draw(depth - 1, running.result, None)()
         self.head.backend.wait()
         return iter(read_chain(chain, depth))
 
-    def _guess(self, own: Sequence, token: int, step: int) -> Span:
+    def _guess(self, first: Span, token: int, step: int) -> Span:
         """The row of a draft, which is never committed."""
+        own = first.sequence
         source = self.head.tapped(own, self.head.last_tap, own.position + step - 2)
         return Span(own, [token], source=source, ahead=step - 1)
 
     def _draw(self, step: int, logits: Buffer, next_row: Buffer | None) -> Program:
         if (key := (step, next_row and next_row.address)) not in self._draws:
-            assert self._vocabulary.embeddings
+            assert self._ranking and self._vocabulary and self._vocabulary.embeddings
             plan = Plan(Workspace(self.head.backend))
             chain_step(
                 plan,

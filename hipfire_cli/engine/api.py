@@ -11,7 +11,7 @@ from hipfire_cli.engine.local_generation import LocalGeneration
 from hipfire_cli.engine.options import Options
 from hipfire_cli.engine.startup import find_files, load
 from hipfire_cli.reporter import SILENT, Reporter
-from hipfire_cli.settings import Requantize, Settings, Spec
+from hipfire_cli.settings import CacheType, Requantize, Settings, Spec
 from hipfire_cli.text.messages import Message
 
 
@@ -34,6 +34,8 @@ class Engine:
         expert_cache: int | None = None,
         requantize: Requantize | None = None,
         chat_template_file: str | Path | None = None,
+        cache_type_k: CacheType | None = None,
+        cache_type_v: CacheType | None = None,
         parallel: int = 1,
         cache_ram: int | None = None,
         cache_dir: str | Path | None = None,
@@ -51,6 +53,8 @@ class Engine:
             expert_cache,
             requantize,
             chat_template_file,
+            cache_type_k,
+            cache_type_v,
         )
         settings = with_prefix_cache(settings, cache_ram, cache_dir, cache_disk)
         reporter = Reporter(note, progress)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import get_args
 
 from hipfire_cli.engine.options import OptionError, check_range, check_spec
-from hipfire_cli.settings import MOST_CACHE_MIB, MOST_PARALLEL, Requantize, Settings, Spec
+from hipfire_cli.settings import MOST_CACHE_MIB, MOST_PARALLEL, CacheType, Requantize, Settings, Spec
 
 _MOST_THREADS = 1024
 
@@ -24,20 +24,28 @@ def overridden(
     expert_cache: int | None = None,
     requantize: Requantize | None = None,
     chat_template_file: str | Path | None = None,
+    cache_type_k: CacheType | None = None,
+    cache_type_v: CacheType | None = None,
 ) -> Settings:
     """Flags beat the environment."""
     check_spec(spec)
     check_range("expert_cache", expert_cache, int, 0, MOST_CACHE_MIB)
-    if requantize not in (None, *get_args(Requantize)):
-        raise OptionError(
-            "requantize", f"must be one of {', '.join(get_args(Requantize))}, not {requantize!r:.80}"
-        )
+    choices = (
+        ("requantize", requantize, Requantize),
+        ("cache_type_k", cache_type_k, CacheType),
+        ("cache_type_v", cache_type_v, CacheType),
+    )
+    for name, value, kind in choices:
+        if value not in (None, *get_args(kind)):
+            raise OptionError(name, f"must be one of {', '.join(get_args(kind))}, not {value!r:.80}")
     return replace(
         settings,
         model=settings.model if model is None else str(model),
         device=settings.device if device is None else device.lower(),
         spec=spec or settings.spec,
         expert_cache_mib=settings.expert_cache_mib if expert_cache is None else expert_cache,
+        cache_type_k=cache_type_k or settings.cache_type_k,
+        cache_type_v=cache_type_v or settings.cache_type_v,
         requantize=requantize or settings.requantize,
         chat_template_file=Path(chat_template_file).expanduser().absolute()
         if chat_template_file

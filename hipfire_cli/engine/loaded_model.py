@@ -26,16 +26,14 @@ from hipfire_cli.settings import Settings
 from hipfire_cli.text.chat_template import FALLBACK_NOTE, ChatTemplate, check_supplied
 from hipfire_cli.text.grammar import Grammars
 from hipfire_cli.text.messages import Message, checked_messages
-from hipfire_cli.text.reply import CLOSE_REASONING, OPEN_REASONING, opens_reasoning
+from hipfire_cli.text.reply_tags import opens_reasoning
 from hipfire_cli.text.tokenizer import Tokenizer, unmarked
-from hipfire_cli.text.tools import CLOSE_CALL, OPEN_CALL, Tool, ToolUse, spelt_out
+from hipfire_cli.text.tools import Tool, ToolUse, spelt_out
 from hipfire_cli.weights.file_watch import FileWatch
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-# A model writes these itself, so they are tokens again when its reply comes back as a message.
-_REPLY_TAGS = (OPEN_REASONING, CLOSE_REASONING, OPEN_CALL, CLOSE_CALL)
 _ALWAYS_COUNTED = 4096  # tokens
 
 
@@ -80,7 +78,7 @@ class LoadedModel:
 
     @property
     def turn_tokens(self) -> TurnTokens:
-        opening = self.tokenizer.encode(OPEN_REASONING, add_bos=False)
+        opening = self.tokenizer.encode_within(self.tokenizer.tags.reasoning_token)
         return TurnTokens(self.tokenizer.stop_ids, opening[0] if len(opening) == 1 else None)
 
     @property
@@ -150,13 +148,15 @@ class LoadedModel:
 
     def constraint(self, request: Request) -> Constraint | None:
         """A new one, for one reply."""
-        options, phase = request.options, Phase.ANSWER
+        options, phase, tags = request.options, Phase.ANSWER, self.tokenizer.tags
         if not request.matcher and options.reasoning_budget is None:
             return None
         if not options.raw and opens_reasoning(request.text):
             phase = Phase.REASONING
-        elif not (options.raw or options.think is False or request.text.rstrip().endswith(CLOSE_REASONING)):
-            phase = Phase.OPENING if OPEN_REASONING in self.template.source else phase
+        elif not (
+            options.raw or options.think is False or request.text.rstrip().endswith(tags.close_reasoning)
+        ):
+            phase = Phase.OPENING if tags.reasoning_token in self.template.source else phase
         return Constraint(self.tokenizer, request.matcher, phase, options.reasoning_budget)
 
     @property
@@ -265,7 +265,8 @@ def sampler_of(filled: Any) -> Sampler:
 
 
 def _with_reply_tags(message: Message, tokenizer: Tokenizer) -> Message:
+    """A model writes these itself, so they are tokens again when its reply comes back as a message."""
     if message["role"] != "assistant":
         return message
     texts = (name for name in ("content", "reasoning_content") if name in message)
-    return {**message, **{name: tokenizer.mark(str(message[name]), _REPLY_TAGS) for name in texts}}
+    return {**message, **{name: tokenizer.mark(str(message[name]), tokenizer.tags.tokens) for name in texts}}

@@ -198,6 +198,8 @@ class LocalGeneration(Generation):
                 "mtp_k": strategy.depth or strategy.free_depth or request.options.mtp_k or DEFAULT_DEPTH,
                 "context": loaded.runner.context,
                 "state_quant": loaded.settings.state_quant,
+                "cache_type_k": loaded.settings.cache_type_k,
+                "cache_type_v": loaded.settings.cache_type_v,
                 "requantize": loaded.source.model.requantized or "off",
             },
             timings=Timings(

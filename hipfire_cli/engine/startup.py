@@ -14,6 +14,7 @@ from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.backends.host import usable_cores
 from hipfire_cli.decoding.costs import CostFile, CostTable
 from hipfire_cli.decoding.speculator import DRAFTER_NOUNS, Speculator
+from hipfire_cli.drafters.assistant import AssistantDrafter
 from hipfire_cli.drafters.block import DFlashDrafter, DSparkDrafter
 from hipfire_cli.drafters.draft_model import ModelDrafter
 from hipfire_cli.drafters.drafter import Drafter
@@ -24,7 +25,8 @@ from hipfire_cli.engine.scheduler import Scheduler
 from hipfire_cli.errors import DeviceError, ModelError, UsageError
 from hipfire_cli.families.dflash import DFlash
 from hipfire_cli.families.draft_network import DraftSizes
-from hipfire_cli.families.registry import check_architecture, declares_head
+from hipfire_cli.families.gemma4_assistant import GemmaAssistant
+from hipfire_cli.families.registry import check_architecture, declares_head, has_other_senses
 from hipfire_cli.families.sizes import Keys
 from hipfire_cli.hub.cards import Card, RowCosts, file_sampling, unsupported_sampling
 from hipfire_cli.hub.resolve import Resolved, resolve_draft, resolve_model
@@ -45,7 +47,7 @@ from hipfire_cli.weights.draft_checkpoint import drafter_kind, is_drafter
 from hipfire_cli.weights.file_watch import FileWatch, identity
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.requantize import requantize
-from hipfire_cli.weights.sidecar import find_sidecar, holds_head
+from hipfire_cli.weights.sidecar import find_sidecar, holds_head, is_sidecar
 
 _DEFAULT_DRAFT_CONTEXT = 32768
 _LEAST_CONTEXT = 2
@@ -77,6 +79,8 @@ def find_files(
     target = target or resolve_model(settings.model, settings.data_directory, reporter, check=check_runnable)
     check_architecture(target.model)
     _note_unused_sampling(target.model, reporter)
+    if has_other_senses(target.model):
+        reporter.note("The file's tensors for images and sound are left unread: hipfire runs on text only.")
     if target.card and target.card.path:
         _check_card(target.card)
     if settings.requantize != "off":
@@ -85,7 +89,10 @@ def find_files(
         if draft is not None:
             reporter.note("--draft is not used, since nothing here drafts with it.")
         return Files(target)
-    if draft is None and spec not in ("auto", "mtp"):
+    published = (
+        target.card and spec in target.card.drafters and not (spec == "mtp" and find_sidecar(target.model))
+    )
+    if draft is None and (published or spec not in ("auto", "mtp")):
         draft = _published_drafter(target, spec)
     if draft is None:
         return Files(target, head=_own_head(target, spec == "mtp", reporter))
@@ -156,7 +163,9 @@ def blueprints(
     files: Files, backend: Backend, settings: Settings, context: int | None, note: Callable[[str], None]
 ) -> tuple[Blueprint, Blueprint | None]:
     """The target's and the draft model's. The target is fitted to the memory that the other leaves."""
-    plan = partial(Blueprint, backend, state_quant=settings.state_quant, note=note)
+    plan = partial(
+        Blueprint, backend, state_quant=settings.state_quant, cache_types=settings.cache_types, note=note
+    )
     small = files.draft.model if files.draft else None
     draft = plan(small, use_head=False, context=_draft_context(small, context)) if small else None
     target = plan(
@@ -205,7 +214,7 @@ def load(
             device=backend.name,
             model=target.model.label,
             placement=large.plan.placement,
-            state_quant=settings.state_quant,
+            state_quant=settings.state_types,
             weights=_fingerprint(target.model),
             drafter=_fingerprint(drafter_file) if drafter_file else None,
         )
@@ -236,6 +245,8 @@ def load(
 
 
 def _tap_drafter(runner: Runner, trunk: Runner) -> Drafter:
+    if isinstance(runner.network, GemmaAssistant):
+        return AssistantDrafter(runner, trunk)
     if not isinstance(runner.network, DFlash):
         return HeadDrafter(runner, trunk)
     return (DSparkDrafter if runner.network.markov else DFlashDrafter)(runner, trunk)
@@ -263,7 +274,7 @@ def _prefix_cache(
 ) -> PrefixCache:
     if not settings.cache_dir:
         return PrefixCache(settings.cache_ram_mib << 20)
-    key = json.dumps([*map(identity, files.models), backend.kind, backend.target, settings.state_quant])
+    key = json.dumps([*map(identity, files.models), backend.kind, backend.target, settings.state_types])
     layouts = [each.layout for each in (sequence, *sequence.followers.values())]
     stored = PrefixFiles(settings.cache_dir, settings.cache_disk_mib << 20, key, layouts, note)
     return PrefixCache(settings.cache_ram_mib << 20, stored)
@@ -301,6 +312,8 @@ def check_runnable(model: GgufModel, sidecar: GgufModel | None = None) -> None:
     check_architecture(model)
     if is_drafter(model):  # The rest depends on the model that it will draft for.
         DraftSizes(Keys(model))
+        return
+    if is_sidecar(model):
         return
     file_sampling(model.metadata)
     # Without the CPU's kernels the layers go unchecked, which is no fault of the model's.

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from hipfire_cli.backends.abi import DECODE_ROWS
+from hipfire_cli.backends.abi import DECODE_ROWS, HEADROOM
 from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix
 from hipfire_cli.families.draft_network import Ranking, SeparateDrafter
 from hipfire_cli.families.layers import Block, DenseFeedForward, SelfAttention, load_norm
@@ -15,7 +15,7 @@ from hipfire_cli.families.loader import Loader
 from hipfire_cli.families.network import Inputs, Network
 from hipfire_cli.families.sizes import MAX_TAPS
 from hipfire_cli.ops.attention import attention_store
-from hipfire_cli.ops.drafting import HEADROOM, convolve_input, convolve_into
+from hipfire_cli.ops.drafting import convolve_input, convolve_into
 from hipfire_cli.ops.linear import linear, norm, swiglu
 from hipfire_cli.ops.movement import expand
 from hipfire_cli.ops.plan import Plan
@@ -153,11 +153,11 @@ class DFlash(SeparateDrafter):
         causal = keys.values.flag("attention.causal", False)
         if layer.window:
             causal = keys.values.flag("attention.sliding_window_causal", causal)
-        if "attn_qkv" in load:
-            raise keys.refuse("a drafter with a merged attn_qkv is not supported")
+        if "attn_qkv" in load or "attn_q.bias" in load:
+            raise keys.refuse("a block drafter with a merged attn_qkv, or with a bias, is not supported")
         parts = (
             load_norm(load, s, "attn_norm"),
-            SelfAttention(load, s, replace(layer, sees_ahead=not causal)),
+            SelfAttention(load, s.width, replace(layer, sees_ahead=not causal)),
             load_norm(load, s, "ffn_norm"),
             DenseFeedForward(load, s, s.ffn_width),
         )

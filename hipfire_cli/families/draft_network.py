@@ -81,6 +81,14 @@ class DraftNetwork(Network):
     ranking: Ranking
     candidates = DRAFT_CANDIDATES
 
+    @property
+    def listed_ranking(self) -> Ranking | None:
+        """None if it finds its candidates in another way."""
+        return self.ranking
+
+    def count_bytes(self, load: Loader, output_bytes: int) -> None:
+        self.token_bytes = output_bytes + sum(w.nbytes for w in load.matrices if w is not self.output)
+
     def record_candidates(self, plan: Plan, inputs: Inputs, x: Buffer, ids: Buffer, logits: Buffer) -> None:
         self.ranking.record(plan, x, ids, logits)
 
@@ -136,9 +144,6 @@ class SeparateDrafter(DraftNetwork):
         """`fc` times the taps, as `join_taps` leaves them."""
         joined = join_taps(plan, self.joined, self.tap_shape, self.sizes.eps, norm, together=together)
         return linear(plan, [self.fc], joined)
-
-    def count_bytes(self, load: Loader, output_bytes: int) -> None:
-        self.token_bytes = output_bytes + sum(w.nbytes for w in load.matrices if w is not self.output)
 
 
 def _check_fit(load: Loader, trunk: Network, s: DraftSizes, taps: list[int]) -> None:

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from hipfire_cli.backends.abi import HEADROOM
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.families.draft_network import Ranking, SeparateDrafter
 from hipfire_cli.families.layers import Block, DenseFeedForward, SelfAttention, load_norm
 from hipfire_cli.families.loader import Loader
 from hipfire_cli.families.network import Inputs, Network
-from hipfire_cli.ops.drafting import HEADROOM, head_input
+from hipfire_cli.ops.drafting import head_input
 from hipfire_cli.ops.movement import expand
 from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.residual import Residual
@@ -51,7 +52,9 @@ class Eagle3(SeparateDrafter):
 
     def _load_block(self, load: Loader, index: int) -> Block:
         s = self.sizes
-        attn = SelfAttention(load, s, self.attention(load, index), inputs=s.width if index else 2 * s.width)
+        attn = SelfAttention(
+            load, s.width, self.attention(load, index), inputs=s.width if index else 2 * s.width
+        )
         ffn = DenseFeedForward(load, s, s.ffn_width)
         return Block(load_norm(load, s, "attn_norm"), attn, load_norm(load, s, "ffn_norm"), ffn)
 

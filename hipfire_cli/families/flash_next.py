@@ -40,7 +40,7 @@ class FlashNextSizes(HybridSizes):
         self.streams = keys.size("hyper_connection.count", CONSTANTS["MAX_STREAMS"])
         self.rank = keys.size("hyper_connection.low_rank", CONSTANTS["MAX_RANK"])
 
-        index_sizes = range(GROUP, CONSTANTS["MAX_HEAD_SIZE"] + 1, GROUP)
+        index_sizes = range(GROUP, CONSTANTS["HEAD_PART"] + 1, GROUP)
         self.index_size = keys.one_of("attention.indexer.key_length", index_sizes, "32, 64, ... or 256")
         self.index_heads = keys.size("attention.indexer.head_count", MAX_INDEX_WIDTH // self.index_size)
         self.blocks = _block_sizes(keys, self.layers)
@@ -86,7 +86,7 @@ def load_sparse_attention(load: Loader, s: FlashNextSizes, block: int) -> SelfAt
     norms = (load.floats(f"indexer.{part}_norm", (s.index_size,)) for part in outputs)
     indexer = Indexer(s.index_heads, block, s.index_budget // block, *norms)
     layer = replace(normed_attention(load, s, gated=True), indexer=indexer)
-    return SelfAttention(load, s, layer, projections)
+    return SelfAttention(load, s.width, layer, projections)
 
 
 class NgramEmbedding:
@@ -105,7 +105,7 @@ class NgramEmbedding:
 
     def record(self, plan: Plan, inputs: Inputs, residual: Residual) -> None:
         embedded = plan.activations(len(residual), self.hashes.width)
-        expand(plan, inputs.ngram_rows(), self.hashes.table.type, embedded, self.hashes.table.scale)
+        expand(plan, inputs.table_rows(), self.hashes.table.type, embedded, self.hashes.table.scale)
         projected = linear(plan, [self.ple_key, self.ple_value], embedded)
         ple_into(plan, self.layer, self.ring, projected, residual.values)
 
@@ -122,12 +122,14 @@ class NgramBlock:
 
 
 class FlashNext(Network):
+    lookup: NgramHash | None
+
     def __init__(self, load: Loader) -> None:
         keys = Keys(load.file)
         self.sizes = s = FlashNextSizes(keys)
         self.streams = s.streams
         self.rope = Rope(keys, load, min(s.head_size, s.index_size), [block - 1 for block in s.blocks])
-        self.ngram_hash = NgramHash(keys, load) if s.ple_layers else None
+        self.lookup = NgramHash(keys, load) if s.ple_layers else None
         self.embedding, self.output = load.vocabulary(s.width)
         self.output_hc = load_mixer(load, s, "output_hc", injects=False)
         self.layers = [self._load_layer(load.block(index), index) for index in range(s.layers)]
@@ -135,7 +137,7 @@ class FlashNext(Network):
 
     def _load_layer(self, load: Loader, index: int) -> Layer:
         s = self.sizes
-        ple = NgramEmbedding(load, s, self.ngram_hash) if self.ngram_hash and index in s.ple_layers else None
+        ple = NgramEmbedding(load, s, self.lookup) if self.lookup and index in s.ple_layers else None
         if s.recurrent[index]:
             block = self._block(load, GatedDeltaNet(load, s, silu_gate=False))
         else:

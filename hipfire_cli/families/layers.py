@@ -5,6 +5,8 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from hipfire_cli.backends.abi import TILE, Arguments
 from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.families.loader import Loader
@@ -43,15 +45,33 @@ def normed_attention(load: Loader, s: Sizes, *, gated: bool) -> Attention:
 
 class SelfAttention:
     def __init__(
-        self, load: Loader, s: Sizes, layer: Attention, indexing: Sequence[Matrix] = (), *, inputs: int = 0
+        self,
+        load: Loader,
+        width: int,
+        layer: Attention,
+        indexing: Sequence[Matrix] = (),
+        *,
+        inputs: int = 0,
+        cache: AttentionCache | None = None,
     ) -> None:
-        """`indexing` projects the queries and the key of its indexer. `inputs` is by default the width."""
-        queries, keys = s.heads * s.head_size, s.kv_heads * s.head_size
-        outputs = {"attn_q": 2 * queries if layer.gated else queries, "attn_k": keys, "attn_v": keys}
-        self.projections = [*load.merged("attn_qkv", outputs, inputs or s.width), *indexing]
-        self.layer = layer
-        self.cache = AttentionCache(load.layout, layer)
-        self.output = load.matrix("attn_output", s.width, queries)
+        """`indexing` projects the queries and the key of its indexer. `inputs` is by default the width.
+
+        A layer that stores nothing is given another's `cache`.
+        """
+        queries, keys = layer.heads * layer.size, layer.kv_heads * layer.size * layer.stores
+        sizes = {
+            "attn_q": queries << layer.gated,
+            "attn_k": keys,
+            "attn_v": keys * (not layer.values_are_keys),
+        }
+        outputs = {name: size for name, size in sizes.items() if size}
+        self.projections = [*load.merged("attn_qkv", outputs, inputs or width), *indexing]
+        if not indexing and ("attn_q.bias" in load or "attn_qkv.bias" in load):
+            parts = {"attn_qkv": sum(outputs.values())} if "attn_qkv.bias" in load else outputs
+            biases = [load.tensor(f"{name}.bias", (size,)).floats() for name, size in parts.items()]
+            layer = replace(layer, bias=load.backend.upload(np.concatenate(biases)))
+        self.layer, self.cache = layer, cache or AttentionCache(load.layout, layer)
+        self.output = load.matrix("attn_output", width, queries)
 
     def with_window(self, window: int) -> "SelfAttention":
         changed = copy.copy(self)
@@ -77,7 +97,7 @@ class GatedDeltaNet:
         self.layer = DeltaNet(
             conv=load.floats("ssm_conv1d", (channels, s.taps)),
             decay_rate=load.floats("ssm_a", (heads,)),
-            decay_bias=load.floats("ssm_dt.bias", (heads,)),
+            decay_bias=load.floats("ssm_dt" if "ssm_dt" in load else "ssm_dt.bias", (heads,)),
             norm=load.floats("ssm_norm", (s.state_size,)),
             key_heads=s.key_heads,
             eps=s.eps,
@@ -90,31 +110,34 @@ class GatedDeltaNet:
         return deltanet(plan, self.layer, self.state, linear(plan, self.projections, x))
 
 
-def _load_feed_forward(load: Loader, s: Sizes, suffix: str, inner: int, count: int = 1) -> FeedForward:
+def load_feed_forward(load: Loader, width: int, suffix: str, inner: int, count: int = 1) -> FeedForward:
     if f"ffn_gate_up{suffix}" in load and inner % TILE == 0:
-        gate, up = load.matrix(f"ffn_gate_up{suffix}", count, 2 * inner, s.width).halves()
+        gate, up = load.matrix(f"ffn_gate_up{suffix}", count, 2 * inner, width).halves()
     else:
-        gate, up = (load.matrix(f"ffn_{part}{suffix}", count, inner, s.width) for part in ("gate", "up"))
-    return FeedForward(gate, up, load.matrix(f"ffn_down{suffix}", count, s.width, inner))
+        gate, up = (load.matrix(f"ffn_{part}{suffix}", count, inner, width) for part in ("gate", "up"))
+    return FeedForward(gate, up, load.matrix(f"ffn_down{suffix}", count, width, inner))
+
+
+def load_experts(load: Loader, width: int, sizes: ExpertSizes) -> Experts:
+    router, shared = [load.matrix("ffn_gate_inp", sizes.count, width)], None
+    routed = load_feed_forward(load, width, "_exps", sizes.width, sizes.count)
+    if sizes.shared_width:
+        router.append(load.matrix("ffn_gate_inp_shexp", 1, width))
+        shared = load_feed_forward(load, width, "_shexp", sizes.shared_width)
+    return Experts(router, routed, shared, sizes.used, load.placement.cache_for(routed))
 
 
 class DenseFeedForward:
     def __init__(self, load: Loader, s: Sizes, inner: int) -> None:
-        self.ffn = _load_feed_forward(load, s, "", inner)
+        self.ffn = load_feed_forward(load, s.width, "", inner)
 
     def record(self, plan: Plan, x: Buffer, residual: Residual, inject: Buffer | None) -> None:
         linear_into(plan, self.ffn.down, swiglu(plan, self.ffn.gate, self.ffn.up, x), residual, inject)
 
 
 class MixtureOfExperts:
-    def __init__(self, load: Loader, s: Sizes, experts: ExpertSizes) -> None:
-        router = [
-            load.matrix("ffn_gate_inp", experts.count, s.width),
-            load.matrix("ffn_gate_inp_shexp", 1, s.width),
-        ]
-        routed = _load_feed_forward(load, s, "_exps", experts.width, experts.count)
-        shared = _load_feed_forward(load, s, "_shexp", experts.shared_width)
-        self.experts = Experts(router, routed, shared, experts.used, load.placement.cache_for(routed))
+    def __init__(self, load: Loader, s: Sizes, sizes: ExpertSizes) -> None:
+        self.experts = load_experts(load, s.width, sizes)
 
     def record(self, plan: Plan, x: Buffer, residual: Residual, inject: Buffer | None) -> None:
         experts_into(plan, self.experts, x, residual, inject)

@@ -86,16 +86,20 @@ class Loader:
     def block(self, index: int) -> "Loader":
         return replace(self, prefix=f"blk.{index}.")
 
-    def _find(self, name: str) -> Tensor | None:
+    def find(self, name: str) -> Tensor | None:
         tensors, name = self.file.tensors, self.prefix + name
         return tensors.get(f"{name}.weight") or tensors.get(name)
 
     def __contains__(self, name: str) -> bool:
-        return self._find(name) is not None
+        return self.find(name) is not None
+
+    def ignore(self, *names: str) -> None:
+        """These may be there, and have no part in the result."""
+        self.taken.update(tensor.name for tensor in map(self.find, names) if tensor)
 
     def tensor(self, name: str, *shapes: Shape, scalable: bool = False) -> Tensor:
         """It must have one of `shapes`, apart from axes of length 1. An axis of -1 may be any length."""
-        tensor = self._find(name)
+        tensor = self.find(name)
         if tensor is None:
             raise ModelError(f"{self.file.path}: the tensor {self.prefix}{name}.weight is missing")
         formats = FORMATS | TABLE_FORMATS if scalable else FORMATS
@@ -104,7 +108,7 @@ class Loader:
                 f"{tensor.path}: the tensor {tensor.name} has the type {tensor.type.name}, which is not "
                 f"supported. Use a file with only {', '.join(formats.values())}"
             )
-        if f"{name}.scale" in self and not scalable:
+        if (scale := self.find(f"{name}.scale")) and not scalable and scale.name not in self.taken:
             raise ModelError(
                 f"{tensor.path}: the tensor {tensor.name} has a separate scale, which is not supported"
             )

@@ -1,16 +1,19 @@
 """A network: the weights of one model, the state that it needs, and how to record a pass over them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.families.loader import Loader
-from hipfire_cli.families.ngram_hash import NgramHash
 from hipfire_cli.families.rope import Rope
 from hipfire_cli.families.sizes import Keys
 from hipfire_cli.ops.attention import Angles
+from hipfire_cli.ops.gemma import limit_logits
 from hipfire_cli.ops.linear import linear
 from hipfire_cli.ops.movement import expand
 from hipfire_cli.ops.plan import Plan
@@ -28,13 +31,25 @@ class Inputs:
     angles: Angles
     token_rows: Buffer  # [rows, 1, bytes] of the embedding
     history: Buffer  # the tokens that penalties count
-    # Records the fetch of [rows, heads, bytes] of the n-gram table, left until a layer needs them.
-    ngram_rows: Callable[[], Buffer]
+    # Records the fetch of [rows, heads, bytes] of the `Lookup`, left until a layer needs them.
+    table_rows: Callable[[], Buffer]
     step: int = 0  # which of a drafter's passes for one window this is
 
 
 class Layer(Protocol):
     def record(self, plan: Plan, inputs: Inputs, residual: Residual) -> None: ...
+
+
+class Lookup(Protocol):
+    """A table on disk, of which each token takes `heads` rows, by itself and up to `size` tokens before."""
+
+    table: Table
+    heads: int
+    size: int
+
+    def rows(
+        self, spans: Iterable[tuple[Sequence[int], Sequence[int]]]
+    ) -> list[int] | NDArray[np.uint64]: ...
 
 
 class Network(ABC):
@@ -45,10 +60,18 @@ class Network(ABC):
     layout: StateLayout
     token_bytes: int  # of weights, read for one token
     streams = 1
-    ngram_hash: NgramHash | None = None
+    lookup: Lookup | None = None
+    logit_cap = 0.0
+    suppressed: Buffer | None = None  # a flag for each token that must never come
+    most_chunk_rows = 1 << 30  # in a prefill
     candidates = POOL  # that it returns for a row
     taps: tuple[int, ...] = ()  # ascending: the layers of another network whose input its rows also take
     tap_shape = 0, 0  # the streams and the width of each
+
+    @property
+    def width(self) -> int:
+        """Of each stream of the residual."""
+        return self.embedding.width
 
     def load_head(self, load: Loader) -> "Network":
         """The MTP head that drafts for it. `load` is at the head's block, in the file that holds it."""
@@ -71,6 +94,12 @@ class Network(ABC):
     def record_final(self, plan: Plan, residual: Residual) -> Buffer:
         """The output matrix's input."""
 
+    def record_logits(self, plan: Plan, x: Buffer) -> Buffer:
+        logits = linear(plan, [self.output], x)
+        if self.logit_cap or self.suppressed:
+            limit_logits(plan, logits, self.logit_cap, self.suppressed)
+        return logits
+
     def record_candidates(self, plan: Plan, inputs: Inputs, x: Buffer, ids: Buffer, logits: Buffer) -> None:
         """Each row's best logits, after its penalties."""
-        select_best(plan, linear(plan, [self.output], x), inputs.history, ids, logits)
+        select_best(plan, self.record_logits(plan, x), inputs.history, ids, logits)

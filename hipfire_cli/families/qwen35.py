@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.families.layers import (
     Block,
@@ -19,10 +17,9 @@ from hipfire_cli.families.loader import Loader
 from hipfire_cli.families.mtp_head import MtpHead
 from hipfire_cli.families.network import Inputs, Network
 from hipfire_cli.families.sizes import ExpertSizes, HybridSizes, Keys
-from hipfire_cli.ops.movement import expand
+from hipfire_cli.ops.movement import as_halves
 from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.residual import Residual
-from hipfire_cli.weights.tensor import F32
 
 
 class Qwen35(Decoder):
@@ -45,7 +42,7 @@ class Qwen35(Decoder):
         return MtpHead(load, self.sizes, self, self._block(load, self._attention(load)), final)
 
     def _attention(self, load: Loader) -> SelfAttention:
-        return SelfAttention(load, self.sizes, normed_attention(load, self.sizes, gated=True))
+        return SelfAttention(load, self.width, normed_attention(load, self.sizes, gated=True))
 
     def _block(self, load: Loader, attn: SelfAttention | GatedDeltaNet) -> Block:
         s, experts = self.sizes, self.experts
@@ -61,7 +58,4 @@ class Qwen35(Decoder):
             self.output_norm(plan, residual)
 
     def record_final(self, plan: Plan, residual: Residual) -> Buffer:
-        rows, width = len(residual), self.sizes.width
-        x = plan.activations(rows, width)
-        expand(plan, residual.values.view(0, (rows, 1, F32.row_bytes(width)), np.dtype(np.uint8)), F32, x)
-        return x
+        return as_halves(plan, residual.values)

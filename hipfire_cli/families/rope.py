@@ -12,33 +12,44 @@ from hipfire_cli.families.sizes import Keys
 HIGHEST_FREQUENCY = 1e6  # radians a position; trained models stay at or below 1
 PAGE = 64  # positions that are computed together
 CACHED_PAGES = 64  # enough for a drafter to follow a prefill chunk
+_HIGHEST_GAIN = 100
 _FACTOR_KEYS = ("rope.scaling.factor", "rope.scale_linear", "rope.scale")
+
+Floats = NDArray[np.float64]
 
 
 class Rope:
-    def __init__(self, keys: Keys, load: Loader, head_size: int, look_backs: Iterable[int] = ()) -> None:
-        """A row also needs the angles of the position at each of these distances before its own."""
-        rule = f"even and at most {head_size}"
-        dimensions = keys.one_of("rope.dimension_count", range(2, head_size + 1, 2), rule, head_size)
-        self.pairs, self.look_backs = dimensions // 2, tuple(sorted({0, *look_backs}))
+    def __init__(
+        self,
+        keys: Keys,
+        load: Loader,
+        head_size: int,
+        look_backs: Iterable[int] = (),
+        *,
+        sliding_head: int = 0,
+    ) -> None:
+        """A row also needs the angles of the position at each of these distances before its own.
+
+        With a `sliding_head`, sliding layers have their own angles, which follow the others'.
+        """
         # Text has one position on the first three axes, so they come to plain RoPE. On a fourth it has 0.
         sections = keys.values.integers("rope.dimension_sections", [])
         keys.require(not any(sections[3:]), "rope.dimension_sections", "three sections")
-        scaling = keys.values.string("rope.scaling.type", "linear")
-        keys.require(scaling in ("none", "linear"), f"rope.scaling.type = {scaling[:40]!r}", "none or linear")
         with np.errstate(all="ignore"):
-            frequencies = keys.positive("rope.freq_base", 10000.0) ** (-np.arange(self.pairs) / self.pairs)
-            if scaling == "linear":
-                frequencies /= _linear_factor(keys)
+            full, gain = _scaled(keys, _unscaled(keys, head_size))
             if "rope_freqs" in load:
-                frequencies /= load.tensor("rope_freqs", (self.pairs,)).floats()
+                full /= load.tensor("rope_freqs", (len(full),)).floats()
             if keys.file.unquantized and "rope.multipliers" in keys.values:
-                frequencies *= np.asarray(keys.values.value("rope.multipliers"))
-        if not (abs(frequencies) < HIGHEST_FREQUENCY).all():
+                full *= np.asarray(keys.values.value("rope.multipliers"))
+            frequencies = np.append(full, _unscaled(keys, sliding_head, "_swa") if sliding_head else [])
+        if not ((abs(frequencies) < HIGHEST_FREQUENCY).all() and 0 < gain < _HIGHEST_GAIN):
             raise keys.refuse(
                 "its RoPE base, scaling factor or rope_freqs give a frequency that is out of range"
             )
-        self._page = lru_cache(CACHED_PAGES)(partial(_page, frequencies, self.look_backs))
+        self.pairs, self.look_backs = len(frequencies), tuple(sorted({0, *look_backs}))
+        self.full_pairs, self.sliding_pairs = range(len(full)), range(len(full), self.pairs)
+        gains = np.where(np.arange(self.pairs) < len(full), gain, 1)
+        self._page = lru_cache(CACHED_PAGES)(partial(_page, frequencies, gains, self.look_backs))
 
     def write(self, position: int, angles: NDArray[np.float32]) -> None:
         """Fills [rows, look-backs, pairs, cosine and sine] for rows from `position` on."""
@@ -48,15 +59,52 @@ class Rope:
             position, angles = position + len(part), angles[len(part) :]
 
 
+def _unscaled(keys: Keys, head_size: int, suffix: str = "") -> Floats:
+    rule = f"even and at most {head_size}"
+    pairs = keys.one_of(f"rope.dimension_count{suffix}", range(2, head_size + 1, 2), rule, head_size) // 2
+    return keys.positive(f"rope.freq_base{suffix}", 10000.0) ** (-np.arange(pairs) / pairs)
+
+
+def _scaled(keys: Keys, frequencies: Floats) -> tuple[Floats, float]:
+    """The frequencies for a longer context, and what to multiply queries and keys by."""
+    scaling, values = keys.values.string("rope.scaling.type", "linear"), keys.values.scoped("rope.scaling")
+    keys.require(
+        scaling in ("none", "linear", "yarn"), f"rope.scaling.type = {scaling[:40]!r}", "none, linear or yarn"
+    )
+    factor, gain = 1 if scaling == "none" else _linear_factor(keys), values.number("attn_factor", 0) or 1
+    if scaling != "yarn":
+        return frequencies / factor, gain
+
+    def pair_turning(times: str, usual: float) -> float:
+        """That many times in the original context."""
+        context = keys.positive("rope.scaling.original_context_length", keys.positive("context_length"))
+        turns = keys.positive(f"rope.scaling.yarn_{times}", keys.positive(f"rope.scaling.{times}", usual))
+        return float(
+            len(frequencies)
+            * np.log(context / (2 * np.pi * turns))
+            / np.log(keys.positive("rope.freq_base", 10000.0))
+        )
+
+    # YaRN leaves fast pairs alone, slows slow ones by the factor, and blends those between.
+    keys.neutral("rope.scaling.yarn_ext_factor", (1, -1))
+    fast, slow = pair_turning("beta_fast", 32), pair_turning("beta_slow", 1)
+    if values.flag("yarn_truncate", True):
+        fast, slow = np.floor(fast), np.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, 2 * len(frequencies) - 1)
+    slowed = np.clip((np.arange(len(frequencies)) - fast) / max(slow - fast, 0.001), 0, 1)
+    growth, all_dimensions = 0.1 * np.log(max(factor, 1)), values.number("mscale_all_dim", 0)
+    usual = (1 + growth) / (1 + growth * values.number("yarn_log_multiplier", all_dimensions))
+    return frequencies * (1 - slowed + slowed / factor), gain * values.number("yarn_attn_factor", usual)
+
+
 def _linear_factor(keys: Keys) -> float:
     """Under any of the format's three names for it. As in llama.cpp, 0 is no scaling."""
     key = next((key for key in _FACTOR_KEYS if key in keys.values), _FACTOR_KEYS[0])
     return keys.positive(key) if keys.values.number(key, 0) else 1.0
 
 
-def _page(frequencies: NDArray[np.float64], look_backs: tuple[int, ...], index: int) -> NDArray[np.float32]:
+def _page(frequencies: Floats, gains: Floats, look_backs: tuple[int, ...], index: int) -> NDArray[np.float32]:
     positions = np.arange(index * PAGE - look_backs[-1], (index + 1) * PAGE, dtype=np.float64)
-    table = (
-        np.exp(positions[:, None, None] * (1j * frequencies[:, None])).astype(np.complex64).view(np.float32)
-    )
+    turned = np.exp(positions[:, None, None] * (1j * frequencies[:, None])) * gains[:, None]
+    table = turned.astype(np.complex64).view(np.float32)
     return np.stack([table[look_backs[-1] - back :][:PAGE] for back in look_backs], 1)

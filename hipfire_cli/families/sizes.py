@@ -11,7 +11,7 @@ from hipfire_cli.errors import ModelError
 from hipfire_cli.kernel_files import CONSTANTS
 from hipfire_cli.weights.gguf_file import GgufModel
 
-HEAD_SIZES = (64, 128, 256)
+HEAD_SIZES = (64, 128, 256, 512)
 MAX_WIDTH = 1 << 17
 MAX_HEADS = 256
 MAX_LAYERS = 1024
@@ -37,13 +37,22 @@ class Keys:
         self.require(least <= value <= most, f"{key} = {value}", f"from {least} to {most}")
         return value
 
+    def per_layer(self, key: str, layers: int, most: int = MAX_WIDTH, *, least: int = 1) -> list[int]:
+        """One number may stand for all."""
+        if not self.values.length(key):
+            return [self.size(key, most, least=least)] * layers
+        sizes = self.values.integers(key)[:layers]
+        fits = len(sizes) == layers and least <= min(sizes) and max(sizes) <= most
+        self.require(fits, key, f"from {least} to {most}, for each of {layers} layers")
+        return sizes
+
     def one_of(self, key: str, allowed: Container[int], rule: str, default: int | None = None) -> int:
         value = self.values.integer(key, default)
         self.require(value in allowed, f"{key} = {value}", rule)
         return value
 
     def head_size(self, key: str, default: int | None = None) -> int:
-        return self.one_of(key, HEAD_SIZES, "64, 128 or 256", default)
+        return self.one_of(key, HEAD_SIZES, "64, 128, 256 or 512", default)
 
     def divisor(self, key: str, multiple: int, default: int | None = None) -> int:
         divisors = [size for size in range(1, multiple + 1) if multiple % size == 0]
@@ -83,6 +92,15 @@ def trunk_layers(keys: Keys) -> int:
     return blocks - keys.size("nextn_predict_layers", blocks - 1, least=0, default=0)
 
 
+def _kv_heads(keys: Keys, layers: int, heads: int) -> int:
+    """ollama gives a number for each layer, which is 0 where there is no attention."""
+    if not keys.values.length(key := "attention.head_count_kv"):
+        return keys.divisor(key, heads, heads)
+    counts = set(keys.per_layer(key, layers, heads, least=0)) - {0} or {heads}
+    keys.require(len(counts) == 1 and heads % min(counts) == 0, key, f"one divisor of {heads} in all layers")
+    return min(counts)
+
+
 class Sizes:
     streams = 1
 
@@ -91,7 +109,7 @@ class Sizes:
         self.width = keys.hidden_width()
         self.eps = keys.eps()
         self.heads = keys.size("attention.head_count", MAX_HEADS)
-        self.kv_heads = keys.divisor("attention.head_count_kv", self.heads, self.heads)
+        self.kv_heads = _kv_heads(keys, self.layers, self.heads)
         self.head_size = keys.head_size("attention.key_length", self.width // self.heads)
         keys.neutral("attention.scale", (self.head_size**-0.5, 0))
         self.windows = self.read_windows(keys)
@@ -111,17 +129,17 @@ class HybridSizes(Sizes):
         super().__init__(keys)
         self.value_heads = keys.size("ssm.time_step_rank", MAX_HEADS)
         self.key_heads = keys.divisor("ssm.group_count", self.value_heads)
-        self.state_size = keys.head_size("ssm.state_size")
+        self.state_size = keys.one_of("ssm.state_size", HEAD_SIZES[:3], "64, 128 or 256")
         self.taps = keys.size("ssm.conv_kernel", MAX_TAPS)
         self.recurrent = _recurrent_layers(keys, self.layers)
 
 
 class ExpertSizes:
-    def __init__(self, keys: Keys) -> None:
+    def __init__(self, keys: Keys, *, shared: bool = True) -> None:
         self.count = keys.size("expert_count", CONSTANTS["MAX_EXPERTS"])
         self.used = keys.size("expert_used_count", min(self.count, CONSTANTS["MAX_SLOTS"] - 1))
         self.width = keys.size("expert_feed_forward_length")
-        self.shared_width = keys.size("expert_shared_feed_forward_length")
+        self.shared_width = keys.size("expert_shared_feed_forward_length") if shared else 0
 
 
 def _recurrent_layers(keys: Keys, layers: int) -> list[bool]:

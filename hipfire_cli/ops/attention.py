@@ -1,11 +1,13 @@
 """Attention between its input and output projections: dense, or sparse by an indexer."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from hipfire_cli.backends.abi import (
+    GROUP,
     NARROW_ROWS,
     PLAIN_THREADS,
     TILE,
@@ -23,6 +25,7 @@ from hipfire_cli.ops.state import StateLayout, save_to_ring
 # A decode row's tokens are shared among at most this many blocks.
 MAX_SPLITS = 40
 HALF_BYTES = 2
+HEAD_PART = CONSTANTS["HEAD_PART"]
 
 
 @dataclass(frozen=True)
@@ -51,13 +54,31 @@ class Attention:
     indexer: Indexer | None = None
     window: int = 0  # a row sees this many positions up to its own; 0 is all
     sees_ahead: bool = False  # and in decode, the later rows of its span too
+    slots: int = 0  # if not 0, it keeps only this many positions: its window, and the rows of a pass
+    rope_pairs: range | None = None  # which of a position's angles are its own, if not all
+    bias: Buffer | None = None  # of the projections
+    values_are_keys: bool = False  # as they are projected
+    normed_values: bool = False
+    stores: bool = True  # or else it has only queries, and reads another layer's cache
+    unstored: bool = False  # that cache lacks a row's own position
 
 
 class AttentionCache:
     """Where a layer's keys and values, and its indexer's keys, lie in a sequence's memory."""
 
     def __init__(self, layout: StateLayout, layer: Attention) -> None:
-        self.keys, self.values = (layout.in_cache(layer.size * HALF_BYTES, layer.kv_heads) for _ in range(2))
+        def place(*sizes: int) -> int:
+            if layer.slots:
+                return layout.in_state((layer.kv_heads, layer.slots, sum(sizes)), np.uint8)
+            return [layout.in_cache(size, layer.kv_heads) for size in sizes][0]  # noqa: RUF015
+
+        self.eight_bit = layout.eight_bit_cache
+        self.keys, self.values = (
+            place(layer.size, layer.size // GROUP * HALF_BYTES)
+            if eight_bit
+            else place(layer.size * HALF_BYTES)
+            for eight_bit in self.eight_bit
+        )
         if indexer := layer.indexer:
             self.block_keys = layout.in_cache(divide_up(indexer.size * HALF_BYTES, indexer.block))
             self.raw_keys = layout.ring(indexer.block - 1, indexer.size)
@@ -81,9 +102,10 @@ def attention_store(
     Each row of `projected` is queries (each followed by its gate), keys, values, indexer queries and the
     indexer key. A layer of no heads has no queries, and only fills the cache.
     """
-    rows, indexer, rope_dims = len(projected), layer.indexer, 2 * angles.values.shape[2]
+    rows, indexer, pairs = len(projected), layer.indexer, layer.rope_pairs or range(angles.values.shape[2])
     block = indexer.block if indexer else 1
     most_visible = min(plan.context, (indexer.budget + 1) * block) if indexer else plan.context
+    most_visible = min(most_visible, layer.window) if layer.slots else most_visible
     splits = 1 if plan.prefill else min(divide_up(most_visible, CONSTANTS["ATTENTION_CHUNK"]), MAX_SPLITS)
     fields: dict[str, object] = {}
     if layer.heads:
@@ -111,14 +133,18 @@ def attention_store(
         }
     arguments = pack(
         "Attention", table=plan.table(), projected=projected, query_norm=layer.query_norm,
-        key_norm=layer.key_norm, angles=angles.looking_back(0), keys=cache.keys, values=cache.values,
-        stride=projected.shape[1], angle_stride=len(angles.look_backs) * rope_dims, size=layer.size,
-        heads=layer.heads, kv_heads=layer.kv_heads, gated=layer.gated, rope_dims=rope_dims,
+        key_norm=layer.key_norm, angles=angles.looking_back(0)[2 * pairs.start :],
+        stride=projected.shape[1], angle_stride=math.prod(angles.values.shape[1:]), size=layer.size,
+        heads=layer.heads, kv_heads=layer.kv_heads, gated=layer.gated, rope_dims=2 * len(pairs),
         rope_adjacent=layer.rope_adjacent, window=layer.window, sees_ahead=layer.sees_ahead, splits=splits,
-        block=block, eps=layer.eps, **fields,
+        slots=layer.slots, bias=layer.bias, stored_heads=layer.kv_heads * layer.stores, block=block,
+        values_are_keys=layer.values_are_keys, normed_values=layer.normed_values, unstored=layer.unstored,
+        eight_bit_keys=cache.eight_bit[0], eight_bit_values=cache.eight_bit[1], eps=layer.eps,
+        keys=cache.keys, values=cache.values, **fields,
     )  # fmt: skip
-    waves = layer.heads + 2 * layer.kv_heads + (indexer.heads + 1 if indexer else 0)
-    launches = [Launch("attention_store", "attention_store", (waves, plan.blocks(rows)), WAVE)]
+    waves = layer.heads + 2 * arguments.stored_heads + (indexer.heads + 1 if indexer else 0)
+    kernel = "attention_store" + "_large" * (layer.size > HEAD_PART)
+    launches = [Launch("attention_store", kernel, (waves, plan.blocks(rows)), WAVE)]
     if indexer and plan.prefill:
         launches.append(save_to_ring(plan, arguments.index_inputs))
     plan.add("attention_store", arguments, *launches)
@@ -137,15 +163,23 @@ def attend(plan: Plan, stored: Arguments) -> Buffer:
             Launch("indexer", "index_select", (each_row,), CONSTANTS["SELECT_THREADS"]),
         ]
     group, threads = stored.heads // stored.kv_heads, CONSTANTS["ATTENTION_THREADS"]
-    if stored.index_heads or stored.window or not plan.prefill:
-        grid = stored.splits, stored.kv_heads * divide_up(group, TILE), each_row
-        launches.append(Launch("attention", f"attend_{stored.size}", grid, threads))
+    parts, build = (
+        divide_up(stored.size, HEAD_PART),
+        "_q8" * (stored.eight_bit_keys | stored.eight_bit_values),
+    )
+    if stored.index_heads or not plan.prefill:
+        grid = stored.splits * parts, stored.kv_heads * divide_up(group, TILE), each_row
+        launches.append(Launch(f"attention{build}", f"attend_{stored.size}", grid, threads))
     if plan.prefill:
-        queries = CONSTANTS["TILED_QUERIES"] // divide_up(stored.size, 128)
-        tiles = plan.blocks(plan.rows * group, queries), stored.kv_heads
-        launches.append(Launch("attention_prefill", f"attend_tiled_{stored.size}", tiles, threads))
+        queries = CONSTANTS["TILED_QUERIES"] >> (stored.size > 128) >> bool(build)
+        tiles = plan.blocks(plan.rows * group, queries), stored.kv_heads, parts
+        launches.append(Launch(f"attention_prefill{build}", f"attend_tiled_{stored.size}", tiles, threads))
     else:
-        launches.append(Launch("attention", "attention_merge", (stored.heads, each_row), stored.size))
+        launches.append(
+            Launch(
+                f"attention{build}", "attention_merge", (stored.heads, each_row, parts), stored.size // parts
+            )
+        )
     plan.add("attend", stored, *launches)
     y: Buffer = stored.operands["y"]
     return y

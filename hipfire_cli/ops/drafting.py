@@ -5,10 +5,7 @@ from collections.abc import Sequence
 from hipfire_cli.backends.abi import PLAIN_THREADS, divide_up, pack
 from hipfire_cli.backends.base import Launch
 from hipfire_cli.backends.memory import Buffer
-from hipfire_cli.kernel_files import CONSTANTS
 from hipfire_cli.ops.plan import Plan
-
-HEADROOM = CONSTANTS["HEADROOM"]
 
 
 def join_taps(
@@ -19,13 +16,14 @@ def join_taps(
     norm: Buffer | None = None,
     *,
     together: bool = False,
+    y: Buffer | None = None,
 ) -> Buffer:
     """These taps of each span's `source`, side by side. Each is [streams, width], and is averaged to one.
 
     With `norm` they are normed, singly or `together`. Without, they are divided by HEADROOM.
     """
     (streams, width), count = shape, len(taps)
-    y = plan.activations(plan.rows, count * width)
+    y = y or plan.activations(plan.rows, count * width)
     arguments = pack(
         "JoinTaps", table=plan.table(), norm=norm, y=y, taps=list(taps), count=count,
         normed_together=count if together else 1, streams=streams, width=width, eps=eps,

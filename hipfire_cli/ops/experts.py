@@ -35,20 +35,33 @@ class FeedForward:
 
 @dataclass(frozen=True)
 class Experts:
-    router: list[Matrix]  # a logit for each expert, then the shared expert's gate
+    router: list[Matrix]  # a logit for each expert, then any shared expert's gate
     routed: FeedForward
-    shared: FeedForward
+    shared: FeedForward | None
     used: int
     cache: ExpertCache | None = None  # if the routed ones are in host memory
+    scales: Buffer | None = None  # of each routed one's share
+    gelu: bool = False  # as for `swiglu`
+
+    @property
+    def parts(self) -> list[FeedForward]:
+        return [self.routed, self.shared] if self.shared else [self.routed]
 
     @property
     def hidden_width(self) -> int:
-        return max(self.routed.down.inputs, self.shared.down.inputs)
+        return max(part.down.inputs for part in self.parts)
 
 
-def experts_into(plan: Plan, experts: Experts, x: Buffer, residual: Residual, inject: Buffer | None) -> None:
+def experts_into(
+    plan: Plan,
+    experts: Experts,
+    x: Buffer,
+    residual: Residual,
+    inject: Buffer | None,
+    router_x: Buffer | None = None,
+) -> None:
     (rows, _, width), count, slots = residual.values.shape, experts.routed.down.experts, experts.used + 1
-    both, choices = (experts.routed, experts.shared), plan.scratch(rows, (slots,), np.int32)
+    both, choices = experts.parts, plan.scratch(rows, (slots,), np.int32)
     if plan.prefill:
         launches = _prefill_launches(plan, experts, rows)
         scratch = {
@@ -68,6 +81,7 @@ def experts_into(plan: Plan, experts: Experts, x: Buffer, residual: Residual, in
         "Experts", router=segments(experts.router), gate=[part.gate for part in both],
         up=[part.up for part in both], down=[part.down for part in both], x=x, shifts=shifts,
         into=residual.arguments(plan, inject),
+        router_x=router_x or x, scales=experts.scales, gelu=experts.gelu,
         logits=plan.scratch(rows, (ROUTER_PARTS, count + 1)),
         choices=choices,
         shares=plan.scratch(rows, (slots,)),
@@ -108,11 +122,11 @@ def _prefill_launches(plan: Plan, experts: Experts, rows: int) -> list[Launch]:
 def _launches(
     plan: Plan, experts: Experts, source: str, shapes: Mapping[str, tuple[tuple[GridAxis, ...], int]]
 ) -> list[Launch]:
-    routed, shared, phase = experts.routed, experts.shared, "prefill" if plan.prefill else "decode"
+    phase = "prefill" if plan.prefill else "decode"
     reads = {
         "router": experts.router,
-        "up": [routed.gate, routed.up, shared.gate, shared.up],
-        "down": [routed.down, shared.down],
+        "up": [w for part in experts.parts for w in (part.gate, part.up)],
+        "down": [part.down for part in experts.parts],
     }
     return [
         Launch(module_for(plan, source, *reads.get(name, ())), f"experts_{name}_{phase}", *shape)

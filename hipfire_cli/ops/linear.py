@@ -18,7 +18,7 @@ from hipfire_cli.backends.base import Launch
 from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.kernel_files import CONSTANTS
 from hipfire_cli.ops.plan import Plan
-from hipfire_cli.ops.residual import Residual, fold_norm
+from hipfire_cli.ops.residual import Residual, append_norm, fold_norm
 
 PREFILL_THREADS = CONSTANTS["PREFILL_THREADS"]
 PREFILL_OUTPUTS = CONSTANTS["PREFILL_OUTPUTS"]
@@ -100,10 +100,20 @@ def _prefill_launch(plan: Plan, weights: Sequence[Matrix], rows: int) -> Launch:
 
 
 def rescore(
-    plan: Plan, weight: Matrix, x: Buffer, entries: Buffer, tokens: Buffer, ids: Buffer, logits: Buffer
+    plan: Plan,
+    weight: Matrix,
+    x: Buffer,
+    entries: Buffer,
+    tokens: Buffer,
+    ids: Buffer,
+    logits: Buffer,
+    run: int = 1,
 ) -> None:
-    """For each row, ids = tokens[entries], and only those outputs of weight · x."""
-    count = entries.shape[-1]
+    """For each row, ids = tokens[entries], and only those outputs of weight · x.
+
+    With `run`, an entry stands for that many tokens in a row.
+    """
+    count = entries.shape[-1] * run
     arguments = pack(
         "Rescore",
         weights=weight,
@@ -113,6 +123,7 @@ def rescore(
         ids=ids,
         logits=logits,
         count=count,
+        run=run,
         rows=len(x),
     )
     plan.add(
@@ -122,8 +133,8 @@ def rescore(
     )
 
 
-def swiglu(plan: Plan, gate: Matrix, up: Matrix, x: Buffer) -> Buffer:
-    """silu(gate · x) * (up · x)."""
+def swiglu(plan: Plan, gate: Matrix, up: Matrix, x: Buffer, *, gelu: bool = False) -> Buffer:
+    """silu(gate · x) * (up · x), or else with GELU and divided by HEADROOM."""
     rows = len(x)
     y = plan.activations(rows, gate.outputs)
     if plan.prefill:
@@ -146,6 +157,7 @@ def swiglu(plan: Plan, gate: Matrix, up: Matrix, x: Buffer) -> Buffer:
             norm=fold_norm(plan, x),
             y=y,
             stride=y.shape[1],
+            gelu=gelu,
             rows=plan.count(rows),
         ),
         launch,
@@ -161,5 +173,6 @@ def norm(plan: Plan, x: Buffer, weight: Buffer, eps: float, *, in_place: bool = 
     arguments = pack(
         "Norm", x=x, weight=weight, y=y, floats=floats, width=width, rows=plan.count(rows), eps=eps
     )
-    plan.add("norm", arguments, Launch("norm", "norm", (plan.blocks(rows),), PLAIN_THREADS))
+    if not append_norm(plan, arguments):
+        plan.add("norm", arguments, Launch("norm", "norm", (plan.blocks(rows),), PLAIN_THREADS))
     return y

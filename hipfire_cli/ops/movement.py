@@ -6,7 +6,7 @@ from hipfire_cli.backends.abi import GROUP, PLAIN_THREADS, TILE, WAVE, divide_up
 from hipfire_cli.backends.base import Backend, Launch, PerToken
 from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.ops.plan import Plan
-from hipfire_cli.weights.tensor import Q4_0, TensorType
+from hipfire_cli.weights.tensor import F32, Q4_0, TensorType
 
 CELL_BYTES = 16
 
@@ -44,6 +44,14 @@ def expand(plan: Plan, source: Buffer, type_: TensorType, target: Buffer, scale:
     )  # fmt: skip
     grid = divide_up(parts * divide_up(width, 8), PLAIN_THREADS), plan.blocks(rows)
     plan.add("expand", arguments, Launch("movement", "expand", grid, PLAIN_THREADS))
+
+
+def as_halves(plan: Plan, floats: Buffer, scale: float = 1, y: Buffer | None = None) -> Buffer:
+    """Rows of floats times `scale`, as a matrix's input."""
+    rows, width = len(floats), floats.shape[-1]
+    y = y or plan.activations(rows, width)
+    expand(plan, floats.view(0, (rows, 1, F32.row_bytes(width)), np.dtype(np.uint8)), F32, y, scale)
+    return y
 
 
 def low_bit_matrix(backend: Backend, outputs: int, inputs: int) -> Matrix:

@@ -15,6 +15,7 @@ class Residual:
     values: Buffer
     weighted: Buffer
     squares: Buffer
+    replaced: bool = False  # by an addition, as if it held zeros
 
     @classmethod
     def over(cls, plan: Plan, values: Buffer) -> "Residual":
@@ -32,8 +33,9 @@ class Residual:
     def arguments(self, plan: Plan, inject: Buffer | None = None) -> Arguments:
         rows, streams, width = self.values.shape
         return pack(
-            "Residual", **vars(self), inject=inject, streams=streams, width=width, rows=plan.count(rows)
-        )
+            "Residual", values=self.values, weighted=self.weighted, squares=self.squares, inject=inject,
+            streams=streams, width=width, rows=plan.count(rows), replaces=self.replaced,
+        )  # fmt: skip
 
     def weigh_in_last_op(self, plan: Plan, norm: Buffer) -> bool:
         """If the last op adds to this residual, have it prepare the mixer's input, which saves a launch."""
@@ -60,8 +62,32 @@ def fold_norm(plan: Plan, x: Buffer) -> Arguments:
     return pack("FoldedNorm")
 
 
+def append_norm(plan: Plan, norm: Arguments) -> bool:
+    """If the last op is an `add_normed` into the norm's input, have it do the norm too."""
+    last = _last_step(plan.steps)
+    if not last or last.op != "add_normed" or norm.floats:
+        return False
+    adding = last.arguments
+    same = (adding.residual, adding.width, bytes(adding.rows), adding.eps) == (
+        norm.x,
+        norm.width,
+        bytes(norm.rows),
+        norm.eps,
+    )
+    if fits := same and adding.nexts < len(adding.next):
+        adding.next_norm[adding.nexts], adding.next[adding.nexts] = norm.weight, norm.y
+        adding.operands[f"next {adding.nexts}"] = norm
+        adding.nexts += 1
+    return bool(fits)
+
+
+def _last_step(steps: list[Step]) -> Step | None:
+    """Taps are passed over, so that they change no bit."""
+    return next((step for step in reversed(steps) if step.op != "tap"), None)
+
+
 def _last_addition(steps: list[Step], values: int, rows: int) -> Arguments | None:
-    """The last op's Residual, if it adds to these rows. Taps are passed over, so that they change no bit."""
-    last = next((step for step in reversed(steps) if step.op != "tap"), None)
+    """The last op's Residual, if it adds to these rows."""
+    last = _last_step(steps)
     into = getattr(last.arguments, "into", None) if last else None
     return into if into and (into.values, into.rows.fixed) == (values, rows) else None

@@ -25,8 +25,9 @@ def select_best(
     values: Buffer,
     bias: Buffer | None = None,
     masks: Buffer | None = None,
+    labels: Buffer | None = None,
 ) -> None:
-    """Write each row's best logits, in id order. Ties go to the lower id.
+    """Write each row's best logits, in id order. Ties go to the lower id. `labels` stand in for the ids.
 
     `logits` are first changed in place: by `bias`, by `masks` of a bit for each token that may stay, and
     by the spans' penalties for the tokens in `history`.
@@ -35,7 +36,7 @@ def select_best(
     slices = min(max(vocabulary // SMALLEST_SLICE, 1), MAX_SLICES)
     arguments = pack(
         "Select", spans=plan.spans if history else None, history=history, logits=logits, ids=ids,
-        values=values, bias=bias, masks=masks,
+        values=values, bias=bias, masks=masks, labels=labels,
         slice_ids=plan.scratch(rows, (slices, count), np.int32),
         slice_logits=plan.scratch(rows, (slices, count)),
         vocabulary=vocabulary, slices=slices, count=count, rows=rows,

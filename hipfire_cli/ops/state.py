@@ -40,6 +40,7 @@ def save_to_ring(plan: Plan, ring: Arguments) -> Launch:
 class StateLayout:
     """What a network needs for each sequence: a state that later tokens overwrite, and a cache that grows."""
 
+    eight_bit_cache: tuple[bool, bool] = False, False  # for attention's keys, and for its values
     state_bytes: int = 0
     position_bytes: int = 0  # of the cache
     recurrent: bool = False  # the state sums up all earlier tokens, so it cannot go back by position

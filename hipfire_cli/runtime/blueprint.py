@@ -1,6 +1,7 @@
 """From an opened file to a model on a device: check all of it, see that it fits, then upload it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -12,11 +13,13 @@ from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.dry_run import DryRun
 from hipfire_cli.errors import DeviceError, UsageError
 from hipfire_cli.families.dflash import DFlash
+from hipfire_cli.families.gemma4_assistant import GemmaAssistant
 from hipfire_cli.families.loader import Loader, Placement
 from hipfire_cli.families.network import Network
 from hipfire_cli.families.registry import check_architecture, load_networks
 from hipfire_cli.families.sizes import Keys
 from hipfire_cli.ops.plan import Workspace
+from hipfire_cli.ops.state import StateLayout
 from hipfire_cli.reporter import format_size
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.runtime.memory_plan import HOST_RESERVE_BYTES, MemoryPlan, Needs, Planner, landing_bytes
@@ -54,6 +57,7 @@ class Blueprint:
         use_head: bool = True,
         context: int | None = None,
         state_quant: str = "f32",
+        cache_types: tuple[str, str] = ("f16", "f16"),
         expert_layers: int | None = None,
         expert_cache: int | None = None,
         draft_vocabulary: int = 0,
@@ -63,13 +67,14 @@ class Blueprint:
         check_architecture(file)
         if context is not None and not 1 <= context <= MAX_CONTEXT:
             raise UsageError(f"the context must be from 1 to {MAX_CONTEXT} tokens, not {context}")
-        if head_file and is_drafter(head_file):
-            check_architecture(head_file)
-        elif head_file:
+        if head_file and not is_drafter(head_file):
             check_sidecar(head_file, file)
+        if head_file and head_file.architecture != file.architecture:
+            check_architecture(head_file)
         self._backend, self._file, self._eight_bit_state = backend, file, state_quant == "q8"
         self._head_file = (head_file or (file if holds_head(file) else None)) if use_head else None
         self._draft_vocabulary = draft_vocabulary
+        self._eight_bit_cache = cache_types[0] == "q8_0", cache_types[1] == "q8_0"
         self._places_experts = backend.discrete or backend.kind != "cpu"
         self._needs = cache(self._count_needs())
 
@@ -119,23 +124,28 @@ class Blueprint:
         placement = Placement(
             backend, plan.device_layers if plan.host_experts else None, landing, plan.cached_share
         )
-        load = Loader(backend, self._file, placement, self._eight_bit_state, count, self._draft_vocabulary)
+        load = replace(self._loader(backend, placement), on_upload=count)
         runners = _runners(backend, *load_networks(load, self._head_file), plan.context)
         runners.trunk.expert_tally = placement.tally if plan.expert_cache else None
         progress(needs.weights, needs.weights)
         backend.check_replay(lambda: _probe(runners.trunk))
         return runners
 
+    def _loader(self, backend: Backend, placement: Placement) -> Loader:
+        layout = StateLayout(self._eight_bit_cache)
+        return Loader(
+            backend,
+            self._file,
+            placement,
+            self._eight_bit_state,
+            draft_vocabulary=self._draft_vocabulary,
+            layout=layout,
+        )
+
     def _count_needs(self) -> Callable[[int], Needs]:
         """Checks the file, and returns a function from a context to the memory that it takes."""
         loaded = DryRun(self._backend)
-        load = Loader(
-            loaded,
-            self._file,
-            Placement(loaded),
-            self._eight_bit_state,
-            draft_vocabulary=self._draft_vocabulary,
-        )
+        load = self._loader(loaded, Placement(loaded))
         networks = load_networks(load, self._head_file)
         movable = load.placement.layer_bytes if self._places_experts else ()
 
@@ -145,7 +155,8 @@ class Blueprint:
             for runner in filter(None, runners):
                 runner.new_sequence()
             caches = running.working_bytes - scratch
-            scratch += loaded.working_bytes
+            # Warming up takes a short sequence more, which has whole sliding windows all the same.
+            scratch += loaded.working_bytes + load.layout.state_bytes * (not load.layout.recurrent)
             return Needs(loaded.weight_bytes, caches, scratch, movable, networks[0].token_bytes)
 
         return needs
@@ -156,7 +167,7 @@ def _runners(backend: Backend, trunk: Network, head: Network | None, context: in
     runners = Runners(Runner(workspace, trunk, context), Runner(workspace, head, context) if head else None)
     if runners.head:
         runners.trunk.expose(runners.head.network.taps)
-        if not isinstance(head, DFlash):  # A head's next draft starts from its own state.
+        if not isinstance(head, DFlash | GemmaAssistant):  # A head's next draft starts from its own state.
             runners.head.expose([runners.head.last_tap])
     for runner in filter(None, runners):
         runner.record_prefill()

@@ -51,6 +51,7 @@ class Span(NamedTuple):
     source: Tapped | None = None  # for a network that reads taps
     ahead: int = 0  # rows tried in earlier passes that these follow; then none of them can be committed
     steering: Steering | None = None
+    lender: Sequence | None = None  # whose position and memory the rows use instead, and leave unchanged
 
     @property
     def history(self) -> list[int]:
@@ -61,13 +62,13 @@ class Span(NamedTuple):
 
 def _lay_out(network: Network, rows: int, prefill: bool) -> tuple[dict[str, Field], int]:
     """Offsets for a row count, so that a pass copies no more than it uses."""
-    rope, hashes = network.rope, network.ngram_hash
+    rope, lookup = network.rope, network.lookup
     arrays: dict[str, tuple[Shape, np.dtype[Any]]] = {
         "spans": ((1 if prefill else rows,), SPAN),
         "history": ((0 if prefill else rows * (MAX_PENALTY_WINDOW + 1),), INT),
         "angles": ((rows, len(rope.look_backs), rope.pairs, 2), FLOAT),
         "token_rows": ((rows, 1, network.embedding.row_bytes), BYTE),
-        "ngram_rows": ((rows, hashes.heads, hashes.table.row_bytes) if hashes else (0,), BYTE),
+        "table_rows": ((rows, lookup.heads, lookup.table.row_bytes) if lookup else (0,), BYTE),
     }
     fields, offset = {}, 0
     for name, (shape, dtype) in arrays.items():
@@ -102,41 +103,42 @@ class Feed:
         }
         self._table = memory.host.data[: self._pinned["spans"].nbytes]
         self._embedding = TableReader(network.embedding, self._pinned["token_rows"])
-        self._ngram_inputs: list[tuple[list[int], list[int]]] = []
+        self._looked_up: list[tuple[list[int], list[int]]] = []
         self.spans, self.token_rows = self._device["spans"], self._pinned["token_rows"]
 
     def record(self, plan: Plan, step: int) -> Inputs:
-        """Records the fetch of all but the n-gram rows, which the host reads while the first layer runs."""
-        pinned, device, hashes = self._pinned, self._device, self._network.ngram_hash
+        """Records the fetch of all but the lookup's rows, which the host reads while the first layer runs."""
+        pinned, device, lookup = self._pinned, self._device, self._network.lookup
         if self._prefill:
             for name in "spans", "angles", "token_rows":
                 copy(plan, pinned[name], device[name], by_row=name != "spans")
         else:
-            copy(plan, self._memory.pinned[: self._fields["ngram_rows"][0]], self._memory.device)
+            copy(plan, self._memory.pinned[: self._fields["table_rows"][0]], self._memory.device)
 
         @cache
-        def fetch_ngram_rows() -> Buffer:
-            assert hashes
-            table = TableReader(hashes.table, pinned["ngram_rows"])
-            plan.meanwhile(lambda: table.read(hashes.rows(self._ngram_inputs)))
-            copy(plan, pinned["ngram_rows"], device["ngram_rows"], by_row=True)
-            return device["ngram_rows"]
+        def fetch_table_rows() -> Buffer:
+            assert lookup
+            table = TableReader(lookup.table, pinned["table_rows"])
+            plan.meanwhile(lambda: table.read(lookup.rows(self._looked_up)))
+            copy(plan, pinned["table_rows"], device["table_rows"], by_row=True)
+            return device["table_rows"]
 
         angles = Angles(device["angles"], self._network.rope.look_backs)
-        return Inputs(angles, device["token_rows"], device["history"], fetch_ngram_rows, step)
+        return Inputs(angles, device["token_rows"], device["history"], fetch_table_rows, step)
 
     def write(self, spans: abc.Sequence[Span], *, penalize: bool) -> None:
         ids: list[int] = []
         history: list[int] = []
-        table, hashes, self._ngram_inputs = b"", self._network.ngram_hash, []
+        table, lookup, self._looked_up = b"", self._network.lookup, []
         for span in spans:
-            sequence, rows, position = span.sequence, len(span.ids), span.sequence.position + span.ahead
+            sequence = span.lender or span.sequence
+            rows, position = len(span.ids), sequence.position + span.ahead
             entry = STRUCTS["Span"](
                 state=sequence.state.address, cache=sequence.cache.address, capacity=sequence.cache_positions,
                 rows=rows, first_row=len(ids), position=position, replay=sequence.replay,
             )  # fmt: skip
-            if sequence.taps:
-                entry.taps = sequence.taps.address
+            if span.sequence.taps:
+                entry.taps = span.sequence.taps.address
             if source := span.source:
                 entry.source, entry.source_row, entry.source_mask = source.rows.address, *source[1:]
                 entry.source_rows = len(source.rows)
@@ -146,10 +148,8 @@ class Feed:
                 entry.history_start = len(history)
                 history += span.history + span.ids
                 entry.history_end = len(history) - rows + 1
-            if hashes:
-                self._ngram_inputs.append(
-                    (sequence.tokens[max(position - hashes.size, 0) : position], span.ids)
-                )
+            if lookup:
+                self._looked_up.append((sequence.tokens[max(position - lookup.size, 0) : position], span.ids))
             self._network.rope.write(position, self._host["angles"][len(ids) : len(ids) + rows])
             table += bytes(entry) * (1 if self._prefill else rows)
             ids += span.ids

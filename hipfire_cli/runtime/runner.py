@@ -14,7 +14,6 @@ from hipfire_cli.backends.abi import DECODE_ROWS, TAP_SLOTS
 from hipfire_cli.backends.base import Program, Step
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.families.network import Network
-from hipfire_cli.ops.linear import linear
 from hipfire_cli.ops.movement import tap
 from hipfire_cli.ops.plan import Plan, Workspace
 from hipfire_cli.ops.residual import Residual
@@ -61,7 +60,7 @@ class Runner:
     def __init__(self, workspace: Workspace, network: Network, context: int) -> None:
         self.backend, self.network, self.context = workspace.backend, network, context
         self.vocabulary = network.output.outputs
-        self.chunk_rows = self.backend.chunk_rows
+        self.chunk_rows = min(self.backend.chunk_rows, network.most_chunk_rows)
         self.logit_rows = min(max(_LOGITS_BYTES // (4 * self.vocabulary), 2 * DECODE_ROWS), self.chunk_rows)
         self.last_tap = len(network.layers)  # the residual after the last layer
         self.prepass = True  # the device applies the penalties and picks the candidates
@@ -70,7 +69,7 @@ class Runner:
 
         self._workspace, self._longest_chunk = workspace, min(self.chunk_rows, context)
         self._feed_memory = FeedMemory(self.backend, network, self._longest_chunk)
-        shape = max(self._longest_chunk, DECODE_ROWS), network.streams, network.embedding.width
+        shape = max(self._longest_chunk, DECODE_ROWS), network.streams, network.width
         self._residual = self.backend.allocate(shape, np.float32)
         # Kernels write each row's best straight into host memory.
         best = DECODE_ROWS, min(network.candidates, self.vocabulary)
@@ -194,7 +193,8 @@ class Runner:
 
     def record_prefill(self) -> None:
         """Now, so that no request waits for the recording or finds no memory for its scratch."""
-        self._recorded(self._longest_chunk, Output.STATE, prefill=True)
+        if self.chunk_rows:
+            self._recorded(self._longest_chunk, Output.STATE, prefill=True)
 
     def expert_lookups(self) -> tuple[int, int]:
         """How many experts decode has looked for in the card's cache so far, and how many were not there."""
@@ -258,7 +258,7 @@ class Runner:
         if len({span.sequence for span in spans}) < len(spans):
             raise ValueError("a sequence can have only one span in a pass")
         reads_taps = bool(self.network.taps) and output is not Output.HIDDEN  # a drafter's block reads none
-        for sequence, ids, _, source, ahead, _ in spans:
+        for sequence, ids, _, source, ahead, *_ in spans:
             if sequence.layout is not self.network.layout or reads_taps != (source is not None):
                 raise ValueError("this span was made for another network")
             if (end := sequence.position + ahead + len(ids)) > sequence.capacity:
@@ -333,9 +333,9 @@ class Runner:
         if wanted:
             x = network.record_final(plan, residual[wanted])
             if output in (Output.HIDDEN, Output.LOGITS):
-                result = linear(plan, [network.output], x) if output is Output.LOGITS else x
+                result = network.record_logits(plan, x) if output is Output.LOGITS else x
             elif output is Output.MASKED_CANDIDATES:
-                logits = linear(plan, [network.output], x)
+                logits = network.record_logits(plan, x)
                 select_best(
                     plan,
                     logits,

@@ -15,7 +15,7 @@ from hipfire_cli.server.schemas import MOST_CHOICES, ChatBody, RequestBody, Text
 from hipfire_cli.server.translation import ForeignBody, Json
 from hipfire_cli.text.grammar import GrammarError
 from hipfire_cli.text.messages import Message, from_openai
-from hipfire_cli.text.reply import CLOSE_REASONING, OPEN_REASONING, opens_reasoning
+from hipfire_cli.text.reply_tags import opens_reasoning
 from hipfire_cli.text.tools import Tool, ToolUse
 
 # OpenAI has more levels than Flash-Next's template takes.
@@ -173,15 +173,22 @@ def _tool_use(loaded: LoadedModel, body: ChatBody, options: Options) -> ToolUse 
 
 
 def _without_reasoning(loaded: LoadedModel, text: str) -> str:
-    return text + (loaded.tokenizer.mark(f"\n{CLOSE_REASONING}\n\n") if opens_reasoning(text) else "")
+    return text + (_end_of_reasoning(loaded) if opens_reasoning(text) else "")
+
+
+def _end_of_reasoning(loaded: LoadedModel) -> str:
+    tags = loaded.tokenizer.tags
+    return loaded.tokenizer.mark(f"\n{tags.close_reasoning}{tags.gap}")
 
 
 def _continued(loaded: LoadedModel, text: str, begun: Message) -> str:
     """The prompt, and then the start of the reply."""
     if not (reasoning := begun.get("reasoning_content")):
         return _without_reasoning(loaded, text) + str(begun["content"]) if begun["content"] else text
-    text += "" if opens_reasoning(text) else loaded.tokenizer.mark(f"{OPEN_REASONING}\n")
-    return f"{text}{reasoning}\n{loaded.tokenizer.mark(CLOSE_REASONING)}\n\n{begun['content']}"
+    text += (
+        "" if opens_reasoning(text) else loaded.tokenizer.mark(f"{loaded.tokenizer.tags.open_reasoning}\n")
+    )
+    return f"{text}{reasoning}{_end_of_reasoning(loaded)}{begun['content']}"
 
 
 def _rendered(

@@ -12,12 +12,21 @@ from hipfire_cli.errors import ContextError, ModelError, UsageError
 from hipfire_cli.text.control_characters import neutralise
 from hipfire_cli.text.messages import Message
 from hipfire_cli.text.prompt_file import MAX_BYTES
-from hipfire_cli.text.tokenizer import MetadataSource, Tokenizer, check_unicode, unmarked
+from hipfire_cli.text.reply_tags import GEMMA_TAGS
+from hipfire_cli.text.tokenizer import Tokenizer, check_unicode, unmarked
 from hipfire_cli.text.tools import OPEN_CALL, CallForm
+from hipfire_cli.text.vocabulary import MetadataSource
 
 FALLBACK_NOTE = "This model has no chat template, so ChatML is used. --raw sends the prompt as it is."
 
 _MOST_TOOLS = 4096
+# The first of these that a template has tells how its model writes a call.
+_CALL_SIGNS: dict[str, CallForm] = {
+    GEMMA_TAGS.of_calls[0]: "gemma",
+    "<function=": "xml",
+    OPEN_CALL: "json",
+    '"parameters"': "bare",
+}
 _CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -34,8 +43,9 @@ class ChatTemplate:
         self.is_fallback = not source
         self.source = source or _CHATML
         self.takes_tools = bool(re.search(r"\btools\b", self.source))
-        bare = '"parameters"' in self.source and OPEN_CALL not in self.source  # as Llama 3's
-        self.call_form: CallForm = "xml" if "<function=" in self.source else "bare" if bare else "json"
+        self.call_form: CallForm = next(
+            (form for sign, form in _CALL_SIGNS.items() if sign in self.source), "json"
+        )
         self.trims = "trim" in self.source or "strip" in self.source
         self.for_tools = self  # A file may have a second template, for requests with tools.
         self._special_tokens = {"bos_token": bos_token, "eos_token": eos_token}

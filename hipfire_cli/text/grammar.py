@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from hipfire_cli.errors import ModelError, UsageError
-from hipfire_cli.text.tokenizer import Tokenizer, TokenKind
+from hipfire_cli.text.tokenizer import Tokenizer
 from hipfire_cli.text.tool_grammar import json_rule, tool_grammar
-from hipfire_cli.text.tools import CLOSE_CALL, OPEN_CALL, ToolUse
+from hipfire_cli.text.tools import ToolUse
+from hipfire_cli.text.vocabulary import TokenKind
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -106,16 +107,13 @@ class _Adapter:
         tokenizer = self._tokenizer
         for token, kind in enumerate(tokenizer.vocabulary.kinds):
             data = tokenizer.token_bytes(token)
-            is_control = kind == TokenKind.CONTROL and data.decode() not in (OPEN_CALL, CLOSE_CALL)
+            is_control = kind == TokenKind.CONTROL and data.decode() not in tokenizer.tags.of_calls
             special = is_control or token in tokenizer.stop_ids or not data
             yield _SPECIAL + (data or b"<[%d]>" % token) if special else data
 
     def __call__(self, data: bytes) -> list[int]:
         """For text that a grammar forces. It must come back byte for byte, which normalising may prevent."""
-        tokenizer = self._tokenizer
-        ids = tokenizer.encode_marked(
-            tokenizer.mark(data.decode(errors="replace"), self._literal), add_bos=False
-        )
+        ids = self._tokenizer.encode_within(data.decode(errors="replace"), self._literal)
         if b"".join(self.tokens[token] for token in ids) == data:
             return ids
         return [

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from hipfire_cli.errors import UsageError
+from hipfire_cli.text.reply_tags import opens_reasoning
 
 if TYPE_CHECKING:
     from hipfire_cli.text.tokenizer import Tokenizer
 
 Kind = Literal["reasoning", "answer"]
-
-OPEN_REASONING, CLOSE_REASONING = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
@@ -38,16 +37,11 @@ class Piece:
     logprobs: tuple[TokenLogprob, ...] = ()
 
 
-def opens_reasoning(prompt: str) -> bool:
-    """Whether the prompt ends inside a `<think>` that the model is to continue."""
-    return prompt.rstrip().endswith(OPEN_REASONING)
-
-
 class ReplyStream:
     """`push` each token until `stopped`, then `finish`. The text never depends on where tokens cut it.
 
-    Reasoning runs from the start to `</think>` if `prompt` or the reply itself opens it; the tags and the
-    line breaks around them are dropped. `split_reasoning=False` makes everything the answer. Stop strings
+    Reasoning runs from the start to its closing tag if `prompt` or the reply itself opens it; the tags and
+    the line breaks around them are dropped. `split_reasoning=False` makes everything the answer. Stop strings
     apply to the answer, which ends before the first one to be completed.
     """
 
@@ -64,10 +58,15 @@ class ReplyStream:
         self.stopped_by: str | None = None
         self._tokenizer = tokenizer
         self._stop = tuple(stop)
+        self._opening, self._closing = tokenizer.tags.open_reasoning, tokenizer.tags.close_reasoning
+        # Mistral's older models start a reply with the space that their tokenizer puts before a text.
+        self._spare_space = (
+            split_reasoning and tokenizer.vocabulary.space_prefix and prompt.endswith("[/INST]")
+        )
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
         self._breaks = 0  # line breaks that follow the held text
-        self._long_gap = "\n" * max(map(len, [*stop, CLOSE_REASONING]))
+        self._long_gap = "\n" * max(map(len, [*stop, self._closing]))
         self._pieces: list[Piece] = []
         self._section: Kind | None = None if split_reasoning else "answer"
         self._after_tag = False
@@ -103,6 +102,8 @@ class ReplyStream:
             return []
         known = len(self._pieces)
         text = self._decoder.decode(data, final)
+        if self._spare_space and text:
+            text, self._spare_space = text.removeprefix(" "), False
         waiting = self._section != "answer" and not final and self._held.endswith(self._long_gap)
         if waiting and not text.strip("\n"):  # More line breaks decide nothing, so they are only counted.
             self._breaks += len(text)
@@ -119,19 +120,19 @@ class ReplyStream:
 
     def _read_opening(self, final: bool) -> None:
         start = self._held.lstrip("\n")
-        opening = self._held[: len(self._held) - len(start) + len(OPEN_REASONING)]
+        opening = self._held[: len(self._held) - len(start) + len(self._opening)]
         if _first_stop(opening, self._stop) is not None:
             self._section = "answer"
-        elif start.startswith(OPEN_REASONING):
-            self._enter("reasoning", start.removeprefix(OPEN_REASONING))
-        elif final or not OPEN_REASONING.startswith(start):
+        elif start.startswith(self._opening):
+            self._enter("reasoning", start.removeprefix(self._opening))
+        elif final or not self._opening.startswith(start):
             self._section = "answer"
 
     def _read_reasoning(self, final: bool) -> None:
         self._skip_breaks_after_tag()
-        text, closed, rest = self._held.partition(CLOSE_REASONING)
+        text, closed, rest = self._held.partition(self._closing)
         if not (closed or final):
-            text = text[: unfinished_at(text, [CLOSE_REASONING])]
+            text = text[: unfinished_at(text, [self._closing])]
         self._release("reasoning", len(text.rstrip("\n")))
         if closed:
             self._enter("answer", rest)

@@ -1,7 +1,7 @@
 """Finds tool calls in a reply as it streams.
 
-Qwen writes them as XML or as JSON inside one tag, and Llama 3 as bare JSON. A call whose meaning is plain is
-taken even if a tag is missing, extra or misplaced.
+Qwen writes them as XML or as JSON inside one tag, Llama 3 as bare JSON, and Gemma in a notation of its own.
+A call whose meaning is plain is taken even if a tag is missing, extra or misplaced.
 """
 
 import json
@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import regex
 
 from hipfire_cli.text.reply import Piece
+from hipfire_cli.text.reply_tags import GEMMA_QUOTE
 from hipfire_cli.text.tool_values import (
     accepts_text,
     as_json,
@@ -100,6 +101,19 @@ _JSON_TEXT = re.compile(rf'[^"\\{_END}{_CUT}]*')
 _JSON_ESCAPE = regex.compile(
     r'\\(?:u[dD][89abAB]\p{AHex}{2}\\u[dD][c-fC-F]\p{AHex}{2}|u(?![dD][89a-fA-F])\p{AHex}{4}|["\\/bfnrt])'
 )
+
+_GEMMA_HEAD = regex.compile(rf"<\|tool_call>{_GAP}(?:call)?:([^\s<>{{}}{_END}{_CUT}]{{1,256}}){_GAP}\{{")
+_GEMMA_QUOTE = regex.compile(regex.escape(GEMMA_QUOTE))
+_GEMMA_KEY = regex.compile(
+    rf'{_GAP},?{_GAP}(?:(?:<\|"\|>|")([^<"{_END}{_CUT}]{{0,256}})(?:<\|"\|>|")'
+    rf'|([^\s:,<"{{}}\[\]{_END}{_CUT}][^:<{{}}\n{_END}{_CUT}]{{0,255}}))'
+    rf"{_GAP}:{_GAP}(?=\S)"
+)
+_GEMMA_ITEM = regex.compile(rf"{_GAP},?{_GAP}(?=[^\s,\]])")
+_GEMMA_LIST_END = regex.compile(rf"{_GAP},?{_GAP}\]")
+_GEMMA_MISSING_BRACE = regex.compile(rf"{_GAP}(?=<tool_call\|>)")
+_GEMMA_LEFTOVER = regex.compile(r"\}|<tool_call\|>")
+_DEEPEST = 64
 
 
 class _MalformedError(Exception):
@@ -203,6 +217,9 @@ class ToolCallParser:
     def _read_call(self, untagged: bool) -> Reading[bool]:
         """False if none starts here. Then nothing has been read."""
         try:
+            if self._use.form == "gemma" and (head := (yield from self._accept(_GEMMA_HEAD))):
+                yield from self._read_gemma(self._begin(head[1]))
+                return True
             tagged = 0
             while tagged < _MOST_OPENINGS and (yield from self._accept(_OPEN)):
                 tagged += 1
@@ -307,6 +324,55 @@ class ToolCallParser:
             if following and following[1].strip() in unseen:
                 return
             yield self._take(self._at + 1)
+
+    def _read_gemma(self, call: ToolCall) -> Reading[None]:
+        """As JSON, but keys are bare, and strings lie unescaped between two tokens."""
+        root = self._use.schemas.get(call.name)
+        while key := (yield from self._accept(_GEMMA_KEY)):
+            name = key[1] or (key[2] or "").strip()
+            if not (
+                accepts_text(properties_of(root).get(name), root) and (yield from self._accept(_GEMMA_QUOTE))
+            ):
+                self._json_argument(call, name, (yield from self._gemma_value(0)))
+            elif (
+                text := (yield from self._read_text_argument(call, name, 0, self._gemma_string()))
+            ) is not None:
+                self._json_argument(call, name, text)
+        if not ((yield from self._accept(_JSON_CLOSE)) or (yield from self._accept(_GEMMA_MISSING_BRACE))):
+            raise _MalformedError
+        self._end(call)
+        yield from self._skip_leftovers(_GEMMA_LEFTOVER)
+
+    def _gemma_string(self) -> Iterator[str | None]:
+        while not (yield from self._accept(_GEMMA_QUOTE)):
+            if (yield from self._peek()) in (_END, _CUT):
+                raise _MalformedError
+            yield self._take(self._at + 1) + self._run(_TEXT)
+
+    def _gemma_value(self, depth: int) -> Reading[Any]:
+        first = yield from self._peek()
+        if (yield from self._accept(_GEMMA_QUOTE)) or first == '"':
+            pieces = []
+            for piece in self._json_string() if first == '"' else self._gemma_string():
+                if piece is None:
+                    yield
+                pieces.append(piece or "")
+            return "".join(pieces)
+        if first not in "[{":
+            if not (word := (yield from self._whole_run(_JSON_SCALAR))):
+                raise _MalformedError
+            return typed(word, None, None)
+        self._take(self._at + 1)
+        entries = []
+        while depth < _DEEPEST and (
+            key := (yield from self._accept(_GEMMA_KEY if first == "{" else _GEMMA_ITEM))
+        ):
+            entries.append((key, (yield from self._gemma_value(depth + 1))))
+        if not (yield from self._accept(_JSON_CLOSE if first == "{" else _GEMMA_LIST_END)):
+            raise _MalformedError
+        if first == "[":
+            return [value for _, value in entries]
+        return {key[1] or (key[2] or "").strip(): value for key, value in entries}
 
     def _read_json(self, *, tagged: bool) -> Reading[None]:
         if head := (yield from self._find(_JSON_HEAD)):

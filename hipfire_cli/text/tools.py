@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from hipfire_cli.text.messages import Message
+from hipfire_cli.text.reply_tags import QWEN_TAGS
 from hipfire_cli.text.tool_values import as_json
 
-CallForm = Literal["xml", "json", "bare"]  # the first two inside a tag
+CallForm = Literal["xml", "json", "bare", "gemma"]  # the first two inside Qwen's tag
 Tool = Mapping[str, Any]
 
-OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
+OPEN_CALL, CLOSE_CALL = QWEN_TAGS.of_calls
 _INSTRUCTIONS = (
     "These tools are available:\n{tools}\n\nTo use one, write its name and arguments like this, and its "
     f"result will be sent to you:\n{OPEN_CALL}\n"

@@ -229,9 +229,11 @@ def _new_module(loaded: LoadedModel, shape: Shape, tokens: torch.Tensor) -> Draf
     embedding = tensors.get("token_embd.weight") or tensors["token_embd"]
     output = tensors.get("output.weight") or tensors.get("output") or embedding
     torch.manual_seed(0)
-    return MODULES[shape.kind](
+    module = MODULES[shape.kind](
         shape, _rows(embedding, torch.arange(shape.target_vocabulary)), _rows(output, tokens).float()
     )
+    module.logit_cap = loaded.runner.network.logit_cap
+    return module
 
 
 def _rows(tensor: Tensor, indices: torch.Tensor) -> torch.Tensor:

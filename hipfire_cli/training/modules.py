@@ -117,6 +117,7 @@ class Drafter(nn.Module):
 
     embedding: Tensor
     output: Tensor
+    logit_cap = 0.0  # the target's
     tap_scales: Tensor
 
     def __init__(self, s: Shape, embedding: Tensor, output: Tensor) -> None:
@@ -151,6 +152,8 @@ class Drafter(nn.Module):
         wanted = (positions >= batch.firsts[:, None]) & (positions < batch.lengths[:, None])
         places = torch.where(wanted, wanted.flatten().cumsum(0).view_as(wanted) - 1, -1)
         logits = batch.states[:, :, -1][wanted].float() @ self.output.T
+        if self.logit_cap:
+            logits = self.logit_cap * (logits / self.logit_cap).tanh()
         return logits.float().softmax(-1), functional.pad(places, (0, self.shape.drafts), value=-1)
 
     def exported(self) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
-"""EAGLE-3, DFlash and DSpark checkpoints in safetensors, opened in place under GGUF's names.
+"""Drafters in safetensors, opened in place under GGUF's names.
 
-Four layouts exist: speculators', z-lab's, DeepSeek's and the original EAGLE's. A few of the keys that are
-made here, such as `d2t_holds_offsets`, say what a GGUF file cannot.
+Besides Gemma's assistant, four layouts exist: speculators', z-lab's, DeepSeek's and the original EAGLE's. A
+few of the keys that are made here, such as `d2t_holds_offsets`, say what a GGUF file cannot.
 """
 
 import json
@@ -20,6 +20,7 @@ from hipfire_cli.weights.hf_checkpoint import CONFIG_FILE, head_size_of, read_js
 from hipfire_cli.weights.tensor import TYPES, Tensor
 
 ARCHITECTURES = ("eagle3", "dflash")
+ASSISTANT = "gemma4-assistant"  # which counts as an MTP sidecar
 MASK_TOKEN_KEY = "tokenizer.ggml.mask_token_id"
 MASK_EMBEDDING_FILE = "mask_embedding.pt"
 
@@ -39,6 +40,10 @@ _NAMES = {
     "markov_head.markov_w1": "markov_w1",
     "markov_head.markov_w2": "markov_w2",
     "confidence_head.proj": "conf_proj",
+    "pre_projection": "nextn.pre_projection",
+    "post_projection": "nextn.post_projection",
+    "masked_embedding.centroids": "masked_embd_centroids",
+    "masked_embedding.token_ordering": "masked_embd_ordering",
 }
 _LAYER_NAMES = {
     "input_layernorm": "attn_norm",
@@ -52,6 +57,12 @@ _LAYER_NAMES = {
     "attention_conv.kernel_projection": "attn_conv_proj",
     "mlp_conv.base_kernel": "ffn_conv_base",
     "mlp_conv.kernel_projection": "ffn_conv_proj",
+}
+_ASSISTANT_LAYER_NAMES = _LAYER_NAMES | {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+    "layer_scalar": "layer_output_scale",
 }
 _TENSOR = re.compile(
     r"(model\.)?(?P<layer>midlayer\.|layers\.(?P<index>\d+)\.)?(?P<part>.*?)(?P<end>\.weight|\.bias)?",
@@ -108,7 +119,10 @@ def open_checkpoint(folder: Path) -> GgufModel:
     architecture, metadata = read_settings(path, path)
     names = [file.name for file in folder.iterdir()]
     check_files(names, folder)
-    tensors = {tensor.name: tensor for name in weight_files(names) for tensor in _tensors(folder / name)}
+    layer_names = _ASSISTANT_LAYER_NAMES if architecture == ASSISTANT else _LAYER_NAMES
+    tensors = {
+        tensor.name: tensor for name in weight_files(names) for tensor in _tensors(folder / name, layer_names)
+    }
     return GgufModel(path, architecture, metadata, tensors, unquantized=True)
 
 
@@ -116,9 +130,11 @@ def read_settings(path: Path, owner: object) -> tuple[str, Metadata]:
     """The architecture and the metadata that a drafter's config stands for."""
     config = read_json(path)
     if not (architecture := _architecture(config)):
-        raise ModelError(f"{owner} is not the config of an EAGLE-3, DFlash or DSpark drafter")
+        raise ModelError(
+            f"{owner} is not the config of an EAGLE-3, DFlash or DSpark drafter, or of an assistant"
+        )
     try:
-        for nested in ("transformer_layer_config", "dflash_config", "eagle_config"):
+        for nested in ("transformer_layer_config", "dflash_config", "eagle_config", "text_config"):
             config |= config.get(nested) or {}
         keys = {f"{architecture}.{key}": value for key, value in _keys(config, architecture).items()}
     except KeyError as key:
@@ -131,13 +147,39 @@ def read_settings(path: Path, owner: object) -> tuple[str, Metadata]:
 
 def _architecture(config: Config) -> str | None:
     named = f"{config.get('speculators_model_type')} {config.get('architectures')}".lower()
+    if re.fullmatch("gemma4(_unified)?_assistant", str(config.get("model_type"))):
+        return ASSISTANT
     if "dflash" in named or "dspark" in named:
         return "dflash"
     is_original_eagle = "draft_vocab_size" in config and config.get("num_hidden_layers") == 1
     return "eagle3" if "eagle3" in named or is_original_eagle else None
 
 
+def _assistant_keys(config: Config) -> dict[str, Any]:
+    """RoPE and the window are the target's, since the keys are."""
+    own = [
+        layer["head_dim"] for layer in (config.get("per_layer_config") or {}).values() if "head_dim" in layer
+    ]
+    return {
+        "block_count": config["num_hidden_layers"],
+        "embedding_length": config["hidden_size"],
+        "embedding_length_out": config["backbone_hidden_size"],
+        "feed_forward_length": config["intermediate_size"],
+        "hidden_activation": config.get("hidden_activation"),
+        "attention.head_count": config["num_attention_heads"],
+        "attention.key_length": own[0] if own else config["global_head_dim"],
+        "attention.key_length_swa": config["head_dim"],
+        "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+        "attention.sliding_window_pattern": np.array(
+            [kind == "sliding_attention" for kind in config["layer_types"]]
+        ),
+        "centroid_top_k": config.get("centroid_intermediate_top_k"),
+    }
+
+
 def _keys(config: Config, architecture: str) -> dict[str, Any]:
+    if architecture == ASSISTANT:
+        return _assistant_keys(config)
     if (markov := config.get("markov_head_type", "vanilla")) != "vanilla":
         raise ValueError(f"its markov_head_type is {markov!r:.40}, and only 'vanilla' is supported")
     is_deepseek_s = "Qwen3DSparkModel" in str(config.get("architectures"))
@@ -208,7 +250,7 @@ def _masks(config: Config) -> dict[str, Any]:
     }
 
 
-def _tensors(path: Path) -> Iterator[Tensor]:
+def _tensors(path: Path, layer_names: dict[str, str]) -> Iterator[Tensor]:
     """The library checks the header, but does not tell the offsets."""
     from safetensors import SafetensorError, safe_open
 
@@ -227,14 +269,14 @@ def _tensors(path: Path) -> Iterator[Tensor]:
                 f"{path}: the tensor {name} is {entry['dtype']} {list(shape)}, which is not supported"
             )
         data = mapped[start + begin : start + end].reshape(*shape[:-1], -1)
-        yield Tensor(_gguf_name(name), _TYPES[entry["dtype"]], shape, path, start + begin, data)
+        yield Tensor(_gguf_name(name, layer_names), _TYPES[entry["dtype"]], shape, path, start + begin, data)
 
 
-def _gguf_name(name: str) -> str:
+def _gguf_name(name: str, layer_names: dict[str, str]) -> str:
     """An unknown one is kept, for the loader to refuse."""
     match = _TENSOR.fullmatch(name)
     assert match
     part, end = match["part"], match["end"] or ""
     if match["layer"]:
-        return f"blk.{match['index'] or 0}.{_LAYER_NAMES.get(part, part)}{end}"
+        return f"blk.{match['index'] or 0}.{layer_names.get(part, part)}{end}"
     return _NAMES.get(part, part) + end

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -105,6 +105,12 @@ class Metadata:
         """An array of integers, or of booleans as 0 and 1."""
         array = np.asarray(self._get(key, default, "a list of integers", _is_integer_array))
         return cast(list[int], (array.view(np.uint8) if array.dtype == bool else array).tolist())
+
+    def numbers(self, key: str) -> list[float]:
+        array: NDArray[Any] = np.asarray(
+            self._get(key, None, "a list of numbers", lambda value: isinstance(value, np.ndarray))
+        )
+        return cast(list[float], array.tolist())
 
     def strings(self, key: str, default: list[str] | None = None) -> list[str]:
         value = cast(list[str] | LazyStrings, self._get(key, default, "a list of strings", callable))

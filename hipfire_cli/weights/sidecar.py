@@ -1,4 +1,4 @@
-"""MTP sidecars: GGUF files that hold only a model's multi-token prediction head.
+"""MTP sidecars: GGUF files that hold only a model's multi-token prediction head, or Gemma's assistant.
 
 This recognises one, finds the one that belongs to a model (its trunk), and checks that it fits.
 """
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.reporter import SILENT, Reporter
-from hipfire_cli.weights.draft_checkpoint import is_drafter
+from hipfire_cli.weights.draft_checkpoint import ASSISTANT, is_drafter
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf, shard_paths
 
 _SHARED_SIZES = (
@@ -63,8 +63,8 @@ def holds_head(model: GgufModel) -> bool:
 
 def is_sidecar(model: GgufModel) -> bool:
     """Whether the file holds a head and no other block."""
-    if is_drafter(model):
-        return False
+    if is_drafter(model) or model.architecture == ASSISTANT:
+        return not is_drafter(model)
     heads = {block_of(name) for name in model.tensors if is_head_part(name)}
     others = set(map(block_of, model.tensors)) - heads - {None}
     # Where the head's own parts lie outside the blocks, they do not say which block is theirs.
@@ -80,6 +80,8 @@ def check_sidecar(sidecar: GgufModel, trunk: GgufModel) -> None:
                 f"{sidecar.path} is the MTP head of another model: its {trait} is {value}, "
                 f"but {trunk.path.name} has {theirs[trait]}"
             )
+    if sidecar.architecture == ASSISTANT:
+        return
     for name in sidecar.tensors:
         of_a_layer = block_of(name) is not None and not is_head_part(name)
         if not of_a_layer and _BLOCK.sub("", name).removesuffix(".weight") not in _READ | _UNREAD:
@@ -92,7 +94,7 @@ def check_sidecar(sidecar: GgufModel, trunk: GgufModel) -> None:
 
 def find_sidecar(trunk: GgufModel, reporter: Reporter = SILENT) -> GgufModel | None:
     """The best-fitting sidecar near `trunk`. If none fits, a note says what was wrong with each."""
-    if holds_head(trunk):
+    if holds_head(trunk) or is_sidecar(trunk):
         return None
     faults = []
     for candidates in map(_candidates, _folders(trunk.path)):
@@ -121,7 +123,7 @@ def fitting_sidecar(
 
 def _open_for(path: Path, trunk: GgufModel, whole_sizes: Mapping[Path, int]) -> GgufModel | None:
     sidecar = open_gguf(path, whole_sizes)
-    if sidecar.architecture != trunk.architecture or not is_sidecar(sidecar):
+    if _traits(sidecar)["architecture"] != trunk.architecture or not is_sidecar(sidecar):
         return None
     check_sidecar(sidecar, trunk)
     return sidecar
@@ -130,7 +132,10 @@ def _open_for(path: Path, trunk: GgufModel, whole_sizes: Mapping[Path, int]) -> 
 def _traits(model: GgufModel) -> dict[str, object]:
     sizes = model.metadata.scoped(model.architecture)
     traits: dict[str, object] = {"architecture": model.architecture}
-    traits |= {key: sizes.integer(key) for key in _SHARED_SIZES if key in sizes}
+    if model.architecture == ASSISTANT:
+        traits = {"architecture": "gemma4", "embedding_length": sizes.integer("embedding_length_out")}
+    else:
+        traits |= {key: sizes.integer(key) for key in _SHARED_SIZES if key in sizes and not sizes.length(key)}
     if "token_embd.weight" in model.tensors:
         traits["vocabulary size"] = model.tensors["token_embd.weight"].shape[0]
     elif "tokenizer.ggml.token_type" in model.metadata:

@@ -34,13 +34,13 @@ void choose_blocks(Pool& pool, const Attention& a, int rows) {
 
 // Advances one head's partial result (sums, largest score, total weight) over a chunk of tokens.
 template <int SIZE>
-void attend_chunk(const half* query, const half* keys, const half* values, const int* tokens, int count,
+void attend_chunk(const half* query, const half* const* keys, const half* const* values, int count,
                   float* partial) {
   constexpr int STRIP = 64;
   using Strip = Vector<float, STRIP>;
   float q[SIZE], weights[ATTENTION_CHUNK], largest = partial[SIZE];
   for (int i = 0; i < SIZE; i++) q[i] = (float)query[i] / __builtin_sqrtf(SIZE);
-  for (int t = 0; t < count; t++) weights[t] = dot(q, keys + (i64)tokens[t] * SIZE, SIZE);
+  for (int t = 0; t < count; t++) weights[t] = dot(q, keys[t], SIZE);
   for (int t = 0; t < count; t++) largest = max(largest, weights[t]);
   for (int t = 0; t < count; t++) weights[t] = exponential(weights[t] - largest);
   float rescale = exponential(partial[SIZE] - largest), total = partial[SIZE + 1] * rescale;
@@ -48,7 +48,7 @@ void attend_chunk(const half* query, const half* keys, const half* values, const
   for (int first = 0; first < SIZE; first += STRIP) {
     Strip sums = load<Strip>(partial + first) * rescale;
     for (int t = 0; t < count; t++) {
-      auto value = load<Vector<half, STRIP>>(values + (i64)tokens[t] * SIZE + first);
+      auto value = load<Vector<half, STRIP>>(values[t] + first);
       sums = multiply_add<Strip>(weights[t], __builtin_convertvector(value, Strip), sums);
     }
     store(partial + first, sums);
@@ -57,22 +57,43 @@ void attend_chunk(const half* query, const half* keys, const half* values, const
   partial[SIZE + 1] = total;
 }
 
+// A chunk's keys or values as halves. Bytes are widened once for all the heads that share them.
+struct Chunk {
+  half widened[ATTENTION_CHUNK * MAX_HEAD_SIZE];
+  const half* rows[ATTENTION_CHUNK];
+
+  void find(CachedHead cached, bool eight_bit, const int* slots, int count, int size) {
+    for (int t = 0; t < count; t++) {
+      i64 at = (i64)slots[t] * size;
+      rows[t] = eight_bit ? widened + t * size : cached.halves() + at;
+      for (int i = 0; eight_bit && i < size; i += 8)
+        store(widened + t * size + i, cached.read<8>(at + i, true));
+    }
+  }
+};
+
 void attend_split(const Attention& a, int row, int kv_head, int split) {
-  auto attend = a.size == 64 ? attend_chunk<64> : a.size == 128 ? attend_chunk<128> : attend_chunk<256>;
+  constexpr decltype(&attend_chunk<64>) BY_SIZE[] = {attend_chunk<64>, attend_chunk<128>, attend_chunk<256>,
+                                                     attend_chunk<512>};
   Visible visible(a, row);
-  int group = a.heads / a.kv_heads, tokens[ATTENTION_CHUNK];
-  i64 cache_start = kv_head * visible.cache.head_stride;
+  const LayerCache& cache = visible.cache;
+  int group = a.heads / a.kv_heads, slots[ATTENTION_CHUNK];
+  Chunk keys, values;
   for (int first = split * ATTENTION_CHUNK; first < visible.count; first += a.splits * ATTENTION_CHUNK) {
     int count = min(ATTENTION_CHUNK, visible.count - first);
-    for (int t = 0; t < count; t++) tokens[t] = visible.token(first + t);
+    for (int t = 0; t < count; t++) slots[t] = visible.slot(first + t);
+    keys.find(cache.head(a, cache.keys_at, kv_head, a.eight_bit_keys), a.eight_bit_keys, slots, count,
+              a.size);
+    values.find(cache.head(a, cache.values_at, kv_head, a.eight_bit_values), a.eight_bit_values, slots, count,
+                a.size);
     for (int head = kv_head * group; head < (kv_head + 1) * group; head++) {
       float* partial = partial_of(a, row, head, split);
       if (first == split * ATTENTION_CHUNK) {
         __builtin_memset(partial, 0, (a.size + 2) * sizeof(float));
         partial[a.size] = -INFINITE;
       }
-      attend(a.queries + ((i64)row * a.heads + head) * a.size, visible.cache.keys + cache_start,
-             visible.cache.values + cache_start, tokens, count, partial);
+      BY_SIZE[__builtin_ctz(a.size / 64)](a.queries + ((i64)row * a.heads + head) * a.size, keys.rows,
+                                          values.rows, count, partial);
     }
   }
 }
@@ -88,6 +109,7 @@ void merge(const Attention& a, int row, int head) {
     total = multiply_add(partial[a.size + 1], factor, total);
     for (int i = 0; i < a.size; i++) sums[i] = multiply_add(partial[i], factor, sums[i]);
   }
+  if (!splits) total = 1;  // An assistant that warms up sees no token.
   const float* gate = a.projected + (i64)row * a.stride + (2 * head + 1) * a.size;
   half* y = a.y + ((i64)row * a.heads + head) * a.size;
   for (int i = 0; i < a.size; i++) y[i] = to_half(sums[i] / total * (a.gated ? sigmoid(gate[i]) : 1));

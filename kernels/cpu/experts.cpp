@@ -19,7 +19,8 @@ void route(const Experts& a, int row) {
   float total = 0;
   for (int rank = 0; rank < a.used; rank++)
     total += shares[rank] = exponential(logits[choices[rank]] - logits[choices[0]]);
-  for (int rank = 0; rank < a.used; rank++) shares[rank] /= total;
+  for (int rank = 0; rank < a.used; rank++)
+    shares[rank] = shares[rank] / total * (a.scales ? a.scales[choices[rank]] : 1);
   choices[a.used] = a.experts;
   shares[a.used] = sigmoid(logits[a.experts]);
 }
@@ -35,7 +36,7 @@ int group_by_expert(const Experts& a, int total, int* pairs, Run* runs) {
   for (int pair = 0; pair < total; pair++) next[a.choices[pair]]++;
   for (int expert = a.experts, first = 0; expert >= 0; expert--) {
     int count = next[expert], shared = expert == a.experts;
-    if (count) runs[run_count++] = {shared, shared ? 0 : expert, first, count};
+    if (count && (!shared || has_shared(a))) runs[run_count++] = {shared, shared ? 0 : expert, first, count};
     next[expert] = first;
     first += count;
   }
@@ -48,7 +49,8 @@ int group_by_expert(const Experts& a, int total, int* pairs, Run* runs) {
 OP(experts, Experts) {
   int rows = count_of(a.rows), slots = a.used + 1, total = rows * slots, width = a.down[0].outputs;
   const Input* x = quantized(pool, a.x, width, width, rows);
-  project(pool, a.router, x, rows, [&](int row, int first, const float* values, int count) {
+  const Input* router_x = a.router_x == a.x ? x : quantized(pool, a.router_x, width, width, rows);
+  project(pool, a.router, router_x, rows, [&](int row, int first, const float* values, int count) {
     __builtin_memcpy(a.logits + row * (a.experts + 1) + first, values, count * sizeof(float));
   });
   each_row(pool, rows, [&](int row) { route(a, row); });
@@ -69,8 +71,8 @@ OP(experts, Experts) {
     Outputs outputs = tasks[task % tasks.count];
     outputs.count = min(outputs.count, a.gate[run.shared].outputs - outputs.first);
     if (outputs.count <= 0) return;
-    swiglu_rows(a.gate[run.shared], a.up[run.shared], run.expert, outputs, sorted_x + run.first, run.count,
-                [&](int i) { return sorted_hidden[run.first + i].halves; });
+    swiglu_rows(a.gate[run.shared], a.up[run.shared], a.gelu, run.expert, outputs, sorted_x + run.first,
+                run.count, [&](int i) { return sorted_hidden[run.first + i].halves; });
   });
   each_row(pool, total, [&](int pair) { quantize(hidden[pair], a.hidden_stride); });
 
@@ -87,7 +89,7 @@ OP(experts, Experts) {
   });
   each_row(pool, rows, [&](int row) {
     float* sums = results + (i64)row * slots * width;
-    for (int slot = 0; slot < slots; slot++) {
+    for (int slot = 0; slot < a.used + has_shared(a); slot++) {
       float share = a.shares[row * slots + slot];
       for (int i = 0; i < width; i++)
         sums[i] = multiply_add(share, sums[slot * width + i], slot ? sums[i] : 0);

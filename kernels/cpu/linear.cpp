@@ -17,7 +17,7 @@ OP(rescore, Rescore) {
   const Input* x = quantized(pool, a.x, a.weights.inputs, a.weights.inputs, a.rows);
   Block y;
   for (int i = 0; i < a.rows * a.count; i++) {
-    a.ids[i] = a.tokens[a.entries[i]];
+    a.ids[i] = rescored_id(a, i);
     multiply(a.weights, 0, a.ids[i], 1, x + i / a.count, 1, y);
     a.logits[i] = y[0][0];
   }
@@ -28,6 +28,6 @@ OP(swiglu, Swiglu) {
   const Input* x = quantized(pool, a.x, a.gate.inputs, a.gate.inputs, rows);
   Tasks tasks(a.gate.outputs, pool.threads());
   pool.each(tasks.count, [&](int task) {
-    swiglu_rows(a.gate, a.up, 0, tasks[task], x, rows, [&](i64 row) { return a.y + row * a.stride; });
+    swiglu_rows(a.gate, a.up, a.gelu, 0, tasks[task], x, rows, [&](i64 row) { return a.y + row * a.stride; });
   });
 }

@@ -65,15 +65,16 @@ INLINE void multiply_rows(const Matrix& w, int expert, Outputs outputs, const In
 
 // target(row)[output] = silu(gate x) * (up x).
 template <class Target>
-INLINE void swiglu_rows(const Matrix& gate, const Matrix& up, int expert, Outputs outputs, const Input* rows,
-                        int row_count, Target target) {
+INLINE void swiglu_rows(const Matrix& gate, const Matrix& up, bool gelu, int expert, Outputs outputs,
+                        const Input* rows, int row_count, Target target) {
   Block gates;
   for (int first = 0; first < row_count; first += BLOCK_ROWS) {
     int count = min(BLOCK_ROWS, row_count - first);
     multiply(gate, expert, outputs.first, outputs.count, rows + first, count, gates);
     multiply_rows(up, expert, outputs, rows + first, count, [&](int row, const float* raised) {
       half* y = target(first + row) + outputs.first;
-      for (int i = 0; i < outputs.count; i++) y[i] = to_half(silu(gates[row][i]) * raised[i]);
+      for (int i = 0; i < outputs.count; i++)
+        y[i] = to_half(gate_activation(gates[row][i], gelu, Sigmoid{}) * raised[i]);
     });
   }
 }
@@ -105,7 +106,7 @@ INLINE void add_to_streams(const Residual& r, int row, int first, const float* v
   for (int at = row * r.streams; at < (row + 1) * r.streams; at++) {
     float* target = r.values + (i64)at * r.width + first;
     float weight = r.inject ? r.inject[at] : 1;
-    for (int i = 0; i < count; i++) target[i] = multiply_add(weight, values[i], target[i]);
+    for (int i = 0; i < count; i++) target[i] = multiply_add(weight, values[i], r.replaces ? 0 : target[i]);
   }
 }
 

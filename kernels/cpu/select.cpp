@@ -19,7 +19,8 @@ OP(select, Select) {
     }
     int* ids = a.ids + row * a.count;
     select_largest(logits, a.vocabulary, a.count, heaps + row * a.count, ids);
-    for (int i = 0; i < a.count; i++) a.values[row * a.count + i] = logits[ids[i]];
+    for (int i = 0; i < a.count; i++)
+      a.values[row * a.count + i] = logits[ids[i]], ids[i] = label_of(a, row, ids[i]);
   });
 }
 

@@ -139,6 +139,10 @@ INLINE float exponential(float x) {
 INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
 INLINE float silu(float x) { return x * sigmoid(x); }
 
+struct Sigmoid {
+  INLINE float operator()(float x) const { return sigmoid(x); }
+};
+
 // `count` is a multiple of 8.
 template <class A, class B>
 INLINE float dot(const A* a, const B* b, int count) {

@@ -2,11 +2,16 @@
 #pragma once
 
 #include "floats.h"
+#include "iq1_m.h"
+#include "iq1_s.h"
 #include "iq2_s.h"
+#include "iq2_xs.h"
+#include "iq2_xxs.h"
 #include "iq3_s.h"
 #include "iq3_xxs.h"
 #include "iq4_nl.h"
 #include "iq4_xs.h"
+#include "mxfp4.h"
 #include "q2_0.h"
 #include "q2_k.h"
 #include "q3_k.h"
@@ -62,7 +67,11 @@ struct FileBlock : OneRow<Format> {
   template <class T>
   INLINE T read(u32 byte) const {
     T value;
-    __builtin_memcpy(&value, (const unsigned short*)(start + byte), sizeof value);
+    if constexpr (Format::BYTES % 2) {
+      __builtin_memcpy(&value, start + byte, sizeof value);
+    } else {
+      __builtin_memcpy(&value, (const unsigned short*)(start + byte), sizeof value);
+    }
     return value;
   }
 

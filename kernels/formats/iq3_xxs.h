@@ -1,5 +1,5 @@
 // IQ3_XXS: a half factor; a grid point for each four weights; then for each group a word with four runs of
-// seven signs, and a 4-bit scale. The eighth sign makes the number of negative weights even.
+// seven signs, and a 4-bit scale.
 #pragma once
 
 #include "grids.h"
@@ -10,10 +10,7 @@ struct IQ3_XXS : QuantizedFormat<256, 98> {
   static INLINE auto codes(auto block, u32 group, u32 at) {
     auto points = block.edge(2 + 8 * group + at / 4);
     auto signs = (block.edge(66 + 4 * group) | block.edge(68 + 4 * group) << 16) >> at / 8 * 7 & 127;
-    auto parity = signs ^ signs >> 4;
-    parity ^= parity >> 2;
-    parity ^= parity >> 1;
-    return signed_points(block, IQ3_XXS_GRID, block.pair(points & 255, points >> 8), signs | parity << 7);
+    return signed_points(block, IQ3_XXS_GRID, block.pair(points & 255, points >> 8), with_parity(signs));
   }
 
   static INLINE auto scale(auto block, u32 group, u32) {

@@ -4,8 +4,9 @@
 #include "math.h"
 
 // One head, spread over a wave's registers. Lanes past its end hold zeros.
+template <int MOST>
 struct Head {
-  static constexpr int PER_LANE = MAX_HEAD_SIZE / WAVE;
+  static constexpr int PER_LANE = MOST / WAVE;
   Vector<float, PER_LANE> values;
   int size;
 
@@ -25,16 +26,19 @@ struct Head {
     }
   }
 
-  // target = rope(rms(values) * norm). A null `norm` skips the norm.
-  INLINE void store_rotated(const Attention& a, const float* norm, const float* angles, half* target) {
-    static SHARED float normed[MAX_HEAD_SIZE];
-    if (norm) {
-      Head weights(norm, size);
-      float squares = 0;
-      UNROLL for (int i = 0; i < PER_LANE; i++)
-        squares = fma(values[i], values[i], squares);
-      values *= inverse_rms(lanes_sum(squares), size, a.eps) * weights.values;
-    }
+  // To rms(values), times `norm` unless that is null.
+  INLINE void normalize(const float* norm, float eps) {
+    decltype(values) weights = norm ? Head(norm, size).values : 1;
+    float squares = 0;
+    UNROLL for (int i = 0; i < PER_LANE; i++)
+      squares = fma(values[i], values[i], squares);
+    values *= inverse_rms(lanes_sum(squares), size, eps) * weights;
+  }
+
+  // To rope(rms(values) * norm). A null `norm` skips the norm.
+  INLINE void rotate(const Attention& a, const float* norm, const float* angles) {
+    static SHARED float normed[MOST];
+    if (norm) normalize(norm, a.eps);
     each([&](int d, float value) LAMBDA { normed[d] = value; });
     sync_shared();
     UNROLL for (int i = 0; i < PER_LANE; i++) {
@@ -42,12 +46,27 @@ struct Head {
       float rotated = fma(values[i], rotation.cosine, normed[rotation.partner] * rotation.sine);
       values[i] = dimension(i) < a.rope_dims ? rotated : values[i];
     }
+  }
+
+  INLINE void store(half* target) const {
     each([&](int d, float value) LAMBDA { target[d] = to_half(value); });
+  }
+
+  // A wave's values at one index are a group.
+  INLINE void store(CachedHead cached, i64 at, bool eight_bit) const {
+    if (!eight_bit) return store(cached.halves() + at);
+    UNROLL for (int i = 0; i < PER_LANE; i++) {
+      half scale = lanes_max(__builtin_fabsf(to_half(values[i]))) * (1.0f / cached.LARGEST);
+      if (i * GROUP >= size) continue;
+      cached.start[at + dimension(i)] = cached.code(values[i], scale == 0 ? 0 : reciprocal(scale));
+      if (lane_index() == 0) cached.scales[(u64)at / GROUP + i] = scale;
+    }
   }
 };
 
 // The last row of a block rewrites its key from the raw keys, so a rejected row leaves no trace.
 INLINE void store_index_key(const Attention& a, const Span& span, int row) {
+  using Head = Head<HEAD_PART>;
   constexpr int IN_FLIGHT = 3;
   int position = position_of(span, row);
   RingView raw_keys(a.index_inputs, span);
@@ -60,45 +79,52 @@ INLINE void store_index_key(const Attention& a, const Span& span, int row) {
         mean.values += raw(min(i, a.block - 1)).values * (float)(i < a.block);
     }
     mean.values *= reciprocal(a.block);
-    mean.store_rotated(a, a.index_key_norm, a.block_angles + row * a.angle_stride,
-                       LayerCache(a, span).block_keys + (i64)(position / a.block) * a.index_size);
+    mean.rotate(a, a.index_key_norm, a.block_angles + row * a.angle_stride);
+    mean.store(LayerCache(a, span).block_keys + (i64)(position / a.block) * a.index_size);
   }
   if (is_prefill(a.table.rows)) return;  // many rows could overwrite slots in use: `save_to_ring` follows
   key.each([&](int d, float value) LAMBDA { raw_keys.slot(position)[d] = value; });
 }
 
-KERNEL(WAVE) attention_store(Attention a) {
+template <int MOST>
+INLINE void store_head(const Attention& a) {
   await_earlier_kernels();
-  int head = block_x(), row = block_y(), size = a.size;
+  int head = block_x(), row = block_y(), size = a.size, column;
   Span span = span_of(a.table, row);
-  LayerCache cache(a, span);
-  const float* source = a.projected + (i64)row * a.stride;
-  const float* keys = source + (a.heads * size << a.gated);
-  const float* norm;
-  half* target;
-  auto cached = [&](half* part, int kv_head) LAMBDA {
-    return part + kv_head * cache.head_stride + (i64)position_of(span, row) * a.size;
-  };
+  const float* norm = nullptr;
+  half* query = nullptr;
+  bool is_value = false;
   if (head < a.heads) {
-    source += head * size << a.gated;
+    column = head * size << a.gated;
     norm = a.query_norm;
-    target = a.queries + ((i64)row * a.heads + head) * size;
+    query = a.queries + ((i64)row * a.heads + head) * size;
   } else if ((head -= a.heads) < a.kv_heads) {
-    source = keys + head * size;
+    column = key_column(a) + head * size;
     norm = a.key_norm;
-    target = cached(cache.keys, head);
   } else if ((head -= a.kv_heads) < a.kv_heads) {
-    source = keys + (a.kv_heads + head) * size;
-    return Head(source, size).each([&](int d, float value) LAMBDA {
-      cached(cache.values, head)[d] = to_half(value);
-    });
+    column = value_column(a) + head * size;
+    is_value = true;
   } else if ((head -= a.kv_heads) < a.index_heads) {
     size = a.index_size;
-    source = keys + 2 * a.kv_heads * a.size + head * size;
+    column = value_column(a) + a.kv_heads * a.size + head * size;
     norm = a.index_query_norm;
-    target = a.index_queries + (row * a.index_heads + head) * size;
+    query = a.index_queries + (row * a.index_heads + head) * size;
   } else {
     return store_index_key(a, span, row);
   }
-  Head(source, size).store_rotated(a, norm, a.angles + row * a.angle_stride, target);
+  Head<MOST> own(a.projected + (i64)row * a.stride + column, size);
+  if (a.bias) own.values += Head<MOST>(a.bias + column, size).values;
+  if (!is_value) {
+    own.rotate(a, norm, a.angles + row * a.angle_stride);
+  } else if (a.normed_values) {
+    own.normalize(nullptr, a.eps);
+  }
+  if (query) return own.store(query);
+  LayerCache cache(a, span);
+  bool eight_bit = is_value ? a.eight_bit_values : a.eight_bit_keys;
+  own.store(cache.head(a, is_value ? cache.values_at : cache.keys_at, head, eight_bit),
+            (i64)cache.slot(position_of(span, row)) * size, eight_bit);
 }
+
+KERNEL(WAVE) attention_store(Attention a) { store_head<HEAD_PART>(a); }
+KERNEL(WAVE) attention_store_large(Attention a) { store_head<MAX_HEAD_SIZE>(a); }

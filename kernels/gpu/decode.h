@@ -148,8 +148,8 @@ INLINE void project_decode(const Segments& weights, int block, Groups groups, in
 constexpr int SWIGLU_THREADS = EXPERT_SLICES * WAVE;
 
 template <class Input, class Emit>
-INLINE void swiglu_tile(const Matrix& gate, const Matrix& up, int expert, int first_output, int rows,
-                        Input input, Emit emit, const FoldedNorm& norm = {}) {
+INLINE void swiglu_tile(const Matrix& gate, const Matrix& up, bool gelu, int expert, int first_output,
+                        int rows, Input input, Emit emit, const FoldedNorm& norm = {}) {
   constexpr int SLICES = EXPERT_SLICES / 2;
   static SHARED SliceSums sums;
   int wave = uniform(wave_index());
@@ -162,8 +162,9 @@ INLINE void swiglu_tile(const Matrix& gate, const Matrix& up, int expert, int fi
   float scale = has_rows(rows) ? norm_scale(norm, rows) : 0;
   sync_shared();
   int row = thread_index() / TILE, output = first_output + thread_index() % TILE;
-  if (row < rows && output < w.outputs)
-    emit(row, output, to_half(silu(sums.total(0, SLICES) * scale) * (sums.total(SLICES, SLICES) * scale)));
+  if (row >= rows || output >= w.outputs) return;
+  float gated = gate_activation(sums.total(0, SLICES) * scale, gelu, Sigmoid{});
+  emit(row, output, to_half(gated * (sums.total(SLICES, SLICES) * scale)));
 }
 
 // Adds into tile block_x() of the residual, by a block of DECODE_THREADS. A thread takes one row and output
@@ -178,7 +179,7 @@ struct StreamUpdate {
 
   INLINE void fetch(const Residual& r) {
     if (row >= r.rows.fixed || stream >= r.streams) return;
-    before = r.values[(row * r.streams + stream) * r.width + output()];
+    if (!r.replaces) before = r.values[(row * r.streams + stream) * r.width + output()];
     if (r.inject) weight = r.inject[row * r.streams + stream];
     if (r.next_norm) norm = r.next_norm[stream * r.width + output()];
   }

@@ -25,7 +25,7 @@ INLINE SlotMap& slot_map(const Experts& a, int pair) { return ((SlotMap*)a.slot_
 DECODE_KERNEL(DECODE_THREADS, 1) experts_router_decode(Experts a) {
   int inputs = a.router.part[0].inputs;
   project_decode(a.router, block_x(), Groups{0, inputs / GROUP}.part(block_y(), ROUTER_PARTS), MAX_SLICES,
-                 a.rows.fixed, rows_of(a.x, inputs, 0, a.rows.fixed),
+                 a.rows.fixed, rows_of(a.router_x, inputs, 0, a.rows.fixed),
                  [&](int row, int expert, float value) LAMBDA {
                    a.logits[(row * ROUTER_PARTS + block_y()) * (a.experts + 1) + expert] = value;
                  });
@@ -56,7 +56,7 @@ DECODE_KERNEL(SWIGLU_THREADS, 4) experts_up_decode(Experts a) {
   int expert = uniform(a.choices[block_y()]);
   Matrix gate = matrix_of(a, GATE, shared, expert), up = matrix_of(a, UP, shared, expert);
   if (uniform(map.empty()) | (block_x() * TILE >= gate.outputs)) return;
-  swiglu_tile(gate, up, shared ? 0 : expert, block_x() * TILE, a.rows.fixed,
+  swiglu_tile(gate, up, a.gelu, shared ? 0 : expert, block_x() * TILE, a.rows.fixed,
               rows_of(a.x, gate.inputs, 0, a.rows.fixed), [&](int row, int output, half value) LAMBDA {
                 if (map.has(row))
                   a.hidden[(row * (a.used + 1) + map.slot(row)) * a.hidden_stride + output] = value;

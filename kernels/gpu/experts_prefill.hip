@@ -8,7 +8,7 @@ LEAN_KERNEL(PREFILL_THREADS, 2) experts_router_prefill(Experts a) {
   int rows = count_of(a.rows), inputs = a.router.part[0].inputs, first_row = block_x() * PREFILL_ROWS,
       width = a.experts + 1;
   project_prefill<PREFILL_ROWS>(a.router, block_y(), Groups{0, inputs / GROUP}.part(block_z(), ROUTER_PARTS),
-                                rows - first_row, rows_of(a.x, inputs, first_row, rows),
+                                rows - first_row, rows_of(a.router_x, inputs, first_row, rows),
                                 a.logits + (first_row * ROUTER_PARTS + block_z()) * width,
                                 ROUTER_PARTS * width);
 }
@@ -55,7 +55,7 @@ LEAN_KERNEL(PREFILL_THREADS, 2) experts_up_prefill(Experts a) {
       starts[thread_index()] = pairs[thread_index()] / (a.used + 1) * gate.inputs;
     sync_shared();
     swiglu_block(
-        gate, up, expert, block_x() * PREFILL_OUTPUTS, count,
+        gate, up, a.gelu, expert, block_x() * PREFILL_OUTPUTS, count,
         [&](int i, int column) LAMBDA { return eight_halves(a.x + starts[i] + column); },
         [&](int i) LAMBDA { return a.hidden + (i64)pairs[i] * a.hidden_stride; });
   });
@@ -82,7 +82,8 @@ KERNEL(PLAIN_THREADS) experts_sum_prefill(Experts a) {
   int width = a.down[0].outputs, row = block_y(), output = block_x() * PLAIN_THREADS + thread_index();
   if (output >= width) return;
   float sum = 0;
-  _Pragma("unroll 4") for (int pair = row * (a.used + 1); pair < (row + 1) * (a.used + 1); pair++) {
+  int first = row * (a.used + 1), end = first + a.used + has_shared(a);
+  _Pragma("unroll 4") for (int pair = first; pair < end; pair++) {
     sum = fma(a.shares[pair], (float)a.results[(i64)pair * width + output], sum);
   }
   add_to_streams(a.into, row, output, sum * HEADROOM);

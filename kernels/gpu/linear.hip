@@ -33,7 +33,8 @@ DECODE_KERNEL(DECODE_THREADS, 2) linear_add_decode(Linear a) {
 // y = silu(gate x) * (up x). A block per tile.
 DECODE_KERNEL(SWIGLU_THREADS, 4) swiglu_decode(Swiglu a) {
   swiglu_tile(
-      a.gate, a.up, 0, block_x() * TILE, a.rows.fixed, rows_of(input_of(a), a.gate.inputs, 0, a.rows.fixed),
+      a.gate, a.up, a.gelu, 0, block_x() * TILE, a.rows.fixed,
+      rows_of(input_of(a), a.gate.inputs, 0, a.rows.fixed),
       [&](int row, int output, half value) LAMBDA { a.y[row * a.stride + output] = value; }, a.norm);
 }
 
@@ -41,7 +42,7 @@ DECODE_KERNEL(SWIGLU_THREADS, 4) swiglu_decode(Swiglu a) {
 KERNEL(LINEAR_THREADS) rescore(Rescore a) {
   static SHARED SliceSums sums;
   await_earlier_kernels();
-  int at = block_y() * a.count + block_x(), id = a.tokens[a.entries[at]];
+  int at = block_y() * a.count + block_x(), id = uniform(rescored_id(a, at));
   Groups groups = all_groups(a.weights).part(wave_index(), LINEAR_SLICES);
   sums.put(wave_index(),
            DecodeProduct(a.weights, 0, id, groups, rows_of(a.x + block_y() * a.weights.inputs, 0, 0, 1)));

@@ -19,7 +19,7 @@ KERNEL(PLAIN_THREADS) linear_add_prefill(Linear a) {
 // y = silu(gate x) * (up x).
 LEAN_KERNEL(PREFILL_THREADS, 2) swiglu_prefill(Swiglu a) {
   int rows = count_of(a.rows), first = block_x() * PREFILL_ROWS;
-  swiglu_block(a.gate, a.up, 0, block_y() * PREFILL_OUTPUTS, rows - first,
+  swiglu_block(a.gate, a.up, a.gelu, 0, block_y() * PREFILL_OUTPUTS, rows - first,
                rows_of(a.x, a.gate.inputs, first, rows),
                [&](int row) LAMBDA { return a.y + (i64)(first + row) * a.stride; });
 }

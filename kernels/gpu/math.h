@@ -14,6 +14,10 @@ INLINE float exp(float x) { return fast_exp2(x * LOG2_E); }
 INLINE float sigmoid(float x) { return reciprocal(1.0f + exp(-x)); }
 INLINE float silu(float x) { return x * sigmoid(x); }
 
+struct Sigmoid {
+  INLINE float operator()(float x) const { return sigmoid(x); }
+};
+
 // The hardware logarithm has too few digits just above 1, so small values take the series.
 INLINE float softplus(float x) {
   float small = exp(-__builtin_fabsf(x));

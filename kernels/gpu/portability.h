@@ -128,6 +128,8 @@ INLINE T load_once(const T* at) {
     u32 x, y;
     [[clang::noconvergent]] { asm("ld.global.cs.v2.u32 {%0,%1}, [%2];" : "=r"(x), "=r"(y) : "l"(at)); }
     return bits<T>(Words<2>{x, y});
+  } else if constexpr (sizeof(T) < 4) {
+    return *at;
   } else {
     u32 word;
     [[clang::noconvergent]] { asm("ld.global.cs.u32 %0, [%1];" : "=r"(word) : "l"(at)); }

@@ -118,14 +118,14 @@ INLINE void project_prefill(const Segments& weights, int block, Groups groups, i
 
 // target(row)[output] = silu(gate x) * (up x) for one block's outputs.
 template <class Input, class Target>
-INLINE void swiglu_block(const Matrix& gate, const Matrix& up, int expert, int first_output, int rows,
-                         Input input, Target target) {
+INLINE void swiglu_block(const Matrix& gate, const Matrix& up, bool gelu, int expert, int first_output,
+                         int rows, Input input, Target target) {
   using Product = PrefillProduct<PREFILL_ROWS>;
   // Each thread's own, kept out of the registers that the second product needs.
   static SHARED half gates[Product::COUNT][PREFILL_THREADS];
   Product gated(gate, expert, first_output, all_groups(gate), rows, input);
   UNROLL for (int i = 0; i < Product::COUNT; i++)
-    gates[i][thread_index()] = to_half(silu(gated[i]));
+    gates[i][thread_index()] = to_half(gate_activation(gated[i], gelu, Sigmoid{}));
   Product raised(up, expert, first_output, all_groups(up), rows, input);
   UNROLL for (int i = 0; i < Product::COUNT; i++) {
     int row = Product::row(i), output = first_output + Product::output(i);
@@ -144,6 +144,6 @@ INLINE void add_to_streams(const Residual& r, int row, int output, float value) 
     weights[s] = r.inject ? r.inject[row * r.streams + min(s, r.streams - 1)] : 1;
   }
   UNROLL for (int s = 0; s < MAX_STREAMS; s++) {
-    if (s < r.streams) target[s * r.width] = fma(weights[s], value, before[s]);
+    if (s < r.streams) target[s * r.width] = fma(weights[s], value, r.replaces ? 0 : before[s]);
   }
 }

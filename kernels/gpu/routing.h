@@ -5,8 +5,11 @@
 
 INLINE float router_logit(const Experts& a, int row, int expert) {
   float logit = 0;
-  UNROLL for (int part = 0; part < ROUTER_PARTS; part++)
-    logit += a.logits[(row * ROUTER_PARTS + part) * (a.experts + 1) + expert];
+  // With offsets of 32 bits, the addresses of all the loads in flight fit the registers.
+  UNROLL for (int part = 0; part < ROUTER_PARTS; part++) {
+    u32 offset = ((row * ROUTER_PARTS + part) * (a.experts + 1) + expert) * sizeof(float);
+    logit += *(const float*)((const u8*)a.logits + offset);
+  }
   return logit;
 }
 
@@ -46,10 +49,11 @@ INLINE int route(const Experts& a, int row) {
   // A softmax over the chosen experts alone equals the full one, renormalised.
   float logit = routed ? router_logit(a, row, ranked) : -INFINITE;
   float weight = exp(logit - lanes_max(logit)), share = weight * reciprocal(lanes_sum(weight));
+  if (a.scales) share *= a.scales[ranked];
   int expert = routed ? ranked : a.experts;
   if (lane_index() <= a.used) {
     a.choices[row * (a.used + 1) + lane_index()] = expert;
-    a.shares[row * (a.used + 1) + lane_index()] = routed ? share : sigmoid(shared_gate);
+    a.shares[row * (a.used + 1) + lane_index()] = routed ? share : has_shared(a) ? sigmoid(shared_gate) : 0;
   }
   return expert;
 }

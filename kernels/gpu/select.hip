@@ -40,7 +40,7 @@ KERNEL(SELECT_THREADS) select_across_slices(Select a) {
   await_earlier_kernels();
   int row = block_x(), count = a.slices * a.count;
   select_largest(a.slice_logits + row * count, count, a.count, [&](int slot, int i) LAMBDA {
-    a.ids[row * a.count + slot] = a.slice_ids[row * count + i];
+    a.ids[row * a.count + slot] = label_of(a, row, a.slice_ids[row * count + i]);
     a.values[row * a.count + slot] = a.slice_logits[row * count + i];
   });
 }

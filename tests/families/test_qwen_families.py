@@ -87,16 +87,27 @@ def test_greedy_mtp_gives_ars_ids(device, tmp_path, experts):
             assert 0 < result.speculation.accepted < result.speculation.drafted
 
 
+def test_ollama_s_copy_gives_the_same_logits(cpu, tmp_path):
+    path = write_qwen35(tmp_path / "model.gguf", **SMALL, head=None)
+    keys = {"qwen35.attention.head_count_kv": [0, 2], "qwen35.rope.dimension_sections": [3, 3, 2]}
+    tensors = {"blk.0.ssm_dt.bias": None, "blk.0.ssm_dt": read(path)[1]["blk.0.ssm_dt.bias"]}
+    tensors |= dict.fromkeys(("v.blk.0.attn_q.weight", "mtp.fc.weight"), np.ones(4))
+    copy = rewrite(path, tmp_path / "blob", keys, tensors)
+    assert score(load(cpu, copy), IDS)[0].tobytes() == score(load(cpu, path), IDS)[0].tobytes()
+
+
 @pytest.mark.parametrize(
     ("metadata", "tensors", "cause"),
     [
-        ({"qwen35.rope.scaling.type": "yarn"}, {}, "rope.scaling.type = 'yarn'"),
+        ({"qwen35.rope.scaling.type": "longrope"}, {}, "rope.scaling.type = 'longrope'"),
+        ({"qwen35.attention.head_count_kv": [1, 2]}, {}, "one divisor of 4 in all layers"),
+        ({"qwen35.ssm.v_head_reordered": False}, {}, "v_head_reordered"),
         ({"qwen35.attention.causal": False}, {}, "attention.causal"),
         ({"prism.hadamard.version": 1}, {}, "prism.hadamard"),
         ({}, {"blk.0.ffn_up.bias": np.ones(224)}, r"variant of qwen35 .* blk\.0\.ffn_up\.bias$"),
         ({"qwen35.nextn_predict_layers": None}, {}, "block 2 is an MTP head"),
         ({}, {"cls.output.weight": np.ones((2, 64))}, r"cls\.output\.weight$"),
-        ({}, {"blk.2.attn_q.bias": np.ones(512)}, r"blk\.2\.attn_q\.bias\. --spec off"),
+        ({}, {"blk.2.attn_output.bias": np.ones(64)}, r"blk\.2\.attn_output\.bias\. --spec off"),
         ({}, {"blk.2.nextn.shared_head_norm.weight": None}, "shared_head_norm.weight is missing. --spec off"),
     ],
 )

@@ -18,6 +18,14 @@ def swiglu(x, gate, up):
     return silu(x @ gate.T) * (x @ up.T)
 
 
+def gelu(x):
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
+def geglu(x, gate, up):
+    return gelu(x @ gate.T) * (x @ up.T)
+
+
 def head_input(embedding, hidden, embedding_norm, hidden_norm, eps):
     normed = (rms(hidden.reshape(len(hidden), -1), eps) * hidden_norm).reshape(hidden.shape)
     repeated = np.broadcast_to((rms(embedding, eps) * embedding_norm)[:, None], hidden.shape)

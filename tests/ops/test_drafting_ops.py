@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from hipfire_cli.ops.drafting import HEADROOM, convolve_input, convolve_into, head_input, join_taps
+from hipfire_cli.backends.abi import HEADROOM
+from hipfire_cli.ops.drafting import convolve_input, convolve_into, head_input, join_taps
 from tests.ops import definitions
 from tests.ops.rig import EPS, assert_close
 

@@ -45,12 +45,13 @@ def test_deltanet(rig, size, key_heads, heads, taps, eight_bit, prefilled):
     rig.check_sequence(start, [projected], expected, 0.01 if eight_bit else 0.001, prefilled)
 
 
-def check_attention(rig, layer, angles, projected, expected, prefilled):
+def check_attention(rig, layer, angles, projected, expected, prefilled, eight_bit=(False, False)):
     look_back = layer.indexer.block - 1 if layer.indexer else 0
     padded = np.pad(angles, ((look_back, 16), (0, 0)))
     table = np.stack([np.cos(padded), np.sin(padded)], -1)
 
     def start(layout):
+        layout.eight_bit_cache = eight_bit
         cache = AttentionCache(layout, layer)
 
         def record(plan, positions, rows):
@@ -59,12 +60,12 @@ def check_attention(rig, layer, angles, projected, expected, prefilled):
 
         return record
 
-    rig.check_sequence(start, [projected], expected, 0.003, prefilled)
+    rig.check_sequence(start, [projected], expected, 0.015 if any(eight_bit) else 0.003, prefilled)
 
 
 @pytest.mark.parametrize(
     ("size", "heads", "kv_heads", "prefilled", "window"),
-    [(64, 6, 2, 125, 0), (128, 18, 1, 9, 0), (64, 2, 1, 17, 7)],
+    [(64, 6, 2, 125, 0), (128, 18, 1, 9, 0), (64, 1, 1, 75, 7)],
 )
 def test_dense_attention(rig, size, heads, kv_heads, prefilled, window):
     count = prefilled + DECODED
@@ -74,6 +75,47 @@ def test_dense_attention(rig, size, heads, kv_heads, prefilled, window):
     visible = np.tri(count, dtype=bool) & ~np.tri(count, k=-(window or count), dtype=bool)
     layer = Attention(heads, kv_heads, size, EPS, rope_adjacent=True, window=window)
     check_attention(rig, layer, angles, projected, definitions.attention(q, k, v, visible), prefilled)
+
+
+@pytest.mark.parametrize(
+    ("size", "eight_bit"),
+    [(512, (False, False)), (64, (True, True)), (128, (True, False)), (256, (False, True))],
+)
+def test_attention_over_a_ring_with_a_bias_and_values_that_are_normed_keys(rig, size, eight_bit):
+    count, window = 12 + DECODED, 5
+    angles, projected, bias = (
+        rig.normal(count, size // 2),
+        rig.normal(count, 4 * size),
+        rig.normal(4 * size) / 2,
+    )
+    q, k = np.split((projected + bias).reshape(count, -1, size), 2, 1)
+    visible = np.tri(count, dtype=bool) & ~np.tri(count, k=-window, dtype=bool)
+    turned = (definitions.rope(x, angles, adjacent=False) for x in (q, k))
+    expected = definitions.attention(*turned, definitions.rms(k, EPS), visible)
+    layer = Attention(2, 2, size, EPS, window=window, slots=window + 16, bias=rig.upload(bias))
+    layer = replace(layer, values_are_keys=True, normed_values=True)
+    check_attention(rig, layer, angles, projected, expected, 12, eight_bit)
+
+
+@pytest.mark.parametrize("unstored", [False, True])
+def test_a_layer_with_only_queries_reads_another_s_8_bit_cache(rig, unstored):
+    count, size = 9, 64
+    angles, projected = rig.normal(count, size), rig.normal(count, 3 * size)
+    layer, layout = Attention(1, 1, size, EPS, window=4, rope_pairs=range(32, 64)), StateLayout((True, True))
+    cache, table = AttentionCache(layout, layer), np.stack([np.cos(angles), np.sin(angles)], -1)[:, None]
+    memory = {"cache": rig.backend.allocate((layout.cache_bytes(128),), np.uint8), "capacity": 128}
+
+    def record(plan):
+        turns, reader = Angles(rig.upload(table), (0,)), replace(layer, stores=False, unstored=unstored)
+        attention_store(plan, layer, cache, turns, rig.upload(projected))
+        return attend(plan, attention_store(plan, reader, cache, turns, rig.upload(projected[:, :size])))
+
+    y = rig.run(record, count, False, [memory | {"rows": count}], count)
+    q, k, v = np.split(projected.reshape(count, 3, size), 3, 1)
+    visible = np.tri(count, k=-unstored, dtype=bool) & ~np.tri(count, k=-4, dtype=bool)
+    q, k = (definitions.rope(x, angles[:, 32:], adjacent=False) for x in (q, k))
+    assert_close(y[1:], definitions.attention(q[1:], k, v, visible[1:]), 0.015)
+    assert y[0].any() != unstored
 
 
 @pytest.mark.parametrize("window", [0, 66])

@@ -39,7 +39,15 @@ def random_weights(random, type_, shape, deviation):
     data = random.integers(0, 256, (*shape[:-1], type_.row_bytes(shape[-1])), np.uint8)
     blocks, places = data.reshape(-1, type_.block_bytes), FACTORS.get(type_.name, (0,))
 
+    if type_.name == "MXFP4":  # Its levels have a deviation of about 3.
+        blocks[:, 0] = 127 + round(np.log2(deviation / 3)) + random.integers(-1, 2, len(blocks))
+        return data
+
     def with_factors(*factors):
+        if type_.name == "IQ1_M":  # The top bits of its last four units hold the factor.
+            bits = np.full((len(blocks), 1), factors[0], np.float16).view(np.uint16)
+            blocks[:, 49::2] = blocks[:, 49::2] & 15 | (bits >> np.arange(0, 16, 4) & 15) << 4
+            return dequantize(blocks[:64], type_)
         for place, factor in zip(places, factors, strict=False):
             blocks[:, place : place + 2] = np.full((len(blocks), 1), factor, np.float16).view(np.uint8)
         return dequantize(blocks[:64], type_)

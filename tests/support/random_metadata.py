@@ -5,7 +5,7 @@ import string
 
 import numpy as np
 
-from hipfire_cli.text.tokenizer import spell
+from hipfire_cli.text.bpe import spell
 
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"]
 
@@ -77,11 +77,11 @@ def model_metadata(architecture, s, keys):
         "general.architecture": architecture,
         "general.name": "random",
         **sizes,
-        **_tokenizer(s.vocabulary),
+        **tokenizer_keys(s.vocabulary),
     }
 
 
-def _tokenizer(size):
+def tokenizer_keys(size):
     runs = (run for length in (2, 3, 4) for run in itertools.product(string.ascii_lowercase, repeat=length))
     words = ["".join(run) for run in itertools.islice(runs, size - 256 - len(SPECIALS))]
     return {

@@ -4,7 +4,8 @@ import itertools
 
 import numpy as np
 
-from hipfire_cli.text.tokenizer import Tokenizer, TokenKind
+from hipfire_cli.text.tokenizer import Tokenizer
+from hipfire_cli.text.vocabulary import TokenKind
 from hipfire_cli.weights.gguf_file import open_gguf
 from tests.support import gguf_edit
 from tests.support.random_metadata import SPECIALS
@@ -14,10 +15,10 @@ from tests.support.random_models import write_llama
 def write_scripted_model(path, script: str):
     """After any token of `script` comes the next, and after any other, its first. None may repeat."""
     blank = write_llama(path.with_suffix(".blank"), layers=1)
-    return _scripted(blank, path, Tokenizer.from_metadata(open_gguf(blank).metadata).encode(script))
+    return scripted(blank, path, Tokenizer.from_metadata(open_gguf(blank).metadata).encode(script))
 
 
-def _scripted(blank, path, ids, branches=()):
+def scripted(blank, path, ids, branches=()):
     model = open_gguf(blank)
     steps = [step for chain in (ids, *branches) for step in itertools.pairwise(chain)]
     assert len(dict(steps)) == len(steps)
@@ -58,4 +59,4 @@ def write_phrase_model(path, phrases, template=None, branches=(), **sizes):
     } | ({"tokenizer.chat_template": template} if template else {})
     worded = gguf_edit.rewrite(blank, path.with_suffix(".worded"), changes)
     ids, *others = ([*map(tokens.index, [*chain, "<|im_end|>"])] for chain in (phrases, *branches))
-    return _scripted(worded, path, ids, others)
+    return scripted(worded, path, ids, others)

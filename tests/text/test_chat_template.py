@@ -4,7 +4,7 @@ import pytest
 
 from hipfire_cli.errors import UsageError
 from hipfire_cli.text.chat_template import ChatTemplate
-from hipfire_cli.text.reply import opens_reasoning
+from hipfire_cli.text.reply_tags import opens_reasoning
 
 HELLO = [{"role": "user", "content": "Hi"}]
 CHATML = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"

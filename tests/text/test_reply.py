@@ -4,12 +4,16 @@ from hypothesis import strategies as st
 
 from hipfire_cli.errors import UsageError
 from hipfire_cli.text.reply import Piece, ReplyStream
+from hipfire_cli.text.reply_tags import QWEN_TAGS
+from hipfire_cli.text.vocabulary import Vocabulary
 
 THINKING = "<|im_start|>assistant\n<think>\n"
 
 
 class Chunks:
     """A tokenizer whose tokens are their own bytes."""
+
+    tags, vocabulary = QWEN_TAGS, Vocabulary(["a"], [1], [], "gpt-2")
 
     @staticmethod
     def token_bytes(token):

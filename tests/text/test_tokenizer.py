@@ -9,7 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hipfire_cli.errors import ModelError, UsageError
-from hipfire_cli.text.tokenizer import PRE_TOKENIZERS, Tokenizer, Vocabulary, merge_pairs, spell
+from hipfire_cli.text.bpe import merge_pairs, spell
+from hipfire_cli.text.pre_tokenizers import PRE_TOKENIZERS
+from hipfire_cli.text.tokenizer import Tokenizer
+from hipfire_cli.text.vocabulary import Vocabulary
 from hipfire_cli.weights.gguf_file import open_gguf
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY
@@ -39,6 +42,10 @@ def library_tokenizer(vocabulary):
     return built.compile() if hasattr(built, "compile") else built
 
 
+def by_rank(ranks):
+    return lambda left, right: ranks.get(f"{left} {right}")
+
+
 def test_ids_equal_the_tokenizers_packages_and_decode_back(tokenizer):
     theirs = library_tokenizer(tokenizer.vocabulary)
 
@@ -66,8 +73,8 @@ def test_words(name, words):
 
 
 def test_merging_goes_by_rank_then_from_the_left():
-    assert merge_pairs(list("abc"), {"b c": 0, "a b": 1}) == ["a", "bc"]
-    assert merge_pairs(list("aaaaa"), {"a a": 0, "aa a": 1}) == ["aa", "aaa"]
+    assert merge_pairs(list("abc"), by_rank({"b c": 0, "a b": 1})) == ["a", "bc"]
+    assert merge_pairs(list("aaaaa"), by_rank({"a a": 0, "aa a": 1})) == ["aa", "aaa"]
 
 
 def test_one_long_word_is_not_quadratic(tokenizer):
@@ -81,7 +88,7 @@ def test_a_long_word_gets_the_ids_of_merging_it_whole(tokenizer, letters):
     for _ in range(10):
         word = "".join(choose.choices(letters, k=choose.randrange(257, 2000)))
         spelt = [vocabulary.tokens[token] for token in tokenizer.encode(word)]
-        assert spelt == merge_pairs(list(spell(word.encode())), ranks)
+        assert spelt == merge_pairs(list(spell(word.encode())), by_rank(ranks))
 
 
 @pytest.mark.parametrize("unit", ["\n", "a", "def ", "<think>", "\u0301\u0316"])
@@ -125,8 +132,8 @@ def test_comparing_vocabularies(tokenizer, metadata):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("pre", "tekken", "pre-tokenizer 'tekken' is not supported"),
-        ("model", "llama", "tokenizer 'llama' is not supported"),
+        ("pre", "falcon", "pre-tokenizer 'falcon' is not supported"),
+        ("model", "bert", "tokenizer 'bert' is not supported"),
         ("eos_token_id", 2048, "2048 is outside the vocabulary"),
         ("token_type", [1], "2048 tokens and 1 token types"),
         ("tokens", ["a"] * 2047 + ["b" * 2**19], "added tokens are over the limit"),

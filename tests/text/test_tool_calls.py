@@ -310,3 +310,36 @@ def test_text_and_arguments_are_given_as_soon_as_they_are_certain():
 def test_values_are_typed_by_the_schema(text, schema, value):
     root = {"$defs": {"name": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}}}
     assert repr(typed(text, schema, root)) == repr(value)
+
+
+GEMMA = replace(USE, form="gemma")
+
+
+def gemma(arguments, name="f"):
+    return f"<|tool_call>call:{name}{{{arguments}}}<tool_call|>".replace("`", '<|"|>')
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments"),
+    [
+        (gemma(""), {}),
+        (gemma('a:`x\n"y" \\n <tool_call|>}`,b:-1.5'), {"a": 'x\n"y" \\n <tool_call|>}', "b": -1.5}),
+        (
+            gemma("c:[{k:`v`,`odd key`:[true,None]},[],``]"),
+            {"c": [{"k": "v", "odd key": [True, None]}, [], ""]},
+        ),
+        (gemma(' "a": "x\\n", b: `3` '), {"a": "x\n", "b": 3}),
+        (gemma("a:7"), {"a": "7"}),
+        (gemma("a:`x`").replace("}", ""), {"a": "x"}),
+        (gemma("a:`x`").removesuffix("<tool_call|>"), {"a": "x"}),
+    ],
+)
+def test_gemma_s_calls(text, arguments):
+    assert read(f"See.{text}{text}", GEMMA) == ["See.", *[ToolCall("f", arguments)] * 2]
+
+
+@pytest.mark.parametrize(
+    "text", ["Use <|tool_call> for it.", gemma("a:`cut"), gemma("a"), gemma("c:" + "[" * 2000)], ids=len
+)
+def test_what_is_no_call_of_gemma_s_is_text(text):
+    assert read(text, GEMMA) == [text]

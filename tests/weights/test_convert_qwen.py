@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from hipfire_cli.text.tokenizer import PRE_TOKENIZERS
+from hipfire_cli.text.pre_tokenizers import PRE_TOKENIZERS
 from hipfire_cli.weights.convert import convert
 from hipfire_cli.weights.gguf_file import open_gguf
 from hipfire_cli.weights.hf_checkpoint import weight_files

@@ -101,7 +101,8 @@ class Loader:
         """It must have one of `shapes`, apart from axes of length 1. An axis of -1 may be any length."""
         tensor = self.find(name)
         if tensor is None:
-            raise ModelError(f"{self.file.path}: the tensor {self.prefix}{name}.weight is missing")
+            whole = name if name.endswith((".bias", ".scale")) else f"{name}.weight"
+            raise ModelError(f"{self.file.path}: the tensor {self.prefix}{whole} is missing")
         formats = FORMATS | TABLE_FORMATS if scalable else FORMATS
         if tensor.type.id not in formats:
             raise ModelError(

@@ -77,7 +77,9 @@ def _scaled(keys: Keys, frequencies: Floats) -> tuple[Floats, float]:
 
     def pair_turning(times: str, usual: float) -> float:
         """That many times in the original context."""
-        context = keys.positive("rope.scaling.original_context_length", keys.positive("context_length"))
+        context = keys.positive(
+            key if (key := "rope.scaling.original_context_length") in keys.values else "context_length"
+        )
         turns = keys.positive(f"rope.scaling.yarn_{times}", keys.positive(f"rope.scaling.{times}", usual))
         return float(
             len(frequencies)

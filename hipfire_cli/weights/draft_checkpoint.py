@@ -80,6 +80,12 @@ _KEYS = {
     "output_multiplier": "logit_scale",
     "input_embedding_scale": "embedding_scale",
 }
+_SCALING_KEYS = {
+    **{name: name for name in ("factor", "beta_fast", "beta_slow", "mscale_all_dim")},
+    "original_max_position_embeddings": "original_context_length",
+    "attention_factor": "yarn_attn_factor",
+    "truncate": "yarn_truncate",
+}
 
 
 def is_drafter(file: GgufModel) -> bool:
@@ -226,7 +232,10 @@ def _rope(config: Config) -> dict[str, Any]:
         kept = np.interp(turns, (rope["low_freq_factor"], rope["high_freq_factor"]), (0, 1))
         return keys | {"rope.multipliers": kept + (1 - kept) / rope["factor"]}
     if kind != "default":
-        return keys | {"rope.scaling.type": kind, "rope.scaling.factor": rope.get("factor")}
+        if rope.get("mscale") not in (None, 1):
+            raise ValueError("its RoPE has an mscale, which is not supported")
+        keys |= {"rope.scaling.type": kind, "context_length": config.get("max_position_embeddings")}
+        return keys | {f"rope.scaling.{ours}": rope.get(theirs) for theirs, ours in _SCALING_KEYS.items()}
     return keys
 
 

@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 import pytest
 
+from tests.amd.test_op_table import PYTEST, assert_all_passed
 from tests.emulator.stand_in import Card, Machine
 from tests.support import accuracy
 from tests.support.random_drafters import write_drafter
@@ -198,3 +199,20 @@ def test_a_runtime_with_bad_graphs_gets_a_warning_and_eager_launches(generate, p
     outcome = generate(Machine([Card("gfx1201")], **fault), "--spec", "off")
     assert outcome.json()["token_ids"] == plain_ids("gfx1201")
     assert outcome.stderr.count("does not replay graphs correctly") == 1
+
+
+@both_targets
+@pytest.mark.parametrize(
+    "cases",
+    [
+        "test_the_assistant_gives and whole",
+        pytest.param(
+            "test_logits_match or 8_bit or drafts_match or million or (gives and centroids)",
+            marks=pytest.mark.thorough,
+        ),
+    ],
+    ids=["the assistant", "every form"],
+)
+def test_gemma(emulate, target, cases):
+    files = "tests/families/test_gemma4.py", "tests/families/test_against_transformers.py"
+    assert_all_passed(emulate(target, *PYTEST, *files, "-k", f"hip and ({cases})"))

@@ -11,6 +11,7 @@ from tests.support.accuracy import TINY, TINY_SIDECAR
     ("theirs", "ours"),
     [
         ("hi -ngl 99 -fa on -ctk f16 --jinja", "hi"),
+        ("hi -ctk q8_0 -ctv q8_0", "hi --cache-type-k q8_0 --cache-type-v q8_0"),
         ("--n-gpu-layers=all -fa hi -c 0", "hi"),
         (f"-hf {TINY} -md {TINY_SIDECAR} hi", f"-m {TINY} --draft {TINY_SIDECAR} hi"),
         ("-sys -ngl hi", "--system=-ngl hi"),
@@ -45,7 +46,7 @@ def test_a_model_may_come_first_with_its_prompt_piped(hipfire, command):
     [
         ("run hi -ngl 20", "HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS"),
         ("run hi -ngl 0 --device hip", "only one of them"),
-        ("run hi -ctk q8_0", "lower -c"),
+        ("run hi -ctk q4_0", "q8_0"),
         ("run hi -fa off", "always fused"),
         ("chat --parallel 4", "run --batch"),
         ("run hi -mg 1", "--device"),

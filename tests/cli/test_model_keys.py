@@ -54,7 +54,6 @@ def test_a_rope_factor_without_a_type_is_linear(hipfire, model):
         ("expert_gating_func", 1, 2),
         ("expert_weights_scale", 1.0, 2.5),
         ("swiglu_clamp_exp", [0.0, 0.0], [0.0, 7.0]),
-        ("rope.scaling.attn_factor", 1.0, 1.19),
         ("rope.dimension_sections", [11, 11, 10, 0], [8, 8, 8, 8]),
         ("residual_scale", 1.0, ["a"]),
         ("general.sampling.temp", 0.5, "warm"),

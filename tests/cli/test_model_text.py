@@ -64,7 +64,8 @@ def test_tokenizer_keys_are_applied(ids, changed):
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("add_space_prefix", True), ("normalizer.lowercase", True), ("suppress_tokens", [1])]
+    ("key", "value"),
+    [("add_space_prefix", True), ("normalizer.lowercase", True), ("precompiled_charsmap", [1])],
 )
 def test_or_refused(hipfire, changed, key, value):
     outcome = hipfire("run", "def", "-m", changed(f"ggml.{key}", value))

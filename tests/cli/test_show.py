@@ -22,11 +22,11 @@ def test_it_describes_the_model_without_loading_it(hipfire, monkeypatch):
 
 
 def test_a_model_that_cannot_load_is_still_described(hipfire, monkeypatch, tmp_path):
-    unknown = {"blk.3.attn_k.weight": Packed(TYPES[19], (512, 256), np.zeros((512, 50), np.uint8))}
+    unknown = {"blk.3.attn_k.weight": Packed(TYPES[34], (512, 256), np.zeros((512, 54), np.uint8))}
     path = rewrite(TINY, tmp_path / "model.gguf", {"note": "\x1b[2J", "odd": float("nan")}, unknown)
     outcome = hipfire("show", path)
     assert outcome.status == 0 and "\x1b" not in outcome.out
-    assert "attn_k.weight has the type IQ1_S" in outcome.out
+    assert "attn_k.weight has the type TQ1_0" in outcome.out
     assert hipfire("show", path, "--json").json["metadata"]["odd"] == "nan"
 
     monkeypatch.setattr(CpuBackend, "free_bytes", lambda _: 2e8)

@@ -32,6 +32,7 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 64,
 }
 LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
 CASES = {
     "eagle3": ("llama", "eagle3", {}),
     "eagle3 as trained": ("flash-next", "eagle3", {"norm_before_residual": True, "drafted": DRAFTED}),
@@ -52,6 +53,7 @@ CASES = {
     "dflash": ("llama", "dflash", {"block_size": 16, "layer_config": {"rope_parameters": LLAMA3_ROPE}}),
     "dflash with a causal window": ("qwen35", "dflash", {"layer_config": MIXED, "drafted": DRAFTED}),
     "dflash2": ("flash-next", "dflash2", {"layer_config": MIXED}),
+    "dflash with YaRN": ("llama", "dflash", {"layer_config": {"rope_parameters": YARN}}),
     "dspark": ("flash-next", "dspark", {"drafted": DRAFTED}),
     "dspark after the anchor": (
         "llama",

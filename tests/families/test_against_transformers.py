@@ -23,7 +23,7 @@ from tests.support.transformers_models import (
     write,
 )
 
-# Rounding gives up to 0.003 with float weights, and the planted mistakes over 0.03.
+# Rounding gives up to 0.002 with float weights, and the planted mistakes 0.016 or more.
 LIMIT = 0.01
 IDS = np.random.default_rng(3).integers(0, 500, 27).tolist()
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256}

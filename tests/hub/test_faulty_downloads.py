@@ -69,8 +69,8 @@ def of_a_narrower_model(shard):
             f"{NORM} has the unknown type id 99",
         ),
         (
-            changed({}, {KEYS: Packed(TYPES[29], (512, 256), np.zeros(512 * 56, "u1"))}),
-            f"{KEYS} has the type IQ1_M",
+            changed({}, {KEYS: Packed(TYPES[34], (512, 256), np.zeros(512 * 54, "u1"))}),
+            f"{KEYS} has the type TQ1_0",
         ),
     ],
     ids=["missing", "cut", "number", "count", "name", "layer", "shapes", "type id", "type"],

@@ -18,14 +18,14 @@ from tests.support.random_models import write_llama
 pytestmark = pytest.mark.usefixtures("total")
 
 Q4, NAME = "m-Q4_K_M.gguf", f"{REPO}:Q4_K_M"
-IQ1_S = gguf_edit.Packed(TYPES[19], (32, 256), np.zeros((32, 50), np.uint8))
+TQ1_0 = gguf_edit.Packed(TYPES[34], (32, 256), np.zeros((32, 54), np.uint8))
 FAULTS = {
     "is truncated": lambda path: os.truncate(path, path.stat().st_size - 1000),
     "its header goes on": lambda path: os.truncate(path, 2000),
     "not a GGUF file": lambda path: path.write_bytes(b"<html>" * 100_000),
     "'gemma' is not supported": ({"general.architecture": "gemma"}, {}),
     "tokenizer 'rwkv'": ({"tokenizer.ggml.model": "rwkv"}, {}),
-    "has the type IQ1_S": ({}, {"blk.0.ssm_out.weight": IQ1_S}),
+    "has the type TQ1_0": ({}, {"blk.0.ssm_out.weight": TQ1_0}),
 }
 
 

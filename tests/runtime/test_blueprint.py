@@ -29,20 +29,20 @@ class Watched(CpuBackend):
     ("metadata", "tensors", "cause"),
     [
         ({"general.architecture": "mamba"}, {}, "architecture 'mamba' is not supported"),
-        ({"qwen4exp.attention.key_length": 80}, {}, "key_length = 80.*64, 128 or 256"),
+        ({"qwen4exp.attention.key_length": 80}, {}, "key_length = 80.*64, 128, 256 or 512"),
         ({"qwen4exp.attention.head_count_kv": 3}, {}, "head_count_kv = 3.*a divisor of 4"),
         ({"qwen4exp.expert_used_count": 13}, {}, "expert_used_count = 13.*from 1 to 12"),
         ({"qwen4exp.expert_count": 11}, {}, r"ffn_gate_inp.weight has the shape \[12, 256\]"),
         ({"qwen4exp.block_count": 5}, {}, "recurrent_layers"),
         ({"qwen4exp.attention.compress_ratios": [0, 0, 0, 0]}, {}, "compress_ratios"),
         ({"qwen4exp.ple.head_offsets": [0, 0, 0, 0, 0, 0, 0, 16000]}, {}, "inside the table's 16256 rows"),
-        ({"qwen4exp.rope.scaling.type": "yarn"}, {}, "yarn"),
+        ({"qwen4exp.rope.scaling.type": "longrope"}, {}, "longrope"),
         ({"qwen4exp.rope.freq_base": np.float64(5e-324)}, {}, "frequency that is out of range"),
         ({}, {"blk.3.attn_v.weight": None}, "blk.3.attn_v.weight is missing"),
         (
             {},
-            {"blk.3.attn_k.weight": Packed(TYPES[19], (512, 256), np.zeros((512, 50), np.uint8))},
-            "blk.3.attn_k.weight has the type IQ1_S",
+            {"blk.3.attn_k.weight": Packed(TYPES[34], (512, 256), np.zeros((512, 54), np.uint8))},
+            "blk.3.attn_k.weight has the type TQ1_0",
         ),
     ],
 )
@@ -55,8 +55,8 @@ def test_refusals(tmp_path, metadata, tensors, cause):
 
 def test_a_llama_with_biases_is_refused_rather_than_run_without_them(cpu, tmp_path):
     path = write_llama(tmp_path / "model.gguf")
-    with pytest.raises(ModelError, match=r"blk\.0\.attn_q\.bias"):
-        load(cpu, rewrite(path, tmp_path / "biased.gguf", {}, {"blk.0.attn_q.bias": np.ones(256)}))
+    with pytest.raises(ModelError, match=r"blk\.0\.attn_output\.bias"):
+        load(cpu, rewrite(path, tmp_path / "biased.gguf", {}, {"blk.0.attn_output.bias": np.ones(128)}))
 
 
 def test_another_model_s_sidecar_is_refused(cpu, tmp_path):

@@ -21,7 +21,8 @@ DEFAULT_DEPTH = 3
 PENALTY_WINDOW = 128
 MOST_PARALLEL = 64
 _LONGEST_MATCH = 64
-_MOST_LAYERS = 1024
+MOST_LAYERS = 1024
+MOST_DEVICES = 16
 MOST_CACHE_MIB = 1 << 24
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "": 1}
 
@@ -32,6 +33,8 @@ class Settings:
 
     model: str | None = None
     device: str = "auto"
+    split: tuple[int, ...] | None = None
+    gpu_layers: int | None = None
     spec: Spec = "auto"
     mtp_k: int | None = None
     mtp_sampled: bool = True
@@ -128,7 +131,7 @@ def _integer(low: int, high: int) -> Callable[[str], int]:
 
 def _layer_count(text: str) -> int | None:
     try:
-        return None if text.lower() == "auto" else _integer(0, _MOST_LAYERS)(text)
+        return None if text.lower() == "auto" else _integer(0, MOST_LAYERS)(text)
     except ValueError as expected:
         raise ValueError(f"auto or {expected}") from None
 
@@ -152,18 +155,31 @@ def _choice(*choices: str) -> Callable[[str], str]:
     return parse
 
 
-def _device(text: str) -> str:
-    kind, colon, index = text.lower().partition(":")
-    if (kind in ("hip", "cuda") and (index.isdecimal() or not colon)) or text.lower() in ("auto", "cpu"):
-        return text.lower()
-    raise ValueError("auto, hip, cuda or cpu; hip:1 picks a card")
+def _listed(text: str) -> list[str]:
+    return [item.strip() for item in text.lower().split(",")]
+
+
+def devices(text: str) -> str:
+    named = _listed(text)
+    known = all(re.fullmatch(r"cpu|(hip|cuda)(:[0-9]{1,4})?", name) for name in named)
+    if named == ["auto"] or (known and len(named) <= MOST_DEVICES):
+        return ",".join(named)
+    raise ValueError(f"auto, hip, cuda or cpu; hip:1 picks a card, and hip:0,cpu lists up to {MOST_DEVICES}")
+
+
+def layer_counts(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(_integer(0, MOST_LAYERS), _listed(text)))
+    except ValueError:
+        raise ValueError("a number of layers for each device, such as 30,18") from None
 
 
 _PREFIX = "HIPFIRE_"
 _BUILD_VARIABLE = "HIPFIRE_BUILD_TARGETS"  # read only while installing
 _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "HIPFIRE_MODEL": ("model", str),
-    "HIPFIRE_DEVICE": ("device", _device),
+    "HIPFIRE_DEVICE": ("device", devices),
+    "HIPFIRE_SPLIT": ("split", layer_counts),
     "HIPFIRE_SPECULATION": ("spec", _choice(*get_args(Spec))),
     "HIPFIRE_MTP_K": ("mtp_k", _integer(1, MAX_DEPTH)),
     "HIPFIRE_MTP_SAMPLED": ("mtp_sampled", _boolean),

@@ -47,6 +47,7 @@ class Program(Protocol):
 
 class Backend(ABC):
     kind: str  # "cpu", "hip" or "cuda"
+    id: str  # as --device names it, with a card's number
     name: str
     target: str  # which build of the kernels runs
     chunk_rows: int  # tokens in one prefill pass

@@ -42,7 +42,7 @@ def _buffer_over(array: NDArray[Any]) -> Buffer:
 
 
 class CpuBackend(Backend):
-    kind = "cpu"
+    kind = id = "cpu"
     chunk_rows = 256
 
     def __init__(self, threads: int | None = None, build: str | None = None) -> None:

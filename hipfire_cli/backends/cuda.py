@@ -33,9 +33,10 @@ class CudaDriver:
     def __init__(self, index: int | None) -> None:
         self._cuda = cuda = _start_runtime()
         count = self._call("cuDeviceGetCount")
-        if (index or 0) >= count:
-            raise DeviceError(f"there is no device cuda:{index or 0}: the driver sees {count}")
-        self._device = self._call("cuDeviceGet", index or 0)
+        self.index = index or 0
+        if self.index >= count:
+            raise DeviceError(f"there is no device cuda:{self.index}: the driver sees {count}")
+        self._device = self._call("cuDeviceGet", self.index)
         self.name: str = self._call("cuDeviceGetName", 256, self._device).split(b"\0")[0].decode()
         self.integrated = self.ram_backed = bool(self._attribute("INTEGRATED"))
         self._capability = self._attribute("COMPUTE_CAPABILITY_MAJOR")

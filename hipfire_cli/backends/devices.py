@@ -1,7 +1,8 @@
-"""Open the back end that `--device` names."""
+"""Open the back ends that `--device` names."""
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.cpu import CpuBackend
@@ -12,6 +13,7 @@ from hipfire_cli.backends.hip import HipDriver
 from hipfire_cli.errors import DeviceError, UsageError
 
 DRIVERS: dict[str, Callable[[int | None], Driver]] = {"hip": HipDriver, "cuda": CudaDriver}
+_MOST_CARDS = 16  # of one vendor
 
 
 def open_backend(
@@ -35,3 +37,20 @@ def open_backend(
     elif device != "cpu":
         raise UsageError(f"unknown device {device!r}: use auto, cpu, hip, cuda, or a card such as hip:1")
     return CpuBackend(threads)
+
+
+def open_others(
+    first: Backend, *, threads: int | None, graphs: bool, note: Callable[[str], None]
+) -> list[Backend]:
+    """If `first` is a GPU: every other discrete card that works, and the CPU."""
+    if first.kind == "cpu":
+        return []
+    others: list[Backend] = []
+    for device in (f"{kind}:{index}" for kind in DRIVERS for index in range(_MOST_CARDS)):
+        if device != first.id:
+            with suppress(DeviceError):
+                others.append(open_backend(device, graphs=graphs, note=note))
+    for integrated in [other for other in others if not other.discrete]:  # It may be slower than the CPU.
+        others.remove(integrated)
+        integrated.close()
+    return [*others, CpuBackend(threads)]

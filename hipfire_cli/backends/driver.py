@@ -25,6 +25,7 @@ class Driver(Protocol):
     """One device and one stream. Every failure is a DeviceError. Copies and launches are asynchronous."""
 
     kind: str
+    index: int
     name: str
     target: str  # the folder of compiled kernels
     module_suffix: str

@@ -101,7 +101,7 @@ class GpuBackend(Backend):
     def __init__(self, driver: Driver, *, graphs: bool, note: Callable[[str], None]) -> None:
         self.kind, self.name, self.target = driver.kind, driver.name, driver.target
         self.graphs, self.discrete = graphs, not driver.integrated
-        self.ram_backed = driver.ram_backed
+        self.id, self.ram_backed = f"{driver.kind}:{driver.index}", driver.ram_backed
         self._driver = driver
         self._note = note
         self._replay_checked = False
@@ -250,6 +250,7 @@ class GpuBackend(Backend):
 
     def wait(self) -> None:
         started = time.perf_counter()
+        self._driver.activate()
         self._driver.synchronize()
         self.waited_s += time.perf_counter() - started
 

@@ -96,7 +96,7 @@ class HipDriver:
         runtime = HipRuntime()
         self._hip, self._call = runtime.api, runtime.call
         card = choose_card(runtime.cards(), index)
-        self._index = card.index
+        self.index = card.index
         self.name, self.target, self.integrated = card.name, card.target, card.integrated
         self._memory = AmdMemory(card.address, card.integrated)
         self.ram_backed = self._memory.ram_backed
@@ -107,7 +107,7 @@ class HipDriver:
         self._modules: list[tuple[Handle, bytes]] = []
 
     def activate(self) -> None:
-        self._call("hipSetDevice", self._index)
+        self._call("hipSetDevice", self.index)
 
     def free_bytes(self) -> int:
         return self._memory.free_bytes(*map(int, self._call("hipMemGetInfo")))

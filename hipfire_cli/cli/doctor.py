@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 
 def doctor(
-    device: Annotated[str | None, Option(help="Test only cpu, hip, cuda, or a card such as hip:1.")] = None,
+    device: Annotated[
+        str | None,
+        Option(help="Test only cpu, hip, cuda, a card such as hip:1, or a split such as hip:0,cpu."),
+    ] = None,
     tokens: Annotated[
         int, Option(min=FEWEST_TOKENS, max=REFERENCE_TOKENS, help="How much of the reference text to use.")
     ] = REFERENCE_TOKENS,

@@ -38,7 +38,23 @@ ModelFlag = Annotated[
     str | None, Option("-m", "--model", metavar="MODEL", help=MODEL_HELP, rich_help_panel=MODEL)
 ]
 DeviceFlag = Annotated[
-    str | None, Option(help="auto, hip, cuda or cpu; hip:1 picks a card.", rich_help_panel=MODEL)
+    str | None,
+    Option(
+        help="auto, hip, cuda or cpu; hip:1 picks a card. hip:0,cuda:0,cpu splits the layers.",
+        rich_help_panel=MODEL,
+    ),
+]
+SplitFlag = Annotated[
+    str | None,
+    Option(metavar="N,N", help="How many layers each of those devices gets.", rich_help_panel=MODEL),
+]
+GpuLayersFlag = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        help="Put only the last N layers on the card, and the rest on the CPU. Also -ngl.",
+        rich_help_panel=MODEL,
+    ),
 ]
 ContextFlag = Annotated[
     int | None,
@@ -126,6 +142,8 @@ class ModelFlags:
 
     model: ModelFlag = None
     device: DeviceFlag = None
+    split: SplitFlag = None
+    gpu_layers: GpuLayersFlag = None
     context: ContextFlag = None
     threads: ThreadsFlag = None
     draft: DraftFlag = None

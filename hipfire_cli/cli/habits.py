@@ -42,11 +42,12 @@ _EXPERTS = (
     "Experts that do not fit the card stay in host memory, and the card caches them. "
     "--expert-cache and HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS set that."
 )
+_DEVICES = "--device picks devices, as in hip:1 or hip:0,hip:1, and --split gives each a number of layers."
 _ADVICE = _table(
     {
         "-cnv --conversation -i --interactive -if -mli": "Use `hipfire chat`.",
         "-cmoe --cpu-moe -ncmoe --n-cpu-moe -ot --override-tensor": _EXPERTS,
-        "-dev -mg --main-gpu -sm --split-mode -ts --tensor-split": "--device picks one device, as in hip:1.",
+        "-dev -mg --main-gpu -sm --split-mode -ts --tensor-split": _DEVICES,
         "-b --batch-size -ub --ubatch-size -fit --fit --mlock --no-mmap": "Leave it out: memory is planned.",
         "-tb --threads-batch": "--threads covers the prompt too.",
         "--parallel": "`serve`, `run --batch` and `bench` take it.",
@@ -79,6 +80,9 @@ def rewritten(arguments: Sequence[str], parameters: Sequence[Any]) -> list[str]:
         name, equals, value = word.partition("=")
         if word in _THINKING and name in own:
             result.append(_THINKING[word])
+        elif name in (*_LAYERS, *_FLASH_ATTENTION) and "--context" in own:
+            words.extendleft([value] if equals else [])
+            result += _device_flags(name, words)
         elif name in own:
             option = own[name]
             if option.name in given and option.name in _INPUTS and not option.multiple:
@@ -90,9 +94,6 @@ def rewritten(arguments: Sequence[str], parameters: Sequence[Any]) -> list[str]:
             result.append(word)
         elif _RENAMED.get(name) in own:
             words.appendleft(_RENAMED[name] + equals + value)
-        elif name in (*_LAYERS, *_FLASH_ATTENTION) and "--context" in own:
-            words.extendleft([value] if equals else [])
-            words.extendleft(_device_flags(name, words, arguments))
         elif not (name in _ALWAYS_ON and "--system" in own):
             _check_unknown(name, own)
             result += [word, words.popleft()] if words and _awaits_value(word, own) else [word]
@@ -105,7 +106,7 @@ def rewritten(arguments: Sequence[str], parameters: Sequence[Any]) -> list[str]:
     return [*result, *words]
 
 
-def _device_flags(name: str, words: deque[str], arguments: Sequence[str]) -> list[str]:
+def _device_flags(name: str, words: deque[str]) -> list[str]:
     """Takes the flag's value from `words`, and returns the flags of ours that mean the same."""
     if name in _FLASH_ATTENTION:
         value = words.popleft() if words and words[0] in ("on", "off", "auto", "1", "0") else "on"
@@ -113,15 +114,9 @@ def _device_flags(name: str, words: deque[str], arguments: Sequence[str]) -> lis
             raise UsageError(f"{name} {value} is not supported: attention is always fused. Leave it out.")
         return []
     value = words.popleft() if words else ""
-    if value == "0":
-        if any(word.partition("=")[0] == "--device" for word in arguments):
-            raise UsageError(f"{name} 0 means --device cpu, so give only one of them.")
-        return ["--device=cpu"]
     if value in ("all", "auto", "-1") or (value.isdecimal() and int(value[:9]) >= _ALL_LAYERS):
         return []
-    raise UsageError(
-        f"{name} {value} is not supported: all layers run on one device, which --device picks. {_EXPERTS}"
-    )
+    return [f"--gpu-layers={value}"]
 
 
 def _check_unknown(name: str, own: Mapping[str, Any]) -> None:

@@ -60,8 +60,13 @@ def show(
         "\nTensor types",
         [(share.type, f"{format_size(share.bytes):>8} in {share.tensors}") for share in found.types],
     )
-    if found.memory:
-        print_section(f"\nMemory on {found.device}", list(_memory_rows(found.memory)))
+    for share in found.devices:
+        several = len(found.devices) > 1
+        title = f"{share.device} ({share.name})" if several else found.device
+        rows = [("layers", f"{share.layers:>8}  from layer {share.first_layer}")] * several
+        print_section(
+            f"\nMemory on {title}", [*rows, *_memory_rows(share.memory, last=share is found.devices[-1])]
+        )
     print_section("\nIt cannot be loaded", [("", found.problem)] if found.problem else [])
 
 
@@ -70,7 +75,7 @@ def _one_line(value: object) -> str:
     return text if len(text) <= VALUE_COLUMNS else f"{text[: VALUE_COLUMNS - 3]}..."
 
 
-def _memory_rows(plan: "MemoryPlan") -> Iterator[tuple[str, str]]:
+def _memory_rows(plan: "MemoryPlan", *, last: bool) -> Iterator[tuple[str, str]]:
     def row(label: str, nbytes: int, remark: str = "") -> tuple[str, str]:
         return label, f"{format_size(nbytes):>8}  {remark}".rstrip()
 
@@ -81,7 +86,8 @@ def _memory_rows(plan: "MemoryPlan") -> Iterator[tuple[str, str]]:
     if plan.expert_cache:
         yield row("expert cache", plan.expert_cache, f"for {plan.cached_share:.0%} of those on the host")
     yield row("total", plan.total, f"of {format_size(plan.available)} available")
-    yield row("a token reads", plan.token_bytes)
+    if last:
+        yield row("a token reads", plan.token_bytes)
     if plan.host_experts:
         yield row(
             "experts on the host", plan.host_experts, f"of {format_size(plan.host_available)} available"

@@ -130,11 +130,21 @@ class Loop:
         return len(self.sequence.tokens) - 1 - self.sequence.position
 
     def read(self) -> None:
-        """The next chunk of the prompt. Where that ends depends on this request alone."""
+        """The prompt's next chunk, or a few for several devices. Their ends depend on this request alone."""
         sequence, start = self.sequence, self.sequence.position
         most = self.runner.logit_rows if self.on_prompt_logits else self.runner.chunk_rows
         cut = next((cut for cut in self._cuts if cut > start), start + self.unread)
-        self._read(sequence.tokens[start : min(start + most, cut)])
+        end = min(start + most * (1 if self.on_prompt_logits else self.runner.overlapped_chunks), cut)
+        if (tail := (end - start) % most) <= NARROW_ROWS:  # which `_read` may give to a decode pass
+            end -= tail
+        if end > start + most:
+            self.runner.prefill_overlapped(Span(sequence, sequence.tokens[start:end]), self._after_chunk)
+        else:
+            self._read(sequence.tokens[start : min(start + most, cut)])
+            self._after_chunk()
+
+    def _after_chunk(self) -> None:
+        sequence = self.sequence
         self._observe()
         if sequence.position in self._cuts or (self.reuse and sequence.rewinds_freely):
             sequence.checkpoint()

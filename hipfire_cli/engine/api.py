@@ -27,6 +27,8 @@ class Engine:
         model: str | Path | None = None,
         *,
         device: str | None = None,
+        split: str | Sequence[int] | None = None,
+        gpu_layers: int | None = None,
         context: int | None = None,
         threads: int | None = None,
         draft: str | Path | None = None,
@@ -55,6 +57,8 @@ class Engine:
             chat_template_file,
             cache_type_k,
             cache_type_v,
+            split,
+            gpu_layers,
         )
         settings = with_prefix_cache(settings, cache_ram, cache_dir, cache_disk)
         reporter = Reporter(note, progress)

@@ -1,11 +1,23 @@
 """The arguments that say what to load: their limits, and how they override the settings."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
 from hipfire_cli.engine.options import OptionError, check_range, check_spec
-from hipfire_cli.settings import MOST_CACHE_MIB, MOST_PARALLEL, CacheType, Requantize, Settings, Spec
+from hipfire_cli.errors import UsageError
+from hipfire_cli.settings import (
+    MOST_CACHE_MIB,
+    MOST_LAYERS,
+    MOST_PARALLEL,
+    CacheType,
+    Requantize,
+    Settings,
+    Spec,
+    devices,
+    layer_counts,
+)
 
 _MOST_THREADS = 1024
 
@@ -26,6 +38,8 @@ def overridden(
     chat_template_file: str | Path | None = None,
     cache_type_k: CacheType | None = None,
     cache_type_v: CacheType | None = None,
+    split: str | Sequence[int] | None = None,
+    gpu_layers: int | None = None,
 ) -> Settings:
     """Flags beat the environment."""
     check_spec(spec)
@@ -39,9 +53,8 @@ def overridden(
         if value not in (None, *get_args(kind)):
             raise OptionError(name, f"must be one of {', '.join(get_args(kind))}, not {value!r:.80}")
     return replace(
-        settings,
+        _with_devices(settings, device, split, gpu_layers),
         model=settings.model if model is None else str(model),
-        device=settings.device if device is None else device.lower(),
         spec=spec or settings.spec,
         expert_cache_mib=settings.expert_cache_mib if expert_cache is None else expert_cache,
         cache_type_k=cache_type_k or settings.cache_type_k,
@@ -51,6 +64,27 @@ def overridden(
         if chat_template_file
         else settings.chat_template_file,
     )
+
+
+def _with_devices(
+    settings: Settings, device: str | None, split: str | Sequence[int] | None, gpu_layers: int | None
+) -> Settings:
+    """The environment's split is for the environment's devices."""
+    check_range("gpu_layers", gpu_layers, int, 0, MOST_LAYERS)
+    if gpu_layers == 0:
+        if device is not None:
+            raise OptionError("gpu_layers", "of 0 means --device cpu, so give only one of them")
+        device = "cpu"
+    try:
+        settings = settings if device is None else replace(settings, device=devices(device), split=None)
+    except ValueError as expected:
+        raise UsageError(f"unknown device {device!r:.80}: use {expected}") from None
+    try:
+        text = ",".join(map(str, split)) if isinstance(split, list | tuple) else str(split)
+        counts = settings.split if split is None else layer_counts(text)
+    except ValueError as expected:
+        raise OptionError("split", f"must be {expected}, not {split!r:.80}") from None
+    return replace(settings, split=counts, gpu_layers=gpu_layers or settings.gpu_layers)
 
 
 def with_prefix_cache(

@@ -2,15 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.engine.arguments import check_limits
-from hipfire_cli.engine.startup import blueprints, check_runnable, find_files, load_text
+from hipfire_cli.engine.startup import check_runnable, find_files, load_text, placer
 from hipfire_cli.errors import ModelError, UsageError
 from hipfire_cli.hub.resolve import resolve_model
 from hipfire_cli.reporter import SILENT, Reporter
@@ -32,6 +31,15 @@ class TypeShare:
     bytes: int
 
 
+@dataclass(frozen=True)
+class DeviceShare:
+    device: str
+    name: str
+    first_layer: int
+    layers: int
+    memory: MemoryPlan
+
+
 @dataclass
 class Inspection:
     """`head` is the file that holds it. A model with a `problem` cannot load, and may have no `memory`."""
@@ -46,7 +54,8 @@ class Inspection:
     draft: str | None = None
     drafter: str | None = None  # the kind of `draft`, unless it is a whole model
     device: str | None = None
-    memory: MemoryPlan | None = None
+    memory: MemoryPlan | None = None  # of the last device
+    devices: list[DeviceShare] = field(default_factory=list)
     problem: str | None = None
 
 
@@ -74,10 +83,13 @@ def inspect_model(
             found.draft, found.drafter = str(draft or files.head.path), kind
         elif files.head:
             found.head = str(files.head.path)
-        with closing(open_backend(settings.device, threads=threads, note=note)) as backend:
-            found.device = f"{backend.kind} ({backend.name})"
-            found.memory = blueprints(files, backend, settings, context, note)[0].plan
-        found.problem = found.memory.refusal
+        with ExitStack() as opened:
+            placed = placer(files, settings, context, threads, note).place(opened).target
+        found.device, found.memory, found.problem = placed.device, placed.plan, placed.refusal
+        found.devices = [
+            DeviceShare(backend.id, backend.name, layers.start, len(layers), plan)
+            for backend, layers, plan in zip(placed.backends, placed.layers, placed.plans, strict=True)
+        ]
         _, template = load_text(files, settings.chat_template_file, note)
         with suppress(UsageError):  # It may want other messages than these.
             template.render([{"role": "user", "content": "Hello"}])

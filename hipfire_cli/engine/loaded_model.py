@@ -5,6 +5,7 @@ This is the interface below `Engine` that the commands, the server and the measu
 
 import math
 from collections import abc
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -56,7 +57,7 @@ class LoadedModel:
     source: Resolved
     tokenizer: Tokenizer
     template: ChatTemplate
-    backend: Backend
+    device: str
     speculator: Speculator
     scheduler: Scheduler
     cost_file: CostFile
@@ -73,8 +74,9 @@ class LoadedModel:
         return self.speculator.runner
 
     @property
-    def device(self) -> str:
-        return f"{self.backend.kind} ({self.backend.name})"
+    def backend(self) -> Backend:
+        """Of several devices, the last."""
+        return self.runner.backend
 
     @property
     def turn_tokens(self) -> TurnTokens:
@@ -91,10 +93,10 @@ class LoadedModel:
 
     def close(self) -> None:
         if not self.scheduler.closed:
-            try:
+            with ExitStack() as devices:
+                for backend in self.runner.backends:
+                    devices.callback(backend.close)
                 self.scheduler.close()
-            finally:
-                self.backend.close()
 
     def request(self, prompt: str | abc.Sequence[Message], options: Options) -> Request:
         return self.prepare(self.render(prompt, options), options)

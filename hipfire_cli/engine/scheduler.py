@@ -105,7 +105,7 @@ class Scheduler:
             for job in list(self.jobs) if failure else self.running:
                 self._end(job, failure)
             if not isinstance(error, DeviceError):
-                self.runner.backend.wait()  # A pass that was interrupted may still be running.
+                self.runner.wait()  # A pass that was interrupted may still be running.
             raise
         self.pool.prefixes.save_next()
         advanced, self._advanced = self._advanced, {}
@@ -115,7 +115,7 @@ class Scheduler:
         """An empty sequence with the whole context, for passes of the caller's own until the next step."""
         self._require_open()
         self._abandon_exclusive()
-        self.runner.backend.wait()
+        self.runner.wait()
         for job in self.running:
             self._suspend(job)
         sequence = self.pool.acquire(range(self.pool.context), self.pool.context, reuse=False)
@@ -253,7 +253,7 @@ class Scheduler:
         if isinstance(error, DeviceError):
             raise error
         self._check()  # A changed file is the cause of whatever went wrong.
-        self.runner.backend.wait()
+        self.runner.wait()
         self._end(job, error)
 
     def _end(self, job: Job, error: Exception | None = None, *, finished: bool = False) -> None:

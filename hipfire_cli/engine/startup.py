@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.backends.host import usable_cores
 from hipfire_cli.decoding.costs import CostFile, CostTable
@@ -21,6 +20,7 @@ from hipfire_cli.drafters.drafter import Drafter
 from hipfire_cli.drafters.head import HeadDrafter
 from hipfire_cli.engine.loaded_model import LoadedModel
 from hipfire_cli.engine.options import OptionError, Options, override
+from hipfire_cli.engine.placing import Placer
 from hipfire_cli.engine.scheduler import Scheduler
 from hipfire_cli.errors import DeviceError, ModelError, UsageError
 from hipfire_cli.families.dflash import DFlash
@@ -31,7 +31,6 @@ from hipfire_cli.families.sizes import Keys
 from hipfire_cli.hub.cards import Card, RowCosts, file_sampling, unsupported_sampling
 from hipfire_cli.hub.resolve import Resolved, resolve_draft, resolve_model
 from hipfire_cli.reporter import SILENT, Reporter
-from hipfire_cli.residents import stop_an_idle_one
 from hipfire_cli.runtime.blueprint import Blueprint
 from hipfire_cli.runtime.prefix_cache import PrefixCache
 from hipfire_cli.runtime.prefix_files import PrefixFiles, prepare_folder
@@ -49,7 +48,6 @@ from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.requantize import requantize
 from hipfire_cli.weights.sidecar import find_sidecar, holds_head, is_sidecar
 
-_DEFAULT_DRAFT_CONTEXT = 32768
 _LEAST_CONTEXT = 2
 
 
@@ -159,26 +157,11 @@ def _own_head(target: Resolved, required: bool, reporter: Reporter) -> GgufModel
     return head
 
 
-def blueprints(
-    files: Files, backend: Backend, settings: Settings, context: int | None, note: Callable[[str], None]
-) -> tuple[Blueprint, Blueprint | None]:
-    """The target's and the draft model's. The target is fitted to the memory that the other leaves."""
-    plan = partial(
-        Blueprint, backend, state_quant=settings.state_quant, cache_types=settings.cache_types, note=note
-    )
-    small = files.draft.model if files.draft else None
-    draft = plan(small, use_head=False, context=_draft_context(small, context)) if small else None
-    target = plan(
-        files.target.model,
-        head_file=None if files.head is files.target.model else files.head,
-        use_head=files.head is not None,
-        context=context,
-        expert_layers=settings.expert_vram_layers,
-        expert_cache=None if settings.expert_cache_mib is None else settings.expert_cache_mib << 20,
-        draft_vocabulary=settings.draft_vocabulary,
-        reserved=draft.plan.total if draft else 0,
-    )
-    return target, draft
+def placer(
+    files: Files, settings: Settings, context: int | None, threads: int | None, note: Callable[[str], None]
+) -> Placer:
+    draft = files.draft.model if files.draft else None
+    return Placer(files.target.model, files.head, draft, settings, context, threads, note)
 
 
 def load(
@@ -198,9 +181,7 @@ def load(
     tokenizer, template = load_text(files, settings.chat_template_file, note)
 
     with ExitStack() as on_failure:
-        backend = open_backend(settings.device, threads=threads, graphs=settings.graphs, note=note)
-        on_failure.callback(backend.close)
-        large, draft = _blueprints_with_room(files, backend, settings, context, note)
+        large, draft, _ = placer(files, settings, context, threads, note).place(on_failure, evict=True)
         runner, head = large.load(partial(reporter.progress, f"Loading {target.name}"))
         drafter: Drafter | None = _tap_drafter(head, runner) if head else None
         runner.prepass = settings.penalty_prepass
@@ -211,28 +192,27 @@ def load(
         drafter_file = files.draft.model if files.draft else files.head
         cost_file = CostFile(
             settings.data_directory / "costs",
-            device=backend.name,
+            device=" + ".join(backend.name for backend in large.backends),
             model=target.model.label,
-            placement=large.plan.placement,
+            placement=large.placement,
             state_quant=settings.state_types,
             weights=_fingerprint(target.model),
             drafter=_fingerprint(drafter_file) if drafter_file else None,
         )
-        # The published fits were measured with whole layers of experts on the host.
-        published = (
-            target.card.row_costs.get(backend.target) if target.card and not large.plan.expert_cache else None
-        )
+        # The published fits were measured on one card, with whole layers of experts on the host.
+        comparable = len(large.backends) == 1 and not large.plan.expert_cache
+        published = target.card.row_costs.get(runner.backend.target) if target.card and comparable else None
         table = _cost_table(cost_file, published, drafter, note)
         speculator = Speculator(runner, drafter, table, settings)
-        pool = SequencePool(speculator.new_sequence, runner.context, parallel, large.plan.spare)
-        pool.prefixes = _prefix_cache(files, backend, pool.latest, settings, note)
+        pool = SequencePool(speculator.new_sequence, runner.context, parallel, large.spare)
+        pool.prefixes = _prefix_cache(files, large, pool.latest, settings, note)
         on_failure.pop_all()
     load_s = time.perf_counter() - started
     return LoadedModel(
         target,
         tokenizer,
         template,
-        backend,
+        large.device,
         speculator,
         Scheduler(runner, pool, watch.check),
         cost_file,
@@ -252,29 +232,14 @@ def _tap_drafter(runner: Runner, trunk: Runner) -> Drafter:
     return (DSparkDrafter if runner.network.markov else DFlashDrafter)(runner, trunk)
 
 
-def _blueprints_with_room(
-    files: Files, backend: Backend, settings: Settings, context: int | None, note: Callable[[str], None]
-) -> tuple[Blueprint, Blueprint | None]:
-    """Idle resident models give way, one at a time, while memory holds this one back."""
-    while True:
-        notes: list[str] = []
-        large, draft = blueprints(files, backend, settings, context, notes.append)
-        on_host = not backend.discrete or large.plan.host_experts > 0
-        cramped = large.cramped or bool(draft and draft.cramped)
-        if not (cramped and (stopped := stop_an_idle_one(settings, None if on_host else backend.name))):
-            break
-        note(f"The resident {stopped.model} was idle, and is stopped to make room.")
-    for message in notes:
-        note(message)
-    return large, draft
-
-
 def _prefix_cache(
-    files: Files, backend: Backend, sequence: Sequence, settings: Settings, note: Callable[[str], None]
+    files: Files, placed: Blueprint, sequence: Sequence, settings: Settings, note: Callable[[str], None]
 ) -> PrefixCache:
     if not settings.cache_dir:
         return PrefixCache(settings.cache_ram_mib << 20)
-    key = json.dumps([*map(identity, files.models), backend.kind, backend.target, settings.state_types])
+    kernels = [name for backend in placed.backends for name in (backend.kind, backend.target)]
+    cuts = [layers.start for layers in placed.layers[1:]]
+    key = json.dumps([*map(identity, files.models), *kernels, *cuts, settings.state_types])
     layouts = [each.layout for each in (sequence, *sequence.followers.values())]
     stored = PrefixFiles(settings.cache_dir, settings.cache_disk_mib << 20, key, layouts, note)
     return PrefixCache(settings.cache_ram_mib << 20, stored)
@@ -320,12 +285,6 @@ def check_runnable(model: GgufModel, sidecar: GgufModel | None = None) -> None:
     with suppress(DeviceError), closing(open_backend("cpu", threads=1)) as backend:
         Blueprint(backend, model, head_file=sidecar, context=_LEAST_CONTEXT)
     load_text(Files(Resolved(model.path.name, model, None)))
-
-
-def _draft_context(file: GgufModel, context: int | None) -> int:
-    """Past this, a draft model simply stops drafting."""
-    trained = file.metadata.scoped(file.architecture).integer("context_length")
-    return min(trained, context or _DEFAULT_DRAFT_CONTEXT)
 
 
 def _fingerprint(file: GgufModel) -> str:

@@ -79,22 +79,27 @@ class LayerInputs:
             (s.layers, width),
             s.eps,
         )
-        self.projection = load.matrix("per_layer_model_proj", s.layers * width, s.width)
-        self.norm = load.floats("per_layer_proj_norm", (width,))
+        # Each device makes them again, since they are many times the residual's size.
+        self.weights = {
+            first: (
+                own.matrix("per_layer_model_proj", s.layers * width, s.width),
+                own.floats("per_layer_proj_norm", (width,)),
+            )
+            for first, own in load.each_device().items()
+        }
 
     def rows(self, spans: Iterable[tuple[Sequence[int], Sequence[int]]]) -> list[int]:
         return [token for _, ids in spans for token in ids]
 
-    def record(self, plan: Plan, inputs: Inputs, residual: Residual) -> Buffer:
-        rows, (layers, width) = len(residual), self.shape
+    def record(self, plan: Plan, inputs: Inputs, embedded: Buffer) -> Buffer:
+        rows, (layers, width) = len(embedded), self.shape
+        projection, weight = self.weights[inputs.layers.start]
         joined = plan.scratch(rows, (layers * width,))
         with plan.scope():
-            projected = linear(
-                plan, [self.projection], as_halves(plan, residual.values, self.projection.inputs**-0.5)
-            )
+            projected = linear(plan, [projection], as_halves(plan, embedded, projection.inputs**-0.5))
             expand(plan, inputs.table_rows(), self.table.type, joined, width**0.5)
             add_normed(
-                plan, joined.reshape(rows * layers, width), projected, self.norm, self.eps, scale=0.5**0.5
+                plan, joined.reshape(rows * layers, width), projected, weight, self.eps, scale=0.5**0.5
             )
         return joined.reshape(rows, layers, width)
 
@@ -170,6 +175,7 @@ class Gemma4(Network):
         self.lookup = LayerInputs(load, s, width, self.embedding.rows) if width else None
         experts = ExpertSizes(keys, shared=False) if keys.values.integer("expert_count", 0) else None
         self.last_cached: dict[int, SelfAttention] = {}  # of the full layers, and of the sliding ones
+        self._owners: dict[int, int] = {}  # those layers' numbers
         self.layers = []
         for index in range(s.layers):
             block = load.block(index)
@@ -194,7 +200,7 @@ class Gemma4(Network):
             rope_pairs=self.rope.sliding_pairs if sliding else self.rope.full_pairs,
             values_are_keys="attn_v" not in load and "attn_qkv" not in load, normed_values=True,
         )  # fmt: skip
-        self.last_cached[sliding] = SelfAttention(load, s.width, layer)
+        self.last_cached[sliding], self._owners[sliding] = SelfAttention(load, s.width, layer), index
         return self.last_cached[sliding]
 
     def borrowed_attention(
@@ -213,16 +219,21 @@ class Gemma4(Network):
             stores=False,
             unstored=unstored,
         )
+        self.last_cut = min(self.last_cut, self._owners[s.sliding[index]])
         return SelfAttention(load, s.width, layer, cache=owner.cache)
 
     def record(
         self, plan: Plan, inputs: Inputs, residual: Residual, tap: Callable[[int], None], wanted: slice | None
     ) -> None:
-        expand(plan, inputs.token_rows, self.embedding.type, residual.values, self.sizes.width**0.5)
-        layer_inputs = self.lookup.record(plan, inputs, residual) if self.lookup else None
-        for index, block in enumerate(self.layers):
+        embedded = residual.values
+        if self.lookup and inputs.layers.start:
+            embedded = plan.scratch(len(residual), embedded.shape[1:])
+        if self.lookup or not inputs.layers.start:
+            expand(plan, inputs.token_rows, self.embedding.type, embedded, self.sizes.width**0.5)
+        layer_inputs = self.lookup.record(plan, inputs, embedded) if self.lookup else None
+        for index in inputs.layers:
             tap(index)
-            block.record(plan, inputs, residual, layer_inputs)
+            self.layers[index].record(plan, inputs, residual, layer_inputs)
 
     def record_final(self, plan: Plan, residual: Residual) -> Buffer:
         return norm(plan, residual.values, self.output_norm, self.sizes.eps)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -64,6 +65,15 @@ class Placement:
         return ExpertCache(self._backend, matrices, self.tally) if self.tally and routed.down.copies else None
 
 
+class Home(NamedTuple):
+    """Where some layers go."""
+
+    layers: range
+    backend: Backend
+    placement: Placement
+    layout: StateLayout
+
+
 def _squeezed(shape: Shape) -> list[int]:
     return [*(length for length in shape[:-1] if length != 1), shape[-1]]
 
@@ -82,9 +92,20 @@ class Loader:
     taken: set[str] = field(default_factory=set)
     matrices: list[Matrix] = field(default_factory=list)
     layout: StateLayout = field(default_factory=StateLayout)
+    earlier: tuple[Home, ...] = ()  # the first layers, if they go to other devices
 
     def block(self, index: int) -> "Loader":
-        return replace(self, prefix=f"blk.{index}.")
+        return replace(self._at(index), prefix=f"blk.{index}.")
+
+    def each_device(self) -> dict[int, "Loader"]:
+        """By the first of its layers."""
+        return {first: self._at(first) for first in (0, *(home.layers.stop for home in self.earlier))}
+
+    def _at(self, layer: int) -> "Loader":
+        for layers, backend, placement, layout in self.earlier:
+            if layer in layers:
+                return replace(self, backend=backend, placement=placement, layout=layout)
+        return self
 
     def find(self, name: str) -> Tensor | None:
         tensors, name = self.file.tensors, self.prefix + name

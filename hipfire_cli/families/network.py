@@ -33,6 +33,7 @@ class Inputs:
     history: Buffer  # the tokens that penalties count
     # Records the fetch of [rows, heads, bytes] of the `Lookup`, left until a layer needs them.
     table_rows: Callable[[], Buffer]
+    layers: range  # that are on this device
     step: int = 0  # which of a drafter's passes for one window this is
 
 
@@ -57,13 +58,14 @@ class Network(ABC):
     output: Matrix
     rope: Rope
     layers: Sequence[Layer]
-    layout: StateLayout
+    layout: StateLayout  # of the last device
     token_bytes: int  # of weights, read for one token
     streams = 1
     lookup: Lookup | None = None
     logit_cap = 0.0
     suppressed: Buffer | None = None  # a flag for each token that must never come
     most_chunk_rows = 1 << 30  # in a prefill
+    last_cut = 1 << 30  # this layer and all after it must be on one device
     candidates = POOL  # that it returns for a row
     taps: tuple[int, ...] = ()  # ascending: the layers of another network whose input its rows also take
     tap_shape = 0, 0  # the streams and the width of each
@@ -80,15 +82,18 @@ class Network(ABC):
     def record(
         self, plan: Plan, inputs: Inputs, residual: Residual, tap: Callable[[int], None], wanted: slice | None
     ) -> None:
-        """From the tokens to the hidden states, calling `tap` with each layer's index before that layer.
+        """The device's layers, of which layer 0 starts from the tokens. `tap` gets each one's index first.
 
         Every row must reach the caches. Only the `wanted` rows will be turned into logits, and a network
         whose hidden states nothing else reads may stop short for the rest.
         """
-        expand(plan, inputs.token_rows, self.embedding.type, residual.values)
-        for index, layer in enumerate(self.layers):
+        if inputs.layers.start:
+            residual.add_nothing(plan)
+        else:
+            expand(plan, inputs.token_rows, self.embedding.type, residual.values)
+        for index in inputs.layers:
             tap(index)
-            layer.record(plan, inputs, residual)
+            self.layers[index].record(plan, inputs, residual)
 
     @abstractmethod
     def record_final(self, plan: Plan, residual: Residual) -> Buffer:

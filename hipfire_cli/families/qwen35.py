@@ -54,8 +54,9 @@ class Qwen35(Decoder):
     ) -> None:
         """The final norm is here, since the head needs it even from a pass that makes no logits."""
         super().record(plan, inputs, residual, tap, wanted)
-        with plan.scope():
-            self.output_norm(plan, residual)
+        if inputs.layers.stop == len(self.layers):
+            with plan.scope():
+                self.output_norm(plan, residual)
 
     def record_final(self, plan: Plan, residual: Residual) -> Buffer:
         return as_halves(plan, residual.values)

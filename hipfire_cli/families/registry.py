@@ -111,13 +111,13 @@ def load_networks(load: Loader, head_file: GgufModel | None) -> tuple[Network, N
         network.suppressed = load.backend.upload(np.isin(np.arange(network.output.outputs), suppressed))
     _refuse_unread(load, lambda block: block is None or block not in head_blocks)
     if head_file and head_file.architecture in DRAFTERS:
-        load = replace(load, file=head_file, layout=StateLayout(), taken=set(), matrices=[])
+        load = replace(load, file=head_file, layout=StateLayout(), earlier=(), taken=set(), matrices=[])
         drafter = DRAFTERS[head_file.architecture](load, network)
         _refuse_unread(load, lambda _: True)
         return network, drafter
     if head_file is None or (index := head_block(head_file)) is None:
         return network, None
-    load = replace(load, file=head_file, layout=StateLayout()).block(index)
+    load = replace(load, file=head_file, layout=StateLayout(), earlier=()).block(index)
     try:
         head = network.load_head(load)
         _refuse_unread(load, lambda block: block == index)

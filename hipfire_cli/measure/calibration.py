@@ -113,9 +113,8 @@ def _spread(times: list[float]) -> float:
 def _timed_windows(loaded: LoadedModel, progress: Callable[[int, int], None] | None) -> list[Window]:
     drafter, sequence = loaded.speculator.drafter, loaded.claim()
     tokens = distinct_tokens(loaded.runner.vocabulary, seed=0)
-    if (
-        loaded.runner.expert_tally
-    ):  # Real text returns to the same experts, and a row's price depends on that.
+    # Real text returns to the same experts, and a row's price depends on that.
+    if loaded.runner.expert_tallies:
         tokens = itertools.cycle(loaded.tokenizer.encode(filler_text()[:_FILLER_CHARACTERS]))
     verifier = SyntheticVerifier(
         loaded.request("Calibrate.", Options(raw=True)).sampler, _TYPICAL_ACCEPTANCE, tokens

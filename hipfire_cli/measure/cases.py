@@ -226,7 +226,12 @@ def _time(
         nonlocal first, last
         own.append(window)
         tokens = last.tokens + len(window.emitted)
-        last = _Mark(time.perf_counter(), loaded.backend.waited_s, loaded.scheduler.passes, tokens)
+        last = _Mark(
+            time.perf_counter(),
+            sum(each.waited_s for each in loaded.runner.backends),
+            loaded.scheduler.passes,
+            tokens,
+        )
         if len(own) == 1:
             first = last
 

@@ -67,14 +67,15 @@ def profile(loaded: LoadedModel, depths: Sequence[int], drafts: int) -> Profile:
 
 def _profile_pass(loaded: LoadedModel, rows: int, depth: int, prefill: bool) -> PassProfile:
     """Each kind of op is timed over all layers at once, so that its weights are as cold as in a pass."""
-    backend, steps = loaded.backend, _steps_on_distinct_tokens(loaded, rows, depth, prefill)
-    experts = list(_distinct_experts(backend, steps, rows))
-    kinds: dict[str, list[tuple[Step, int]]] = defaultdict(list)
-    for step, chosen in zip(steps, experts, strict=True):
+    steps = _steps_on_distinct_tokens(loaded, rows, depth, prefill)
+    experts = list(_distinct_experts(steps, rows))
+    kinds: dict[tuple[Backend, str], list[tuple[Step, int]]] = defaultdict(list)
+    for (backend, step), chosen in zip(steps, experts, strict=True):
         nbytes = sum(w.nbytes * min(chosen or 1, w.experts) for w in _matrices(step.arguments))
-        kinds[_label(step)].append((step, nbytes))
+        where = f" on {backend.id}" if len(loaded.runner.backends) > 1 else ""
+        kinds[backend, _label(step) + where].append((step, nbytes))
     ops = []
-    for label, members in kinds.items():
+    for (backend, label), members in kinds.items():
         ms, nbytes = _time(backend, [step for step, _ in members], rows), sum(nbytes for _, nbytes in members)
         launches = len(members) if backend.kind == "cpu" else sum(len(step.launches) for step, _ in members)
         ops.append(OpTime(label, len(members), launches, ms, nbytes, nbytes / ms / 1e6))
@@ -84,10 +85,12 @@ def _profile_pass(loaded: LoadedModel, rows: int, depth: int, prefill: bool) -> 
 def mean_distinct_experts(loaded: LoadedModel, rows: int) -> float | None:
     """How many routed experts a layer reads for a window of distinct tokens."""
     steps = _steps_on_distinct_tokens(loaded, rows, 0, prefill=False)
-    return _mean(list(_distinct_experts(loaded.backend, steps, rows)))
+    return _mean(list(_distinct_experts(steps, rows)))
 
 
-def _steps_on_distinct_tokens(loaded: LoadedModel, rows: int, depth: int, prefill: bool) -> Sequence[Step]:
+def _steps_on_distinct_tokens(
+    loaded: LoadedModel, rows: int, depth: int, prefill: bool
+) -> list[tuple[Backend, Step]]:
     runner, sequence = loaded.runner, loaded.claim()
     ids = list(itertools.islice(distinct_tokens(runner.vocabulary, seed=3), depth + rows))
     for start in range(0, depth, runner.chunk_rows):
@@ -95,9 +98,9 @@ def _steps_on_distinct_tokens(loaded: LoadedModel, rows: int, depth: int, prefil
     return runner.steps(Span(sequence, ids[depth:]), prefill=prefill)
 
 
-def _distinct_experts(backend: Backend, steps: Sequence[Step], rows: int) -> Iterator[int]:
+def _distinct_experts(steps: Sequence[tuple[Backend, Step]], rows: int) -> Iterator[int]:
     """For each step, or 0. The layers share their scratch, so the pass is run again a step at a time."""
-    for step in steps:
+    for backend, step in steps:
         backend.compile([step], graph=False)(rows)
         choices = step.arguments.operands.get("choices")
         yield len(np.unique(backend.download(choices[:rows]))) - 1 if choices else 0

@@ -1,4 +1,4 @@
-"""Runs the built-in model on one device, against its reference and against itself.
+"""Runs the built-in model on a device or a split, against its reference and against itself.
 
 `python -m hipfire_cli.measure.self_test DEVICE TOKENS` prints a line of JSON for each check.
 """
@@ -15,10 +15,13 @@ import numpy as np
 
 from hipfire_cli.backends.abi import DECODE_ROWS, NARROW_ROWS
 from hipfire_cli.engine import Engine, Options
-from hipfire_cli.errors import HipfireError
+from hipfire_cli.errors import HipfireError, UsageError
+from hipfire_cli.families.sizes import Keys, trunk_layers
 from hipfire_cli.hub.cards import MODELS_FOLDER
+from hipfire_cli.hub.resolve import resolve_model
 from hipfire_cli.measure.checkup import Check
 from hipfire_cli.measure.scoring import score
+from hipfire_cli.reporter import SILENT
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.settings import Settings
@@ -40,8 +43,16 @@ def checks(device: str, tokens: int) -> Iterator[Check]:
     with np.load(REFERENCE) as stored:
         reference = dict(stored)
     ids = reference["ids"][:tokens].tolist()
+    # The built-in model fits any one device, so a list of them is given equal shares.
+    layers, count = (
+        trunk_layers(Keys(resolve_model(MODEL, settings.data_directory, SILENT).model)),
+        device.count(",") + 1,
+    )
+    if count > layers:
+        raise UsageError(f"the built-in model has {layers} layers, so it can test no more devices than that")
+    split = [(layers + index) // count for index in range(count)]
     with Engine(
-        MODEL, device=device, context=CONTEXT, spec="mtp", settings=settings, note=notes.append
+        MODEL, device=device, split=split, context=CONTEXT, spec="mtp", settings=settings, note=notes.append
     ) as engine:
         yield Check("load", True, " ".join(notes) or engine.device)
         for name, part, rows in (

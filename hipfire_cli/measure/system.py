@@ -58,8 +58,12 @@ class System:
     advice: list[str] = field(default_factory=list)
 
     def usable(self, wanted: str | None) -> list[str]:
-        """The ids of the devices that `wanted` names: all of them, a kind, or one card."""
+        """The ids of the devices that `wanted` names: all of them, a kind, one card, or a split."""
         wanted = (wanted or "auto").lower()
+        if "," in wanted:
+            for part in wanted.split(","):
+                self.usable(part.strip())
+            return [wanted]
         if not re.fullmatch(r"auto|cpu|(hip|cuda)(:\d+)?", wanted):
             raise UsageError(f"unknown device {wanted!r}: use cpu, hip, cuda, or a card such as hip:1")
         named = [device for device in self.devices if wanted in ("auto", device.id, device.kind)]

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hipfire_cli.backends.abi import DECODE_ROWS, PLAIN_THREADS, TILE, WAVE, divide_up, pack
+from hipfire_cli.backends.abi import DECODE_ROWS, DECODE_THREADS, PLAIN_THREADS, TILE, WAVE, divide_up, pack
 from hipfire_cli.backends.base import GridAxis, Launch, PerToken
 from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.kernel_files import CONSTANTS
 from hipfire_cli.ops.expert_cache import ExpertCache
 from hipfire_cli.ops.linear import (
-    DECODE_THREADS,
     PREFILL_OUTPUTS,
     PREFILL_ROWS,
     PREFILL_THREADS,

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-from hipfire_cli.backends.abi import GROUP, PLAIN_THREADS, TILE, divide_up, pack
+from hipfire_cli.backends.abi import DECODE_THREADS, GROUP, PLAIN_THREADS, TILE, divide_up, pack
 from hipfire_cli.backends.base import Launch
 from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.errors import ModelError
 from hipfire_cli.kernel_files import CONSTANTS
 from hipfire_cli.ops.linear import (
-    DECODE_THREADS,
     PREFILL_OUTPUTS,
     PREFILL_ROWS,
     PREFILL_THREADS,
@@ -17,7 +16,7 @@ from hipfire_cli.ops.linear import (
     segments,
 )
 from hipfire_cli.ops.plan import Plan
-from hipfire_cli.ops.residual import Residual
+from hipfire_cli.ops.residual import Residual, weigh
 
 PARTS = CONSTANTS["MIXER_PARTS"]
 BUNDLE_INPUTS = CONSTANTS["BUNDLE_GROUPS"] * GROUP
@@ -67,15 +66,14 @@ def mix(plan: Plan, mixer: Mixer, residual: Residual) -> tuple[Buffer, Buffer | 
         launches = [Launch(module, f"mixer_{name}_prefill", *shape) for name, shape in shapes.items()]
     else:
         grids = {
-            "weigh": (width // TILE,),
             "down": (output_blocks(mixer.down, TILE), streams),
             "up": (width // TILE,),
         }
-        if residual.weigh_in_last_op(plan, mixer.norm):
-            del grids["weigh"]
         module = module_for(plan, "mixer", *mixer.down, mixer.up)
         launches = [
             Launch(module, f"mixer_{name}_decode", grid, DECODE_THREADS) for name, grid in grids.items()
         ]
+        if not residual.weigh_in_last_op(plan, mixer.norm):
+            launches.insert(0, weigh(source))
     plan.add("mixer", arguments, *launches)
     return x, inject

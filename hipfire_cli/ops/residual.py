@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from hipfire_cli.backends.abi import TILE, Arguments, pack
-from hipfire_cli.backends.base import Step
+from hipfire_cli.backends.abi import DECODE_THREADS, TILE, Arguments, pack
+from hipfire_cli.backends.base import Launch, Step
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.ops.plan import Plan
 
@@ -37,12 +37,22 @@ class Residual:
             streams=streams, width=width, rows=plan.count(rows), replaces=self.replaced,
         )  # fmt: skip
 
+    def add_nothing(self, plan: Plan) -> None:
+        """Stands in for another device's last addition, so that the next norm rounds as it would there."""
+        if not plan.prefill:
+            arguments = self.arguments(plan)
+            plan.add("weigh", arguments, weigh(arguments))
+
     def weigh_in_last_op(self, plan: Plan, norm: Buffer) -> bool:
         """If the last op adds to this residual, have it prepare the mixer's input, which saves a launch."""
         into = _last_addition(plan.steps, self.values.address, len(self))
         if into:
             into.next_norm = norm.address
         return into is not None
+
+
+def weigh(residual: Arguments) -> Launch:
+    return Launch("norm", "weigh", (residual.width // TILE,), DECODE_THREADS, residual)
 
 
 def fold_norm(plan: Plan, x: Buffer) -> Arguments:
@@ -82,12 +92,12 @@ def append_norm(plan: Plan, norm: Arguments) -> bool:
 
 
 def _last_step(steps: list[Step]) -> Step | None:
-    """Taps are passed over, so that they change no bit."""
-    return next((step for step in reversed(steps) if step.op != "tap"), None)
+    """Taps and their copies are passed over, so that they change no bit."""
+    return next((step for step in reversed(steps) if step.op not in ("tap", "copy")), None)
 
 
 def _last_addition(steps: list[Step], values: int, rows: int) -> Arguments | None:
     """The last op's Residual, if it adds to these rows."""
     last = _last_step(steps)
-    into = getattr(last.arguments, "into", None) if last else None
+    into = last and (last.arguments if last.op == "weigh" else getattr(last.arguments, "into", None))
     return into if into and (into.values, into.rows.fixed) == (values, rows) else None

@@ -1,7 +1,7 @@
 """Where layers keep what they remember of a sequence. A layer knows offsets; each sequence has the memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -45,6 +45,17 @@ class StateLayout:
     position_bytes: int = 0  # of the cache
     recurrent: bool = False  # the state sums up all earlier tokens, so it cannot go back by position
     strips: list[int] = field(default_factory=list)  # the cache's arrays in order, as bytes for a position
+
+    @classmethod
+    def joined(cls, parts: Sequence["StateLayout"]) -> "StateLayout":
+        """Of several devices' layers, in order."""
+        return cls(
+            parts[-1].eight_bit_cache,
+            sum(part.state_bytes for part in parts),
+            sum(part.position_bytes for part in parts),
+            any(part.recurrent for part in parts),
+            [strip for part in parts for strip in part.strips],
+        )
 
     def in_state(self, shape: Shape, dtype: DTypeLike) -> int:
         offset = self.state_bytes

@@ -1,8 +1,9 @@
-"""From an opened file to a model on a device: check all of it, see that it fits, then upload it."""
+"""From an opened file to a model on its devices: check all of it, see that it fits, then upload it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,16 +15,24 @@ from hipfire_cli.backends.dry_run import DryRun
 from hipfire_cli.errors import DeviceError, UsageError
 from hipfire_cli.families.dflash import DFlash
 from hipfire_cli.families.gemma4_assistant import GemmaAssistant
-from hipfire_cli.families.loader import Loader, Placement
+from hipfire_cli.families.loader import Home, Loader, Placement
 from hipfire_cli.families.network import Network
 from hipfire_cli.families.registry import check_architecture, load_networks
-from hipfire_cli.families.sizes import Keys
+from hipfire_cli.families.sizes import Keys, trunk_layers
 from hipfire_cli.ops.plan import Workspace
 from hipfire_cli.ops.state import StateLayout
 from hipfire_cli.reporter import format_size
 from hipfire_cli.runtime.feed import Span
-from hipfire_cli.runtime.memory_plan import HOST_RESERVE_BYTES, MemoryPlan, Needs, Planner, landing_bytes
+from hipfire_cli.runtime.memory_plan import (
+    HOST_RESERVE_BYTES,
+    USEFUL_CONTEXT,
+    MemoryPlan,
+    Needs,
+    Planner,
+    landing_bytes,
+)
 from hipfire_cli.runtime.runner import Runner
+from hipfire_cli.runtime.stage import Share
 from hipfire_cli.weights.draft_checkpoint import is_drafter
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.sidecar import check_sidecar, holds_head
@@ -42,6 +51,7 @@ class Runners(NamedTuple):
 class Blueprint:
     """A checked model and its memory plan, which has room for one sequence. No weight moves until `load`.
 
+    The first layers go to the `earlier` devices, so many to each, and all else to `backend`.
     `head_file` holds a drafter that reads taps; without it, the model's own head is used if it has one.
     Without `context`, the trained length is reduced until it fits.
     Without `expert_layers`, experts that do not fit get a cache, of `expert_cache`
@@ -53,6 +63,7 @@ class Blueprint:
         backend: Backend,
         file: GgufModel,
         *,
+        earlier: Sequence[tuple[Backend, int]] = (),
         head_file: GgufModel | None = None,
         use_head: bool = True,
         context: int | None = None,
@@ -71,100 +82,208 @@ class Blueprint:
             check_sidecar(head_file, file)
         if head_file and head_file.architecture != file.architecture:
             check_architecture(head_file)
-        self._backend, self._file, self._eight_bit_state = backend, file, state_quant == "q8"
+        self._file, self._eight_bit_state = file, state_quant == "q8"
         self._head_file = (head_file or (file if holds_head(file) else None)) if use_head else None
         self._draft_vocabulary = draft_vocabulary
         self._eight_bit_cache = cache_types[0] == "q8_0", cache_types[1] == "q8_0"
-        self._places_experts = backend.discrete or backend.kind != "cpu"
-        self._needs = cache(self._count_needs())
+        self.backends = [*(each for each, _ in earlier), backend]
+        cuts = [*accumulate((count for _, count in earlier), initial=0), trunk_layers(Keys(file))]
+        self.layers = [range(*ends) for ends in pairwise(cuts)]
+        needs, self.last_cut = self._count_needs()
+        self._needs = cache(needs)
 
-        trained = min(Keys(file).size("context_length", 1 << 62), MAX_CONTEXT)
+        trained = trained_context(file)
         if context and context > trained:
             note(
                 f"The context of {context} tokens is longer than the {trained} that the model was trained on."
             )
-        if expert_layers is not None and not self._places_experts:
+        wanted, cards = context or trained, [each for each in self.backends if each.kind != "cpu"]
+        if expert_layers is not None and not cards:
             note(f"HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS has no effect: {backend.name} uses the host's memory.")
-        if expert_cache and not (backend.discrete and self._needs(context or trained).experts):
-            cause = (
-                "this model has no experts" if backend.discrete else f"{backend.name} uses the host's memory"
-            )
-            note(f"--expert-cache has no effect: {cause}.")
-        available = int((backend.free_bytes() - reserved) * (1 - HEADROOM_SHARE))
-        host_available = host.available_memory() - HOST_HEADROOM_BYTES if self._places_experts else 0
-        planner = Planner(
-            self._needs,
-            backend.name,
-            max(available, 0),
-            max(host_available, 0),
-            expert_cache,
-            unified=self._places_experts and not backend.discrete,
-            ram_backed=backend.ram_backed and not backend.discrete,
-        )
-        self.plan = planner.plan(context or trained, reducible=context is None, device_layers=expert_layers)
+        if expert_cache and not any(card.discrete for card in cards):
+            note(f"--expert-cache has no effect: {backend.name} uses the host's memory.")
+        elif expert_cache and not any(each.experts for each in self._needs(wanted)):
+            note("--expert-cache has no effect: this model has no experts.")
+        planners = list(_planners(self.backends, self._needs, wanted, expert_cache, reserved))
+        kept = [None if expert_layers is None else max(expert_layers - own.start, 0) for own in self.layers]
+
+        def plans(length: int, *, reducible: bool) -> list[MemoryPlan]:
+            pairs = zip(planners, kept, strict=True)
+            return [each.plan(length, reducible=reducible, device_layers=count) for each, count in pairs]
+
+        self.plans = plans(wanted, reducible=context is None)
+        if not self.refusal and len(lengths := {plan.context for plan in self.plans}) > 1:
+            self.plans = plans(min(lengths), reducible=False)
         # Whether more free memory would give a better plan.
-        spills = self.plan.host_experts > 0 and expert_layers is None and not expert_cache
-        self.cramped = bool(self.plan.refusal) or self.plan.context < (context or trained) or spills
-        if not self.plan.refusal:
-            _explain(self.plan, context or trained, backend, note)
+        spills = any(plan.host_experts for plan in self.plans) and expert_layers is None and not expert_cache
+        self.cramped = bool(self.refusal) or self.plan.context < wanted or spills
+        if not self.refusal:
+            if self.plan.context < wanted:
+                note(f"The context is reduced from {wanted} to {self.plan.context} tokens to fit in memory.")
+            for each, plan in zip(self.backends, self.plans, strict=True):
+                _explain_experts(plan, each, note)
+
+    @property
+    def plan(self) -> MemoryPlan:
+        """The last device's."""
+        return self.plans[-1]
+
+    @property
+    def refusal(self) -> str | None:
+        for backend, layers, plan in zip(self.backends, self.layers, self.plans, strict=True):
+            if plan.refusal:
+                share = f"{_layers(layers)} cannot go on {backend.id}: "
+                return share * (len(self.plans) > 1) + plan.refusal
+        return None
+
+    @property
+    def device(self) -> str:
+        if len(self.backends) == 1:
+            return f"{self.backends[0].kind} ({self.backends[0].name})"
+        shares = zip(self.backends, self.layers, strict=True)
+        return " + ".join(f"{backend.id} ({backend.name}; {_layers(own)})" for backend, own in shares)
+
+    @property
+    def placement(self) -> str:
+        """Part of a cost table's key."""
+        if len(self.plans) == 1:
+            return self.plan.placement
+        return " + ".join(
+            f"{len(own)} {plan.placement}" for own, plan in zip(self.layers, self.plans, strict=True)
+        )
+
+    @property
+    def spare(self) -> int:
+        """What further sequences may take of all devices, before the first is full."""
+        caches = sum(plan.caches for plan in self.plans)
+        return min(plan.spare * caches // plan.caches for plan in self.plans if plan.caches)
 
     def load(self, progress: Callable[[int, int], None] = lambda *_: None) -> Runners:
         """`progress` gets bytes done and in all."""
-        plan, backend = self.plan, self._backend
-        if plan.refusal:
-            raise DeviceError(plan.refusal)
-        needs, done = self._needs(plan.context), 0
+        if self.refusal:
+            raise DeviceError(self.refusal)
+        needs, done, placements = self._needs(self.plan.context), 0, []
+        weights = sum(own.weights for own in needs)
 
         def count(nbytes: int) -> None:
             nonlocal done
             done += nbytes
-            progress(done, needs.weights)
+            progress(done, weights)
 
-        landing = landing_bytes(needs.experts, plan.device_layers) if backend.discrete else 0
-        placement = Placement(
-            backend, plan.device_layers if plan.host_experts else None, landing, plan.cached_share
-        )
-        load = replace(self._loader(backend, placement), on_upload=count)
-        runners = _runners(backend, *load_networks(load, self._head_file), plan.context)
-        runners.trunk.expert_tally = placement.tally if plan.expert_cache else None
-        progress(needs.weights, needs.weights)
-        backend.check_replay(lambda: _probe(runners.trunk))
+        for backend, plan, own in zip(self.backends, self.plans, needs, strict=True):
+            landing = landing_bytes(own.experts, plan.device_layers) if backend.discrete else 0
+            kept = plan.device_layers if plan.host_experts else None
+            placements.append(Placement(backend, kept, landing, plan.cached_share))
+        homes = self._homes(self.backends, placements)
+        networks = load_networks(replace(self._loader(homes), on_upload=count), self._head_file)
+        runners = _runners(self.backends, homes, *networks, self.plan.context)
+        for home, plan in zip(homes, self.plans, strict=True):
+            if plan.expert_cache and home.placement.tally:
+                runners.trunk.expert_tallies[home.backend] = home.placement.tally
+        progress(weights, weights)
+        for backend in self.backends:
+            backend.check_replay(lambda: _probe(runners.trunk))
         return runners
 
-    def _loader(self, backend: Backend, placement: Placement) -> Loader:
-        layout = StateLayout(self._eight_bit_cache)
+    def _homes(self, backends: Sequence[Backend], placements: Sequence[Placement]) -> list[Home]:
+        shares = zip(self.layers, backends, placements, strict=True)
+        return [Home(*share, StateLayout(self._eight_bit_cache)) for share in shares]
+
+    def _loader(self, homes: Sequence[Home]) -> Loader:
+        *earlier, last = homes
         return Loader(
-            backend,
+            last.backend,
             self._file,
-            placement,
+            last.placement,
             self._eight_bit_state,
             draft_vocabulary=self._draft_vocabulary,
-            layout=layout,
+            layout=last.layout,
+            earlier=tuple(earlier),
         )
 
-    def _count_needs(self) -> Callable[[int], Needs]:
-        """Checks the file, and returns a function from a context to the memory that it takes."""
-        loaded = DryRun(self._backend)
-        load = self._loader(loaded, Placement(loaded))
-        networks = load_networks(load, self._head_file)
-        movable = load.placement.layer_bytes if self._places_experts else ()
+    def _count_needs(self) -> tuple[Callable[[int], list[Needs]], int]:
+        """Checks the file. Returns what a context takes of each device, and the network's `last_cut`."""
+        loaded = list(map(DryRun, self.backends))
+        homes = self._homes(loaded, list(map(Placement, loaded)))
+        trunk, head = load_networks(self._loader(homes), self._head_file)
+        if (first := self.layers[-1].start) > trunk.last_cut:
+            raise UsageError(
+                f"The model cannot be split at layer {first}: later layers or its assistant read the "
+                f"cache of layer {trunk.last_cut}. Give the last device at least "
+                f"{len(trunk.layers) - trunk.last_cut} layers."
+            )
 
-        def needs(context: int) -> Needs:
-            running = DryRun(self._backend)
-            runners, scratch = _runners(running, *networks, context), running.working_bytes
+        def needs(context: int) -> list[Needs]:
+            running = list(map(DryRun, self.backends))
+            runners = _runners(running, homes, trunk, head, context)
+            before, found = [each.working_bytes for each in running], []
             for runner in filter(None, runners):
                 runner.new_sequence()
-            caches = running.working_bytes - scratch
-            # Warming up takes a short sequence more, which has whole sliding windows all the same.
-            scratch += loaded.working_bytes + load.layout.state_bytes * (not load.layout.recurrent)
-            return Needs(loaded.weight_bytes, caches, scratch, movable, networks[0].token_bytes)
+            for home, load, run, scratch in zip(homes, loaded, running, before, strict=True):
+                # Warming up takes a short sequence more, which has whole sliding windows all the same.
+                more = load.working_bytes + home.layout.state_bytes * (not home.layout.recurrent)
+                movable, caches = (
+                    home.placement.layer_bytes * (load.kind != "cpu"),
+                    run.working_bytes - scratch,
+                )
+                found.append(Needs(load.weight_bytes, caches, scratch + more, movable, trunk.token_bytes))
+            return found
 
-        return needs
+        return needs, trunk.last_cut
 
 
-def _runners(backend: Backend, trunk: Network, head: Network | None, context: int) -> Runners:
-    workspace = Workspace(backend)
-    runners = Runners(Runner(workspace, trunk, context), Runner(workspace, head, context) if head else None)
+def trained_context(file: GgufModel) -> int:
+    return min(Keys(file).size("context_length", 1 << 62), MAX_CONTEXT)
+
+
+def _layers(layers: range) -> str:
+    return f"layers {layers[0]} to {layers[-1]}" if len(layers) > 1 else f"layer {layers[0]}"
+
+
+def _planners(
+    backends: Sequence[Backend],
+    needs: Callable[[int], list[Needs]],
+    context: int,
+    expert_cache: int | None,
+    reserved: int,
+) -> Iterator[Planner]:
+    """Devices that draw on one memory divide it in proportion to what they need."""
+
+    def own_needs(index: int, length: int) -> Needs:
+        return needs(length)[index]
+
+    def own_share(sizes: dict[Backend, int], backend: Backend) -> float:
+        return (sizes[backend] + 1) / (sum(sizes.values()) + len(sizes))
+
+    usual = dict(zip(backends, needs(min(context, USEFUL_CONTEXT) if backends[1:] else context), strict=True))
+    totals = {backend: own.weights + own.caches + own.scratch for backend, own in usual.items()}
+    experts = {backend: sum(own.experts) for backend, own in usual.items()}
+    for index, backend in enumerate(backends):
+        twins = {other: total for other, total in totals.items() if other.id == backend.id}
+        in_ram = sum(total for other, total in totals.items() if other.ram_backed and other not in twins)
+        is_card = backend.kind != "cpu"
+        free = (backend.free_bytes() - (0 if is_card else in_ram)) * own_share(twins, backend)
+        available = int((free - reserved * (backend is backends[-1])) * (1 - HEADROOM_SHARE))
+        host_free = host.available_memory() - HOST_HEADROOM_BYTES - in_ram if is_card else 0
+        yield Planner(
+            partial(own_needs, index),
+            backend.name,
+            max(available, 0),
+            max(int(host_free * own_share(experts, backend)), 0),
+            expert_cache,
+            unified=is_card and not backend.discrete,
+            ram_backed=backend.ram_backed and not backend.discrete,
+        )
+
+
+def _runners(
+    backends: Sequence[Backend], homes: Sequence[Home], trunk: Network, head: Network | None, context: int
+) -> Runners:
+    pairs = zip(backends, homes, strict=True)
+    shares = [Share(Workspace(backend), home.layers, home.layout) for backend, home in pairs]
+    last = shares[-1].workspace
+    drafting = Runner([Share(last, range(len(head.layers)), head.layout)], head, context) if head else None
+    runners = Runners(Runner(shares, trunk, context), drafting)
     if runners.head:
         runners.trunk.expose(runners.head.network.taps)
         if not isinstance(head, DFlash | GemmaAssistant):  # A head's next draft starts from its own state.
@@ -184,9 +303,7 @@ def _probe(runner: Runner) -> NDArray[np.float32]:
     return np.concatenate(logits)
 
 
-def _explain(plan: MemoryPlan, wanted_context: int, backend: Backend, note: Callable[[str], None]) -> None:
-    if plan.context < wanted_context:
-        note(f"The context is reduced from {wanted_context} to {plan.context} tokens to fit in memory.")
+def _explain_experts(plan: MemoryPlan, backend: Backend, note: Callable[[str], None]) -> None:
     if not plan.host_experts:
         return
     layers = f"{plan.expert_layers - plan.device_layers} of {plan.expert_layers} layers"

@@ -90,10 +90,12 @@ class FeedMemory:
 
 
 class Feed:
-    """That memory, laid out for one plan."""
+    """That memory, laid out for one plan. `device` is its place among a sequence's memories."""
 
-    def __init__(self, memory: FeedMemory, network: Network, rows: int, *, prefill: bool) -> None:
-        self._memory, self._network, self._prefill = memory, network, prefill
+    def __init__(
+        self, memory: FeedMemory, network: Network, rows: int, device: int, *, prefill: bool
+    ) -> None:
+        self._memory, self._network, self._index, self._prefill = memory, network, device, prefill
         self._fields = fields = _lay_out(network, rows, prefill)[0]
         self._pinned = {name: memory.pinned.view(*field) for name, field in fields.items()}
         self._device = {name: memory.device.view(*field) for name, field in fields.items()}
@@ -106,7 +108,7 @@ class Feed:
         self._looked_up: list[tuple[list[int], list[int]]] = []
         self.spans, self.token_rows = self._device["spans"], self._pinned["token_rows"]
 
-    def record(self, plan: Plan, step: int) -> Inputs:
+    def record(self, plan: Plan, layers: range, step: int) -> Inputs:
         """Records the fetch of all but the lookup's rows, which the host reads while the first layer runs."""
         pinned, device, lookup = self._pinned, self._device, self._network.lookup
         if self._prefill:
@@ -124,7 +126,7 @@ class Feed:
             return device["table_rows"]
 
         angles = Angles(device["angles"], self._network.rope.look_backs)
-        return Inputs(angles, device["token_rows"], device["history"], fetch_table_rows, step)
+        return Inputs(angles, device["token_rows"], device["history"], fetch_table_rows, layers, step)
 
     def write(self, spans: abc.Sequence[Span], *, penalize: bool) -> None:
         ids: list[int] = []
@@ -133,9 +135,10 @@ class Feed:
         for span in spans:
             sequence = span.lender or span.sequence
             rows, position = len(span.ids), sequence.position + span.ahead
+            memory, replay = sequence.memories[self._index], 0 if self._prefill else sequence.replay
             entry = STRUCTS["Span"](
-                state=sequence.state.address, cache=sequence.cache.address, capacity=sequence.cache_positions,
-                rows=rows, first_row=len(ids), position=position, replay=sequence.replay,
+                state=memory.state.address, cache=memory.cache.address, capacity=sequence.cache_positions,
+                rows=rows, first_row=len(ids), position=position, replay=replay,
             )  # fmt: skip
             if span.sequence.taps:
                 entry.taps = span.sequence.taps.address

@@ -5,21 +5,23 @@ import weakref
 from collections import abc
 from enum import Enum, auto
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hipfire_cli.backends.abi import DECODE_ROWS, TAP_SLOTS
-from hipfire_cli.backends.base import Program, Step
+from hipfire_cli.backends.base import Backend, Step
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.families.network import Network
 from hipfire_cli.ops.movement import tap
-from hipfire_cli.ops.plan import Plan, Workspace
-from hipfire_cli.ops.residual import Residual
+from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.select import MAX_PENALTY_WINDOW, select_best
-from hipfire_cli.runtime.feed import Feed, FeedMemory, Span, Tapped
+from hipfire_cli.ops.state import StateLayout
+from hipfire_cli.runtime.feed import Span, Tapped
 from hipfire_cli.runtime.sequence import Sequence
+from hipfire_cli.runtime.stage import Share, Stage, StagePass
 from hipfire_cli.sampling import Candidates, best_first, host_candidates, mask_words
 
 
@@ -39,9 +41,8 @@ _WANTED_ROWS = {Output.STATE: None, Output.LAST_CANDIDATES: slice(-1, None)}
 
 
 class RecordedPass(NamedTuple):
-    feed: Feed
-    plan: Plan
-    run: Program
+    earlier: list[StagePass]
+    last: StagePass
     result: Buffer | None  # its hidden states or its logits
 
 
@@ -55,22 +56,32 @@ class Runner:
     """A decode pass tries up to DECODE_ROWS rows, each with the bits that it would have alone, and leaves
     committing them to each sequence. A prefill reads up to `chunk_rows` tokens of one sequence, faster and
     with other rounding, and commits them. Every pass waits for the device.
+
+    Each of the `shares` runs its layers in turn. `backend` is the last, with the taps and the output.
     """
 
-    def __init__(self, workspace: Workspace, network: Network, context: int) -> None:
-        self.backend, self.network, self.context = workspace.backend, network, context
+    def __init__(self, shares: abc.Sequence[Share], network: Network, context: int) -> None:
+        self.backends = [share.workspace.backend for share in shares]
+        self.backend, self.network, self.context = self.backends[-1], network, context
+        self.layout = StateLayout.joined([share.layout for share in shares])
         self.vocabulary = network.output.outputs
-        self.chunk_rows = min(self.backend.chunk_rows, network.most_chunk_rows)
+        self.chunk_rows = min(network.most_chunk_rows, *(backend.chunk_rows for backend in self.backends))
+        # Enough to keep the devices busy, and few enough that other requests do not wait long.
+        self.overlapped_chunks = 2 * len(shares) if len(shares) > 1 else 1
         self.logit_rows = min(max(_LOGITS_BYTES // (4 * self.vocabulary), 2 * DECODE_ROWS), self.chunk_rows)
         self.last_tap = len(network.layers)  # the residual after the last layer
         self.prepass = True  # the device applies the penalties and picks the candidates
-        self.expert_tally: Buffer | None = None  # if its network has an expert cache
+        self.expert_tallies: dict[Backend, Buffer] = {}  # of the devices that have an expert cache
         self.meanwhile: abc.Callable[[], None] = lambda: None  # called once each pass has been started
 
-        self._workspace, self._longest_chunk = workspace, min(self.chunk_rows, context)
-        self._feed_memory = FeedMemory(self.backend, network, self._longest_chunk)
-        shape = max(self._longest_chunk, DECODE_ROWS), network.streams, network.width
-        self._residual = self.backend.allocate(shape, np.float32)
+        self._longest_chunk = min(self.chunk_rows, context)
+        self._stages = [
+            Stage(share, network, index, context, self._longest_chunk)
+            for index, share in enumerate(shares, -len(shares))
+        ]
+        for stage, following in pairwise(self._stages):
+            stage.next = following
+        self._residual = self._stages[-1].residual
         # Kernels write each row's best straight into host memory.
         best = DECODE_ROWS, min(network.candidates, self.vocabulary)
         self._best_ids, self._host_ids = self.backend.allocate_shared(best, np.int32)
@@ -82,9 +93,12 @@ class Runner:
 
     def new_sequence(self, capacity: int | None = None) -> Sequence:
         capacity = min(capacity or self.context, self.context)
-        layout, reads_taps = self.network.layout, bool(self.network.taps)
+        devices, reads_taps = (
+            [(stage.backend, stage.layout) for stage in self._stages],
+            bool(self.network.taps),
+        )
         return self._provide_taps(
-            Sequence(self.backend, layout, capacity, context=self.context, reads_taps=reads_taps)
+            Sequence(devices, self.layout, capacity, context=self.context, reads_taps=reads_taps)
         )
 
     def follower_of(self, leader: Sequence) -> Sequence:
@@ -95,6 +109,32 @@ class Runner:
 
     def prefill(self, span: Span) -> None:
         self._prefill(span, Output.STATE)
+
+    def prefill_overlapped(self, span: Span, after_chunk: abc.Callable[[], None]) -> None:
+        """As a `prefill` of each chunk and a call after it, with the devices on different chunks at once."""
+        sequence, rows = span.sequence, self._longest_chunk
+        self._before_prefill(span, len(span.ids), Output.STATE)
+        recorded, start = self._recorded(rows, Output.STATE, prefill=True), sequence.position
+        parts, firsts = [*recorded.earlier, recorded.last], range(0, len(span.ids), rows)
+        self._provide_taps(sequence).begin_pass(len(span.ids))
+        for turn in range(len(firsts) + len(parts) - 1):
+            self._latest_prefill = None
+            busy = [(part, first) for at, part in enumerate(parts) if (first := (turn - at) * rows) in firsts]
+            # Cards start first, as the CPU returns only when it is done.
+            for part, first in sorted(busy, key=lambda each: each[0].stage.backend.kind == "cpu"):
+                ids = span.ids[first : first + rows]
+                part.feed.write(
+                    [Span(sequence, ids, ahead=start + first - sequence.position)], penalize=False
+                )
+                part.run(len(ids))
+            self.meanwhile()
+            for part, first in reversed(busy):
+                part.stage.hand_over(min(rows, len(span.ids) - first))
+            part, first = busy[-1]
+            if part is recorded.last:
+                sequence.end_pass(span.ids[first : first + rows], prefill=True, more=first < firsts[-1])
+                self._note_prefill(sequence, start + first)
+                after_chunk()
 
     def prefill_logits(self, span: Span) -> NDArray[np.float32]:
         """More than `logit_rows` tokens take a whole chunk's logits, for which there may be no room."""
@@ -140,7 +180,9 @@ class Runner:
                 logits = logits[len(span.ids) :]
         else:
             masked = any(steering.masks for steering in steerings)
-            count = self._decode(spans, Output.MASKED_CANDIDATES if masked else Output.CANDIDATES).plan.rows
+            count = self._decode(
+                spans, Output.MASKED_CANDIDATES if masked else Output.CANDIDATES
+            ).last.plan.rows
             rows = best_first(self._host_ids[:count], self._host_logits[:count])
             for span in spans:
                 found.append(rows[: len(span.ids)])
@@ -157,9 +199,9 @@ class Runner:
             self._checked_rows([span], DECODE_ROWS, output), output, prefill=False, step=step
         )
         self._provide_taps(span.sequence)
-        recorded.feed.write([span], penalize=False)
+        recorded.last.feed.write([span], penalize=False)
         start = partial(self._start, recorded, [span])
-        return PreparedPass(start, recorded.feed.token_rows, recorded.result or self._best_logits)
+        return PreparedPass(start, recorded.last.feed.token_rows, recorded.result or self._best_logits)
 
     def expose(self, layers: abc.Iterable[int]) -> None:
         """From now on, passes keep the residual that enters each of these layers, for `tapped`."""
@@ -198,8 +240,12 @@ class Runner:
 
     def expert_lookups(self) -> tuple[int, int]:
         """How many experts decode has looked for in the card's cache so far, and how many were not there."""
-        chosen, missed = self.backend.download(self.expert_tally).tolist() if self.expert_tally else (0, 0)
-        return chosen, missed
+        tallies = [backend.download(tally).tolist() for backend, tally in self.expert_tallies.items()]
+        return sum(chosen for chosen, _ in tallies), sum(missed for _, missed in tallies)
+
+    def wait(self) -> None:
+        for backend in self.backends:
+            backend.wait()
 
     def warm_up(self, rows: int, output: Output | None = None, *, steps: int = 1) -> None:
         """Runs each pass of up to `rows` rows, and a chain's `steps`, so that no timing has a first use."""
@@ -222,10 +268,14 @@ class Runner:
             self.backend.allocate((len(self.network.taps), width), np.float32, zeroed=True)[:1], 0, 0
         )
 
-    def steps(self, span: Span, *, prefill: bool) -> abc.Sequence[Step]:
+    def steps(self, span: Span, *, prefill: bool) -> list[tuple[Backend, Step]]:
         """Runs a pass and returns its ops, so that they can be timed. That spoils the sequence's state."""
         recorded = self._prefill(span, Output.STATE) if prefill else self._decode([span], Output.CANDIDATES)
-        return recorded.plan.steps
+        return [
+            (part.stage.backend, step)
+            for part in (*recorded.earlier, recorded.last)
+            for step in part.plan.steps
+        ]
 
     def _decode(self, spans: abc.Sequence[Span], output: Output, step: int = 0) -> RecordedPass:
         recorded = self._recorded(
@@ -234,16 +284,22 @@ class Runner:
         return self._run(recorded, spans, penalize=output in (Output.CANDIDATES, Output.MASKED_CANDIDATES))
 
     def _prefill(self, span: Span, output: Output) -> RecordedPass:
-        self._checked_rows([span], self.chunk_rows, output)
+        self._before_prefill(span, self.chunk_rows, output)
         start, rows = span.sequence.position, self._longest_chunk
         if output is Output.LOGITS and len(span.ids) <= self.logit_rows:
             rows = min(rows, self.logit_rows)
+        recorded = self._run(self._recorded(rows, output, prefill=True), [span], penalize=False)
+        self._note_prefill(span.sequence, start)
+        return recorded
+
+    def _before_prefill(self, span: Span, most: int, output: Output) -> None:
+        self._checked_rows([span], most, output)
         if span.sequence.replay:  # only decode replays rows, which keeps their bits however they were grouped
             self._decode([Span(span.sequence, span.ids[:1])], Output.CANDIDATES)
-        recorded = self._run(self._recorded(rows, output, prefill=True), [span], penalize=False)
+
+    def _note_prefill(self, sequence: Sequence, start: int) -> None:
         self._latest_prefill = object()
-        span.sequence.derived[self] = self._latest_prefill, start
-        return recorded
+        sequence.derived[self] = self._latest_prefill, start
 
     def _recorded(self, rows: int, output: Output, *, prefill: bool, step: int = 0) -> RecordedPass:
         if (key := (rows, output, prefill, step)) not in self._passes:
@@ -259,7 +315,7 @@ class Runner:
             raise ValueError("a sequence can have only one span in a pass")
         reads_taps = bool(self.network.taps) and output is not Output.HIDDEN  # a drafter's block reads none
         for sequence, ids, _, source, ahead, *_ in spans:
-            if sequence.layout is not self.network.layout or reads_taps != (source is not None):
+            if sequence.layout is not self.layout or reads_taps != (source is not None):
                 raise ValueError("this span was made for another network")
             if (end := sequence.position + ahead + len(ids)) > sequence.capacity:
                 raise ValueError(f"{end} tokens do not fit a context of {sequence.capacity}")
@@ -272,7 +328,9 @@ class Runner:
     def _run(self, recorded: RecordedPass, spans: abc.Sequence[Span], *, penalize: bool) -> RecordedPass:
         for span in spans:
             self._provide_taps(span.sequence)
-        recorded.feed.write(spans, penalize=penalize)
+        for part in recorded.earlier:
+            part.feed.write(spans, penalize=False)
+        recorded.last.feed.write(spans, penalize=penalize)
         self._start(recorded, spans)
         self.meanwhile()
         self.backend.wait()
@@ -282,13 +340,17 @@ class Runner:
         self._latest_prefill = None
         for span in spans:
             span.sequence.begin_pass(span.ahead + len(span.ids))
+        rows = sum(len(span.ids) for span in spans)
+        for part in recorded.earlier:
+            part.run(rows)
+            part.stage.hand_over(rows)
         self._running = spans
         try:
-            recorded.run(sum(len(span.ids) for span in spans))
+            recorded.last.run(rows)
         finally:
             self._running = ()
         for span in spans:
-            span.sequence.end_pass([] if span.ahead else span.ids, prefill=recorded.plan.prefill)
+            span.sequence.end_pass([] if span.ahead else span.ids, prefill=recorded.last.plan.prefill)
 
     def _provide_taps(self, sequence: Sequence) -> Sequence:
         slots = len(self._tapped_chunks) * TAP_SLOTS
@@ -317,17 +379,19 @@ class Runner:
         return masks
 
     def _record(self, rows: int, output: Output, prefill: bool, step: int) -> RecordedPass:
+        *before, stage = self._stages
         network, result = self.network, None
-        memory = FeedMemory(self.backend, network, 0, rows) if step else self._feed_memory
-        feed = Feed(memory, network, rows, prefill=prefill)
-        plan = Plan(self._workspace, rows, feed.spans, context=self.context, prefill=prefill)
-        inputs, residual = feed.record(plan, step), Residual.over(plan, self._residual[:rows])
+        earlier = [each.record(rows, self._tapped_chunks, prefill=prefill) for each in before]
+        feed, plan, inputs, residual = stage.begin(rows, prefill=prefill, step=step)
 
         def record_tap(layer: int) -> None:
             if layer in self._tapped_chunks:
                 chunk = self._tapped_chunks[layer] if prefill and layer != self.last_tap else None
-                tap(plan, residual.values, list(self._tapped_chunks).index(layer), chunk)
+                values = stage.pinned(layer)[:rows] if layer < stage.layers.start else residual.values
+                tap(plan, values, list(self._tapped_chunks).index(layer), chunk)
 
+        for layer in range(stage.layers.start):
+            record_tap(layer)
         wanted = _WANTED_ROWS.get(output, slice(None))
         network.record(plan, inputs, residual, record_tap, wanted)
         if wanted:
@@ -347,4 +411,4 @@ class Runner:
             else:
                 network.record_candidates(plan, inputs, x, self._best_ids, self._best_logits)
         record_tap(self.last_tap)
-        return RecordedPass(feed, plan, plan.compile(wait=False), result)
+        return RecordedPass(earlier, StagePass(stage, feed, plan, plan.compile(wait=False)), result)

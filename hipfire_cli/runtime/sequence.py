@@ -1,8 +1,8 @@
-"""A sequence: one conversation's tokens, how far a network has read them, and its memory on the device."""
+"""A sequence: one conversation's tokens, how far a network has read them, and its memory on each device."""
 
 import math
 import weakref
-from collections import deque
+from collections import abc, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import pairwise
@@ -14,14 +14,12 @@ from hipfire_cli.backends.abi import DECODE_ROWS, TAP_SLOTS, round_up
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.errors import DeviceError
-from hipfire_cli.ops.movement import copy
-from hipfire_cli.ops.plan import Plan, Workspace
 from hipfire_cli.ops.state import ALIGNMENT, StateLayout
+from hipfire_cli.runtime.sequence_memory import SequenceMemory
 from hipfire_cli.runtime.snapshot import Bytes, Checkpoint, Outline, Snapshot, resume_limit, room_for_a_copy
 
 MOST_CHECKPOINTS = 8
 _SPARE_BLOCKS = 4  # Pinning memory takes far longer than filling it, so a request's worth is kept.
-_NO_CACHE = Buffer(0, (0,), np.dtype(np.uint8), None)
 
 
 class Sequence:
@@ -36,14 +34,14 @@ class Sequence:
 
     def __init__(
         self,
-        backend: Backend,
+        devices: abc.Iterable[tuple[Backend, StateLayout]],
         layout: StateLayout,
         capacity: int,
         *,
         context: int | None = None,
         reads_taps: bool = False,
     ) -> None:
-        """`context` is the most that its capacity may become."""
+        """`layout` joins those of the `devices`. `context` is the most that its capacity may become."""
         self.tokens: list[int] = []
         self.position = 0
         self.followers: dict[object, Sequence] = {}
@@ -52,14 +50,13 @@ class Sequence:
         self.boundaries: set[int] = set()  # where its prompt's messages end; checkpoints there are kept first
 
         self.layout, self.capacity, self.reads_taps = layout, capacity, reads_taps
-        self.state = backend.allocate((layout.state_bytes,), np.uint8)
-        self.cache = backend.allocate((layout.cache_bytes(capacity),), np.uint8)
+        self.memories = [SequenceMemory(*device, capacity) for device in devices]
         self.taps: Buffer | None = None  # of the positions from `tapped_from` on; the runner provides it
         self.tapped_from = 0
 
-        self._backend, self._context = backend, context or capacity
+        self._last, self._context = self.memories[-1], context or capacity  # the taps are on the last
         self._tried: list[int] = []
-        self._spare_blocks: deque[tuple[Buffer, Bytes]] = deque(maxlen=_SPARE_BLOCKS)
+        self._spare_blocks: deque[tuple[Buffer | None, Bytes]] = deque(maxlen=_SPARE_BLOCKS)
         # How far back the state on the device can go by itself. It is infinite while that state is changing.
         self._earliest: float = 0
 
@@ -87,12 +84,15 @@ class Sequence:
         elif not self.rewinds_freely:
             self._earliest = max(self._earliest, end - DECODE_ROWS)
 
-    def end_pass(self, ids: list[int], *, prefill: bool) -> None:
-        """A prefill stores the recurrent state from after its rows, and decode that from before them."""
+    def end_pass(self, ids: list[int], *, prefill: bool, more: bool = False) -> None:
+        """A prefill stores the recurrent state from after its rows, and decode that from before them.
+
+        With `more`, some devices have gone on to later rows already.
+        """
         self._tried = ids
         if prefill:
             self.commit(len(ids))
-        if self.layout.recurrent:
+        if self.layout.recurrent and not more:
             self._earliest = self.position
 
     def commit(self, rows: int) -> None:
@@ -139,17 +139,23 @@ class Sequence:
             self.checkpoints.remove(self._least_useful_checkpoint())
             block = self._pinned_block()
         if block:
-            self._copy(self.state, block[0])
+            if block[0]:
+                self._last.copy(self._last.state, block[0])
+            else:
+                self._read_state(block[1])
             checkpoint = Checkpoint(self.position, int(self._earliest), block[1], block[0])
             weakref.finalize(checkpoint, self._spare_blocks.append, block)
             self.checkpoints.append(checkpoint)
 
-    def _pinned_block(self) -> tuple[Buffer, Bytes] | None:
+    def _pinned_block(self) -> tuple[Buffer | None, Bytes] | None:
+        """Several devices cannot all reach one pinned block, so they get plain memory."""
         if self._spare_blocks:
             return self._spare_blocks.pop()
-        if self.state.nbytes <= room_for_a_copy():
+        if (nbytes := self.layout.state_bytes) <= room_for_a_copy():
+            if len(self.memories) > 1:
+                return None, np.empty(nbytes, np.uint8)
             with suppress(DeviceError):
-                return self._backend.allocate_shared(self.state.shape, np.uint8)
+                return self._last.backend.allocate_shared((nbytes,), np.uint8)
         return None
 
     def _least_useful_checkpoint(self) -> Checkpoint:
@@ -165,17 +171,22 @@ class Sequence:
         last = self.checkpoints[-1] if self.checkpoints else None
         self._earliest, self.position = math.inf, last.position if last else 0
         if last and last.pinned:
-            self._copy(last.pinned, self.state)
+            self._last.copy(last.pinned, self._last.state)
         elif last:
-            self._backend.write(last.state, self.state)
+            for memory, part in self._state_parts(last.state):
+                memory.backend.write(part, memory.state)
         self._earliest = last.earliest if last else 0
         return self.position
 
-    def _copy(self, source: Buffer, target: Buffer) -> None:
-        plan = Plan(Workspace(self._backend))
-        copy(plan, source, target)
-        self._backend.compile(plan.steps, graph=False)()
-        self._backend.wait()
+    def _state_parts(self, copied: Bytes) -> Iterator[tuple[SequenceMemory, Bytes]]:
+        for memory in self.memories:
+            yield memory, copied[: memory.state.nbytes]
+            copied = copied[memory.state.nbytes :]
+
+    def _read_state(self, target: Bytes) -> Bytes:
+        for memory, part in self._state_parts(target):
+            memory.backend.read(memory.state, part)
+        return target
 
     @property
     def outline(self) -> Outline:
@@ -191,13 +202,14 @@ class Sequence:
 
     def snapshot(self, limit: int | None = None) -> Snapshot:
         """A copy that `restore` goes on from bit for bit, as of the nearest place up to `limit`."""
-        outline, backend = self.outline, self._backend
+        outline, download = self.outline, self._last.backend.download
         position = outline.reach(self.position if limit is None else limit)
         checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint.position <= position]
         if not self.rewinds_freely and position not in (0, *(kept.position for kept in checkpoints)):
-            checkpoints.append(Checkpoint(position, int(self._earliest), backend.download(self.state)))
+            state = self._read_state(np.empty(self.layout.state_bytes, np.uint8))
+            checkpoints.append(Checkpoint(position, int(self._earliest), state))
         cache = np.empty(self.layout.cache_bytes(position), np.uint8)
-        for on_device, on_host in self._cache_parts(position, cache):
+        for backend, on_device, on_host in self._cache_parts(position, cache):
             backend.read(on_device, on_host)
         return Snapshot(
             outline.tokens,
@@ -205,7 +217,7 @@ class Sequence:
             None if self.rewinds_freely else tuple(checkpoints),
             cache,
             outline.boundaries,
-            backend.download(self.taps).reshape(-1).view(np.uint8) if self.taps else np.empty(0, np.uint8),
+            download(self.taps).reshape(-1).view(np.uint8) if self.taps else np.empty(0, np.uint8),
             min(self.tapped_from, position),
             tuple(follower.snapshot(position) for follower in self.followers.values()),
         )
@@ -215,36 +227,40 @@ class Sequence:
         with self._emptied():
             if snapshot.position > self.capacity:
                 raise ValueError(f"{snapshot.position} tokens do not fit a capacity of {self.capacity}")
-            for on_device, on_host in self._cache_parts(snapshot.position, snapshot.cache):
-                self._backend.write(on_host, on_device)
+            for backend, on_device, on_host in self._cache_parts(snapshot.position, snapshot.cache):
+                backend.write(on_host, on_device)
             self.tokens, self.boundaries = snapshot.tokens.tolist(), set(snapshot.boundaries)
             self.checkpoints = list(snapshot.checkpoints or ())
             self._load_last_checkpoint()
             self.position = self.tapped_from = snapshot.position
             if self.taps and self.taps.nbytes == len(snapshot.taps):
-                self._backend.write(snapshot.taps, self.taps)
+                self._last.backend.write(snapshot.taps, self.taps)
                 self.tapped_from = snapshot.tapped_from
             for follower, own in zip(self.followers.values(), snapshot.followers, strict=False):
                 follower.restore(own)
 
-    def _cache_parts(self, positions: int, copied: Bytes) -> Iterator[tuple[Buffer, Bytes]]:
-        here, there = (self.layout.cache_parts(positions, size) for size in (self.cache.nbytes, len(copied)))
-        return ((self.cache[ours], copied[theirs]) for ours, theirs in zip(here, there, strict=True))
+    def _cache_parts(self, positions: int, copied: Bytes) -> Iterator[tuple[Backend, Buffer, Bytes]]:
+        there = self.layout.cache_parts(positions, len(copied))
+        for memory in self.memories:
+            for here in memory.layout.cache_parts(positions, memory.cache.nbytes):
+                yield memory.backend, memory.cache[here], copied[next(there)]
 
     def device_bytes(self, capacity: int) -> int:
         """What it would take with that capacity, followers included."""
-        own = self.state.nbytes + self.layout.cache_bytes(min(capacity, self._context))
+        own = self.layout.state_bytes + self.layout.cache_bytes(min(capacity, self._context))
         followers = sum(follower.device_bytes(capacity) for follower in self.followers.values())
         return own + (self.taps.nbytes if self.taps else 0) + followers
 
     def reallocate(self, capacity: int) -> None:
         """Empties it. Each old cache is freed first, and after a failure its capacity is 0."""
         with self._emptied():
-            self.capacity, self.cache, own = 0, _NO_CACHE, min(capacity, self._context)
+            self.capacity, own = 0, min(capacity, self._context)
+            for memory in self.memories:
+                memory.allocate_cache(0)
             for follower in self.followers.values():
                 follower.reallocate(capacity)
-            if own:
-                self.cache = self._backend.allocate((self.layout.cache_bytes(own),), np.uint8)
+            for memory in self.memories:
+                memory.allocate_cache(own)
             self.capacity = own
 
     @contextmanager

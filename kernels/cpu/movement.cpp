@@ -4,6 +4,8 @@
 
 OP(copy, Copy) { __builtin_memcpy(a.target, a.source, a.cells * sizeof(Words<4>)); }
 
+OP(weigh, Residual) {}  // The CPU folds no norm.
+
 OP(tap, Tap) {
   for (i64 row = 0; row < count_of(a.table.rows); row++) {
     const float* source = a.residual + row * a.width;

@@ -182,8 +182,8 @@ with Engine({str(model)!r}, device="hip", context=64, parallel=2, spec="off") as
     options = Options(raw=True, temperature=0, max_tokens={REPLY_TOKENS}, ignore_eos=True)
     generation = engine.submit({PROMPT!r}, options)
     engine.step(), engine.step()
-    sequence = engine.loaded.claim()
-    for memory in sequence.state, sequence.cache:
+    (own,) = engine.loaded.claim().memories
+    for memory in own.state, own.cache:
         engine.loaded.backend.write(engine.loaded.backend.download(memory) | 0x55, memory)
     print(generation.result().token_ids)
 """
@@ -216,3 +216,40 @@ def test_a_runtime_with_bad_graphs_gets_a_warning_and_eager_launches(generate, p
 def test_gemma(emulate, target, cases):
     files = "tests/families/test_gemma4.py", "tests/families/test_against_transformers.py"
     assert_all_passed(emulate(target, *PYTEST, *files, "-k", f"hip and ({cases})"))
+
+
+def test_two_different_cards_and_the_cpu_share_a_model(emulate, tmp_path):
+    layers = {"layers": 3, "attention_interval": 2, "indexer_budget": SPARSE_BUDGET}
+    sizes = {"hidden": 64, "streams": 2, "delta_key_heads": 1, "delta_value_heads": 2, "delta_head_size": 64}
+    path = write_flash_next(tmp_path / "three.gguf", **layers, **sizes)
+    code = f"""
+import json
+from hipfire_cli.backends.cpu import CpuBackend
+from hipfire_cli.engine import Engine, Options
+from tests.support import accuracy, passes
+CpuBackend.chunk_rows = 10
+ids, found = list(range(40, 44)), {{}}
+with Engine({str(path)!r}, device="cpu", context=64) as engine:
+    expected = passes.score(passes.Reader.of(engine), ids, 4)[0]
+with Engine({str(path)!r}, device="hip:0,cpu,hip:1", split="1,1,1", context=64) as engine:
+    for spec in "off", "mtp":
+        drafting = dict(spec=spec, mtp_k=1, fixed_depth=spec == "mtp")
+        options = Options(raw=True, temperature=0, max_tokens=3, ignore_eos=True, **drafting)
+        found[spec] = engine.generate({PROMPT[:21]!r}, options).result().token_ids
+    model = passes.Reader(engine.loaded.runner, None, engine.loaded.claim())
+    prefill, wide, single = (passes.score(model, ids, rows)[0] for rows in (None, 4, 1))
+found["errors"] = [accuracy.logit_error(logits, expected) for logits in (prefill, wide)]
+print(json.dumps(found | {{"exact": wide.tobytes() == single.tobytes()}}))
+"""
+    found = emulate(Machine([Card("gfx1151", integrated=True), Card("gfx1201")]), "-c", code).json()
+    assert found["exact"] and found["off"] == found["mtp"]
+    assert max(found["errors"]) < accuracy.LIMITS["trunk"][1]
+
+
+@pytest.mark.parametrize(
+    "cases",
+    ["same_bytes and llama", pytest.param("same_bytes or gemma_splits", marks=pytest.mark.thorough)],
+    ids=["folded norms", "every family"],
+)
+def test_a_card_that_is_named_twice_gives_the_same_bytes(emulate, cases):
+    assert_all_passed(emulate("gfx1201", *PYTEST, "tests/runtime/test_split.py", "-k", f"hip and ({cases})"))

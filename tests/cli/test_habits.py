@@ -44,7 +44,7 @@ def test_a_model_may_come_first_with_its_prompt_piped(hipfire, command):
 @pytest.mark.parametrize(
     ("line", "advice"),
     [
-        ("run hi -ngl 20", "HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS"),
+        ("run hi -ts 1,1", "--split"),
         ("run hi -ngl 0 --device hip", "only one of them"),
         ("run hi -ctk q4_0", "q8_0"),
         ("run hi -fa off", "always fused"),

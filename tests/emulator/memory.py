@@ -29,20 +29,21 @@ class Allocation(Region):
     def __init__(self, size, address=None):
         """Without an address it is pinned host memory, which the device sees where the host does."""
         super().__init__(size)
-        self.pinned = address is None
+        self.pinned, self.card = address is None, None
         self.address = self.bytes.ctypes.data if self.pinned else address
 
 
 class GlobalMemory:
     def __init__(self):
         self.allocations = {}
+        self.user = None  # the card whose work is running, which can reach only its own allocations
         self._starts = []
         self._next_address = FIRST_DEVICE_ADDRESS
 
-    def allocate(self, size, pinned=False):
+    def allocate(self, size, pinned=False, card=None):
         self._next_address += DEVICE_SPACING
         allocation = Allocation(size, None if pinned else self._next_address)
-        self.allocations[allocation.address] = allocation
+        self.allocations[allocation.address], allocation.card = allocation, card
         bisect.insort(self._starts, allocation.address)
         return allocation
 
@@ -67,6 +68,8 @@ class GlobalMemory:
     def holder(self, address, size, verb="access"):
         allocation = self.below(address)
         if allocation and address + size <= allocation.address + allocation.size:
+            if allocation.card and self.user and allocation.card is not self.user:
+                raise Fault(f"{verb} of {size} bytes at {address:#x}, in another card's memory")
             return allocation
         where = "in no allocation"
         if allocation and (offset := address - allocation.address) < allocation.size + DEVICE_SPACING // 16:

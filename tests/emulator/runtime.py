@@ -131,7 +131,9 @@ class Runtime:
 
     def free_bytes(self):
         return self.card.memory - sum(
-            held.size for held in self.memory.allocations.values() if not held.pinned
+            held.size
+            for held in self.memory.allocations.values()
+            if held.card is self.card and not held.pinned
         )
 
     def hipMemGetInfo(self, free, total):
@@ -140,11 +142,11 @@ class Runtime:
 
     def hipMalloc(self, output, size):
         require(size <= self.free_bytes(), "hipErrorOutOfMemory")
-        put(output, ctypes.c_void_p, size and self.memory.allocate(size).address)
+        put(output, ctypes.c_void_p, size and self.memory.allocate(size, card=self.card).address)
 
     def hipHostMalloc(self, output, size, flags):
         self.record(pinned=size)
-        put(output, ctypes.c_void_p, size and self.memory.allocate(size, pinned=True).address)
+        put(output, ctypes.c_void_p, size and self.memory.allocate(size, True, self.card).address)
 
     def hipHostGetDevicePointer(self, output, host, flags):
         require(flags == 0 and self.is_pinned(host))
@@ -194,7 +196,7 @@ class Runtime:
     # Streams and events.
 
     def hipStreamCreateWithFlags(self, output, flags):
-        self.create(output, Stream())
+        self.create(output, Stream(self.memory, self.card))
 
     def hipStreamSynchronize(self, stream):
         self.find(stream, Stream).drain()
@@ -250,7 +252,8 @@ class Runtime:
     def hipModuleLaunchKernel(self, function, *rest):
         grid, block, (lds, stream, parameters, extra) = rest[:3], rest[3:6], rest[6:]
         program = self.find(function, Program)
-        kernel = program.kernel
+        kernel, card = program.kernel, self.find(stream, Stream).card
+        require(card is None or card is self.card, "hipErrorInvalidHandle")
         require(min(grid + block) > 0 and max(grid[1:]) < MAX_GRID_YZ, "hipErrorInvalidConfiguration")
         require(math.prod(block) <= kernel.metadata[".max_flat_workgroup_size"], "hipErrorLaunchFailure")
         require(kernel.lds_bytes + lds <= MAX_LDS_BYTES)

@@ -9,7 +9,8 @@ class HipError(Exception):
 
 
 class Stream:
-    def __init__(self):
+    def __init__(self, memory=None, card=None):
+        self.memory, self.card = memory, card
         self.pending = deque()
         self.captured = None
 
@@ -20,6 +21,8 @@ class Stream:
         if self.captured is not None:
             raise HipError("hipErrorStreamCaptureUnsupported")
         while self.pending and not until():
+            if self.memory:
+                self.memory.user = self.card
             self.pending.popleft()()
 
 

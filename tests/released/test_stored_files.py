@@ -19,7 +19,7 @@ from huggingface_hub import constants
 from hipfire_cli.backends.cpu import CpuBackend
 from hipfire_cli.cli.chat.editor import InputHistory
 from hipfire_cli.cli.chat.transcript import from_markdown
-from hipfire_cli.engine import Engine, Options, startup
+from hipfire_cli.engine import Engine, Options, placing
 from hipfire_cli.settings import Settings
 from hipfire_cli.weights.convert import FORMAT_VERSION_KEY
 from hipfire_cli.weights.gguf_file import open_gguf
@@ -87,7 +87,7 @@ def test_a_cached_prefix_is_reused(tmp_path, monkeypatch):
     shutil.copyfile(HERE / "prefix_1.prefix", tmp_path / "cache" / f"{1:016x}.prefix")
     backend = CpuBackend()
     backend.target = "avx2"
-    monkeypatch.setattr(startup, "open_backend", lambda *_, **__: backend)
+    monkeypatch.setattr(placing, "open_backend", lambda *_, **__: backend)
     options = Options(raw=True, temperature=0, max_tokens=8, ignore_eos=True)
     with Engine(
         model, cache_dir=tmp_path / "cache", settings=Settings(home=tmp_path), note=pytest.fail
@@ -112,7 +112,7 @@ def test_a_cost_table_is_used_with_the_rows_that_it_lacks_from_its_fit(tmp_path,
     )
     backend, notes = CpuBackend(), []
     backend.name = stored["device"]
-    monkeypatch.setattr(startup, "open_backend", lambda *_, **__: backend)
+    monkeypatch.setattr(placing, "open_backend", lambda *_, **__: backend)
     with Engine("flash-next:tiny", settings=Settings(home=tmp_path), note=notes.append) as engine:
         table = engine.loaded.speculator.table
         assert answer(engine, mtp_k=15).speculation.cost_source == "calibrated" and not notes

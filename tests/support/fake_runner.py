@@ -35,8 +35,8 @@ class FakeClock:
 class FakeRunner:
     """Its logits follow from the last `memory` tokens; `noise` makes it an imperfect copy of the others."""
 
-    chunk_rows = 16
-    last_tap, mask, expert_tally = 1, 0, None
+    chunk_rows, overlapped_chunks = 16, 1
+    last_tap, mask = 1, 0
     follower_of = Runner.follower_of
 
     def __init__(
@@ -67,7 +67,7 @@ class FakeRunner:
         return (3 * _noise(0, *key) + np.float32(noise) * _noise(1, *key))[: self.vocabulary]
 
     def new_sequence(self, capacity=None):
-        return Sequence(NO_MEMORY, self.layout, min(capacity or self.context, self.context))
+        return Sequence([(NO_MEMORY, self.layout)], self.layout, min(capacity or self.context, self.context))
 
     def expose(self, layers): ...
 

@@ -60,9 +60,11 @@ def record(case: str, engine: str, *values: float) -> None:
     print(f"{case}, {engine}:", *(f"{value:.4g}" for value in values), file=sys.stderr)
 
 
-def pass_speeds(model: Path, device: str, row_counts: tuple[int, ...], repeats: int) -> list[list[float]]:
+def pass_speeds(
+    model: Path, device: str, row_counts: tuple[int, ...], repeats: int, layers: int | None
+) -> list[list[float]]:
     """Tokens a second from an empty context, after a warm-up, as llama-bench times them."""
-    with Engine(model, device=device, spec="off") as engine:
+    with Engine(model, device=device, gpu_layers=layers, spec="off") as engine:
         target, sequence, speeds = engine.loaded.runner, engine.loaded.claim(), []
         for rows in row_counts:
             times = []
@@ -80,10 +82,10 @@ def pass_speeds(model: Path, device: str, row_counts: tuple[int, ...], repeats: 
 
 
 def fresh_pass_speeds(
-    model: Path, device: str, row_counts: tuple[int, ...], repeats: int
+    model: Path, device: str, row_counts: tuple[int, ...], repeats: int, layers: int | None = None
 ) -> list[list[float]]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(pass_speeds, model, device, row_counts, repeats).result()
+        return process.submit(pass_speeds, model, device, row_counts, repeats, layers).result()
 
 
 def llama_on_gpu(folder: Path, model: Path) -> None:
@@ -167,16 +169,18 @@ def llama_serving(folder: Path, model: Path, clients: int, layout: str) -> list[
     return speeds
 
 
-def both_dense(folder: Path, model: Path, device: str) -> None:
+def both_dense(folder: Path, model: Path, device: str, layers: int) -> None:
     """From an empty context, as llama-bench does."""
-    theirs = llama_bench(folder, model, "-ngl", 99, "-fa", 1, "-r", RUNS, "-p", 512, "-n", 128)
+    theirs = llama_bench(folder, model, "-ngl", layers, "-fa", 1, "-r", RUNS, "-p", 512, "-n", 128)
     record(f"{model.stem}: AR", "llama.cpp", *theirs[0, 128, 0])
     record(f"{model.stem}: prefill 512", "llama.cpp", *theirs[512, 0, 0])
-    with Engine(model, device=device, spec="off", context=4096) as engine:
+    with Engine(model, device=device, gpu_layers=layers, spec="off", context=4096) as engine:
         options = Options(raw=True, temperature=0, max_tokens=128, ignore_eos=True)
         speeds = [engine.generate("def", options).result().timings.decode_tok_s for _ in range(1 + RUNS)]
     record(f"{model.stem}: AR", "hipfire", *speeds[1:])
-    record(f"{model.stem}: prefill 512", "hipfire", *fresh_pass_speeds(model, device, (512,), RUNS)[0])
+    record(
+        f"{model.stem}: prefill 512", "hipfire", *fresh_pass_speeds(model, device, (512,), RUNS, layers)[0]
+    )
 
 
 def both_drafted(folder: Path, model: Path, draft: Path, device: str, rates: str) -> None:
@@ -365,6 +369,7 @@ def main() -> None:
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--device", default="auto", help="hipfire's GPU")
     parser.add_argument("--expert-cache", type=int, default=12000, metavar="MIB")
+    parser.add_argument("--gpu-layers", type=int, default=99, help="both engines' -ngl in the dense suite")
     parser.add_argument("--draft", type=Path)
     parser.add_argument("--rates", default=RATES, help="the share of windows that keep each draft")
     parser.add_argument("--plot", type=Path, help="draw the gpu suite's decode speeds to this .svg file")
@@ -376,7 +381,7 @@ def main() -> None:
         parser.error("the drafted suite needs --draft, and only the cpu suite takes it too")
     if args.suite == "dense":
         for model in args.models:
-            both_dense(args.llama_bin, model, args.device)
+            both_dense(args.llama_bin, model, args.device, args.gpu_layers)
     elif args.suite == "drafted":
         both_drafted(args.llama_bin, args.models[0], args.draft, args.device, args.rates)
     elif args.suite == "serve":

@@ -45,6 +45,7 @@ _OWN_VALUES: dict[str, Mapping[str, tuple[float | str, ...]]] = {
     "dflash": dict.fromkeys(
         ("attention.causal", "embedding_scale", "logit_scale", "final_logit_softcapping"), ()
     ),
+    "mistral3": {"attention.temperature_scale": ()},  # see `longest_context`
     "gemma4": _GEMMA,
     ASSISTANT: _GEMMA,
 }
@@ -90,6 +91,13 @@ def check_architecture(file: GgufModel) -> None:
             f"{file.path} is damaged: its vocabulary has {tokens} tokens, "
             f"but its embedding has {embedding.shape[0]} rows."
         )
+
+
+def longest_context(file: GgufModel) -> int | None:
+    """Ministral 3 sharpens its attention past its original context, which the kernels do not."""
+    keys = Keys(file)
+    sharpens = keys.values.number("attention.temperature_scale", 0)
+    return keys.size("rope.scaling.original_context_length", 1 << 62) if sharpens else None
 
 
 def has_other_senses(file: GgufModel) -> bool:

@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 import numpy as np
 from numpy.typing import NDArray
 
+from hipfire_cli.backends.dry_run import DryRun
 from hipfire_cli.families.loader import Loader
 from hipfire_cli.families.sizes import Keys
 
@@ -38,7 +39,9 @@ class Rope:
         with np.errstate(all="ignore"):
             full, gain = _scaled(keys, _unscaled(keys, head_size))
             if "rope_freqs" in load:
-                full /= load.tensor("rope_freqs", (len(full),)).floats()
+                divisors = load.tensor("rope_freqs", (len(full),))
+                if not isinstance(load.backend, DryRun):  # which judges by the header alone
+                    full /= divisors.floats()
             if keys.file.unquantized and "rope.multipliers" in keys.values:
                 full *= np.asarray(keys.values.value("rope.multipliers"))
             frequencies = np.append(full, _unscaled(keys, sliding_head, "_swa") if sliding_head else [])

@@ -17,7 +17,7 @@ from hipfire_cli.families.dflash import DFlash
 from hipfire_cli.families.gemma4_assistant import GemmaAssistant
 from hipfire_cli.families.loader import Home, Loader, Placement
 from hipfire_cli.families.network import Network
-from hipfire_cli.families.registry import check_architecture, load_networks
+from hipfire_cli.families.registry import check_architecture, load_networks, longest_context
 from hipfire_cli.families.sizes import Keys, trunk_layers
 from hipfire_cli.ops.plan import Workspace
 from hipfire_cli.ops.state import StateLayout
@@ -78,6 +78,8 @@ class Blueprint:
         check_architecture(file)
         if context is not None and not 1 <= context <= MAX_CONTEXT:
             raise UsageError(f"the context must be from 1 to {MAX_CONTEXT} tokens, not {context}")
+        if context and (longest := longest_context(file)) and context > longest:
+            raise UsageError(f"This model's attention changes past {longest} tokens, so -c can be no more.")
         if head_file and not is_drafter(head_file):
             check_sidecar(head_file, file)
         if head_file and head_file.architecture != file.architecture:
@@ -233,7 +235,7 @@ class Blueprint:
 
 
 def trained_context(file: GgufModel) -> int:
-    return min(Keys(file).size("context_length", 1 << 62), MAX_CONTEXT)
+    return min(Keys(file).size("context_length", 1 << 62), longest_context(file) or MAX_CONTEXT, MAX_CONTEXT)
 
 
 def _layers(layers: range) -> str:

@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 
+from hipfire_cli.errors import ModelError, UsageError
+from hipfire_cli.runtime.blueprint import Blueprint
+from hipfire_cli.weights.gguf_file import open_gguf
 from hipfire_cli.weights.tensor import BF16, F16, F32
-from tests.support import reference
+from tests.support import gguf_edit, reference
 from tests.support.accuracy import LIMITS, logit_errors
 from tests.support.passes import load, score
 from tests.support.random_models import sidecar_path, write_flash_next, write_llama
@@ -59,3 +62,24 @@ def test_llama(backend, tmp_path, name):
     assert many.tobytes() == one.tobytes()
     assert model.sequence.rewind(20) == 20
     assert model.logits(IDS[20:23].tolist()).tobytes() == one[20:23].tobytes()
+
+
+def test_ministral_runs_as_far_as_its_attention_is_plain(cpu, tmp_path):
+    plain = write_llama(tmp_path / "plain.gguf", "mistral3")
+    keys = {"mistral3.attention.temperature_scale": 0.1, "mistral3.rope.scaling.original_context_length": 48}
+    path = gguf_edit.rewrite(plain, tmp_path / "ministral.gguf", keys)
+    model, ids = load(cpu, path, context=None), list(range(48))
+    assert model.runner.context == 48
+    assert score(model, ids)[0].tobytes() == score(load(cpu, plain, context=48), ids)[0].tobytes()
+    with pytest.raises(UsageError, match="past 48 tokens"):
+        load(cpu, path, context=49)
+
+
+def test_a_plan_rests_on_the_header_and_loading_checks_the_values(cpu, tmp_path):
+    path = write_llama(tmp_path / "model.gguf", head_size=64)
+    blueprint = Blueprint(
+        cpu, open_gguf(gguf_edit.rewrite(path, path, {}, {"rope_freqs.weight": np.zeros(32)}))
+    )
+    assert not blueprint.refusal
+    with pytest.raises(ModelError, match="rope_freqs"):
+        blueprint.load()

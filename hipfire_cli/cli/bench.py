@@ -51,6 +51,8 @@ def bench(
         ),
     ] = None,
     device: flags.DeviceFlag = None,
+    split: flags.SplitFlag = None,
+    gpu_layers: flags.GpuLayersFlag = None,
     context: flags.ContextFlag = None,
     threads: flags.ThreadsFlag = None,
     drafts: Annotated[
@@ -144,7 +146,17 @@ def bench(
         jobs = [
             BenchmarkSpec(
                 overridden(
-                    settings, model, device, spec, expert_cache, requantize, None, cache_type_k, cache_type_v
+                    settings,
+                    model,
+                    device,
+                    spec,
+                    expert_cache,
+                    requantize,
+                    None,
+                    cache_type_k,
+                    cache_type_v,
+                    split,
+                    gpu_layers,
                 ),
                 context,
                 threads,

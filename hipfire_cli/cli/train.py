@@ -59,6 +59,8 @@ def train(
     ] = None,
     model: flags.ModelFlag = None,
     device: flags.DeviceFlag = None,
+    split: flags.SplitFlag = None,
+    gpu_layers: flags.GpuLayersFlag = None,
     context: Annotated[
         int,
         Option("-c", "--context", help="The most tokens of a prompt and its reply.", rich_help_panel=MODEL),
@@ -109,6 +111,8 @@ def train(
             expert_cache,
             requantize,
             chat_template_file,
+            split=split,
+            gpu_layers=gpu_layers,
         )
         read = read_prompts(decode_lines(open_input(prompts), terminal.warn), options, terminal.warn)
         from hipfire_cli.training.job import TrainingJob

@@ -47,23 +47,8 @@ class Placer:
         placed = self._divide(backends)
         while evict and self._made_room(placed, backends):
             placed = self._divide(backends)
-        if (
-            placed.target.refusal
-            and named == ["auto"]
-            and not (self.settings.gpu_layers or self.settings.split)
-        ):
-            others = open_others(
-                backends[0], threads=self.threads, graphs=self.settings.graphs, note=self.note
-            )
-            for other in others:
-                opened.callback(other.close)
-            spilt = self._divide(slowest_first([*backends, *others])) if others else placed
-            if not spilt.target.refusal:
-                spilt.notes.insert(
-                    0, f"The model does not fit {backends[0].name}, so it runs on {spilt.target.device}."
-                )
-                placed = spilt
-            backends += others
+        if placed.target.refusal and named == ["auto"] and not self._counts_given:
+            placed = self._spill(backends, opened) or placed
         for idle in (each for each in backends if each not in placed.target.backends):
             if len(named) > 1 and not self.settings.split:
                 placed.notes.append(f"{idle.id} gets no layers. --split gives it some.")
@@ -71,6 +56,21 @@ class Placer:
         for message in placed.notes:
             self.note(message)
         return placed
+
+    def _spill(self, backends: list[Backend], opened: ExitStack) -> Placed | None:
+        """Adds the machine's other devices to `backends`. None if the model does not fit them all either."""
+        (best,) = backends
+        for other in open_others(best, threads=self.threads, graphs=self.settings.graphs, note=self.note):
+            opened.callback(other.close)
+            backends.append(other)
+        if len(backends) == 1 or (placed := self._divide(slowest_first(backends))).target.refusal:
+            return None
+        placed.notes.insert(0, f"The model does not fit {best.name}, so it runs on {placed.target.device}.")
+        return placed
+
+    @property
+    def _counts_given(self) -> bool:
+        return bool(self.settings.split or self.settings.gpu_layers)
 
     def _open(self, device: str, opened: ExitStack) -> Backend:
         backend = open_backend(device, threads=self.threads, graphs=self.settings.graphs, note=self.note)
@@ -95,8 +95,7 @@ class Placer:
     def _made_room(self, placed: Placed, backends: Sequence[Backend]) -> bool:
         """Stops one idle resident model, if memory holds this one back."""
         target, draft, _ = placed
-        chose = len(target.backends) > 1 and not (self.settings.split or self.settings.gpu_layers)
-        overflows = chose and len({each.discrete for each in target.backends}) > 1
+        overflows = not self._counts_given and len({each.discrete for each in target.backends}) > 1
         if not (target.cramped or overflows or (draft and draft.cramped)):
             return False
         only = backends[0].name if len(backends) == 1 and backends[0].discrete else None

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -104,8 +104,8 @@ class Scheduler:
             failure = error if isinstance(error, Exception) else None
             for job in list(self.jobs) if failure else self.running:
                 self._end(job, failure)
-            if not isinstance(error, DeviceError):
-                self.runner.wait()  # A pass that was interrupted may still be running.
+            with suppress(DeviceError):  # The first failure is the one to report.
+                self.runner.wait()  # A pass may still be running, on the other devices at least.
             raise
         self.pool.prefixes.save_next()
         advanced, self._advanced = self._advanced, {}

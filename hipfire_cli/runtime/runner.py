@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections import abc
+from contextlib import ExitStack
 from enum import Enum, auto
 from functools import cached_property, partial
 from itertools import pairwise
@@ -244,8 +245,10 @@ class Runner:
         return sum(chosen for chosen, _ in tallies), sum(missed for _, missed in tallies)
 
     def wait(self) -> None:
-        for backend in self.backends:
-            backend.wait()
+        """For every device, even if one has failed."""
+        with ExitStack() as waits:
+            for backend in self.backends:
+                waits.callback(backend.wait)
 
     def warm_up(self, rows: int, output: Output | None = None, *, steps: int = 1) -> None:
         """Runs each pass of up to `rows` rows, and a chain's `steps`, so that no timing has a first use."""

@@ -152,7 +152,8 @@ class TrainingJob:
         """PyTorch calls AMD cards `cuda` too."""
         torch.set_num_threads(self._threads)
         if loaded.backend.kind != "cpu" and torch.cuda.is_available():
-            device = torch.device("cuda", int(self._settings.device.partition(":")[2] or 0))
+            kind, index = loaded.backend.id.split(":")
+            device = torch.device("cuda", int(index) if (kind == "hip") == bool(torch.version.hip) else 0)
             torch.cuda.set_device(device)
             return device
         if loaded.backend.kind != "cpu":

@@ -33,7 +33,7 @@ class Team:
         """As `--device` takes it. Each process of a machine has a card of its own."""
         if self.local_size == 1 or device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
             return device
-        if ":" in device:
+        if ":" in device or "," in device:
             raise UsageError(
                 f"Under torchrun each process takes its own card, so --device cannot be {device}."
             )

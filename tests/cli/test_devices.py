@@ -56,6 +56,11 @@ def test_doctor_checks_a_split(hipfire):
     assert report["passed"] and "layers 2 to 3" in report["checks"]["cpu,cpu"][0]["detail"]
 
 
+def test_bench_takes_a_split(hipfire):
+    flags = "--device cpu,cpu --split 1,3 --threads 1 -n 4 --runs 1 --synthetic-acceptance 0.5 --json"
+    assert hipfire("bench", *flags.split()).json["results"][0]["device"].endswith("layers 1 to 3)")
+
+
 def test_a_profile_times_every_device(hipfire):
     alone, split = (
         hipfire("bench", "--profile", "-c", 64, "--json", "--device", device).json["profiles"][0]["passes"][

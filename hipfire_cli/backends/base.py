@@ -56,6 +56,11 @@ class Backend(ABC):
     waited_s = 0.0  # for kernels, in all
     compiled = 0  # plans, in all
 
+    @property
+    def is_card(self) -> bool:
+        """Weights may lie in its own memory or in the host's."""
+        return self.discrete or self.kind != "cpu"
+
     @abstractmethod
     def free_bytes(self) -> int: ...
 

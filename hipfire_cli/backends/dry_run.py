@@ -14,7 +14,7 @@ from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape
 class DryRun(Backend):
     def __init__(self, real: Backend) -> None:
         self.kind, self.name, self.target = real.kind, real.name, real.target
-        self.id, self.chunk_rows = real.id, real.chunk_rows
+        self.id, self.discrete, self.chunk_rows = real.id, real.discrete, real.chunk_rows
         self.weight_bytes = 0
         self.working_bytes = 0
 

@@ -99,7 +99,7 @@ class Blueprint:
             note(
                 f"The context of {context} tokens is longer than the {trained} that the model was trained on."
             )
-        wanted, cards = context or trained, [each for each in self.backends if each.kind != "cpu"]
+        wanted, cards = context or trained, [each for each in self.backends if each.is_card]
         if expert_layers is not None and not cards:
             note(f"HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS has no effect: {backend.name} uses the host's memory.")
         if expert_cache and not any(card.discrete for card in cards):
@@ -225,7 +225,7 @@ class Blueprint:
                 # Warming up takes a short sequence more, which has whole sliding windows all the same.
                 more = load.working_bytes + home.layout.state_bytes * (not home.layout.recurrent)
                 movable, caches = (
-                    home.placement.layer_bytes * (load.kind != "cpu"),
+                    home.placement.layer_bytes * load.is_card,
                     run.working_bytes - scratch,
                 )
                 found.append(Needs(load.weight_bytes, caches, scratch + more, movable, trunk.token_bytes))
@@ -263,17 +263,16 @@ def _planners(
     for index, backend in enumerate(backends):
         twins = {other: total for other, total in totals.items() if other.id == backend.id}
         in_ram = sum(total for other, total in totals.items() if other.ram_backed and other not in twins)
-        is_card = backend.kind != "cpu"
-        free = (backend.free_bytes() - (0 if is_card else in_ram)) * own_share(twins, backend)
+        free = (backend.free_bytes() - (0 if backend.is_card else in_ram)) * own_share(twins, backend)
         available = int((free - reserved * (backend is backends[-1])) * (1 - HEADROOM_SHARE))
-        host_free = host.available_memory() - HOST_HEADROOM_BYTES - in_ram if is_card else 0
+        host_free = host.available_memory() - HOST_HEADROOM_BYTES - in_ram if backend.is_card else 0
         yield Planner(
             partial(own_needs, index),
             backend.name,
             max(available, 0),
             max(int(host_free * own_share(experts, backend)), 0),
             expert_cache,
-            unified=is_card and not backend.discrete,
+            unified=backend.is_card and not backend.discrete,
             ram_backed=backend.ram_backed and not backend.discrete,
         )
 

@@ -36,7 +36,7 @@ class FakeRunner:
     """Its logits follow from the last `memory` tokens; `noise` makes it an imperfect copy of the others."""
 
     chunk_rows, overlapped_chunks = 16, 1
-    last_tap, mask = 1, 0
+    last_tap, mask, expert_tallies = 1, 0, ()
     follower_of = Runner.follower_of
 
     def __init__(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hipfire_cli.backends.abi import DECODE_THREADS, TILE, Arguments, pack
+from hipfire_cli.backends.abi import DECODE_THREADS, NARROW_ROWS, TILE, Arguments, pack
 from hipfire_cli.backends.base import Launch, Step
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.ops.plan import Plan
@@ -52,7 +52,8 @@ class Residual:
 
 
 def weigh(residual: Arguments) -> Launch:
-    return Launch("norm", "weigh", (residual.width // TILE,), DECODE_THREADS, residual)
+    module = "mixer_wide_slim" if residual.rows.fixed > NARROW_ROWS else "mixer_slim"
+    return Launch(module, "weigh", (residual.width // TILE,), DECODE_THREADS, residual)
 
 
 def fold_norm(plan: Plan, x: Buffer) -> Arguments:

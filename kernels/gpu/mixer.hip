@@ -10,6 +10,12 @@ INLINE float* partials_of(const Mixer& a, int row, int column) {
   return a.partials + (row * a.down.outputs + column) * (a.residual.streams > 4 ? 8 : 4);
 }
 
+// Prepares the next mixer or norm, for a residual that no op has just added to. A block per tile.
+KERNEL(DECODE_THREADS) weigh(Residual r) {
+  await_earlier_kernels();
+  StreamUpdate(r).add(r, 0);
+}
+
 // Grid: tiles by streams.
 DECODE_KERNEL(DECODE_THREADS, 1) mixer_down_decode(Mixer a) {
   const Residual& r = a.residual;

@@ -25,6 +25,7 @@ def test_the_cpu_passes_every_check(capsys):
 
 
 @pytest.mark.emulated
+@pytest.mark.thorough
 def test_an_emulated_card_passes_every_check(emulate):
     report = emulate("gfx1201", *DOCTOR, "--device", "hip", "--tokens", "16", "--json").json()
     assert verdicts(report["checks"]["hip:0"]) == dict.fromkeys(CHECKS, True)

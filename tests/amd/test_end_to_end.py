@@ -132,7 +132,7 @@ def test_an_expert_cache_gives_the_bytes_of_resident_experts(logits, target):
     assert logits("hip", "--rows", "4", "--expert-cache", "1", target=target).tobytes() == resident.tobytes()
 
 
-@both_targets
+@pytest.mark.parametrize("target", [pytest.param("gfx1151", marks=pytest.mark.thorough), "gfx1201"])
 def test_the_built_in_model_keeps_part_of_a_window_as_the_cpu_does(emulate, target):
     request = (
         "run",

@@ -48,10 +48,10 @@ def logit_bytes(device, counts, path, sidecar=None):
     with ExitStack() as stack:
         last, *others = (stack.enter_context(closing(open_backend(device, threads=1))) for _ in (0, *counts))
         model = passes.load(last, path, sidecar, earlier=list(zip(others, counts, strict=True)), context=64)
-        ids = (golden_ids()[: 6 if device == "hip" else 40] % 256).tolist()
+        ids = (golden_ids()[: 10 if device == "hip" else 40] % 256).tolist()
         return [
             each.tobytes()
-            for rows in (None, 3)
+            for rows in (None, 9)
             for each in passes.score(model, ids, rows)
             if each is not None
         ]

@@ -37,6 +37,11 @@ def built_rows(plan: Plan) -> int:
     return NARROW_ROWS if plan.rows <= NARROW_ROWS else DECODE_ROWS
 
 
+def _block_outputs(plan: Plan) -> int:
+    """Of this file's decode kernels, whose wide builds take two tiles at a time."""
+    return TILE * built_rows(plan) // NARROW_ROWS
+
+
 def module_for(plan: Plan, source: str, *weights: Matrix) -> str:
     """The smallest build of a kernel source that takes this plan's rows and can read these weights."""
     wide = not plan.prefill and built_rows(plan) > NARROW_ROWS
@@ -55,7 +60,7 @@ def linear(plan: Plan, weights: Sequence[Matrix], x: Buffer, y: Buffer | None = 
     rows, parts = len(x), segments(weights)
     if y is None:
         y = plan.scratch(rows, (parts.outputs,))
-    grid = output_blocks(weights, TILE), divide_up(rows, built_rows(plan))
+    grid = output_blocks(weights, _block_outputs(plan)), divide_up(rows, built_rows(plan))
     launch = (
         _prefill_launch(plan, weights, rows)
         if plan.prefill
@@ -84,7 +89,12 @@ def linear_into(
         launches = [_prefill_launch(plan, [weight], rows), add]
     else:
         launches = [
-            Launch(module_for(plan, "linear", weight), "linear_add_decode", (width // TILE,), DECODE_THREADS)
+            Launch(
+                module_for(plan, "linear", weight),
+                "linear_add_decode",
+                (width // _block_outputs(plan),),
+                DECODE_THREADS,
+            )
         ]
     y, into = plan.scratch(rows, (width,)), residual.arguments(plan, inject)
     plan.add(
@@ -144,7 +154,7 @@ def swiglu(plan: Plan, gate: Matrix, up: Matrix, x: Buffer, *, gelu: bool = Fals
         launch = Launch(
             module_for(plan, "linear", gate, up),
             "swiglu_decode",
-            (divide_up(gate.outputs, TILE),),
+            (divide_up(gate.outputs, _block_outputs(plan)),),
             SWIGLU_THREADS,
         )
     plan.add(

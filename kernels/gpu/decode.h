@@ -1,5 +1,5 @@
-// Matrix products for up to BUILT_ROWS rows. A block owns one tile, its waves split the inputs, each takes
-// its groups in order, and their sums are added in wave order. Nothing here depends on the row count.
+// Matrix products for up to BUILT_ROWS rows. A block owns a tile or two, its waves split the inputs, each
+// takes its groups in order, and their sums are added in wave order. Nothing here depends on the row count.
 #pragma once
 
 #include "widening.h"
@@ -34,37 +34,53 @@ INLINE void prefetch(const Matrix& w, int expert, int first_output, Groups group
     prefetch_cells(tile_start(w, expert, first_output) + begin * TILE, min(w.row_bytes - begin, CELLS));
 }
 
-// One wave's sums. The speed of memory is reached by having several groups in flight at a time.
+// Of a block's tiles. One past the matrix's end repeats the first.
+INLINE int first_of_tile(const Matrix& w, int first_output, int tile) {
+  return tile && first_output + tile * TILE < w.outputs ? first_output + tile * TILE : first_output;
+}
+
+template <int TILES>
+INLINE void prefetch_tiles(const Matrix& w, int expert, int first_output, Groups groups) {
+  UNROLL for (int t = 0; t < TILES; t++)
+    prefetch(w, expert, first_of_tile(w, first_output, t), groups);
+}
+
+// One wave's sums, for neighbouring tiles that share each load of the inputs. The speed of memory is reached
+// by having several groups in flight at a time.
+template <int TILES = 1>
 struct DecodeProduct {
   static constexpr int COUNT = DECODE_SUMS / WAVE, LONG_RUN = 5;
-  float8 sums = 0;
+  float8 sums[TILES] = {};
 
   // `ready` is called between asking for each run's weights and for its inputs.
   template <class Input, class Ready = Nothing>
   INLINE DecodeProduct(const Matrix& w, int expert, int first_output, Groups groups, Input input,
                        Ready ready = {}) {
-    const u8* tile = tile_start(w, expert, first_output);
+    const u8* tiles[TILES];
+    UNROLL for (int t = 0; t < TILES; t++)
+      tiles[t] = tile_start(w, expert, first_of_tile(w, first_output, t));
     with_format(w.format, [&]<class Format>(Format) LAMBDA {
       if constexpr (BUNDLE<Format> > 1) {
         Groups bundles = groups.in_whole(BUNDLE<Format>);
-        run<Format, BUNDLE<Format>>(tile, bundles, input, ready);
+        run<Format, BUNDLE<Format>>(tiles, bundles, input, ready);
       } else {
         if constexpr (Format::TUNED) {
-          if constexpr (Format::QUANTIZED) run<Format, LONG_RUN>(tile, groups, input, ready);
-          run<Format, 2>(tile, groups, input, ready);
+          if constexpr (Format::QUANTIZED) run<Format, LONG_RUN>(tiles, groups, input, ready);
+          run<Format, 2>(tiles, groups, input, ready);
         }
-        run<Format, 1>(tile, groups, input, ready);
+        run<Format, 1>(tiles, groups, input, ready);
       }
     });
   }
 
   template <class Format, int RUN, class Input, class Ready>
-  INLINE void run(const u8* tile, Groups& groups, Input input, Ready ready) {
+  INLINE void run(const u8* (&tiles)[TILES], Groups& groups, Input input, Ready ready) {
     int lane = lane_for_format();
     _Pragma("nounroll") for (; groups.begin + RUN <= groups.end; groups.begin += RUN) {
-      PackedWeights<Format, RUN, Format::TUNED> w;
-      int first = w.known(groups.begin);
-      w.load(tile, first, lane);
+      PackedWeights<Format, RUN, Format::TUNED> w[TILES];
+      int first = w[0].known(groups.begin);
+      UNROLL for (int t = 0; t < TILES; t++)
+        w[t].load(tiles[t], first, lane);
       ready();
       // RDNA3's inputs take four times the registers, so there fewer are asked for ahead.
       constexpr int AHEAD = LANE_PIECES < 4 || RUN < 2 ? RUN : 2;
@@ -77,7 +93,8 @@ struct DecodeProduct {
         fetch(step);
       issue_loads();
       UNROLL for (int step = 0; step < RUN; step++) {
-        matrix_step(sums, w.widened(first, step, lane), x[step]);
+        UNROLL for (int t = 0; t < TILES; t++)
+          matrix_step(sums[t], w[t].widened(first, step, lane), x[step]);
         if (step + AHEAD >= RUN) continue;
         fetch(step + AHEAD);
         issue_loads();
@@ -86,19 +103,22 @@ struct DecodeProduct {
   }
 };
 
+template <int TILES = 1, int SLICES = MAX_SLICES>
 struct SliceSums {
-  float at[MAX_SLICES][DECODE_SUMS];
+  float at[TILES * SLICES][DECODE_SUMS];
 
-  INLINE void put(int slice, const DecodeProduct& product) {
-    UNROLL for (int i = 0; i < product.COUNT; i++)
-      at[slice][sum_row(i) * TILE + sum_output(i)] = product.sums[i];
+  INLINE void put(int slice, const DecodeProduct<TILES>& product) {
+    UNROLL for (int t = 0; t < TILES; t++) {
+      UNROLL for (int i = 0; i < product.COUNT; i++)
+        at[t * SLICES + slice][sum_row(i) * TILE + sum_output(i)] = product.sums[t][i];
+    }
   }
 
   // Thread t gets row t % DECODE_SUMS / TILE, output t % TILE.
-  INLINE float total(int first, int count) const {
+  INLINE float total(int first, int count, int tile = 0) const {
     float sum = 0;
     _Pragma("unroll 4") for (int slice = first; slice < first + count; slice++) sum +=
-        at[slice][thread_index() % DECODE_SUMS];
+        at[tile * SLICES + slice][thread_index() % DECODE_SUMS];
     return sum;
   }
 };
@@ -127,55 +147,59 @@ INLINE bool has_rows(int rows) { return uniform(wave_index()) * (WAVE / TILE) < 
 
 // One block's share of weights * input over `groups`. `emit(row, column, value)` counts columns across all
 // segments.
-template <class Input, class Emit>
-INLINE void project_decode(const Segments& weights, int block, Groups groups, int slices, int rows,
-                           Input input, Emit emit, const FoldedNorm& norm = {}) {
-  static SHARED SliceSums sums;
-  Segment<TILE> segment(weights, block);
+template <int SLICES, int TILES = 1, class Input, class Emit>
+INLINE void project_decode(const Segments& weights, int block, Groups groups, int rows, Input input,
+                           Emit emit, const FoldedNorm& norm = {}) {
+  static SHARED SliceSums<TILES, SLICES> sums;
+  Segment<TILES * TILE> segment(weights, block);
   Matrix w = weights.part[segment.index];
-  Groups mine = groups.part(uniform(wave_index()), slices);
-  prefetch(w, 0, segment.first_output, mine);
+  Groups mine = groups.part(uniform(wave_index()), SLICES);
+  prefetch_tiles<TILES>(w, 0, segment.first_output, mine);
   await_earlier_kernels();
-  sums.put(wave_index(), DecodeProduct(w, 0, segment.first_output, mine, input));
+  sums.put(wave_index(), DecodeProduct<TILES>(w, 0, segment.first_output, mine, input));
   float scale = has_rows(rows) ? norm_scale(norm, rows) : 0;
   sync_shared();
-  int row = thread_index() / TILE, output = segment.first_output + thread_index() % TILE;
-  if (row < min(rows, BUILT_ROWS) && output < w.outputs)
-    emit(row, segment.column + output, sums.total(0, slices) * scale);
+  UNROLL for (int t = 0; t < TILES; t++) {
+    int row = thread_index() / TILE, output = segment.first_output + t * TILE + thread_index() % TILE;
+    if (row < min(rows, BUILT_ROWS) && output < w.outputs)
+      emit(row, segment.column + output, sums.total(0, SLICES, t) * scale);
+  }
 }
 
-// emit(row, output, silu(gate x) * (up x)) for one tile. Half of the block's waves take each matrix.
+// emit(row, output, silu(gate x) * (up x)) for a block's tiles. Half of its waves take each matrix.
 constexpr int SWIGLU_THREADS = EXPERT_SLICES * WAVE;
 
-template <class Input, class Emit>
-INLINE void swiglu_tile(const Matrix& gate, const Matrix& up, bool gelu, int expert, int first_output,
-                        int rows, Input input, Emit emit, const FoldedNorm& norm = {}) {
+template <int TILES = 1, class Input, class Emit>
+INLINE void swiglu_tiles(const Matrix& gate, const Matrix& up, bool gelu, int expert, int first_output,
+                         int rows, Input input, Emit emit, const FoldedNorm& norm = {}) {
   constexpr int SLICES = EXPERT_SLICES / 2;
-  static SHARED SliceSums sums;
+  static SHARED SliceSums<TILES, EXPERT_SLICES> sums;
   int wave = uniform(wave_index());
   Matrix w = gate;
   if (wave >= SLICES) w = up;
   Groups mine = all_groups(w).part(wave % SLICES, SLICES);
-  prefetch(w, expert, first_output, mine);
+  prefetch_tiles<TILES>(w, expert, first_output, mine);
   await_earlier_kernels();
-  sums.put(wave, DecodeProduct(w, expert, first_output, mine, input));
+  sums.put(wave, DecodeProduct<TILES>(w, expert, first_output, mine, input));
   float scale = has_rows(rows) ? norm_scale(norm, rows) : 0;
   sync_shared();
-  int row = thread_index() / TILE, output = first_output + thread_index() % TILE;
-  if (row >= rows || output >= w.outputs) return;
-  float gated = gate_activation(sums.total(0, SLICES) * scale, gelu, Sigmoid{});
-  emit(row, output, to_half(gated * (sums.total(SLICES, SLICES) * scale)));
+  UNROLL for (int t = 0; t < TILES; t++) {
+    int row = thread_index() / TILE, output = first_output + t * TILE + thread_index() % TILE;
+    if (row >= rows || output >= w.outputs) return;
+    float gated = gate_activation(sums.total(0, SLICES, t) * scale, gelu, Sigmoid{});
+    emit(row, output, to_half(gated * (sums.total(SLICES, SLICES, t) * scale)));
+  }
 }
 
-// Adds into tile block_x() of the residual, by a block of DECODE_THREADS. A thread takes one row and output
+// Adds into one tile of the residual, by a block of DECODE_THREADS. A thread takes one row and output
 // of a stream or two. It fetches the first when it is made, so that the product hides the wait.
 struct StreamUpdate {
-  int row = thread_index() % DECODE_SUMS / TILE, stream = thread_index() / DECODE_SUMS;
+  int tile, row = thread_index() % DECODE_SUMS / TILE, stream = thread_index() / DECODE_SUMS;
   float before = 0, weight = 1, norm = 0;
 
-  INLINE StreamUpdate(const Residual& r) { fetch(r); }
+  INLINE StreamUpdate(const Residual& r, int tile = block_x()) : tile(tile) { fetch(r); }
 
-  static INLINE int output() { return block_x() * TILE + thread_index() % TILE; }
+  INLINE int output() const { return tile * TILE + thread_index() % TILE; }
 
   INLINE void fetch(const Residual& r) {
     if (row >= r.rows.fixed || stream >= r.streams) return;
@@ -193,7 +217,7 @@ struct StreamUpdate {
       r.values[at * r.width + output()] = after;
       if (!r.next_norm) continue;
       r.weighted[at * r.width + output()] = to_half(after * norm * (1.0f / HEADROOM));
-      if (thread_index() % TILE == 0) r.squares[at * (r.width / TILE) + block_x()] = squares;
+      if (thread_index() % TILE == 0) r.squares[at * (r.width / TILE) + tile] = squares;
     }
   }
 

@@ -24,11 +24,11 @@ INLINE SlotMap& slot_map(const Experts& a, int pair) { return ((SlotMap*)a.slot_
 // Grid: tiles by parts of the inputs.
 DECODE_KERNEL(DECODE_THREADS, 1) experts_router_decode(Experts a) {
   int inputs = a.router.part[0].inputs;
-  project_decode(a.router, block_x(), Groups{0, inputs / GROUP}.part(block_y(), ROUTER_PARTS), MAX_SLICES,
-                 a.rows.fixed, rows_of(a.router_x, inputs, 0, a.rows.fixed),
-                 [&](int row, int expert, float value) LAMBDA {
-                   a.logits[(row * ROUTER_PARTS + block_y()) * (a.experts + 1) + expert] = value;
-                 });
+  project_decode<MAX_SLICES>(a.router, block_x(), Groups{0, inputs / GROUP}.part(block_y(), ROUTER_PARTS),
+                             a.rows.fixed, rows_of(a.router_x, inputs, 0, a.rows.fixed),
+                             [&](int row, int expert, float value) LAMBDA {
+                               a.logits[(row * ROUTER_PARTS + block_y()) * (a.experts + 1) + expert] = value;
+                             });
 }
 
 // One block, with a wave per row. A pair that is not its expert's first gets an empty map.
@@ -56,11 +56,11 @@ DECODE_KERNEL(SWIGLU_THREADS, 4) experts_up_decode(Experts a) {
   int expert = uniform(a.choices[block_y()]);
   Matrix gate = matrix_of(a, GATE, shared, expert), up = matrix_of(a, UP, shared, expert);
   if (uniform(map.empty()) | (block_x() * TILE >= gate.outputs)) return;
-  swiglu_tile(gate, up, a.gelu, shared ? 0 : expert, block_x() * TILE, a.rows.fixed,
-              rows_of(a.x, gate.inputs, 0, a.rows.fixed), [&](int row, int output, half value) LAMBDA {
-                if (map.has(row))
-                  a.hidden[(row * (a.used + 1) + map.slot(row)) * a.hidden_stride + output] = value;
-              });
+  swiglu_tiles(gate, up, a.gelu, shared ? 0 : expert, block_x() * TILE, a.rows.fixed,
+               rows_of(a.x, gate.inputs, 0, a.rows.fixed), [&](int row, int output, half value) LAMBDA {
+                 if (map.has(row))
+                   a.hidden[(row * (a.used + 1) + map.slot(row)) * a.hidden_stride + output] = value;
+               });
 }
 
 // A block per tile. Its waves share out the pairs.
@@ -82,7 +82,7 @@ DECODE_KERNEL(DECODE_THREADS, 2) experts_down_decode(Experts a) {
                           {0, uniform(!map.empty()) ? down.inputs / GROUP : 0}, hidden);
     UNROLL for (int i = 0; i < product.COUNT; i++) {
       if (map.has(sum_row(i)))
-        results[map.slot(sum_row(i))][sum_row(i) * TILE + sum_output(i)] = product.sums[i];
+        results[map.slot(sum_row(i))][sum_row(i) * TILE + sum_output(i)] = product.sums[0][i];
     }
   }
   if (thread_index() < a.rows.fixed * slots) shares[thread_index()] = share;

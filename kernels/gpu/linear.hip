@@ -2,38 +2,43 @@
 #include "decode.h"
 
 constexpr int LINEAR_THREADS = LINEAR_SLICES * WAVE;
+// Sixteen rows of inputs are far more bytes than a tile of weights, so two tiles share them.
+constexpr int BLOCK_TILES = BUILT_ROWS / NARROW_ROWS;
 
 INLINE const half* input_of(const auto& a) { return a.norm.weighted ? a.norm.weighted : a.x; }
 
-// y = W x. Grid: the tiles of all segments, by row blocks.
+// y = W x. Grid: runs of tiles in all segments, by row blocks.
 DECODE_KERNEL(LINEAR_THREADS, 4) linear_decode(Linear a) {
   int inputs = a.weights.part[0].inputs, first_row = block_y() * BUILT_ROWS;
-  project_decode(
-      a.weights, block_x(), {0, inputs / GROUP}, LINEAR_SLICES, a.rows.fixed - first_row,
+  project_decode<LINEAR_SLICES, BLOCK_TILES>(
+      a.weights, block_x(), {0, inputs / GROUP}, a.rows.fixed - first_row,
       rows_of(input_of(a), inputs, first_row, a.rows.fixed),
       [&](int row, int column, float value)
           LAMBDA { a.y[(first_row + row) * a.weights.outputs + column] = value; },
       a.norm);
 }
 
-// W x, added into the residual streams. A block per tile.
+// W x, added into the residual streams. Grid: runs of tiles.
 DECODE_KERNEL(DECODE_THREADS, 2) linear_add_decode(Linear a) {
-  static SHARED SliceSums sums;
+  static SHARED SliceSums<BLOCK_TILES> sums;
   const Matrix& w = a.weights.part[0];
+  int tile = block_x() * BLOCK_TILES;
   Groups groups = all_groups(w).part(uniform(wave_index()), MAX_SLICES);
-  prefetch(w, 0, block_x() * TILE, groups);
+  prefetch_tiles<BLOCK_TILES>(w, 0, tile * TILE, groups);
   await_earlier_kernels();
-  StreamUpdate update(a.into);
+  StreamUpdate first(a.into, tile), second(a.into, tile + BLOCK_TILES - 1);
   sums.put(wave_index(),
-           DecodeProduct(w, 0, block_x() * TILE, groups, rows_of(a.x, w.inputs, 0, a.rows.fixed)));
+           DecodeProduct<BLOCK_TILES>(w, 0, tile * TILE, groups, rows_of(a.x, w.inputs, 0, a.rows.fixed)));
   sync_shared();
-  if (update.needed(a.into)) update.add(a.into, sums.total(0, MAX_SLICES));
+  if (!first.needed(a.into)) return;
+  first.add(a.into, sums.total(0, MAX_SLICES));
+  if constexpr (BLOCK_TILES > 1) second.add(a.into, sums.total(0, MAX_SLICES, 1));
 }
 
-// y = silu(gate x) * (up x). A block per tile.
+// y = silu(gate x) * (up x). Grid: runs of tiles.
 DECODE_KERNEL(SWIGLU_THREADS, 4) swiglu_decode(Swiglu a) {
-  swiglu_tile(
-      a.gate, a.up, a.gelu, 0, block_x() * TILE, a.rows.fixed,
+  swiglu_tiles<BLOCK_TILES>(
+      a.gate, a.up, a.gelu, 0, block_x() * BLOCK_TILES * TILE, a.rows.fixed,
       rows_of(input_of(a), a.gate.inputs, 0, a.rows.fixed),
       [&](int row, int output, half value) LAMBDA { a.y[row * a.stride + output] = value; }, a.norm);
 }

@@ -73,10 +73,11 @@ def test_linear_into_the_residual(rig, streams):
 
 @every_type
 def test_swiglu(rig, type_name):
+    # An odd number of tiles, since a wide block takes two.
     width = whole_blocks(type_name, 64)
-    (gate, gate_values), (up, up_values) = rig.matrix(type_name, 160, width), rig.matrix("Q8_0", 160, width)
+    (gate, gate_values), (up, up_values) = rig.matrix(type_name, 144, width), rig.matrix("Q8_0", 144, width)
     x = rig.halves(35, width)
-    expected = definitions.swiglu(x, gate_values, up_values)
+    expected = np.pad(definitions.swiglu(x, gate_values, up_values), ((0, 0), (0, 16)))
     rig.check_rows(
         lambda plan, rows: swiglu(plan, gate, up, rig.activations(x[rows])), expected, 2 * rig.tolerance
     )

@@ -193,11 +193,20 @@ class ConstrainedSampler:
     def draft(self, candidates: Candidates) -> Draft:
         if forced := self.constraint.forced():
             candidates = Candidates(np.array(forced[:1], np.int32), np.zeros(1, np.float32))
-        elif any(allowed := list(map(self.constraint.allows, candidates.ids.tolist()))):
-            candidates = Candidates(candidates.ids[allowed], candidates.logits[allowed])
+        else:
+            candidates = self._allowed(candidates)
         draft = self.inner.draft(candidates)
         self.left_it = not self.constraint.take(draft.token)
         return draft
+
+    def _allowed(self, candidates: Candidates) -> Candidates:
+        """Or all, if none is. The card idles during each check, so those that cannot be drawn get none."""
+        allows, ids = self.constraint.allows, candidates.ids.tolist()
+        drawable = len(self.sampler.distribution(candidates))
+        if all(allowed := list(map(allows, ids[:drawable]))):
+            return candidates
+        allowed += map(allows, ids[drawable:])
+        return Candidates(candidates.ids[allowed], candidates.logits[allowed]) if any(allowed) else candidates
 
     def until_left(self, drafts: Iterable[Draft]) -> Iterator[Draft]:
         """The draft that leaves it is still sent: dropping that one would skew what is drawn in its place."""

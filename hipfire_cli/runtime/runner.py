@@ -16,7 +16,7 @@ from hipfire_cli.backends.abi import DECODE_ROWS, TAP_SLOTS
 from hipfire_cli.backends.base import Backend, Step
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.families.network import Network
-from hipfire_cli.ops.movement import tap
+from hipfire_cli.ops.movement import copy, tap
 from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.select import MAX_PENALTY_WINDOW, select_best
 from hipfire_cli.ops.state import StateLayout
@@ -147,8 +147,12 @@ class Runner:
         """For each token: these exposed layers' taps, each the mean of its streams, then its hidden state."""
         hidden, rows = self._prefill(span, Output.HIDDEN).result, len(span.ids)
         assert hidden is not None
-        taps = [self.backend.download(self._tapped_chunks[layer][:rows]).mean(1) for layer in layers]
-        return np.stack([*taps, self.backend.download(hidden[:rows])], 1)
+        states = np.empty((rows, len(layers) + 1, self.network.width), np.float32)
+        for index, layer in enumerate(layers):
+            streams = self.backend.download(self._tapped_chunks[layer][:rows])
+            states[:, index] = streams.mean(1) if self.network.streams > 1 else streams[:, 0]
+        states[:, -1] = self.backend.download(hidden[:rows])
+        return states
 
     def absorb(self, span: Span) -> None:
         """Commits a drafter's rows, if there are any, by the kind of pass that made their taps."""
@@ -379,7 +383,9 @@ class Runner:
                 rest = rest[len(span.ids) :]
 
         plan.meanwhile(write)
-        return masks
+        fetched = plan.scratch(plan.rows, masks.shape[1:], np.uint32)
+        copy(plan, masks[: plan.rows], fetched)  # or each word would cross the bus by itself
+        return fetched
 
     def _record(self, rows: int, output: Output, prefill: bool, step: int) -> RecordedPass:
         *before, stage = self._stages

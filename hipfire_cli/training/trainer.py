@@ -68,6 +68,8 @@ class Trainer:
         began = saved_at = time.monotonic()
         start = saved = self.progress
         seen, recent = 0.0, []
+        # cuDNN compiles for each new length of a batch, which takes many times as long as the step.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         while self.progress < 1:
             batch = next(batches)
             with torch.autocast(device.type, torch.bfloat16, enabled=self._mixed):

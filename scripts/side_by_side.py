@@ -4,16 +4,19 @@
     side_by_side.py LLAMA_BIN serve BENCHMARK_MODEL
     side_by_side.py LLAMA_BIN dense DENSE_MODEL...
     side_by_side.py LLAMA_BIN drafted MODEL --draft DRAFTER [--rates 0.85,0.65,0.5]
+    side_by_side.py LLAMA_BIN trained MODEL DRAFTER... --prompts FILE
     side_by_side.py LLAMA_BIN host UNEVEN_MODEL --expert-cache MIB
     side_by_side.py LLAMA_BIN cpu MODEL... [--draft SMALL_MODEL]
 
 LLAMA_BIN holds llama-bench and llama-server. The host suite gives each engine that much of the card for
 experts, and also times hipfire with whole layers in it. The drafted suite keeps each draft at a
-synthetic rate. In the cpu suite, the last model is also run with the drafter.
+synthetic rate, and the trained suite answers a batch file's prompts. In the cpu suite, the last model
+is also run with the drafter.
 """
 
 import argparse
 import itertools
+import json
 import multiprocessing
 import os
 import random
@@ -30,7 +33,7 @@ from peer import clients_speed, llama_bench, llama_server, output_of, served_spe
 
 from hipfire_cli.backends.abi import DECODE_ROWS
 from hipfire_cli.cli.charts import check_plot, save_plot
-from hipfire_cli.engine import Engine, Options
+from hipfire_cli.engine import Engine, Options, Result
 from hipfire_cli.engine.local_generation import LocalGeneration
 from hipfire_cli.families.sizes import Keys, trunk_layers
 from hipfire_cli.measure.workloads import SyntheticVerifier, distinct_tokens
@@ -39,6 +42,7 @@ from hipfire_cli.settings import Settings
 from hipfire_cli.weights.gguf_file import open_gguf
 
 HIPFIRE = [sys.executable, "-m", "hipfire_cli"]
+CORES = len(os.sched_getaffinity(0))
 RUNS = 3
 RATES = "0.85,0.65,0.5"
 TOKENS = 256
@@ -51,6 +55,7 @@ DRAFT_PROMPT, DRAFT_TOKENS, DRAFT_DEPTHS = (
     96,
     (3, 5, 7),
 )
+TRAINED_TOKENS, TRAINED_DEPTHS = 200, (1, 2, 3, 5)
 
 figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
 
@@ -169,13 +174,20 @@ def llama_serving(folder: Path, model: Path, clients: int, layout: str) -> list[
     return speeds
 
 
-def both_dense(folder: Path, model: Path, device: str, layers: int) -> None:
-    """From an empty context, as llama-bench does."""
-    theirs = llama_bench(folder, model, "-ngl", layers, "-fa", 1, "-r", RUNS, "-p", 512, "-n", 128)
-    record(f"{model.stem}: AR", "llama.cpp", *theirs[0, 128, 0])
-    record(f"{model.stem}: prefill 512", "llama.cpp", *theirs[512, 0, 0])
+def both_dense(folder: Path, model: Path, device: str, layers: int | None) -> None:
+    """From an empty context, as llama-bench does. Its -ngl counts the output matrix as one more layer.
+
+    Beside the CPU it has the better of two ways to hold that share: repacked, or pinned for the card to read.
+    """
+    tokens, ways = (128, [0]) if layers is None else (32, [0, 1])
+    flags = "-ngl", 99 if layers is None else layers + 1, "-t", CORES, "-fa", 1, "-r", RUNS
+    tries = [llama_bench(folder, model, *flags, "-p", 512, "-n", tokens, "--no-host", way) for way in ways]
+    for case, test in ("AR", (0, tokens, 0)), ("prefill 512", (512, 0, 0)):
+        record(
+            f"{model.stem}: {case}", "llama.cpp", *max((each[test] for each in tries), key=statistics.median)
+        )
     with Engine(model, device=device, gpu_layers=layers, spec="off", context=4096) as engine:
-        options = Options(raw=True, temperature=0, max_tokens=128, ignore_eos=True)
+        options = Options(raw=True, temperature=0, max_tokens=tokens, ignore_eos=True)
         speeds = [engine.generate("def", options).result().timings.decode_tok_s for _ in range(1 + RUNS)]
     record(f"{model.stem}: AR", "hipfire", *speeds[1:])
     record(
@@ -186,38 +198,63 @@ def both_dense(folder: Path, model: Path, device: str, layers: int) -> None:
 def both_drafted(folder: Path, model: Path, draft: Path, device: str, rates: str) -> None:
     """Both draft to a fixed depth, one for each rate."""
     case, depth = f"{model.stem} with {draft.stem}, synthetic", rates.count(",") + 1
-    bench = (
-        *HIPFIRE,
-        "bench",
-        "-m",
-        model,
-        "--draft",
-        draft,
-        "--device",
-        device,
-        "-c",
-        4096,
-        "-t",
-        0,
-        "--json",
-    )
-    (ours,) = output_of(*bench, "--synthetic-acceptance", rates, "--runs", RUNS, "-n", TOKENS)["results"]
+    bench = *HIPFIRE, "bench", "-m", model, "--draft", draft, "--device", device, "-c", 4096, "-t", 0
+    bench_flags = "--synthetic-acceptance", rates, "--runs", RUNS, "-n", TOKENS, "--json"
+    (ours,) = output_of(*bench, *bench_flags)["results"]
     record(f"{model.stem}: AR after 512 tokens", "hipfire", *ours["ar"]["decode_tok_s"].values())
     record(case, "hipfire", *ours["speculative"]["decode_tok_s"].values())
-    drafting = (
-        "-md",
-        draft,
-        "--spec-type",
-        f"draft-{ours['speculative']['mode']}",
-        "--spec-draft-n-max",
-        depth,
-    )
+    kind = f"draft-{ours['speculative']['mode']}"
+    drafting = "-md", draft, "--spec-type", kind, "--spec-draft-n-max", depth
     prompt = random.Random(0).sample(range(1000, 2000), 512)
     with llama_server(folder, model, "-ngl", 99, "-fa", 1, *drafting, "--spec-synth-rates", rates) as server:
         ask = partial(served_speed, f"{server}/completion", prompt=prompt, n_predict=TOKENS, temperature=0)
         record(
             case, "llama.cpp", *(max(ask(backend_sampling=on) for on in (False, True)) for _ in range(RUNS))
         )
+
+
+def hipfire_trained(model: Path, draft: Path, device: str, prompts: list[str]) -> str:
+    """Greedy, without n-grams, and at the depths that it chooses. Returns the drafter's kind."""
+    usual, settings = Options(temperature=0, max_tokens=TRAINED_TOKENS), Settings(mtp_ngram=False)
+    with Engine(model, draft=draft, device=device, context=4096, settings=settings) as engine:
+
+        def answers(options: Options) -> list[Result]:
+            return [engine.generate(prompt, options).result() for prompt in prompts]
+
+        fixed = answers(replace(usual, fixed_depth=True))
+        tokens = sum(len(each.token_ids) + (each.finish_reason == "stop") for each in fixed)
+        windows, depth = sum(each.speculation.windows for each in fixed), fixed[0].settings["mtp_k"]
+        record(f"{draft.stem}: tokens a window at depth {depth}", "hipfire", tokens / windows)
+        for case, options in ("AR", replace(usual, spec="off")), (draft.stem, usual):
+            record(case, "hipfire", tokens / sum(each.timings.decode_s for each in answers(options)))
+    return fixed[0].speculation.mode
+
+
+def llama_trained(folder: Path, model: Path, prompts: list[str], *flags: object) -> float:
+    """Tokens a second over all replies, by its faster way to sample."""
+    with llama_server(folder, model, *flags) as server:
+
+        def speed(asked: list[str], on_card: bool) -> float:
+            greedy = {"max_tokens": TRAINED_TOKENS, "temperature": 0, "ignore_eos": False}
+            ask = partial(served_timings, f"{server}/v1/chat/completions", **greedy, backend_sampling=on_card)
+            runs = [ask(messages=[{"role": "user", "content": prompt}]) for prompt in asked]
+            return 1000 * sum(run["predicted_n"] for run in runs) / sum(run["predicted_ms"] for run in runs)
+
+        speed(prompts[:1], True)
+        return speed(prompts, max(False, True, key=partial(speed, prompts[:1])))
+
+
+def both_trained(folder: Path, model: Path, drafts: list[Path], device: str, batch: Path) -> None:
+    """The peer has the best of a few depths."""
+    prompts = [json.loads(line)["prompt"] for line in batch.read_text().splitlines()]
+    placed = ("-ngl", 0, "-ngld", 0, "-t", CORES) if device == "cpu" else ("-ngl", 99, "-fa", 1)
+    for draft in drafts:
+        kind = hipfire_trained(model, draft, device, prompts)
+        drafting = *placed, "-md", draft, "--spec-type", f"draft-{kind}", "--spec-draft-n-max"
+        speeds = {depth: llama_trained(folder, model, prompts, *drafting, depth) for depth in TRAINED_DEPTHS}
+        print(f"llama.cpp with {draft.stem} gave, by depth, {speeds}", file=sys.stderr)
+        record(draft.stem, "llama.cpp", max(speeds.values()))
+        record("AR", "llama.cpp", llama_trained(folder, model, prompts, *placed))
 
 
 def hipfire_with_host_experts(model: Path, device: str, label: str, settings: Settings) -> None:
@@ -244,7 +281,7 @@ def llama_with_host_experts(
 ) -> tuple[list[float], list[float]]:
     """Decode and prefill speeds, after a run to warm up."""
     stream, varied = random.Random(0), {"n_predict": TOKENS // 2, "temperature": 2, "top_k": 200}
-    with llama_server(folder, model, "-t", len(os.sched_getaffinity(0)), *flags) as server:
+    with llama_server(folder, model, "-t", CORES, *flags) as server:
         _, *runs = (
             served_timings(
                 f"{server}/completion", prompt=stream.sample(range(vocabulary), 512), seed=run, **varied
@@ -285,7 +322,7 @@ def both_with_host_experts(folder: Path, model: Path, device: str, cache_mib: in
 
 def both_on_cpu(folder: Path, model: Path) -> None:
     """The engines take turns, since a shared machine's speed drifts."""
-    threads = "-t", len(os.sched_getaffinity(0))
+    threads = "-t", CORES
     for _ in range(RUNS):
         theirs = llama_bench(folder, model, *threads, "-r", 1, "-p", 256, "-n", 32)
         few = llama_bench(folder, model, *threads, "-r", 9, "-p", 4, "-n", 0)
@@ -321,16 +358,7 @@ def both_drafted_on_cpu(folder: Path, model: Path, draft: Path) -> None:
     for _ in range(RUNS):
         for depth in DRAFT_DEPTHS:
             case = f"{model.stem} drafted, at most {depth}"
-            flags = (
-                "-t",
-                len(os.sched_getaffinity(0)),
-                "-md",
-                draft,
-                "--spec-type",
-                "draft-simple",
-                "--spec-draft-n-max",
-                depth,
-            )
+            flags = ("-t", CORES, "-md", draft, "--spec-type", "draft-simple", "--spec-draft-n-max", depth)
             with llama_server(folder, model, *flags) as server:
                 url = f"{server}/v1/chat/completions"
                 record(
@@ -365,12 +393,13 @@ def plot(path: Path, title: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("llama_bin", type=Path)
-    parser.add_argument("suite", choices=["gpu", "serve", "dense", "drafted", "host", "cpu"])
+    parser.add_argument("suite", choices=["gpu", "serve", "dense", "drafted", "trained", "host", "cpu"])
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--device", default="auto", help="hipfire's GPU")
     parser.add_argument("--expert-cache", type=int, default=12000, metavar="MIB")
-    parser.add_argument("--gpu-layers", type=int, default=99, help="both engines' -ngl in the dense suite")
+    parser.add_argument("--gpu-layers", type=int, help="layers on the card, in the dense suite")
     parser.add_argument("--draft", type=Path)
+    parser.add_argument("--prompts", type=Path, help="a batch file, for the trained suite")
     parser.add_argument("--rates", default=RATES, help="the share of windows that keep each draft")
     parser.add_argument("--plot", type=Path, help="draw the gpu suite's decode speeds to this .svg file")
     args = parser.parse_args()
@@ -379,11 +408,15 @@ def main() -> None:
         parser.error(f"the {args.suite} suite takes one model")
     if args.suite != "cpu" and bool(args.draft) != (args.suite == "drafted"):
         parser.error("the drafted suite needs --draft, and only the cpu suite takes it too")
+    if (args.suite == "trained") != bool(args.prompts):
+        parser.error("the trained suite needs --prompts, and no other takes it")
     if args.suite == "dense":
         for model in args.models:
             both_dense(args.llama_bin, model, args.device, args.gpu_layers)
     elif args.suite == "drafted":
         both_drafted(args.llama_bin, args.models[0], args.draft, args.device, args.rates)
+    elif args.suite == "trained":
+        both_trained(args.llama_bin, args.models[0], args.models[1:], args.device, args.prompts)
     elif args.suite == "serve":
         both_serving(args.llama_bin, args.models[0], args.device)
     elif args.suite == "host":

@@ -100,6 +100,14 @@ def test_a_card_with_the_cpu_is_within_the_limits(device, cpu):
             assert passes.score(model, golden_ids()[:40].tolist(), 1)[0].tobytes() == trunk[:40].tobytes()
 
 
+@pytest.mark.parametrize("order", ["{},cpu", "cpu,{}", "{0},{0}"])
+def test_speculation_on_a_split_gives_its_own_plain_ids(device, open_, order):
+    engine = open_(order.format(device), split=(2, 2))
+    prompt = code(engine, 100)
+    plain, drafted = (answer(engine, RAW, prompt, max_tokens=40, spec=spec) for spec in ("off", "mtp"))
+    assert drafted.token_ids == plain.token_ids and drafted.speculation.accepted
+
+
 @pytest.mark.parametrize("kind", ["mtp", "model", *KINDS])
 def test_every_drafter_drafts_as_on_one_device(open_, short_chunks, tmp_path, kind):
     draft = (

@@ -64,6 +64,7 @@ constexpr int MIXER_PARTS = 8;    // blocks that share one of the mixer's dot pr
 constexpr int ROUTER_PARTS = 5;   // and one of the router's
 constexpr int LINEAR_SLICES = 8;  // waves in a block of these decode kernels
 constexpr int EXPERT_SLICES = 8;
+constexpr int LONG_SLICES = 12;
 constexpr int ATTENTION_THREADS = 128;
 constexpr int TILED_QUERIES = 64;      // in a prefill block; halved for large heads, and again for 8 bits
 constexpr int ATTENTION_CHUNK = 64;    // tokens per softmax step, on the CPU too

@@ -26,6 +26,7 @@ PREFILL_OUTPUTS = CONSTANTS["PREFILL_OUTPUTS"]
 SWIGLU_THREADS = CONSTANTS["EXPERT_SLICES"] * WAVE
 PREFILL_ROWS = CONSTANTS["PREFILL_ROWS"]
 LINEAR_THREADS = CONSTANTS["LINEAR_SLICES"] * WAVE
+LONG_THREADS, LONG_WIDTH = CONSTANTS["LONG_SLICES"] * WAVE, 4096
 
 
 def segments(weights: Sequence[Matrix]) -> Arguments:
@@ -61,11 +62,12 @@ def linear(plan: Plan, weights: Sequence[Matrix], x: Buffer, y: Buffer | None = 
     if y is None:
         y = plan.scratch(rows, (parts.outputs,))
     grid = output_blocks(weights, _block_outputs(plan)), divide_up(rows, built_rows(plan))
-    launch = (
-        _prefill_launch(plan, weights, rows)
-        if plan.prefill
-        else Launch(module_for(plan, "linear", *weights), "linear_decode", grid, LINEAR_THREADS)
-    )
+    if plan.prefill:
+        launch = _prefill_launch(plan, weights, rows)
+    elif weights[0].inputs >= max(LONG_WIDTH, parts.outputs):
+        launch = Launch(module_for(plan, "linear", *weights), "linear_long_decode", grid, LONG_THREADS)
+    else:
+        launch = Launch(module_for(plan, "linear", *weights), "linear_decode", grid, LINEAR_THREADS)
     plan.add(
         "linear",
         pack("Linear", weights=parts, x=x, norm=fold_norm(plan, x), y=y, rows=plan.count(rows)),
@@ -88,14 +90,11 @@ def linear_into(
         )
         launches = [_prefill_launch(plan, [weight], rows), add]
     else:
-        launches = [
-            Launch(
-                module_for(plan, "linear", weight),
-                "linear_add_decode",
-                (width // _block_outputs(plan),),
-                DECODE_THREADS,
-            )
-        ]
+        module, grid = module_for(plan, "linear", weight), (width // _block_outputs(plan),)
+        if width > LONG_WIDTH and residual.values.shape[1] == 1:
+            launches = [Launch(module, "linear_add_long_decode", grid, LONG_THREADS)]
+        else:
+            launches = [Launch(module, "linear_add_decode", grid, DECODE_THREADS)]
     y, into = plan.scratch(rows, (width,)), residual.arguments(plan, inject)
     plan.add(
         "linear",

@@ -7,6 +7,7 @@
 // Grid: splits and their parts of a head, by runs of up to TILE query heads within a KV head, by rows.
 template <int SIZE>
 INLINE void attend(const Attention& a) {
+  prefetch_arguments(a);
   await_earlier_kernels();
   int split = block_x() / HEAD_PARTS<SIZE>, part = block_x() % HEAD_PARTS<SIZE>;
   int row = block_z(), group = a.heads / a.kv_heads, runs = divide_up(group, TILE);
@@ -38,6 +39,7 @@ KERNEL(ATTENTION_THREADS) attend_512(Attention a) { attend<512>(a); }
 
 // Grid: heads by rows by parts of a head, and a thread per dimension.
 KERNEL(PLAIN_THREADS) attention_merge(Attention a) {
+  prefetch_arguments(a);
   await_earlier_kernels();
   int head = block_x(), row = block_y(), dimension = block_z() * HEAD_PART + thread_index();
   int splits = splits_used(a, row);

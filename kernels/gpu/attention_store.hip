@@ -88,6 +88,7 @@ INLINE void store_index_key(const Attention& a, const Span& span, int row) {
 
 template <int MOST>
 INLINE void store_head(const Attention& a) {
+  prefetch_arguments(a);
   await_earlier_kernels();
   int head = block_x(), row = block_y(), size = a.size, column;
   Span span = span_of(a.table, row);

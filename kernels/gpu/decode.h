@@ -56,8 +56,9 @@ struct DecodeProduct {
   template <class Input, class Ready = Nothing>
   INLINE DecodeProduct(const Matrix& w, int expert, int first_output, Groups groups, Input input,
                        Ready ready = {}) {
-    const u8* tiles[TILES];
-    UNROLL for (int t = 0; t < TILES; t++)
+    // With the first one in the loop too, RDNA3's experts would take 40 more registers.
+    const u8* tiles[TILES] = {tile_start(w, expert, first_output)};
+    UNROLL for (int t = 1; t < TILES; t++)
       tiles[t] = tile_start(w, expert, first_of_tile(w, first_output, t));
     with_format(w.format, [&]<class Format>(Format) LAMBDA {
       if constexpr (BUNDLE<Format> > 1) {

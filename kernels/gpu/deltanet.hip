@@ -56,6 +56,7 @@ INLINE void run_head(const DeltaNet& a, const Span& span, int head) {
 
 template <int SIZE>
 INLINE void deltanet(const DeltaNet& a) {
+  prefetch_arguments(a);
   await_earlier_kernels();
   const RowTable& table = a.inputs.table;
   int rows = table.rows.fixed, block = block_x() - rows;

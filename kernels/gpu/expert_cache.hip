@@ -43,6 +43,7 @@ INLINE int rank_among(const u64* keys, int count, u64 key) {
 
 // One block. It changes no slot's owner, so a pass that is interrupted before the fetch leaves a sound table.
 KERNEL(PLAIN_THREADS) cache_assign(ExpertCache a) {
+  prefetch_arguments(a);
   enum { CHOSEN, LACKING, EVICTABLE, MOVES, COUNTERS };
   static SHARED u32 demand[MAX_EXPERTS], counters[COUNTERS];
   static SHARED u64 lacking[MAX_EXPERTS], evictable[MAX_EXPERTS];  // a priority above the expert or slot
@@ -108,6 +109,7 @@ KERNEL(PLAIN_THREADS) cache_assign(ExpertCache a) {
 
 // Grid: shares of one expert's part, by parts.
 KERNEL(PLAIN_THREADS) cache_fetch(ExpertCache a) {
+  prefetch_arguments(a);
   await_earlier_kernels();
   int count = a.moves[0];
   const int* moves = a.moves + 1;

@@ -23,6 +23,7 @@ INLINE SlotMap& slot_map(const Experts& a, int pair) { return ((SlotMap*)a.slot_
 
 // Grid: tiles by parts of the inputs.
 DECODE_KERNEL(DECODE_THREADS, 1) experts_router_decode(Experts a) {
+  prefetch_arguments(a);
   int inputs = a.router.part[0].inputs;
   project_decode<MAX_SLICES>(a.router, block_x(), Groups{0, inputs / GROUP}.part(block_y(), ROUTER_PARTS),
                              a.rows.fixed, rows_of(a.router_x, inputs, 0, a.rows.fixed),
@@ -34,6 +35,7 @@ DECODE_KERNEL(DECODE_THREADS, 1) experts_router_decode(Experts a) {
 // One block, with a wave per row. A pair that is not its expert's first gets an empty map.
 KERNEL(BUILT_ROWS * WAVE) experts_route_decode(Experts a) {
   static SHARED SlotMap by_expert[MAX_EXPERTS + 1];
+  prefetch_arguments(a);
   await_earlier_kernels();
   int row = wave_index(), slot = lane_index();
   for (int i = thread_index(); i <= a.experts; i += a.rows.fixed * WAVE) by_expert[i] = {};
@@ -47,6 +49,7 @@ KERNEL(BUILT_ROWS * WAVE) experts_route_decode(Experts a) {
 
 // Grid: tiles by pairs.
 DECODE_KERNEL(SWIGLU_THREADS, 4) experts_up_decode(Experts a) {
+  prefetch_arguments(a);
   int shared = block_y() % (a.used + 1) == a.used;
   // Memory is idle during routing, and the shared expert is sure to be chosen.
   if (block_y() == a.used && wave_index() < 2 && block_x() * TILE < a.up[1].outputs)
@@ -65,6 +68,7 @@ DECODE_KERNEL(SWIGLU_THREADS, 4) experts_up_decode(Experts a) {
 
 // A block per tile. Its waves share out the pairs.
 DECODE_KERNEL(DECODE_THREADS, 2) experts_down_decode(Experts a) {
+  prefetch_arguments(a);
   static SHARED float results[MAX_SLOTS][DECODE_SUMS], shares[BUILT_ROWS * MAX_SLOTS];
   await_earlier_kernels();
   int slots = a.used + 1, first_output = block_x() * TILE;

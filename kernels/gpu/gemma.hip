@@ -5,6 +5,14 @@
 
 // A block per row. A thread reads back only what it wrote itself.
 KERNEL(PLAIN_THREADS) add_normed(AddNormed a) {
+  prefetch_arguments(a);
+  // No cache has kept the weights since the last token, and one block would wait long for them.
+  auto prefetch = [&](const float* weights) LAMBDA {
+    if (weights && thread_index() == 0) prefetch_cells(weights, a.width / 4);
+  };
+  prefetch(a.inner_norm[0]), prefetch(a.inner_norm[1]), prefetch(a.norm);
+  UNROLL for (int next = 0; next < MAX_NEXT_NORMS; next++)
+    prefetch(a.next_norm[next]);
   await_earlier_kernels();
   i64 at = (i64)block_x() * a.width;
   float *addition = a.addition + at, *residual = a.residual + at, eps = a.addition_eps;

@@ -37,6 +37,7 @@ INLINE void score_rows(const Attention& a, const Span& span, int first_row, int 
 
 // Grid: up to INDEX_BLOCKS, by runs of NARROW_ROWS rows.
 KERNEL(PLAIN_THREADS) index_score(Attention a) {
+  prefetch_arguments(a);
   await_earlier_kernels();
   int row = block_y() * NARROW_ROWS, end = min(row + NARROW_ROWS, count_of(a.table.rows));
   _Pragma("nounroll") while (row < end) {
@@ -49,6 +50,7 @@ KERNEL(PLAIN_THREADS) index_score(Attention a) {
 
 // A block per row.
 KERNEL(SELECT_THREADS) index_select(Attention a) {
+  prefetch_arguments(a);
   await_earlier_kernels();
   int row = block_x(), blocks = complete_blocks(a, row);
   if (blocks <= a.budget) return;

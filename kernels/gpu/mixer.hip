@@ -18,6 +18,7 @@ KERNEL(DECODE_THREADS) weigh(Residual r) {
 
 // Grid: tiles by streams.
 DECODE_KERNEL(DECODE_THREADS, 1) mixer_down_decode(Mixer a) {
+  prefetch_arguments(a);
   const Residual& r = a.residual;
   constexpr int IN_FLIGHT = 10;
   static SHARED SliceSums sums;
@@ -91,6 +92,7 @@ INLINE void activate(const Mixer& a, half* low_rank) {
 
 // A block per tile of x. Each branch passes the first barrier exactly once.
 DECODE_KERNEL(DECODE_THREADS, 2) mixer_up_decode(Mixer a) {
+  prefetch_arguments(a);
   const Residual& r = a.residual;
   static SHARED half low_rank[BUILT_ROWS * MAX_RANK];
   static SHARED SliceSums sums;

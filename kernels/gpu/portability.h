@@ -24,9 +24,11 @@ INLINE T load_once(const T* at) {
 }
 
 // An NVIDIA card from Hopper on starts a kernel that calls this while the last one still runs. Until the
-// call, the kernel may only prefetch weights.
+// call, the kernel may only prefetch.
 INLINE void await_earlier_kernels() {}
 INLINE void prefetch_cells(const void*, int) {}
+// Each line of a kernel's arguments misses the cache when first read, which is free before that call.
+INLINE void prefetch_arguments(const auto&) {}
 
 INLINE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 INLINE int block_x() { return __builtin_amdgcn_workgroup_id_x(); }
@@ -143,6 +145,15 @@ INLINE void await_earlier_kernels() {
 }
 INLINE void prefetch_cells(const void* first, int count) {
   asm volatile("//sm_90 cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(16 * count));
+}
+INLINE void prefetch_arguments(const auto& arguments) {
+  constexpr int WORDS = sizeof(arguments) / sizeof(u32), LINE_WORDS = 16;
+  auto* words = (const u32*)&arguments;
+  u32 mixed = words[WORDS - 1];
+  UNROLL for (int i = 0; i < WORDS; i += LINE_WORDS)
+    mixed ^= words[i];
+  // A use that the assembler cannot drop, and that does no harm.
+  if (mixed == 0x9e3779b9) asm volatile("nanosleep.u32 0;");
 }
 
 INLINE int thread_index() { return __nvvm_read_ptx_sreg_tid_x(); }

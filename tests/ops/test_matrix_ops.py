@@ -8,7 +8,7 @@ import pytest
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.ops.experts import Experts, FeedForward, experts_into
-from hipfire_cli.ops.linear import linear, linear_into, norm, rescore, swiglu
+from hipfire_cli.ops.linear import LONG_WIDTH, linear, linear_into, norm, rescore, swiglu
 from hipfire_cli.ops.mixer import Mixer, mix
 from hipfire_cli.ops.movement import low_bit_matrix, requantize_rows
 from hipfire_cli.ops.residual import Residual
@@ -24,6 +24,15 @@ def test_linear(rig, type_name):
     width = whole_blocks(type_name, 3616)
     weight, values = rig.matrix(type_name, 40, width)
     x = rig.halves(16, width)
+    rig.check_rows(
+        lambda plan, rows: linear(plan, [weight], rig.activations(x[rows])), x @ values.T, rig.tolerance
+    )
+
+
+@pytest.mark.parametrize("type_name", ["Q8_0", "Q4_K"])
+def test_linear_of_long_rows(rig, type_name):
+    width = LONG_WIDTH + 256
+    (weight, values), x = rig.matrix(type_name, 40, width), rig.halves(16, width)
     rig.check_rows(
         lambda plan, rows: linear(plan, [weight], rig.activations(x[rows])), x @ values.T, rig.tolerance
     )
@@ -51,10 +60,10 @@ def test_segments_of_mixed_types_lie_side_by_side(rig):
     )
 
 
-@pytest.mark.parametrize("streams", [1, 3])
-def test_linear_into_the_residual(rig, streams):
-    weight, values = rig.matrix("F16", 64, 44)
-    x, residual = rig.halves(16, 44), rig.normal(16, streams, 64)
+@pytest.mark.parametrize(("streams", "width"), [(1, 64), (3, 64), (1, LONG_WIDTH + 32)])
+def test_linear_into_the_residual(rig, streams, width):
+    weight, values = rig.matrix("F16", width, 44)
+    x, residual = rig.halves(16, 44), rig.normal(16, streams, width)
     inject = rig.normal(16, streams) if streams > 1 else np.ones((16, 1))
 
     def record(plan, rows):

@@ -58,6 +58,7 @@ class Settings:
     cache_disk_mib: int = 16384
     keep_alive_s: float | None = None
     graphs: bool = True
+    offload: bool = True
     chat_template_file: Path | None = None
     parse_special: bool = False
     api_key: str | None = field(default=None, repr=False)
@@ -204,6 +205,7 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "HIPFIRE_KEEP_ALIVE": ("keep_alive_s", duration),
     "HIPFIRE_API_KEY": ("api_key", str),
     "HIPFIRE_GRAPHS": ("graphs", _boolean),
+    "HIPFIRE_OFFLOAD": ("offload", _boolean),
     "HIPFIRE_CHAT_TEMPLATE_FILE": ("chat_template_file", lambda text: Path(text).expanduser().absolute()),
     "HIPFIRE_PARSE_SPECIAL": ("parse_special", _boolean),
     "HIPFIRE_HOME": ("home", lambda text: Path(text).expanduser()),

@@ -175,17 +175,12 @@ def llama_serving(folder: Path, model: Path, clients: int, layout: str) -> list[
 
 
 def both_dense(folder: Path, model: Path, device: str, layers: int | None) -> None:
-    """From an empty context, as llama-bench does. Its -ngl counts the output matrix as one more layer.
-
-    Beside the CPU it has the better of two ways to hold that share: repacked, or pinned for the card to read.
-    """
-    tokens, ways = (128, [0]) if layers is None else (32, [0, 1])
+    """From an empty context, as llama-bench does. Its -ngl counts the output matrix as one more layer."""
+    tokens = 128 if layers is None else 32
     flags = "-ngl", 99 if layers is None else layers + 1, "-t", CORES, "-fa", 1, "-r", RUNS
-    tries = [llama_bench(folder, model, *flags, "-p", 512, "-n", tokens, "--no-host", way) for way in ways]
-    for case, test in ("AR", (0, tokens, 0)), ("prefill 512", (512, 0, 0)):
-        record(
-            f"{model.stem}: {case}", "llama.cpp", *max((each[test] for each in tries), key=statistics.median)
-        )
+    theirs = llama_bench(folder, model, *flags, "-p", 512, "-n", tokens)
+    record(f"{model.stem}: AR", "llama.cpp", *theirs[0, tokens, 0])
+    record(f"{model.stem}: prefill 512", "llama.cpp", *theirs[512, 0, 0])
     with Engine(model, device=device, gpu_layers=layers, spec="off", context=4096) as engine:
         options = Options(raw=True, temperature=0, max_tokens=tokens, ignore_eos=True)
         speeds = [engine.generate("def", options).result().timings.decode_tok_s for _ in range(1 + RUNS)]

@@ -45,6 +45,10 @@ class Program(Protocol):
         """Starts its steps, which are done when the back end's `wait` returns. `tokens` sizes their grids."""
 
 
+class Compiler(Protocol):
+    def compile(self, steps: Sequence[Step], *, graph: bool) -> Program: ...
+
+
 class Backend(ABC):
     kind: str  # "cpu", "hip" or "cuda"
     id: str  # as --device names it, with a card's number

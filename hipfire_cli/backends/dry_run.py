@@ -17,6 +17,7 @@ class DryRun(Backend):
         self.id, self.discrete, self.chunk_rows = real.id, real.discrete, real.chunk_rows
         self.weight_bytes = 0
         self.working_bytes = 0
+        self.pinned_bytes = 0  # of the host's memory, for a discrete card
 
     def free_bytes(self) -> int:
         return 0
@@ -26,7 +27,11 @@ class DryRun(Backend):
         return Buffer(0, shape, np.dtype(dtype), None)
 
     def allocate_shared(self, shape: Shape, dtype: DTypeLike) -> tuple[Buffer, NDArray[Any]]:
-        return self.allocate(shape, dtype), np.zeros(shape, dtype)
+        array = np.zeros(shape, dtype)
+        if not self.discrete:
+            return self.allocate(shape, dtype), array
+        self.pinned_bytes += array.nbytes
+        return Buffer(0, shape, array.dtype, None), array
 
     def upload(self, array: NDArray[Any]) -> Buffer:
         self.weight_bytes += array.nbytes
@@ -35,6 +40,10 @@ class DryRun(Backend):
     def upload_matrix(self, matrix: HostMatrix) -> Matrix:
         self.weight_bytes += matrix.tiled_bytes
         return matrix.placed(Buffer(0, (matrix.rows.size,), matrix.rows.dtype, None))
+
+    def pin_matrix(self, matrix: HostMatrix) -> Matrix:
+        self.pinned_bytes += matrix.tiled_bytes
+        return matrix.placed(Buffer(0, (matrix.tiled_bytes,), matrix.rows.dtype, None))
 
     def read(self, source: Buffer, target: NDArray[np.uint8]) -> None:
         raise TypeError("a dry run computes nothing")

@@ -145,6 +145,7 @@ class Placer:
             expert_layers=settings.expert_vram_layers,
             expert_cache=None if settings.expert_cache_mib is None else settings.expert_cache_mib << 20,
             draft_vocabulary=settings.draft_vocabulary,
+            offload=settings.offload,
             reserved=draft.plan.total if draft else 0,
         )
         return Placed(target, draft, notes)

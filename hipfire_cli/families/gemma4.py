@@ -176,6 +176,7 @@ class Gemma4(Network):
         experts = ExpertSizes(keys, shared=False) if keys.values.integer("expert_count", 0) else None
         self.last_cached: dict[int, SelfAttention] = {}  # of the full layers, and of the sliding ones
         self._owners: dict[int, int] = {}  # those layers' numbers
+        self._chunk_rows = min(load.backend.chunk_rows, self.most_chunk_rows)  # the last device's is enough
         self.layers = []
         for index in range(s.layers):
             block = load.block(index)
@@ -196,7 +197,7 @@ class Gemma4(Network):
         layer = Attention(
             s.heads[index], kv_heads, s.head_sizes[index], s.eps,
             query_norm=s.query_norm(load, index), key_norm=load.floats("attn_k_norm", (s.head_sizes[index],)),
-            window=window, slots=window and window + min(load.backend.chunk_rows, self.most_chunk_rows),
+            window=window, slots=window and window + self._chunk_rows,
             rope_pairs=self.rope.sliding_pairs if sliding else self.rope.full_pairs,
             values_are_keys="attn_v" not in load and "attn_qkv" not in load, normed_values=True,
         )  # fmt: skip

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hipfire_cli.backends.abi import DECODE_ROWS, GROUP, STRUCTS, Arguments, divide_up, pack, round_up
-from hipfire_cli.backends.base import Backend, GridAxis, Launch, PerToken, Program, Step
+from hipfire_cli.backends.base import Backend, Compiler, GridAxis, Launch, PerToken, Program, Step
 from hipfire_cli.backends.memory import Buffer, Shape
 
 SPAN = np.dtype(STRUCTS["Span"])
@@ -26,8 +26,9 @@ class ScratchKind(NamedTuple):
 class Workspace:
     """A pool of scratch buffers. Plans share it, as only one runs at a time."""
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    def __init__(self, backend: Backend, pinned_by: Backend | None = None) -> None:
+        """A CPU's scratch may be `pinned_by` a card, which can then reach it too."""
+        self.backend, self._pinned_by = backend, pinned_by
         self._buffers: dict[tuple[ScratchKind, int], Buffer] = {}
 
     def buffer(self, kind: ScratchKind, index: int) -> Buffer:
@@ -35,7 +36,11 @@ class Workspace:
             shape = *kind.shape[:-1], kind.shape[-1] + kind.padding
             # A matrix multiplies the gaps between its inputs by zero, so halves must start finite.
             zeroed = kind.padding > 0 or kind.dtype == np.float16
-            self._buffers[kind, index] = self.backend.allocate(shape, kind.dtype, zeroed=zeroed)
+            self._buffers[kind, index] = (
+                self._pinned_by.allocate_shared(shape, kind.dtype)[0]
+                if self._pinned_by
+                else self.backend.allocate(shape, kind.dtype, zeroed=zeroed)
+            )
         return self._buffers[kind, index]
 
 
@@ -117,13 +122,14 @@ class Plan:
         """The host does this while the ops so far run, and the later ones start after it."""
         self._host_work[len(self.steps)] = work
 
-    def compile(self, *, graph: bool = True, wait: bool = True) -> Program:
+    def compile(self, *, graph: bool = True, wait: bool = True, by: Compiler | None = None) -> Program:
         """A call that runs the plan and may `wait` for it. A prefill's grids vary, so it is no graph."""
         backend, parts, start = self.workspace.backend, [], 0
         backend.compiled += 1
         last = backend.wait if wait else lambda: None
         for end, work in [*self._host_work.items(), (len(self.steps), last)]:
-            parts.append((backend.compile(self.steps[start:end], graph=graph and not self.prefill), work))
+            steps = self.steps[start:end]
+            parts.append(((by or backend).compile(steps, graph=graph and not self.prefill), work))
             start = end
 
         def run(tokens: int = self.rows) -> None:

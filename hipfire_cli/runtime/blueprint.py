@@ -31,6 +31,7 @@ from hipfire_cli.runtime.memory_plan import (
     Planner,
     landing_bytes,
 )
+from hipfire_cli.runtime.offload import Offload
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.runtime.stage import Share
 from hipfire_cli.weights.draft_checkpoint import is_drafter
@@ -56,6 +57,7 @@ class Blueprint:
     Without `context`, the trained length is reduced until it fits.
     Without `expert_layers`, experts that do not fit get a cache, of `expert_cache`
     bytes if that is given. `reserved` bytes of the device are left for something else.
+    With `offload`, a discrete `backend` may help the CPU's layers to prefill.
     """
 
     def __init__(
@@ -73,6 +75,7 @@ class Blueprint:
         expert_cache: int | None = None,
         draft_vocabulary: int = 0,
         reserved: int = 0,
+        offload: bool = True,
         note: Callable[[str], None] = lambda _: None,
     ) -> None:
         check_architecture(file)
@@ -91,7 +94,8 @@ class Blueprint:
         self.backends = [*(each for each, _ in earlier), backend]
         cuts = [*accumulate((count for _, count in earlier), initial=0), trunk_layers(Keys(file))]
         self.layers = [range(*ends) for ends in pairwise(cuts)]
-        needs, self.last_cut = self._count_needs()
+        self._offloaded: list[range] = []
+        needs, self.last_cut = self._count_needs(offload and backend.discrete, note)
         self._needs = cache(needs)
 
         trained = trained_context(file)
@@ -178,7 +182,7 @@ class Blueprint:
             placements.append(Placement(backend, kept, landing, plan.cached_share))
         homes = self._homes(self.backends, placements)
         networks = load_networks(replace(self._loader(homes), on_upload=count), self._head_file)
-        runners = _runners(self.backends, homes, *networks, self.plan.context)
+        runners = _runners(self._shares(self.backends, homes), *networks, self.plan.context)
         for home, plan in zip(homes, self.plans, strict=True):
             if plan.expert_cache and home.placement.tally:
                 runners.trunk.expert_tallies[home.backend] = home.placement.tally
@@ -203,7 +207,32 @@ class Blueprint:
             earlier=tuple(earlier),
         )
 
-    def _count_needs(self) -> tuple[Callable[[int], list[Needs]], int]:
+    def _shares(self, backends: Sequence[Backend], homes: Sequence[Home]) -> list[Share]:
+        last, shares = Workspace(backends[-1]), []
+        for backend, (layers, _, _, layout) in zip(backends[:-1], homes, strict=False):
+            if layers in self._offloaded:
+                shares.append(Share(Workspace(backend, last.backend), layers, layout, Offload(backend, last)))
+            else:
+                shares.append(Share(Workspace(backend), layers, layout))
+        return [*shares, Share(last, homes[-1].layers, homes[-1].layout)]
+
+    def _choose_offloaded(
+        self, homes: Sequence[Home], sizes: Sequence[int], note: Callable[[str], None]
+    ) -> None:
+        """The CPU's layers, if they are dense and the host has room for a second copy."""
+        dense = {
+            home.layers: size
+            for home, size in zip(homes, sizes, strict=True)
+            if not (home.backend.is_card or home.placement.layer_bytes)
+        }
+        if 2 * sum(dense.values()) + HOST_RESERVE_BYTES <= host.available_memory():
+            self._offloaded = list(dense)
+        elif dense:
+            note("The host has no room to pin a copy of the CPU's layers, so prompts are read more slowly.")
+
+    def _count_needs(
+        self, offload: bool, note: Callable[[str], None]
+    ) -> tuple[Callable[[int], list[Needs]], int]:
         """Checks the file. Returns what a context takes of each device, and the network's `last_cut`."""
         loaded = list(map(DryRun, self.backends))
         homes = self._homes(loaded, list(map(Placement, loaded)))
@@ -214,20 +243,20 @@ class Blueprint:
                 f"cache of layer {trunk.last_cut}. Give the last device at least "
                 f"{len(trunk.layers) - trunk.last_cut} layers."
             )
+        if offload:
+            self._choose_offloaded(homes, [each.weight_bytes for each in loaded], note)
 
         def needs(context: int) -> list[Needs]:
             running = list(map(DryRun, self.backends))
-            runners = _runners(running, homes, trunk, head, context)
+            runners = _runners(self._shares(running, homes), trunk, head, context)
             before, found = [each.working_bytes for each in running], []
             for runner in filter(None, runners):
                 runner.new_sequence()
             for home, load, run, scratch in zip(homes, loaded, running, before, strict=True):
                 # Warming up takes a short sequence more, which has whole sliding windows all the same.
                 more = load.working_bytes + home.layout.state_bytes * (not home.layout.recurrent)
-                movable, caches = (
-                    home.placement.layer_bytes * load.is_card,
-                    run.working_bytes - scratch,
-                )
+                more += running[-1].pinned_bytes * (home.layers in self._offloaded[:1])
+                movable, caches = home.placement.layer_bytes * load.is_card, run.working_bytes - scratch
                 found.append(Needs(load.weight_bytes, caches, scratch + more, movable, trunk.token_bytes))
             return found
 
@@ -277,11 +306,7 @@ def _planners(
         )
 
 
-def _runners(
-    backends: Sequence[Backend], homes: Sequence[Home], trunk: Network, head: Network | None, context: int
-) -> Runners:
-    pairs = zip(backends, homes, strict=True)
-    shares = [Share(Workspace(backend), home.layers, home.layout) for backend, home in pairs]
+def _runners(shares: Sequence[Share], trunk: Network, head: Network | None, context: int) -> Runners:
     last = shares[-1].workspace
     drafting = Runner([Share(last, range(len(head.layers)), head.layout)], head, context) if head else None
     runners = Runners(Runner(shares, trunk, context), drafting)

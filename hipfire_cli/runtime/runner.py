@@ -66,7 +66,7 @@ class Runner:
         self.backend, self.network, self.context = self.backends[-1], network, context
         self.layout = StateLayout.joined([share.layout for share in shares])
         self.vocabulary = network.output.outputs
-        self.chunk_rows = min(network.most_chunk_rows, *(backend.chunk_rows for backend in self.backends))
+        self.chunk_rows = min(network.most_chunk_rows, *(share.chunk_rows for share in shares))
         # Enough to keep the devices busy, and few enough that other requests do not wait long.
         self.overlapped_chunks = 2 * len(shares) if len(shares) > 1 else 1
         self.logit_rows = min(max(_LOGITS_BYTES // (4 * self.vocabulary), 2 * DECODE_ROWS), self.chunk_rows)
@@ -278,11 +278,7 @@ class Runner:
     def steps(self, span: Span, *, prefill: bool) -> list[tuple[Backend, Step]]:
         """Runs a pass and returns its ops, so that they can be timed. That spoils the sequence's state."""
         recorded = self._prefill(span, Output.STATE) if prefill else self._decode([span], Output.CANDIDATES)
-        return [
-            (part.stage.backend, step)
-            for part in (*recorded.earlier, recorded.last)
-            for step in part.plan.steps
-        ]
+        return [step for part in (*recorded.earlier, recorded.last) for step in part.steps]
 
     def _decode(self, spans: abc.Sequence[Span], output: Output, step: int = 0) -> RecordedPass:
         recorded = self._recorded(

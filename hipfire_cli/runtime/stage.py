@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hipfire_cli.backends.abi import DECODE_ROWS
-from hipfire_cli.backends.base import Program
+from hipfire_cli.backends.base import Backend, Program, Step
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.families.network import Inputs, Network
 from hipfire_cli.ops.movement import copy
@@ -15,12 +15,18 @@ from hipfire_cli.ops.plan import Plan, Workspace
 from hipfire_cli.ops.residual import Residual
 from hipfire_cli.ops.state import StateLayout
 from hipfire_cli.runtime.feed import Feed, FeedMemory
+from hipfire_cli.runtime.offload import Offload
 
 
 class Share(NamedTuple):
     workspace: Workspace
     layers: range
     layout: StateLayout
+    offload: Offload | None = None
+
+    @property
+    def chunk_rows(self) -> int:
+        return (self.offload.card if self.offload else self.workspace).backend.chunk_rows
 
 
 class StagePass(NamedTuple):
@@ -29,12 +35,19 @@ class StagePass(NamedTuple):
     plan: Plan
     run: Program
 
+    @property
+    def steps(self) -> list[tuple[Backend, Step]]:
+        """Those of a whole chunk, in a prefill."""
+        if self.stage.offload and self.plan.prefill:
+            return list(self.stage.offload.placed(self.plan.steps))
+        return [(self.stage.backend, step) for step in self.plan.steps]
+
 
 class Stage:
     """`index` is its place among a sequence's memories. The stage that has no `next` makes the output."""
 
     def __init__(self, share: Share, network: Network, index: int, context: int, chunk_rows: int) -> None:
-        self.workspace, self.layers, self.layout = share
+        self.workspace, self.layers, self.layout, self.offload = share
         self.backend = share.workspace.backend
         self.next: Stage | None = None
         self._network, self._index, self._context = network, index, context
@@ -73,7 +86,7 @@ class Stage:
         assert self.next
         for layer in leaving:
             self.next.pinned(layer)
-        return StagePass(self, feed, plan, plan.compile(wait=False))
+        return StagePass(self, feed, plan, plan.compile(wait=False, by=self.offload if prefill else None))
 
     def hand_over(self, rows: int) -> None:
         """Waits for this device. The next must be idle. Copies from card to card are not safe on RDNA."""

@@ -13,6 +13,13 @@ OP(linear, Linear) {
   });
 }
 
+// Adds a y that another device has made into the residual streams.
+OP(linear_add, Linear) {
+  int width = a.weights.outputs;
+  each_row(pool, count_of(a.rows),
+           [&](int row) { add_to_streams(a.into, row, 0, a.y + (i64)row * width, width); });
+}
+
 OP(rescore, Rescore) {
   const Input* x = quantized(pool, a.x, a.weights.inputs, a.weights.inputs, a.rows);
   Block y;

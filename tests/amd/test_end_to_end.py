@@ -253,3 +253,11 @@ print(json.dumps(found | {{"exact": wide.tobytes() == single.tobytes()}}))
 )
 def test_a_card_that_is_named_twice_gives_the_same_bytes(emulate, cases):
     assert_all_passed(emulate("gfx1201", *PYTEST, "tests/runtime/test_split.py", "-k", f"hip and ({cases})"))
+
+
+@pytest.mark.parametrize(
+    "cases", ["llama", pytest.param("not llama", marks=pytest.mark.thorough)], ids=["llama", "other families"]
+)
+def test_a_card_does_the_products_of_the_cpus_prefill(emulate, cases):
+    tests = "tests/runtime/test_split.py", "-k", f"hip and products and {cases}"
+    assert_all_passed(emulate("gfx1201", *PYTEST, *tests))

@@ -4,14 +4,19 @@ import itertools
 import random
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
+from hipfire_cli.backends import host
 from hipfire_cli.backends.cpu import CpuBackend
 from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.engine import Engine, placing
 from hipfire_cli.errors import DeviceError, UsageError
+from hipfire_cli.runtime import offload
+from hipfire_cli.runtime.blueprint import Blueprint
+from hipfire_cli.runtime.memory_plan import HOST_RESERVE_BYTES
 from hipfire_cli.runtime.stage import Stage
 from hipfire_cli.settings import Settings
 from tests.families.test_against_transformers import MODELS, model_of
@@ -210,10 +215,10 @@ def machine(open_, tmp_path, monkeypatch):
 
     def load(rooms, device, **arguments):
         def needed(layers):
-            settings = Settings(device="cpu,cpu", split=(8 - layers, layers))
-            with ExitStack() as opened:
-                placer = placing.Placer(passes.open_gguf(path), None, None, settings, 64, 1, pytest.fail)
-                return int(placer.place(opened).target.plan.total / 0.96) + 1000
+            with closing(CpuBackend(1)) as cpu, closing(Card("roomy", 1 << 40)) as card:
+                earlier = [(cpu, 8 - layers)] * (layers < 8)
+                plan = Blueprint(card, passes.open_gguf(path), earlier=earlier, context=64).plan
+                return int(plan.total / 0.96) + 1000
 
         cards = {f"hip:{index}": needed(room) for index, room in enumerate(rooms)}
 
@@ -230,6 +235,55 @@ def machine(open_, tmp_path, monkeypatch):
         return [(stage.backend.id, len(stage.layers)) for stage in engine.loaded.runner._stages], notes
 
     return load
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen35", "gemma dense"])
+def test_a_card_does_the_products_of_the_cpus_prefill(device, cpu, tmp_path, monkeypatch, family):
+    path = tmp_path / "model.gguf"
+    {"llama": write_llama, "qwen35": write_qwen35}.get(family, lambda to: write(model_of(family), to))(path)
+    monkeypatch.setattr(offload, "LEAST_TOKENS", 5)
+    ids, found = (golden_ids()[:9] % 256).tolist(), {}
+    with closing(Card("hip:0", 1 << 30) if device == "cpu" else open_backend(device)) as card:
+        for on in True, False:
+            model = passes.load(card, path, earlier=[(cpu, 1)], context=64, use_head=False, offload=on)
+            found[on] = [passes.score(model, ids[:count])[0] for count in (9, 4)]
+            steps = model.runner.steps(model.span(ids), prefill=True)
+            assert on != any(backend is cpu and step.op in ("linear", "swiglu") for backend, step in steps)
+    (long, short), (long_alone, short_alone) = found.values()
+    assert short.tobytes() == short_alone.tobytes()
+    if device == "cpu":
+        assert long.tobytes() == long_alone.tobytes()
+    else:
+        assert 0 < accuracy.logit_error(long, long_alone) < accuracy.LIMITS["trunk"][0]
+
+
+@pytest.mark.parametrize("drafted", [True, False], ids=["taps", "per-layer inputs"])
+def test_a_helped_prefill_of_many_chunks_gives_the_same_reply(
+    open_, short_chunks, tmp_path, monkeypatch, drafted
+):
+    path, (kind, sizes) = tmp_path / "model.gguf", MODELS["gemma sharing"]
+    longer = {"num_hidden_layers": 6, "layer_types": [SLIDING, FULL] * 3}
+    write_llama(path, layers=6) if drafted else write(build(kind, **sizes | longer), path)
+    arguments = {"draft": write_drafter(tmp_path / "d", path, "dflash") if drafted else None, "split": (2, 4)}
+    alone = open_("cpu,cpu", path, **arguments)
+    monkeypatch.setattr(
+        placing, "open_backend", lambda name, **_: CpuBackend(1) if name == "cpu" else Card(name, 1 << 30)
+    )
+    helped = open_("cpu,hip:0", path, **arguments)
+    assert helped.loaded.runner._stages[0].offload
+    for prompt in "def close(self): " * 9, "def close(self): " * 9 + "x = y + 1; " * 9:
+        one, other = (answer(each, RAW, prompt, reuse_prefix=True, logprobs=0) for each in (alone, helped))
+        assert one.prompt_tokens > 65 and one.logprobs == other.logprobs
+
+
+def test_the_pinned_copy_is_planned_and_left_out_if_the_host_has_no_room(cpu, tmp_path, monkeypatch):
+    file, notes = passes.open_gguf(write_llama(tmp_path / "model.gguf", feed_forward=4096)), []
+    with closing(Card("hip:0", 1 << 30)) as card:
+        plan = partial(Blueprint, card, file, earlier=[(cpu, 1)], context=2, note=notes.append)
+        pinned, alone = (plan(offload=on).plans[0] for on in (True, False))
+        assert pinned.scratch - alone.scratch > 0.99 * alone.weights and not notes
+        monkeypatch.setattr(host, "available_memory", lambda: HOST_RESERVE_BYTES + alone.weights)
+        assert plan().plans[0].scratch == alone.scratch and "no room to pin" in notes[0]
 
 
 def test_auto_takes_more_devices_only_when_it_must_and_says_so(machine):

@@ -1,0 +1,95 @@
+"""The prefill of the CPU's layers, with their matrix products done by a card.
+
+A chunk's products take the CPU far longer than their weights take to cross the bus.
+"""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
+
+import numpy as np
+
+from hipfire_cli.backends.base import Backend, Program, Step
+from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix
+from hipfire_cli.ops.linear import linear, swiglu
+from hipfire_cli.ops.movement import copy
+from hipfire_cli.ops.plan import SPAN, Plan, Workspace
+
+LEAST_TOKENS = 32  # in a chunk; fewer are quicker on the CPU
+
+
+def _weights(step: Step) -> list[Matrix]:
+    """Of a step that the card takes over."""
+    operands = step.arguments.operands
+    if step.op == "linear":
+        return list(operands["weights"].operands["part"])
+    return [operands["gate"], operands["up"]] if step.op == "swiglu" else []
+
+
+class Offload:
+    """The card keeps a tiled copy of each matrix in pinned memory, and fetches it for each chunk.
+
+    The CPU keeps the caches and all other ops. Its scratch must be pinned by the card too.
+    """
+
+    def __init__(self, cpu: Backend, card: Workspace) -> None:
+        self._cpu, self.card = cpu, card
+        self._span, self._host_span = card.backend.allocate_shared((1,), SPAN)
+        self._pinned: dict[int, Matrix] = {}  # by the id of the CPU's
+
+    def compile(self, steps: Sequence[Step], *, graph: bool) -> Program:
+        alone = self._cpu.compile(steps, graph=graph)
+        turns = [
+            (backend, backend.compile([step for _, step in own], graph=False))
+            for backend, own in groupby(self.placed(steps), itemgetter(0))
+        ]
+
+        def run(tokens: int = 1) -> None:
+            if tokens < LEAST_TOKENS:
+                alone(tokens)
+                return
+            self._host_span["rows"] = tokens
+            for backend, program in turns:
+                program(tokens)
+                backend.wait()
+
+        return run
+
+    def placed(self, steps: Sequence[Step]) -> Iterator[tuple[Backend, Step]]:
+        """What runs in place of the CPU's `steps`, and where."""
+        products = [[self._pin(matrix) for matrix in _weights(step)] for step in steps]
+        largest = max((sum(matrix.data.nbytes for matrix in each) for each in products), default=0)
+        for step, weights in zip(steps, products, strict=True):
+            if not weights:
+                yield self._cpu, step
+                continue
+            yield from ((self.card.backend, each) for each in self._record(step, weights, largest))
+            if "into" in step.arguments.operands:
+                yield self._cpu, step._replace(op="linear_add")
+
+    def _record(self, step: Step, weights: list[Matrix], landing_bytes: int) -> list[Step]:
+        x, y = step.arguments.operands["x"], step.arguments.operands["y"]
+        plan = Plan(self.card, len(x), self._span, prefill=True)
+        room: Buffer = plan.buffer((landing_bytes,), np.uint8)
+        fetched, inputs = [], plan.activations(*x.shape)
+        for matrix in weights:
+            copy(plan, matrix.data, room)
+            fetched.append(replace(matrix, data=room))
+            room = room[matrix.data.nbytes :]
+        copy(plan, x, inputs, by_row=True)
+        if step.op == "linear":
+            outputs = linear(plan, fetched, inputs)
+        else:
+            outputs = swiglu(plan, fetched[0], fetched[1], inputs, gelu=bool(step.arguments.gelu))
+        copy(plan, outputs, y, by_row=True)
+        return plan.steps
+
+    def _pin(self, matrix: Matrix) -> Matrix:
+        if id(matrix) not in self._pinned:
+            memory = (ctypes.c_uint8 * matrix.nbytes).from_address(matrix.data.address)
+            rows = np.ctypeslib.as_array(memory).reshape(1, matrix.outputs, -1)
+            stored = HostMatrix(matrix.type, matrix.outputs, matrix.inputs, rows, None)
+            self._pinned[id(matrix)] = self.card.backend.pin_matrix(stored)
+        return self._pinned[id(matrix)]

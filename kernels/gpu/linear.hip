@@ -1,11 +1,11 @@
 // Plain matrix ops for decode. Summation order: see decode.h.
 #include "decode.h"
 
-constexpr int LINEAR_THREADS = LINEAR_SLICES * WAVE;
+constexpr int LINEAR_THREADS = LINEAR_SLICES * WAVE, LONG_THREADS = LONG_SLICES * WAVE;
 // Sixteen rows of inputs are far more bytes than a tile of weights, so two tiles share them.
 constexpr int BLOCK_TILES = BUILT_ROWS / NARROW_ROWS;
 
-#define LONG_KERNEL LEAN_KERNEL(LONG_SLICES* WAVE, 3 / BLOCK_TILES)
+#define LONG_KERNEL(threads) LEAN_KERNEL(threads, 3 / BLOCK_TILES)
 
 INLINE const half* input_of(const auto& a) { return a.norm.weighted ? a.norm.weighted : a.x; }
 
@@ -25,7 +25,7 @@ INLINE void linear(const Linear& a) {
 DECODE_KERNEL(LINEAR_THREADS, 4) linear_decode(Linear a) { linear<LINEAR_SLICES>(a); }
 
 // Few outputs make too few blocks to keep enough loads in flight, so each block has more waves.
-LONG_KERNEL linear_long_decode(Linear a) { linear<LONG_SLICES>(a); }
+LONG_KERNEL(LONG_THREADS) linear_long_decode(Linear a) { linear<LONG_SLICES>(a); }
 
 // W x, added into the residual streams. Grid: runs of tiles.
 template <int SLICES>
@@ -50,7 +50,7 @@ DECODE_KERNEL(DECODE_THREADS, 2) linear_add_decode(Linear a) { linear_add<MAX_SL
 
 // For one stream. A wide residual has more tiles than a card has room for at once, unless their blocks are
 // smaller.
-LONG_KERNEL linear_add_long_decode(Linear a) { linear_add<LONG_SLICES>(a); }
+LONG_KERNEL(LONG_THREADS) linear_add_long_decode(Linear a) { linear_add<LONG_SLICES>(a); }
 
 // y = silu(gate x) * (up x). Grid: runs of tiles.
 DECODE_KERNEL(SWIGLU_THREADS, 4) swiglu_decode(Swiglu a) {

@@ -61,13 +61,7 @@ def linear(plan: Plan, weights: Sequence[Matrix], x: Buffer, y: Buffer | None = 
     rows, parts = len(x), segments(weights)
     if y is None:
         y = plan.scratch(rows, (parts.outputs,))
-    grid = output_blocks(weights, _block_outputs(plan)), divide_up(rows, built_rows(plan))
-    if plan.prefill:
-        launch = _prefill_launch(plan, weights, rows)
-    elif weights[0].inputs >= max(LONG_WIDTH, parts.outputs):
-        launch = Launch(module_for(plan, "linear", *weights), "linear_long_decode", grid, LONG_THREADS)
-    else:
-        launch = Launch(module_for(plan, "linear", *weights), "linear_decode", grid, LINEAR_THREADS)
+    launch = (_prefill_launch if plan.prefill else _decode_launch)(plan, weights, rows)
     plan.add(
         "linear",
         pack("Linear", weights=parts, x=x, norm=fold_norm(plan, x), y=y, rows=plan.count(rows)),
@@ -101,6 +95,13 @@ def linear_into(
         pack("Linear", weights=segments([weight]), x=x, y=y, into=into, rows=plan.count(rows)),
         *launches,
     )
+
+
+def _decode_launch(plan: Plan, weights: Sequence[Matrix], rows: int) -> Launch:
+    grid = output_blocks(weights, _block_outputs(plan)), divide_up(rows, built_rows(plan))
+    long = weights[0].inputs >= max(LONG_WIDTH, sum(w.outputs for w in weights))
+    kernel, threads = ("linear_long_decode", LONG_THREADS) if long else ("linear_decode", LINEAR_THREADS)
+    return Launch(module_for(plan, "linear", *weights), kernel, grid, threads)
 
 
 def _prefill_launch(plan: Plan, weights: Sequence[Matrix], rows: int) -> Launch:

@@ -94,8 +94,7 @@ class Blueprint:
         self.backends = [*(each for each, _ in earlier), backend]
         cuts = [*accumulate((count for _, count in earlier), initial=0), trunk_layers(Keys(file))]
         self.layers = [range(*ends) for ends in pairwise(cuts)]
-        self._offloaded: list[range] = []
-        needs, self.last_cut = self._count_needs(offload and backend.discrete, note)
+        needs, self.last_cut, self._offloaded = self._count_needs(offload and backend.discrete, note)
         self._needs = cache(needs)
 
         trained = trained_context(file)
@@ -182,7 +181,7 @@ class Blueprint:
             placements.append(Placement(backend, kept, landing, plan.cached_share))
         homes = self._homes(self.backends, placements)
         networks = load_networks(replace(self._loader(homes), on_upload=count), self._head_file)
-        runners = _runners(self._shares(self.backends, homes), *networks, self.plan.context)
+        runners = _runners(_shares(self.backends, homes, self._offloaded), *networks, self.plan.context)
         for home, plan in zip(homes, self.plans, strict=True):
             if plan.expert_cache and home.placement.tally:
                 runners.trunk.expert_tallies[home.backend] = home.placement.tally
@@ -207,33 +206,10 @@ class Blueprint:
             earlier=tuple(earlier),
         )
 
-    def _shares(self, backends: Sequence[Backend], homes: Sequence[Home]) -> list[Share]:
-        last, shares = Workspace(backends[-1]), []
-        for backend, (layers, _, _, layout) in zip(backends[:-1], homes, strict=False):
-            if layers in self._offloaded:
-                shares.append(Share(Workspace(backend, last.backend), layers, layout, Offload(backend, last)))
-            else:
-                shares.append(Share(Workspace(backend), layers, layout))
-        return [*shares, Share(last, homes[-1].layers, homes[-1].layout)]
-
-    def _choose_offloaded(
-        self, homes: Sequence[Home], sizes: Sequence[int], note: Callable[[str], None]
-    ) -> None:
-        """The CPU's layers, if they are dense and the host has room for a second copy."""
-        dense = {
-            home.layers: size
-            for home, size in zip(homes, sizes, strict=True)
-            if not (home.backend.is_card or home.placement.layer_bytes)
-        }
-        if 2 * sum(dense.values()) + HOST_RESERVE_BYTES <= host.available_memory():
-            self._offloaded = list(dense)
-        elif dense:
-            note("The host has no room to pin a copy of the CPU's layers, so prompts are read more slowly.")
-
     def _count_needs(
         self, offload: bool, note: Callable[[str], None]
-    ) -> tuple[Callable[[int], list[Needs]], int]:
-        """Checks the file. Returns what a context takes of each device, and the network's `last_cut`."""
+    ) -> tuple[Callable[[int], list[Needs]], int, list[range]]:
+        """Checks the file. Returns each device's needs by context, `last_cut`, and the layers to offload."""
         loaded = list(map(DryRun, self.backends))
         homes = self._homes(loaded, list(map(Placement, loaded)))
         trunk, head = load_networks(self._loader(homes), self._head_file)
@@ -243,24 +219,24 @@ class Blueprint:
                 f"cache of layer {trunk.last_cut}. Give the last device at least "
                 f"{len(trunk.layers) - trunk.last_cut} layers."
             )
-        if offload:
-            self._choose_offloaded(homes, [each.weight_bytes for each in loaded], note)
+        offloaded = _layers_to_offload(homes, loaded, note) if offload else []
 
         def needs(context: int) -> list[Needs]:
             running = list(map(DryRun, self.backends))
-            runners = _runners(self._shares(running, homes), trunk, head, context)
+            runners = _runners(_shares(running, homes, offloaded), trunk, head, context)
             before, found = [each.working_bytes for each in running], []
             for runner in filter(None, runners):
                 runner.new_sequence()
             for home, load, run, scratch in zip(homes, loaded, running, before, strict=True):
                 # Warming up takes a short sequence more, which has whole sliding windows all the same.
                 more = load.working_bytes + home.layout.state_bytes * (not home.layout.recurrent)
-                more += running[-1].pinned_bytes * (home.layers in self._offloaded[:1])
+                if home.layers in offloaded[:1]:  # What the card pins is the host's memory, counted once.
+                    more += running[-1].pinned_bytes
                 movable, caches = home.placement.layer_bytes * load.is_card, run.working_bytes - scratch
                 found.append(Needs(load.weight_bytes, caches, scratch + more, movable, trunk.token_bytes))
             return found
 
-        return needs, trunk.last_cut
+        return needs, trunk.last_cut, offloaded
 
 
 def trained_context(file: GgufModel) -> int:
@@ -304,6 +280,32 @@ def _planners(
             unified=backend.is_card and not backend.discrete,
             ram_backed=backend.ram_backed and not backend.discrete,
         )
+
+
+def _layers_to_offload(
+    homes: Sequence[Home], loaded: Sequence[DryRun], note: Callable[[str], None]
+) -> list[range]:
+    """The CPU's, if they are dense and the host has room for a second copy."""
+    dense = {
+        home.layers: load.weight_bytes
+        for home, load in zip(homes, loaded, strict=True)
+        if not (load.is_card or home.placement.layer_bytes)
+    }
+    if dense and 2 * sum(dense.values()) + HOST_RESERVE_BYTES > host.available_memory():
+        note("The host has no room to pin a copy of the CPU's layers, so prompts are read more slowly.")
+        return []
+    return list(dense)
+
+
+def _shares(backends: Sequence[Backend], homes: Sequence[Home], offloaded: Sequence[range]) -> list[Share]:
+    last, shares = Workspace(backends[-1]), []
+    for backend, (layers, _, _, layout) in zip(backends[:-1], homes, strict=False):
+        if layers in offloaded:
+            scratch = Workspace(backend, pinned_by=last.backend)
+            shares.append(Share(scratch, layers, layout, Offload(backend, last)))
+        else:
+            shares.append(Share(Workspace(backend), layers, layout))
+    return [*shares, Share(last, homes[-1].layers, homes[-1].layout)]
 
 
 def _runners(shares: Sequence[Share], trunk: Network, head: Network | None, context: int) -> Runners:

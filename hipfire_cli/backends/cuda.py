@@ -11,6 +11,7 @@ from hipfire_cli.kernel_files import built_targets, how_to_build
 
 OLDEST_CAPABILITY = 8  # the matrix instruction that the kernels use
 OVERLAP_CAPABILITY = 9  # programmatic dependent launch
+LONE_BLOCK_CARVEOUT = 28  # percent of a processor's most shared memory: 64 KB on an H100
 
 
 def with_overlap(ptx: bytes) -> bytes:
@@ -106,10 +107,20 @@ class CudaDriver:
         """Only a graph's kernels overlap, so the check of replay against single launches covers that too."""
         (kernel, waits), parameters = launch.kernel, ctypes.addressof(launch.parameters)
         if waits and self._capturing:
+            if launch.grid == (1, 1, 1):
+                self._spare_cache(kernel)
             self._call("cuLaunchKernelEx", self._early_start(launch), kernel, parameters, 0)
         else:
             shape = (*launch.grid, launch.threads, 1, 1)
             self._call("cuLaunchKernel", kernel, *shape, 0, self._stream, parameters, 0)
+
+    def _spare_cache(self, kernel: Handle) -> None:
+        """The driver takes shared memory out of the L1 cache for as many blocks as would fit, even for one.
+
+        Kernels that overlap it on that processor are then left with too little cache.
+        """
+        carveout = self._cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        self._call("cuFuncSetAttribute", kernel, carveout, LONE_BLOCK_CARVEOUT)
 
     def _early_start(self, launch: BoundLaunch) -> Any:
         early = self._cuda.CUlaunchAttribute()

@@ -1,9 +1,13 @@
 import re
+from contextlib import closing
 
 import pytest
 
-from hipfire_cli.backends.cuda import waiting_kernels, with_overlap
+from hipfire_cli.backends.cuda import LONE_BLOCK_CARVEOUT, OVERLAP_CAPABILITY, waiting_kernels, with_overlap
+from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.kernel_files import FOLDER
+from tests.support.accuracy import TINY
+from tests.support.passes import load, score
 
 MODULES = {path.stem: path for path in sorted((FOLDER / "ptx").glob("*.ptx"))}
 pytestmark = pytest.mark.skipif(not MODULES, reason="the ptx kernels are not built")
@@ -33,3 +37,19 @@ def test_no_kernel_touches_memory_above_its_wait():
                 checked += 1
                 assert not access.findall(before), (module, code[:30])
     assert checked > 50
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_a_lone_block_leaves_cache_to_the_kernels_that_overlap_it(device):
+    driver = pytest.importorskip("cuda.bindings.driver")
+    preferred = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+    with closing(open_backend(device)) as backend:
+        if backend._driver._capability < OVERLAP_CAPABILITY:
+            pytest.skip("this card overlaps no kernels")
+        score(load(backend, TINY, expert_cache=300_000), [5, 6], 1)
+        carveouts = {
+            name: driver.cuFuncGetAttribute(preferred, kernel)[1]
+            for (_, name), (kernel, _) in backend._kernels.items()
+        }
+    assert carveouts["experts_route_decode"] == carveouts["cache_assign"] == LONE_BLOCK_CARVEOUT
+    assert carveouts["experts_up_decode"] == driver.CUshared_carveout.CU_SHAREDMEM_CARVEOUT_DEFAULT

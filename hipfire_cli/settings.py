@@ -160,12 +160,20 @@ def _listed(text: str) -> list[str]:
     return [item.strip() for item in text.lower().split(",")]
 
 
-def devices(text: str) -> str:
+def _devices(text: str) -> str:
     named = _listed(text)
     known = all(re.fullmatch(r"cpu|(hip|cuda)(:[0-9]{1,4})?", name) for name in named)
     if named == ["auto"] or (known and len(named) <= MOST_DEVICES):
         return ",".join(named)
     raise ValueError(f"auto, hip, cuda or cpu; hip:1 picks a card, and hip:0,cpu lists up to {MOST_DEVICES}")
+
+
+def checked_devices(text: str) -> str:
+    """The value of --device, in lower case and without spaces."""
+    try:
+        return _devices(text)
+    except ValueError as expected:
+        raise UsageError(f"unknown device {text!r:.80}: use {expected}") from None
 
 
 def layer_counts(text: str) -> tuple[int, ...]:
@@ -179,7 +187,7 @@ _PREFIX = "HIPFIRE_"
 _BUILD_VARIABLE = "HIPFIRE_BUILD_TARGETS"  # read only while installing
 _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "HIPFIRE_MODEL": ("model", str),
-    "HIPFIRE_DEVICE": ("device", devices),
+    "HIPFIRE_DEVICE": ("device", _devices),
     "HIPFIRE_SPLIT": ("split", layer_counts),
     "HIPFIRE_SPECULATION": ("spec", _choice(*get_args(Spec))),
     "HIPFIRE_MTP_K": ("mtp_k", _integer(1, MAX_DEPTH)),

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import get_args
 
 from hipfire_cli.engine.options import OptionError, check_range, check_spec
-from hipfire_cli.errors import UsageError
 from hipfire_cli.settings import (
     MOST_CACHE_MIB,
     MOST_LAYERS,
@@ -15,7 +14,7 @@ from hipfire_cli.settings import (
     Requantize,
     Settings,
     Spec,
-    devices,
+    checked_devices,
     layer_counts,
 )
 
@@ -75,10 +74,8 @@ def _with_devices(
         if device is not None:
             raise OptionError("gpu_layers", "of 0 means --device cpu, so give only one of them")
         device = "cpu"
-    try:
-        settings = settings if device is None else replace(settings, device=devices(device), split=None)
-    except ValueError as expected:
-        raise UsageError(f"unknown device {device!r:.80}: use {expected}") from None
+    if device is not None:
+        settings = replace(settings, device=checked_devices(device), split=None)
     try:
         text = ",".join(map(str, split)) if isinstance(split, list | tuple) else str(split)
         counts = settings.split if split is None else layer_counts(text)

@@ -14,8 +14,9 @@ from hipfire_cli.backends import hip, host
 from hipfire_cli.backends.amd_memory import pages_limit_parameter
 from hipfire_cli.backends.cuda import CudaDriver
 from hipfire_cli.backends.driver import NoRuntimeError
-from hipfire_cli.errors import DeviceError, UsageError
+from hipfire_cli.errors import DeviceError
 from hipfire_cli.kernel_files import built_targets
+from hipfire_cli.settings import checked_devices
 
 PACKAGES = ("numpy", "hip-python", "cuda-bindings")
 VARIABLES = re.compile(r"(HIPFIRE|HIP|HSA|ROCM|ROCR|GPU)_\w+|CUDA_VISIBLE_DEVICES")
@@ -59,13 +60,11 @@ class System:
 
     def usable(self, wanted: str | None) -> list[str]:
         """The ids of the devices that `wanted` names: all of them, a kind, one card, or a split."""
-        wanted = (wanted or "auto").lower()
+        wanted = checked_devices(wanted or "auto")
         if "," in wanted:
             for part in wanted.split(","):
-                self.usable(part.strip())
+                self.usable(part)
             return [wanted]
-        if not re.fullmatch(r"auto|cpu|(hip|cuda)(:\d+)?", wanted):
-            raise UsageError(f"unknown device {wanted!r}: use cpu, hip, cuda, or a card such as hip:1")
         named = [device for device in self.devices if wanted in ("auto", device.id, device.kind)]
         if usable := [device.id for device in named if not device.problem]:
             return usable

@@ -58,6 +58,8 @@ def test_a_failing_card_is_reported_and_the_other_devices_are_still_tested(emula
         ([Card("gfx1151")], "hip:3", 1, "no device hip:3, only hip:0"),
         ([Card("gfx90a")], "hip", 1, "need RDNA3 or RDNA4"),
         ([], "npu", 2, "unknown device 'npu'"),
+        ([], "auto,cpu", 2, "unknown device 'auto,cpu'"),
+        ([], "cpu,", 2, "unknown device 'cpu,'"),
     ],
 )
 def test_a_device_that_cannot_be_tested_is_an_error(emulate, cards, device, status, message):

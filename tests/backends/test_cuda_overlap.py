@@ -46,7 +46,7 @@ def test_a_lone_block_leaves_cache_to_the_kernels_that_overlap_it(device):
     with closing(open_backend(device)) as backend:
         if backend._driver._capability < OVERLAP_CAPABILITY:
             pytest.skip("this card overlaps no kernels")
-        score(load(backend, TINY, expert_cache=300_000), [5, 6], 1)
+        score(load(backend, TINY, expert_cache=2_000_000), [5, 6], 1)
         carveouts = {
             name: driver.cuFuncGetAttribute(preferred, kernel)[1]
             for (_, name), (kernel, _) in backend._kernels.items()

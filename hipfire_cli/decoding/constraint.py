@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hipfire_cli.decoding.row_matchers import RowMatchers
 from hipfire_cli.drafters.drafter import Draft, DraftSampler
 from hipfire_cli.errors import UsageError
 from hipfire_cli.sampling import Candidates, Penalties
@@ -34,6 +33,7 @@ class _State(NamedTuple):
     phase: Phase
     length: int = 0  # the reasoning's tokens, or the gap's line breaks
     tail: bytes = b""  # of the reasoning, in case it spells its end piece by piece
+    consumed: int = 0  # by the matcher
 
 
 class Constraint:
@@ -45,8 +45,6 @@ class Constraint:
         spelt, tags = tokenizer.encode_within, tokenizer.tags
         self._close, self._gap = tags.close_reasoning.encode(), len(tags.gap)
         self._tokenizer, self._matcher, self._budget = tokenizer, matcher and matcher.deep_copy(), budget
-        self._rows = RowMatchers(self._matcher) if self._matcher else None
-        self._consumed: list[int] = []  # by the matcher
         self._opening = ids if len(ids := spelt(tags.reasoning_token)) == 1 else []
         self._closing = spelt(f"\n{tags.close_reasoning}")
         self._breaks = {
@@ -68,26 +66,22 @@ class Constraint:
                 raise self._failure()
 
     def check(self) -> None:
-        if self._errors():
+        if self._matcher and self._matcher.is_error():
             raise self._failure()
 
-    def _errors(self) -> list[str]:
-        return [each.get_error() for each in self._rows.matchers if each.is_error()] if self._rows else []
-
     def _failure(self) -> UsageError:
-        cause = "\n".join(self._errors()).partition("\n")[0]
+        cause = self._matcher.get_error().partition("\n")[0] if self._matcher else ""
         return UsageError(f"The grammar could not be followed any further: {cause or 'the reply left it'}")
 
     @contextmanager
     def trying(self) -> Iterator[None]:
         """Tokens that are taken inside are given back."""
-        before, consumed = self._state, len(self._consumed)
+        before = self._state
         try:
             yield
         finally:
-            if self._matcher and len(self._consumed) > consumed:
-                self._matcher.rollback(len(self._consumed) - consumed)
-                del self._consumed[consumed:]
+            if self._matcher and self._state.consumed > before.consumed:
+                self._matcher.rollback(self._state.consumed - before.consumed)
             self._state = before
 
     def allows(self, token: int) -> bool:
@@ -128,8 +122,7 @@ class Constraint:
             self._state = state._replace(phase=Phase.FREE)
         else:
             self._matcher.consume_token(token)
-            self._consumed.append(token)
-            self._state = _State(Phase.ANSWER)
+            self._state = _State(Phase.ANSWER, consumed=state.consumed + 1)
         return True
 
     def _preludes(self) -> list[int]:
@@ -154,26 +147,24 @@ class Constraint:
 
     def write_masks(self, drafts: Sequence[int], masks: NDArray[np.uint32]) -> None:
         """A bit for each token, for a row after none of the drafts, after one, and so on. All start set."""
-        emitted, answers, preludes = len(self._consumed), {}, {}
+        # In turn, as copies of a matcher share one lexer and its lock.
         with self.trying():
-            for row, mask in enumerate(masks):
-                if row and not self.take(drafts[row - 1]):
+            self._write_mask(masks[0])
+            for draft, mask in zip(drafts, masks[1:], strict=True):
+                if not self.take(draft):
                     break
-                if self._state.phase is Phase.REASONING:
-                    self._mask_reasoning(mask)
-                elif self._state.phase is not Phase.FREE:
-                    answers[row], preludes[row] = self._consumed[emitted:], self._preludes()
-        if self._rows and answers:
-            self._rows.write_masks(self._consumed, answers, masks)
-            for row, tokens in preludes.items():
-                _set(masks[row], tokens, True)
+                self._write_mask(mask)
 
-    def _mask_reasoning(self, mask: NDArray[np.uint32]) -> None:
-        if forced := self.forced():
+    def _write_mask(self, mask: NDArray[np.uint32]) -> None:
+        phase, matcher = self._state.phase, self._matcher
+        if phase is Phase.REASONING and (forced := self.forced()):
             mask[:] = 0
             _set(mask, forced[:1], True)
-        elif self._matcher:  # or the reply could end without an answer
+        elif phase is Phase.REASONING and matcher:  # or the reply could end without an answer
             _set(mask, self._tokenizer.stop_ids, False)
+        elif matcher and phase is not Phase.FREE:
+            matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
+            _set(mask, self._preludes(), True)
 
 
 def _set(mask: NDArray[np.uint32], tokens: Iterable[int], allowed: bool) -> None:

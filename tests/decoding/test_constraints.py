@@ -12,7 +12,6 @@ import pytest
 from scipy.stats import chisquare
 
 from hipfire_cli.decoding.constraint import Constraint, Phase
-from hipfire_cli.decoding.row_matchers import RowMatchers
 from hipfire_cli.decoding.verification import Verifier
 from hipfire_cli.engine import Options
 from hipfire_cli.engine.local_generation import LocalGeneration
@@ -214,19 +213,16 @@ def test_what_cannot_be_enforced_is_refused_before_it_runs(open_engine, changes,
         open_engine().generate(CLOSE, replace(GREEDY, **changes))
 
 
-@pytest.mark.parametrize("row", [0, 1])
-def test_a_grammar_that_gives_up_fails_its_own_request_alone(open_engine, monkeypatch, row):
-    engine, real = open_engine(parallel=4), RowMatchers.write_masks
+def test_a_grammar_that_gives_up_fails_its_own_request_alone(open_engine, monkeypatch):
+    engine, real = open_engine(parallel=4), Constraint._write_mask
     alone = answer(engine, max_tokens=20).token_ids
-
-    def give_up(self, *arguments):
-        real(self, *arguments)
-        for matcher in self.matchers[row : row + 1]:
-            matcher.consume_token(5)
-
-    monkeypatch.setattr(RowMatchers, "write_masks", give_up)
+    monkeypatch.setattr(
+        Constraint,
+        "_write_mask",
+        lambda self, mask: self._matcher.consume_token(5) or real(self, mask),
+    )
     failing, other = (
-        engine.submit(CLOSE, replace(GREEDY, regex="[xy]{30}", fixed_depth=True)),
+        engine.submit(CLOSE, replace(GREEDY, regex="[xy]+")),
         engine.submit(CLOSE, replace(GREEDY, max_tokens=20)),
     )
     assert other.result().token_ids == alone

@@ -17,8 +17,8 @@ from hipfire_cli.engine.scheduler import Job
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.sampling import Steering, log_softmax, top_candidates
 from hipfire_cli.settings import DEFAULT_DEPTH
+from hipfire_cli.text.call_watcher import CallWatcher
 from hipfire_cli.text.reply import Kind, Piece, ReplyStream, TokenLogprob
-from hipfire_cli.text.tool_calls import CallWatcher
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 

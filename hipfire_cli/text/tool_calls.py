@@ -8,12 +8,11 @@ import json
 import math
 import re
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import regex
 
-from hipfire_cli.text.reply import Piece
 from hipfire_cli.text.reply_tags import GEMMA_QUOTE
 from hipfire_cli.text.tool_values import (
     accepts_text,
@@ -352,12 +351,7 @@ class ToolCallParser:
     def _gemma_value(self, depth: int) -> Reading[Any]:
         first = yield from self._peek()
         if (yield from self._accept(_GEMMA_QUOTE)) or first == '"':
-            pieces = []
-            for piece in self._json_string() if first == '"' else self._gemma_string():
-                if piece is None:
-                    yield
-                pieces.append(piece or "")
-            return "".join(pieces)
+            return (yield from _joined(self._json_string() if first == '"' else self._gemma_string()))
         if first not in "[{":
             if not (word := (yield from self._whole_run(_JSON_SCALAR))):
                 raise _MalformedError
@@ -431,13 +425,7 @@ class ToolCallParser:
         spelt, depth = [(yield from self._whole_run(_JSON_SCALAR))], 0
         while depth or not any(spelt):
             if (next_ := (yield from self._peek())) == '"':
-                pieces = []
-                for piece in self._json_string():
-                    if piece is None:
-                        yield
-                    else:
-                        pieces.append(piece)
-                spelt.append(as_json("".join(pieces)))
+                spelt.append(as_json((yield from _joined(self._json_string()))))
             elif next_ in "{[" or (depth and next_ in "]}"):
                 depth += 1 if next_ in "{[" else -1
                 spelt.append(self._take(self._at + 1))
@@ -446,6 +434,16 @@ class ToolCallParser:
             if depth:
                 spelt.append((yield from self._whole_run(_JSON_OUTSIDE)))
         return _decoded("".join(spelt))
+
+
+def _joined(pieces: Iterator[str | None]) -> Reading[str]:
+    read = []
+    for piece in pieces:
+        if piece is None:
+            yield
+        else:
+            read.append(piece)
+    return "".join(read)
 
 
 def _decoded(text: str) -> Any:
@@ -462,46 +460,3 @@ def _whole_call(call: object) -> ToolCall:
         if isinstance(arguments, dict):
             return ToolCall(name, arguments)
     raise _MalformedError
-
-
-class CallWatcher:
-    """Passes on a reply's pieces, and follows its calls for the two things that cannot wait for a reader.
-
-    Calls that end the turn are the answer, even if the model forgot to end its reasoning first. And a reply
-    that may have one call is `done` with that.
-    """
-
-    def __init__(self, use: ToolUse) -> None:
-        self._use = use
-        self._in_reasoning, self._in_answer = ToolCallParser(replace(use, single=False)), ToolCallParser(use)
-        self._held: list[str] = []
-        self._released = 0
-
-    @property
-    def done(self) -> bool:
-        return self._use.single and self._in_answer.calls > 0
-
-    def push(self, piece: Piece) -> list[Piece]:
-        if piece.kind == "reasoning":
-            self._held.append(piece.text)
-            self._in_reasoning.push(piece.text)
-            return self._release(self._in_reasoning.text_length - self._released)
-        if self._use.single:
-            self._in_answer.push(piece.text)
-        return [*self._release(None), piece]
-
-    def finish(self, *, stopped_reasoning: bool) -> list[Piece]:
-        if not stopped_reasoning:
-            return self._release(None)
-        self._in_reasoning.finish()
-        reasoning = self._release(self._in_reasoning.text_length - self._released)
-        calls = "".join(self._held).strip()
-        return [*reasoning, Piece("answer", calls)] if calls else reasoning
-
-    def _release(self, length: int | None) -> list[Piece]:
-        if length == 0 or not self._held:
-            return []
-        held = "".join(self._held)
-        released = held[:length]
-        self._held, self._released = [held[len(released) :]], self._released + len(released)
-        return [Piece("reasoning", released)] if released else []

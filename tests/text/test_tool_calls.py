@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hipfire_cli.text.call_watcher import CallWatcher
 from hipfire_cli.text.reply import Piece
-from hipfire_cli.text.tool_calls import Abandoned, Arguments, CallStart, CallWatcher, ToolCall, ToolCallParser
+from hipfire_cli.text.tool_calls import Abandoned, Arguments, CallStart, ToolCall, ToolCallParser
 from hipfire_cli.text.tool_values import typed
 from hipfire_cli.text.tools import ToolUse
 

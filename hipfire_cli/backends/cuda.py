@@ -117,7 +117,8 @@ class CudaDriver:
     def _spare_cache(self, kernel: Handle) -> None:
         """The driver takes shared memory out of the L1 cache for as many blocks as would fit, even for one.
 
-        Kernels that overlap it on that processor are then left with too little cache.
+        Kernels that overlap it on that processor are then left with too little cache. The limit stays with
+        the kernel, so it leaves room for the same one to run as many blocks.
         """
         carveout = self._cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
         self._call("cuFuncSetAttribute", kernel, carveout, LONE_BLOCK_CARVEOUT)

@@ -299,12 +299,12 @@ def _layers_to_offload(
 
 def _shares(backends: Sequence[Backend], homes: Sequence[Home], offloaded: Sequence[range]) -> list[Share]:
     last, shares = Workspace(backends[-1]), []
-    for backend, (layers, _, _, layout) in zip(backends[:-1], homes, strict=False):
-        if layers in offloaded:
+    for backend, home in zip(backends[:-1], homes, strict=False):
+        if home.layers in offloaded:
             scratch = Workspace(backend, pinned_by=last.backend)
-            shares.append(Share(scratch, layers, layout, Offload(backend, last)))
+            shares.append(Share(scratch, home.layers, home.layout, Offload(backend, last)))
         else:
-            shares.append(Share(Workspace(backend), layers, layout))
+            shares.append(Share(Workspace(backend), home.layers, home.layout))
     return [*shares, Share(last, homes[-1].layers, homes[-1].layout)]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,10 +15,8 @@ from numpy.typing import NDArray
 from hipfire_cli.drafters.drafter import Draft, DraftSampler
 from hipfire_cli.errors import UsageError
 from hipfire_cli.sampling import Candidates, Penalties
+from hipfire_cli.text.grammar import Grammar
 from hipfire_cli.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 
 class Phase(Enum):
@@ -40,19 +38,27 @@ class Constraint:
     """One reply's. `advance` follows the tokens that are emitted; everything else leaves it as it was."""
 
     def __init__(
-        self, tokenizer: Tokenizer, matcher: "LLMatcher | None", phase: Phase, budget: int | None
+        self, tokenizer: Tokenizer, grammar: Grammar | None, phase: Phase, budget: int | None
     ) -> None:
         spelt, tags = tokenizer.encode_within, tokenizer.tags
         self._close, self._gap = tags.close_reasoning.encode(), len(tags.gap)
-        self._tokenizer, self._matcher, self._budget = tokenizer, matcher and matcher.deep_copy(), budget
+        self._tokenizer, self._grammar, self._first_phase, self._budget = tokenizer, grammar, phase, budget
+        self._matcher = grammar.matcher() if grammar else None
         self._opening = ids if len(ids := spelt(tags.reasoning_token)) == 1 else []
         self._closing = spelt(f"\n{tags.close_reasoning}")
         self._breaks = {
             ids[0]: count for count in range(1, self._gap + 1) if len(ids := spelt("\n" * count)) == 1
         }
         self._heading = len(spelt(tags.open_reasoning)) - len(self._opening)  # tokens that no budget may cut
-        self._answer = Phase.ANSWER if matcher else Phase.FREE
-        self._state = _State(self._answer if phase is Phase.ANSWER else phase)
+        self._state = _State(Phase.FREE if phase is Phase.ANSWER and not grammar else phase)
+        self.emitted: list[int] = []
+
+    def independent(self, emitted: Sequence[int]) -> "Constraint":
+        """The same constraint after those tokens, which can run at the same time as this one."""
+        grammar = self._grammar.recompiled() if self._grammar else None
+        other = Constraint(self._tokenizer, grammar, self._first_phase, self._budget)
+        other.advance(emitted)
+        return other
 
     def restricts(self, rows: int) -> bool:
         """Whether any of the next rows could need a mask."""
@@ -64,6 +70,7 @@ class Constraint:
         for token in tokens:
             if not self.take(token):
                 raise self._failure()
+        self.emitted += tokens
 
     def check(self) -> None:
         if self._matcher and self._matcher.is_error():
@@ -145,15 +152,14 @@ class Constraint:
             return self._matcher.compute_ff_tokens()
         return []
 
-    def write_masks(self, drafts: Sequence[int], masks: NDArray[np.uint32]) -> None:
-        """A bit for each token, for a row after none of the drafts, after one, and so on. All start set."""
-        # In turn, as copies of a matcher share one lexer and its lock.
+    def write_masks(self, drafts: Sequence[int], masks: NDArray[np.uint32], rows: range) -> None:
+        """Row n's mask is for the token after n drafts. It has a bit for each token, and all start set."""
         with self.trying():
-            self._write_mask(masks[0])
-            for draft, mask in zip(drafts, masks[1:], strict=True):
-                if not self.take(draft):
+            for row in range(rows[-1] + 1):
+                if row and not self.take(drafts[row - 1]):
                     break
-                self._write_mask(mask)
+                if row in rows:
+                    self._write_mask(masks[row])
 
     def _write_mask(self, mask: NDArray[np.uint32]) -> None:
         phase, matcher = self._state.phase, self._matcher

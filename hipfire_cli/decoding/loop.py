@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice, takewhile, tee
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from hipfire_cli.backends.abi import DECODE_ROWS, NARROW_ROWS
 from hipfire_cli.decoding.confidence import EarlyStop
 from hipfire_cli.decoding.constraint import ConstrainedSampler, Constraint
+from hipfire_cli.decoding.mask_writer import MaskWriter
 from hipfire_cli.decoding.policy import Choice, Policy
 from hipfire_cli.decoding.verification import Verifier
 from hipfire_cli.decoding.window import FORCED, PLAIN, Window
@@ -157,9 +158,14 @@ class Loop:
         ids = [sequence.tokens[-1], *(draft.token for draft in drafts)]
         steering = self.steering
         if self.constraint and self.constraint.restricts(len(ids)):
-            steering = replace(steering or Steering(), masks=partial(self.constraint.write_masks, ids[1:]))
+            steering = replace(steering or Steering(), masks=partial(self._mask_writer.write, ids[1:]))
         span = Span(sequence, ids, self.verifier.penalties, steering=steering)
         return Proposal(span, drafter, drafts, unsent, began, self.clock(), compiled)
+
+    @cached_property
+    def _mask_writer(self) -> MaskWriter:
+        assert self.constraint
+        return MaskWriter(self.constraint)
 
     def settle(self, proposal: Proposal, rows: Iterable[Candidates]) -> Window:
         sequence, position = self.sequence, self.sequence.position

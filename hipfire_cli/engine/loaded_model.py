@@ -7,7 +7,7 @@ import math
 from collections import abc
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.decoding.constraint import Constraint, Phase
@@ -25,15 +25,12 @@ from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.sampling import POOL, Penalties, Sampler
 from hipfire_cli.settings import Settings
 from hipfire_cli.text.chat_template import FALLBACK_NOTE, ChatTemplate, check_supplied
-from hipfire_cli.text.grammar import Grammars
+from hipfire_cli.text.grammar import Grammar, Grammars
 from hipfire_cli.text.messages import Message, checked_messages
 from hipfire_cli.text.reply_tags import opens_reasoning
 from hipfire_cli.text.tokenizer import Tokenizer, unmarked
 from hipfire_cli.text.tools import Tool, ToolUse, spelt_out
 from hipfire_cli.weights.file_watch import FileWatch
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 _ALWAYS_COUNTED = 4096  # tokens
 
@@ -47,7 +44,7 @@ class Request:
     options: Options
     sampler: Sampler
     strategy: Strategy
-    matcher: "LLMatcher | None" = None  # at the start of its grammar
+    grammar: Grammar | None = None
     tools: ToolUse | None = None
     scores_prompt: bool = False
 
@@ -127,13 +124,13 @@ class LoadedModel:
             raise OptionError(
                 "logit_bias", f"has the token {unknown}, but the ids end at {self.runner.vocabulary - 1}"
             )
-        return Request(text, ids, options, sampler, strategy, self._matcher(options, tools), tools)
+        return Request(text, ids, options, sampler, strategy, self._grammar(options, tools), tools)
 
     def encode_prompt(self, rendered: str, most: float = math.inf) -> list[int]:
         text = self.tokenizer.mark(unmarked(rendered)) if self.settings.parse_special else rendered
         return self.tokenizer.encode_marked(text, most=most)
 
-    def _matcher(self, options: Options, tools: ToolUse | None) -> "LLMatcher | None":
+    def _grammar(self, options: Options, tools: ToolUse | None) -> Grammar | None:
         if tools and (options.grammar, options.regex) != (None, None):
             raise UsageError("A grammar or a regular expression cannot go with tools. A JSON schema can.")
         if tools and tools.constrained:
@@ -151,7 +148,7 @@ class LoadedModel:
     def constraint(self, request: Request) -> Constraint | None:
         """A new one, for one reply."""
         options, phase, tags = request.options, Phase.ANSWER, self.tokenizer.tags
-        if not request.matcher and options.reasoning_budget is None:
+        if not request.grammar and options.reasoning_budget is None:
             return None
         if not options.raw and opens_reasoning(request.text):
             phase = Phase.REASONING
@@ -159,7 +156,7 @@ class LoadedModel:
             options.raw or options.think is False or request.text.rstrip().endswith(tags.close_reasoning)
         ):
             phase = Phase.OPENING if tags.reasoning_token in self.template.source else phase
-        return Constraint(self.tokenizer, request.matcher, phase, options.reasoning_budget)
+        return Constraint(self.tokenizer, request.grammar, phase, options.reasoning_budget)
 
     @property
     def most_counted(self) -> int:

@@ -90,7 +90,7 @@ def prepare_chat(loaded: LoadedModel, sent: Json | ForeignBody, defaults: Option
             raise OptionError("n", "must be 1 in this API")
         tools = _tool_use(loaded, body, options)
         request = loaded.prepare(text, options, tools=tools)
-        if body.continue_final_message and request.matcher:
+        if body.continue_final_message and request.grammar:
             raise OptionError(
                 "messages", "cannot end with an assistant's text to continue, under a constraint"
             )

@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from hipfire_cli.errors import ModelError, UsageError
@@ -30,6 +31,31 @@ class GrammarError(UsageError):
         return f"The {nouns.get(self.name, self.name)} cannot be enforced: {self.cause}"
 
 
+@dataclass(frozen=True)
+class Grammar:
+    """A compiled grammar. Its matchers share one lexer, and so run one at a time."""
+
+    trie: "LLTokenizer"
+    source: str
+    start: "LLMatcher"
+
+    def matcher(self) -> "LLMatcher":
+        return self.start.deep_copy()
+
+    def recompiled(self) -> "Grammar":
+        """With a lexer of its own, for another thread."""
+        return replace(self, start=_new_matcher(self.trie, self.source))
+
+
+def _new_matcher(trie: "LLTokenizer", source: str) -> "LLMatcher":
+    from llguidance import LLMatcher, LLParserLimits
+
+    matcher = LLMatcher(trie, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    if not matcher.is_error():
+        matcher.compute_bitmask()  # Some limits show only now.
+    return matcher
+
+
 class Grammars:
     """The token trie takes up to a second to build, so that waits for the first grammar."""
 
@@ -37,17 +63,17 @@ class Grammars:
         self._tokenizer, self._lock = tokenizer, threading.Lock()
         self._built: LLTokenizer | None = None
 
-    def for_json(self, schema: object) -> "LLMatcher":
+    def for_json(self, schema: object) -> Grammar:
         if schema is False:
             raise GrammarError("json_schema", "nothing fits it")
         return self._compile("json_schema", f"start: {json_rule(schema)}")
 
-    def for_regex(self, pattern: str) -> "LLMatcher":
+    def for_regex(self, pattern: str) -> Grammar:
         from llguidance import regex_to_lark
 
         return self._compile("regex", f"start: /{regex_to_lark(_checked('regex', pattern))}/")
 
-    def for_grammar(self, text: str) -> "LLMatcher":
+    def for_grammar(self, text: str) -> Grammar:
         """In Lark, or in llama.cpp's GBNF."""
         from llguidance import grammar_from
 
@@ -56,7 +82,7 @@ class Grammars:
         except ValueError as error:
             raise GrammarError("grammar", _brief(str(error))) from None
 
-    def for_tools(self, use: ToolUse, answer: object) -> "LLMatcher":
+    def for_tools(self, use: ToolUse, answer: object) -> Grammar:
         if answer is not None:
             self.for_json(answer)  # so that its faults are named as its own
         try:
@@ -64,16 +90,12 @@ class Grammars:
         except GrammarError:
             return self._compile("tools", tool_grammar(use, answer, strict_only=True))
 
-    def _compile(self, name: str, grammar: str) -> "LLMatcher":
-        from llguidance import LLMatcher, LLParserLimits
-
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._trie(), _checked(name, grammar), log_level=0, limits=limits)
-        if not matcher.is_error():
-            matcher.compute_bitmask()  # Some limits show only now.
+    def _compile(self, name: str, source: str) -> Grammar:
+        trie = self._trie()
+        matcher = _new_matcher(trie, _checked(name, source))
         if matcher.is_error():
             raise GrammarError(name, _brief(matcher.get_error()))
-        return matcher
+        return Grammar(trie, source, matcher)
 
     def _trie(self) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper

@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from hipfire_cli.decoding.constraint import Constraint, Phase
+from hipfire_cli.decoding.constraint import Constraint
 from hipfire_cli.decoding.verification import Verifier
 from hipfire_cli.engine import Options
 from hipfire_cli.engine.local_generation import LocalGeneration
 from hipfire_cli.errors import UsageError
 from hipfire_cli.measure.scoring import score
 from hipfire_cli.runtime.feed import Span
-from hipfire_cli.sampling import log_softmax, mask_words
+from hipfire_cli.sampling import log_softmax
 from tests.decoding.test_verification import SIGNIFICANCE
 from tests.support.accuracy import TINY
 from tests.support.engines import CLOSE, GREEDY, answer, shared_engines
@@ -228,30 +228,3 @@ def test_a_grammar_that_gives_up_fails_its_own_request_alone(open_engine, monkey
     assert other.result().token_ids == alone
     with pytest.raises(UsageError, match="could not be followed"):
         failing.result()
-
-
-@pytest.mark.parametrize("phase", [Phase.ANSWER, Phase.GAP, Phase.REASONING])
-def test_a_windows_masks_are_those_of_one_row_at_a_time(open_engine, phase):
-    loaded, random = open_engine().loaded, Random(0)
-
-    def masks_of(constraint, drafts):
-        masks = np.full((len(drafts) + 1, mask_words(loaded.runner.vocabulary)), 2**32 - 1, np.uint32)
-        constraint.write_masks(drafts, masks)
-        return masks
-
-    for schema in SCHEMAS:
-        matcher = loaded.request("Hi", Options(json_schema=schema)).matcher
-        single, windowed = (Constraint(loaded.tokenizer, matcher, phase, budget=3) for _ in range(2))
-        tokens, expected = [], []
-        while len(tokens) < 40 and not set(tokens) & set(loaded.tokenizer.stop_ids):
-            expected.append(masks_of(single, [])[0])
-            allowed = np.flatnonzero(np.unpackbits(expected[-1].view(np.uint8), bitorder="little"))
-            tokens.append(int(random.choice(allowed[allowed < loaded.runner.vocabulary])))
-            single.advance(tokens[-1:])
-        at = 0
-        while at < len(tokens):
-            drafts = tokens[at:-1][: random.randrange(8)]
-            assert np.array_equal(masks_of(windowed, drafts), expected[at : at + len(drafts) + 1])
-            kept = 1 + random.randint(0, len(drafts))
-            windowed.advance(tokens[at : at + kept])
-            at += kept

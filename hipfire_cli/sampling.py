@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -32,10 +33,14 @@ class Candidates:
 
 @dataclass(frozen=True)
 class Steering:
-    """What else a request does to its rows. `masks` clears a bit for each token that a row may not have."""
+    """What else a request does to its rows.
+
+    By the time that `masks` exits, it has cleared a bit for each token that a row may not have. On entry it
+    says whether other threads are doing that.
+    """
 
     bias: Mapping[int, float] = field(default_factory=dict)
-    masks: Callable[[NDArray[np.uint32]], None] | None = None
+    masks: Callable[[NDArray[np.uint32]], AbstractContextManager[bool]] | None = None
     keeps_rows: bool = False
 
     @property
@@ -114,7 +119,9 @@ def host_candidates(
     """What the device's prepass gives for a pass over `ids`. Each row is worked out only when it is read."""
     masks = None
     if steering and steering.masks:
-        steering.masks(masks := np.full((len(logits), mask_words(logits.shape[1])), -1).astype(np.uint32))
+        masks = np.full((len(logits), mask_words(logits.shape[1])), -1).astype(np.uint32)
+        with steering.masks(masks):
+            pass  # The pass is over, so there is nothing to do meanwhile.
     for seen, own in enumerate(logits, 1):
         row = own
         if steering and steering.bias:

@@ -158,7 +158,7 @@ class Loop:
         ids = [sequence.tokens[-1], *(draft.token for draft in drafts)]
         steering = self.steering
         if self.constraint and self.constraint.restricts(len(ids)):
-            steering = replace(steering or Steering(), masks=partial(self._mask_writer.write, ids[1:]))
+            steering = replace(steering or Steering(), masks=partial(self._mask_writer.writing, ids[1:]))
         span = Span(sequence, ids, self.verifier.penalties, steering=steering)
         return Proposal(span, drafter, drafts, unsent, began, self.clock(), compiled)
 

@@ -1,8 +1,13 @@
-"""Writes the masks of a window's rows, on several threads if in turn they could outlast the pass."""
+"""Writes the masks of a window's rows, on other threads if they are slow.
+
+A slow mask walks the whole token trie. A few in turn can outlast the pass, and even one empties the cache of
+the core that has to start the next pass.
+"""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +16,8 @@ from hipfire_cli.backends.host import usable_cores
 from hipfire_cli.decoding.constraint import Constraint
 from hipfire_cli.errors import UsageError
 
-_MOST_THREADS = 4
-_SLOW_SECONDS = 0.002  # for a window's masks
+_MOST_WORKERS = 4
+_SLOW_SECONDS = 0.0003  # for one mask
 _SLOW_WINDOWS = 3  # in a row, since any grammar has a few while its lexer is built
 
 
@@ -46,26 +51,28 @@ class MaskWriter:
         self._workers: list[_Worker] = []
         self._slow_windows = 0
 
-    def write(self, drafts: Sequence[int], masks: NDArray[np.uint32]) -> None:
-        """For a row after none of the drafts, after one, and so on."""
-        began = self._clock()
-        ready = [worker for worker in self._workers if worker.constraint.done()]
-        self._share(ready[: len(drafts)], drafts, masks)
-        if drafts and self._slow_windows < _SLOW_WINDOWS:
-            self._slow_windows = self._slow_windows + 1 if self._clock() - began > _SLOW_SECONDS else 0
-            if self._slow_windows == _SLOW_WINDOWS:
-                threads = min(usable_cores(), _MOST_THREADS)
-                self._workers = [_Worker(self._constraint) for _ in range(threads - 1)]
-
-    def _share(self, workers: list[_Worker], drafts: Sequence[int], masks: NDArray[np.uint32]) -> None:
-        threads = 1 + len(workers)
-        own, *shares = (range(first, len(masks), threads) for first in range(threads))
-        jobs = [worker.start(drafts, masks, rows) for worker, rows in zip(workers, shares, strict=True)]
+    @contextmanager
+    def writing(self, drafts: Sequence[int], masks: NDArray[np.uint32]) -> Iterator[bool]:
+        """For a row after none of the drafts, after one, and so on. As `Steering.masks`."""
+        workers = [worker for worker in self._workers if worker.constraint.done()][: len(masks)]
+        if not workers:
+            self._write_in_turn(drafts, masks)
+        shares = {worker: range(first, len(masks), len(workers)) for first, worker in enumerate(workers)}
+        jobs = {worker: worker.start(drafts, masks, rows) for worker, rows in shares.items()}
         try:
-            self._constraint.write_masks(drafts, masks, own)
+            yield bool(jobs)
         finally:
-            wait(jobs)  # The masks' memory must outlast them.
-        for worker, rows, job in zip(workers, shares, jobs, strict=True):
+            wait(jobs.values())  # The masks' memory must outlast them.
+        for worker, job in jobs.items():
             if not job.result():
                 self._workers.remove(worker)
-                self._constraint.write_masks(drafts, masks, rows)
+                self._constraint.write_masks(drafts, masks, shares[worker])
+
+    def _write_in_turn(self, drafts: Sequence[int], masks: NDArray[np.uint32]) -> None:
+        began = self._clock()
+        self._constraint.write_masks(drafts, masks, range(len(masks)))
+        if self._slow_windows < _SLOW_WINDOWS:
+            is_slow = self._clock() - began > _SLOW_SECONDS * len(masks)
+            self._slow_windows = self._slow_windows + 1 if is_slow else 0
+            if self._slow_windows == _SLOW_WINDOWS and (cores := usable_cores()) > 1:
+                self._workers = [_Worker(self._constraint) for _ in range(min(cores, _MOST_WORKERS))]

@@ -366,19 +366,21 @@ class Runner:
     def _masks(self) -> tuple[Buffer, NDArray[np.uint32]]:
         return self.backend.allocate_shared((DECODE_ROWS, mask_words(self.vocabulary)), np.uint32)
 
-    def _record_masks(self, plan: Plan) -> Buffer:
-        masks, on_host = self._masks
-        runner = weakref.proxy(self)  # or its own plans would keep it, and the device's memory, alive
-
-        def write() -> None:
-            rest = on_host[: plan.rows]
-            rest.fill(np.iinfo(np.uint32).max)
-            for span in runner._running:  # noqa: SLF001
+    def _write_masks(self, rows: int) -> None:
+        rest, on_threads = self._masks[1][:rows], False
+        rest.fill(np.iinfo(np.uint32).max)
+        with ExitStack() as writers:
+            for span in self._running:
                 if span.steering and span.steering.masks:
-                    span.steering.masks(rest[: len(span.ids)])
+                    on_threads |= writers.enter_context(span.steering.masks(rest[: len(span.ids)]))
                 rest = rest[len(span.ids) :]
+            if on_threads:
+                self.meanwhile()
+                self.backend.wait()  # This spins. A thread that sleeps loses its core's cache to the writers.
 
-        plan.meanwhile(write)
+    def _record_masks(self, plan: Plan) -> Buffer:
+        masks, runner = self._masks[0], weakref.proxy(self)  # or its plans would keep it and its memory alive
+        plan.meanwhile(partial(Runner._write_masks, runner, plan.rows))
         fetched = plan.scratch(plan.rows, masks.shape[1:], np.uint32)
         copy(plan, masks[: plan.rows], fetched)  # or each word would cross the bus by itself
         return fetched

@@ -15,7 +15,7 @@ from hipfire_cli.decoding.mask_writer import MaskWriter
 from hipfire_cli.engine import Options
 from hipfire_cli.sampling import mask_words
 from hipfire_cli.text.grammar import Grammar
-from tests.support.engines import GREEDY, answer, shared_engines
+from tests.support.engines import CLOSE, GREEDY, answer, shared_engines
 from tests.support.schemas import SCHEMAS
 
 WORDS = "( [a-z]+){999}"
@@ -34,13 +34,13 @@ def loaded(open_engine):
 
 @pytest.fixture(autouse=True)
 def _workers_are_ready_at_once(monkeypatch):
-    real = MaskWriter.write
+    real = MaskWriter.writing
 
-    def write(self, drafts, masks):
-        real(self, drafts, masks)
+    def writing(self, drafts, masks):
         wait(worker.constraint for worker in self._workers)
+        return real(self, drafts, masks)
 
-    monkeypatch.setattr(MaskWriter, "write", write)
+    monkeypatch.setattr(MaskWriter, "writing", writing)
     monkeypatch.setattr(mask_writer, "usable_cores", lambda: 16)
 
 
@@ -63,13 +63,13 @@ def constraint_of(loaded, phase=Phase.ANSWER, **options):
 
 def masks_of(loaded, writer, drafts):
     masks = np.full((len(drafts) + 1, mask_words(loaded.runner.vocabulary)), 2**32 - 1, np.uint32)
-    writer.write(drafts, masks)
-    return masks
+    with writer.writing(drafts, masks):
+        return masks
 
 
 def random_reply(loaded, constraint, random):
     """Its tokens, and the mask before each, made one row at a time."""
-    writer, tokens, masks = MaskWriter(constraint), [], []
+    writer, tokens, masks = MaskWriter(constraint, lambda: 0), [], []
     while len(tokens) < 40 and not set(tokens) & set(loaded.tokenizer.stop_ids):
         masks.append(masks_of(loaded, writer, [])[0])
         allowed = np.flatnonzero(np.unpackbits(masks[-1].view(np.uint8), bitorder="little"))
@@ -108,7 +108,7 @@ def test_rows_after_a_draft_that_leaves_the_grammar_are_left_alone(loaded, threa
 
 
 @pytest.mark.parametrize(
-    ("slow", "cores", "expected"), [("110110", 16, 0), ("011100", 16, 3), ("1111", 2, 1), ("1111", 1, 0)]
+    ("slow", "cores", "expected"), [("110110", 16, 0), ("011100", 16, 4), ("1111", 2, 2), ("1111", 1, 0)]
 )
 def test_threads_start_after_three_slow_windows_in_a_row(loaded, threads, monkeypatch, slow, cores, expected):
     monkeypatch.setattr(mask_writer, "usable_cores", lambda: cores)
@@ -133,7 +133,7 @@ def test_a_worker_that_gives_up_changes_no_mask(loaded, monkeypatch, when):
 
     monkeypatch.setattr(owner, name, give_up)
     writer = check_windows(loaded, Random(1), 1, regex=WORDS)
-    assert len(broken) >= 3 and all(broken) and not writer._workers
+    assert len(broken) >= 4 and all(broken) and not writer._workers
 
 
 def test_a_reply_is_the_same_on_threads_and_they_end_with_it(open_engine, device, threads, monkeypatch):
@@ -143,4 +143,13 @@ def test_a_reply_is_the_same_on_threads_and_they_end_with_it(open_engine, device
     assert answer(engine, options, fixed_depth=True, mtp_k=5).token_ids == plain
     for thread in threads:
         thread.join(10)
-    assert len(threads) == 3 and not any(thread.is_alive() for thread in threads)
+    assert len(threads) == 4 and not any(thread.is_alive() for thread in threads)
+
+
+def test_requests_that_share_a_pass_each_get_their_own_masks(open_engine, device, threads, monkeypatch):
+    engine = open_engine(device=device, parallel=4)
+    asked = [replace(GREEDY, regex=regex, max_tokens=40) for regex in (WORDS, None, "[0-9]{999}")]
+    alone = [answer(engine, options).token_ids for options in asked]
+    monkeypatch.setattr(mask_writer, "_SLOW_SECONDS", -1)
+    together = [engine.submit(CLOSE, options) for options in asked]
+    assert [generation.result().token_ids for generation in together] == alone and len(threads) >= 2

@@ -18,7 +18,6 @@ import argparse
 import itertools
 import json
 import multiprocessing
-import os
 import random
 import statistics
 import sys
@@ -32,6 +31,7 @@ from pathlib import Path
 from peer import clients_speed, llama_bench, llama_server, output_of, served_speed, served_timings, server_of
 
 from hipfire_cli.backends.abi import DECODE_ROWS
+from hipfire_cli.backends.host import usable_cores
 from hipfire_cli.cli.charts import check_plot, save_plot
 from hipfire_cli.engine import Engine, Options, Result
 from hipfire_cli.engine.local_generation import LocalGeneration
@@ -42,7 +42,7 @@ from hipfire_cli.settings import Settings
 from hipfire_cli.weights.gguf_file import open_gguf
 
 HIPFIRE = [sys.executable, "-m", "hipfire_cli"]
-CORES = len(os.sched_getaffinity(0))
+CORES = usable_cores()
 RUNS = 3
 RATES = "0.85,0.65,0.5"
 TOKENS = 256

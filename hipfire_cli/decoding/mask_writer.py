@@ -53,7 +53,7 @@ class MaskWriter:
 
     @contextmanager
     def writing(self, drafts: Sequence[int], masks: NDArray[np.uint32]) -> Iterator[bool]:
-        """For a row after none of the drafts, after one, and so on. As `Steering.masks`."""
+        """Row n gets the mask after n drafts, by the exit. Yields whether workers are writing them."""
         workers = [worker for worker in self._workers if worker.constraint.done()][: len(masks)]
         if not workers:
             self._write_in_turn(drafts, masks)

@@ -1,4 +1,7 @@
-"""Tests that take `device` or `backend` run on the CPU, and on each kind of GPU that is present."""
+"""Tests that take `device` or `backend` run on the CPU, and on each kind of GPU that is present.
+
+Those that take `open_engine` share its engines within their file.
+"""
 
 from functools import cache
 
@@ -6,6 +9,7 @@ import pytest
 
 from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.errors import DeviceError
+from tests.support.engines import shared_engines
 
 
 @cache
@@ -31,3 +35,9 @@ def backend(device):
 @pytest.fixture(scope="session")
 def cpu():
     return _open("cpu")
+
+
+@pytest.fixture(scope="module")
+def open_engine(tmp_path_factory):
+    with shared_engines(tmp_path_factory.mktemp("home")) as open_:
+        yield open_

@@ -11,15 +11,9 @@ from hipfire_cli.errors import ContextError, ModelError, UsageError
 from hipfire_cli.settings import Settings
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY, TINY_SIDECAR
-from tests.support.engines import CLOSE, GREEDY, PENALIZED, answer, shared_engines
+from tests.support.engines import CLOSE, GREEDY, PENALIZED, answer
 from tests.support.random_models import write_flash_next, write_llama
 from tests.support.scripted_model import write_scripted_model
-
-
-@pytest.fixture(scope="module")
-def open_engine(tmp_path_factory):
-    with shared_engines(tmp_path_factory.mktemp("home")) as open_:
-        yield open_
 
 
 @pytest.mark.parametrize("options", [GREEDY, Options(think=False, seed=7)], ids=["greedy", "seeded"])

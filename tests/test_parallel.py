@@ -14,18 +14,12 @@ from hipfire_cli.errors import ContextError, DeviceError, ModelError, UsageError
 from hipfire_cli.measure.scoring import score
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY, TINY_SIDECAR
-from tests.support.engines import CLOSE, GREEDY, LONG, PENALIZED, answer, code, shared_engines
+from tests.support.engines import CLOSE, GREEDY, LONG, PENALIZED, answer, code
 from tests.support.random_models import write_llama
 
 SEEDED = replace(LONG, temperature=1.0, seed=3)
 ENDLESS = replace(LONG, max_tokens=None)
 PROMPTS = [f"Write {verb}: {verb.title()} the file." for verb in ("read", "copy", "parse", "remove")]
-
-
-@pytest.fixture(scope="module")
-def open_engine(tmp_path_factory):
-    with shared_engines(tmp_path_factory.mktemp("home")) as open_:
-        yield open_
 
 
 @pytest.fixture(scope="module")

@@ -21,18 +21,12 @@ from hipfire_cli.runtime.feed import Span
 from hipfire_cli.sampling import log_softmax
 from tests.decoding.test_verification import SIGNIFICANCE
 from tests.support.accuracy import TINY
-from tests.support.engines import CLOSE, GREEDY, answer, shared_engines
+from tests.support.engines import CLOSE, GREEDY, answer
 from tests.support.random_drafters import write_drafter
 from tests.support.schemas import SCHEMAS, check_replies
 from tests.support.scripted_model import write_phrase_model
 
 SAMPLED = Options(temperature=1.0, think=False, max_tokens=80)
-
-
-@pytest.fixture(scope="module")
-def open_engine(tmp_path_factory):
-    with shared_engines(tmp_path_factory.mktemp("home")) as open_:
-        yield open_
 
 
 def test_sampled_replies_validate_or_end_with_length(open_engine, device):

@@ -21,15 +21,9 @@ from hipfire_cli.sampling import Sampler
 from hipfire_cli.settings import MAX_DEPTH
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY_SIDECAR, golden_ids
-from tests.support.engines import LONG, PENALIZED, answer, shared_engines
+from tests.support.engines import LONG, PENALIZED, answer
 from tests.support.passes import Reader
 from tests.support.random_models import write_llama
-
-
-@pytest.fixture(scope="module")
-def open_engine(tmp_path_factory):
-    with shared_engines(tmp_path_factory.mktemp("home")) as open_:
-        yield open_
 
 
 @pytest.mark.parametrize("options", [LONG, PENALIZED], ids=["plain", "penalized"])

@@ -15,16 +15,10 @@ from hipfire_cli.decoding.mask_writer import MaskWriter
 from hipfire_cli.engine import Options
 from hipfire_cli.sampling import mask_words
 from hipfire_cli.text.grammar import Grammar
-from tests.support.engines import CLOSE, GREEDY, answer, shared_engines
+from tests.support.engines import CLOSE, GREEDY, answer
 from tests.support.schemas import SCHEMAS
 
 WORDS = "( [a-z]+){999}"
-
-
-@pytest.fixture(scope="module")
-def open_engine(tmp_path_factory):
-    with shared_engines(tmp_path_factory.mktemp("home")) as open_:
-        yield open_
 
 
 @pytest.fixture

@@ -16,17 +16,11 @@ from hipfire_cli.sampling import Sampler, draw_by_noise, top_candidates
 from hipfire_cli.settings import MAX_DEPTH, Settings
 from tests.decoding.test_verification import CASES, SIGNIFICANCE
 from tests.support.accuracy import TINY
-from tests.support.engines import CLOSE, LONG, answer, shared_engines
+from tests.support.engines import CLOSE, LONG, answer
 from tests.support.fake_runner import FakeRunner, fake_mtp
 
 SEEDED = replace(LONG, temperature=0.9, seed=11, max_tokens=80)
 TRIALS = 40_000
-
-
-@pytest.fixture(scope="module")
-def open_engine(tmp_path_factory):
-    with shared_engines(tmp_path_factory.mktemp("home")) as open_:
-        yield open_
 
 
 @pytest.mark.parametrize("presence", [0, 1.5])

@@ -12,7 +12,6 @@ from hipfire_cli.runtime.feed import Span
 from hipfire_cli.sampling import Sampler
 from tests.support import random_drafters
 from tests.support.accuracy import TINY, golden_ids
-from tests.support.engines import shared_engines
 from tests.support.random_drafters import write_drafter
 from tests.support.random_models import write_llama, write_qwen35
 
@@ -61,12 +60,6 @@ CASES = {
         {"sample_from_anchor": False, "confidence_head_with_markov": False},
     ),
 }
-
-
-@pytest.fixture(scope="module")
-def open_engine(tmp_path_factory):
-    with shared_engines(tmp_path_factory.mktemp("home")) as open_:
-        yield open_
 
 
 @pytest.fixture(scope="module")

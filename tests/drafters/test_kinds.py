@@ -19,18 +19,12 @@ from hipfire_cli.settings import Settings
 from tests.decoding.test_verification import SIGNIFICANCE
 from tests.support import random_drafters
 from tests.support.accuracy import TINY
-from tests.support.engines import CLOSE, LONG, PENALIZED, answer, code, shared_engines
+from tests.support.engines import CLOSE, LONG, PENALIZED, answer, code
 from tests.support.random_drafters import KINDS, write_drafter
 from tests.support.random_models import write_llama, write_qwen35
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 SHORT = replace(LONG, max_tokens=60)
-
-
-@pytest.fixture(scope="module")
-def open_engine(tmp_path_factory):
-    with shared_engines(tmp_path_factory.mktemp("home")) as open_:
-        yield open_
 
 
 @pytest.fixture(scope="module")

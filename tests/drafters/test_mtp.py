@@ -9,16 +9,10 @@ from hipfire_cli.decoding.verification import Verifier
 from hipfire_cli.drafters.head import HeadDrafter
 from hipfire_cli.sampling import Penalties, Sampler
 from tests.support.accuracy import TINY, TINY_SIDECAR, golden_ids
-from tests.support.engines import LONG, answer, shared_engines
+from tests.support.engines import LONG, answer
 from tests.support.passes import load
 
 IDS = golden_ids().tolist()
-
-
-@pytest.fixture(scope="module")
-def open_engine(tmp_path_factory):
-    with shared_engines(tmp_path_factory.mktemp("home")) as open_:
-        yield open_
 
 
 @pytest.mark.parametrize("listed", [0, 256])

@@ -376,7 +376,8 @@ class Runner:
                 rest = rest[len(span.ids) :]
             if on_threads:
                 self.meanwhile()
-                self.backend.wait()  # This spins. A thread that sleeps loses its core's cache to the writers.
+                # CUDA's wait spins. A thread that sleeps on the writers is slower to start the next pass.
+                self.backend.wait()
 
     def _record_masks(self, plan: Plan) -> Buffer:
         masks, runner = self._masks[0], weakref.proxy(self)  # or its plans would keep it and its memory alive

@@ -146,7 +146,7 @@ struct Ring {
 // mixer reads.
 struct Residual {
   float* values;        // [rows, streams, width]
-  const float* inject;  // [rows, streams], or null for ones
+  const float* inject;  // [rows, streams], or null for `gain`
   const float* next_norm;
   half* weighted;  // scratch, as `values`
   float* squares;  // scratch [rows, streams, width / TILE]
@@ -154,6 +154,7 @@ struct Residual {
   int width;
   RowCount rows;
   int replaces;  // the values count as zeros
+  float gain;
 };
 
 // Not an op: the host calls it.
@@ -466,7 +467,8 @@ struct Attention {
   int index_heads;  // 0 is dense attention
   int index_size;
   int block;
-  int budget;  // in blocks
+  int budget;         // in blocks
+  float query_scale;  // besides the division by the root of `size`
   float eps;
 };
 

@@ -55,7 +55,8 @@ class Attention:
     window: int = 0  # a row sees this many positions up to its own; 0 is all
     sees_ahead: bool = False  # and in decode, the later rows of its span too
     slots: int = 0  # if not 0, it keeps only this many positions: its window, and the rows of a pass
-    rope_pairs: range | None = None  # which of a position's angles are its own, if not all
+    rope_pairs: range | None = None  # which of a position's angles are its own, if not all; may be empty
+    scale: float | None = None  # of the scores, if not one over the root of `size`
     bias: Buffer | None = None  # of the projections
     values_are_keys: bool = False  # as they are projected
     normed_values: bool = False
@@ -102,7 +103,8 @@ def attention_store(
     Each row of `projected` is queries (each followed by its gate), keys, values, indexer queries and the
     indexer key. A layer of no heads has no queries, and only fills the cache.
     """
-    rows, indexer, pairs = len(projected), layer.indexer, layer.rope_pairs or range(angles.values.shape[2])
+    rows, indexer = len(projected), layer.indexer
+    pairs = range(angles.values.shape[2]) if layer.rope_pairs is None else layer.rope_pairs
     block = indexer.block if indexer else 1
     most_visible = min(plan.context, (indexer.budget + 1) * block) if indexer else plan.context
     most_visible = min(most_visible, layer.window) if layer.slots else most_visible
@@ -140,7 +142,8 @@ def attention_store(
         slots=layer.slots, bias=layer.bias, stored_heads=layer.kv_heads * layer.stores, block=block,
         values_are_keys=layer.values_are_keys, normed_values=layer.normed_values, unstored=layer.unstored,
         eight_bit_keys=cache.eight_bit[0], eight_bit_values=cache.eight_bit[1], eps=layer.eps,
-        keys=cache.keys, values=cache.values, **fields,
+        keys=cache.keys, values=cache.values, query_scale=layer.scale * layer.size**0.5 if layer.scale else 1,
+        **fields,
     )  # fmt: skip
     waves = layer.heads + 2 * arguments.stored_heads + (indexer.heads + 1 if indexer else 0)
     kernel = "attention_store" + "_large" * (layer.size > HEAD_PART)

@@ -1,6 +1,6 @@
 """The residual streams, as the ops that add to them and the mixer or norm that reads them see them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hipfire_cli.backends.abi import DECODE_THREADS, NARROW_ROWS, TILE, Arguments, pack
 from hipfire_cli.backends.base import Launch, Step
@@ -16,6 +16,7 @@ class Residual:
     weighted: Buffer
     squares: Buffer
     replaced: bool = False  # by an addition, as if it held zeros
+    gain: float = 1  # of an addition that has no weights of its own
 
     @classmethod
     def over(cls, plan: Plan, values: Buffer) -> "Residual":
@@ -28,13 +29,13 @@ class Residual:
         return len(self.values)
 
     def __getitem__(self, rows: slice) -> "Residual":
-        return Residual(self.values[rows], self.weighted[rows], self.squares[rows])
+        return replace(self, values=self.values[rows], weighted=self.weighted[rows], squares=self.squares[rows])
 
     def arguments(self, plan: Plan, inject: Buffer | None = None) -> Arguments:
         rows, streams, width = self.values.shape
         return pack(
             "Residual", values=self.values, weighted=self.weighted, squares=self.squares, inject=inject,
-            streams=streams, width=width, rows=plan.count(rows), replaces=self.replaced,
+            streams=streams, width=width, rows=plan.count(rows), replaces=self.replaced, gain=self.gain,
         )  # fmt: skip
 
     def add_nothing(self, plan: Plan) -> None:

@@ -34,8 +34,8 @@ struct Head {
     return *this;
   }
 
-  void store(half* target) const {
-    for (int i = 0; i < size; i++) target[i] = to_half(values[i]);
+  void store(half* target, float scale = 1) const {
+    for (int i = 0; i < size; i++) target[i] = to_half(values[i] * scale);
   }
 
   void store(CachedHead cached, i64 at, bool eight_bit) const {
@@ -72,7 +72,8 @@ OP(attention_store, Attention) {
     const float* angles = a.angles + row * a.angle_stride;
     for (int head = 0; head < a.heads; head++) {
       Head query(a, row, head * a.size << a.gated, a.size);
-      query.rotate(a, a.query_norm, angles).store(a.queries + ((i64)row * a.heads + head) * a.size);
+      query.rotate(a, a.query_norm, angles)
+          .store(a.queries + ((i64)row * a.heads + head) * a.size, a.query_scale);
     }
     for (int head = 0; head < a.stored_heads; head++) {
       i64 at = (i64)cache.slot(position) * a.size;

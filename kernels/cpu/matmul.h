@@ -105,7 +105,7 @@ void project(Pool& pool, const Segments& weights, const Input* rows, int row_cou
 INLINE void add_to_streams(const Residual& r, int row, int first, const float* values, int count) {
   for (int at = row * r.streams; at < (row + 1) * r.streams; at++) {
     float* target = r.values + (i64)at * r.width + first;
-    float weight = r.inject ? r.inject[at] : 1;
+    float weight = r.inject ? r.inject[at] : r.gain;
     for (int i = 0; i < count; i++) target[i] = multiply_add(weight, values[i], r.replaces ? 0 : target[i]);
   }
 }

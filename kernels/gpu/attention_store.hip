@@ -39,6 +39,7 @@ struct Head {
   INLINE void rotate(const Attention& a, const float* norm, const float* angles) {
     static SHARED float normed[MOST];
     if (norm) normalize(norm, a.eps);
+    if (!a.rope_dims) return;
     each([&](int d, float value) LAMBDA { normed[d] = value; });
     sync_shared();
     UNROLL for (int i = 0; i < PER_LANE; i++) {
@@ -120,6 +121,7 @@ INLINE void store_head(const Attention& a) {
   } else if (a.normed_values) {
     own.normalize(nullptr, a.eps);
   }
+  if (block_x() < a.heads) own.values *= a.query_scale;
   if (query) return own.store(query);
   LayerCache cache(a, span);
   bool eight_bit = is_value ? a.eight_bit_values : a.eight_bit_keys;

@@ -205,7 +205,7 @@ struct StreamUpdate {
   INLINE void fetch(const Residual& r) {
     if (row >= r.rows.fixed || stream >= r.streams) return;
     if (!r.replaces) before = r.values[(row * r.streams + stream) * r.width + output()];
-    if (r.inject) weight = r.inject[row * r.streams + stream];
+    weight = r.inject ? r.inject[row * r.streams + stream] : r.gain;
     if (r.next_norm) norm = r.next_norm[stream * r.width + output()];
   }
 

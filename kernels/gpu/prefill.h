@@ -141,7 +141,7 @@ INLINE void add_to_streams(const Residual& r, int row, int output, float value) 
   float before[MAX_STREAMS], weights[MAX_STREAMS];
   UNROLL for (int s = 0; s < MAX_STREAMS; s++) {
     before[s] = target[min(s, r.streams - 1) * r.width];
-    weights[s] = r.inject ? r.inject[row * r.streams + min(s, r.streams - 1)] : 1;
+    weights[s] = r.inject ? r.inject[row * r.streams + min(s, r.streams - 1)] : r.gain;
   }
   UNROLL for (int s = 0; s < MAX_STREAMS; s++) {
     if (s < r.streams) target[s * r.width] = fma(weights[s], value, r.replaces ? 0 : before[s]);

@@ -270,7 +270,7 @@ def test_another_model_s_entries_are_ignored_with_a_note_and_kept(start, tmp_pat
 def test_a_later_format_or_another_user_s_file_is_ignored_with_a_note(start, tmp_path, monkeypatch):
     folder = tmp_path / "cache"
     with monkeypatch.context() as patch:
-        patch.setattr(prefix_files, "FORMAT", 2)
+        patch.setattr(prefix_files, "FORMAT", prefix_files.FORMAT + 1)
         with start(cache_dir=folder) as engine:
             second = converse(engine, 0)
     os.mkfifo(folder / f"{0:016x}.prefix")
@@ -280,6 +280,21 @@ def test_a_later_format_or_another_user_s_file_is_ignored_with_a_note(start, tmp
     monkeypatch.setattr(os, "geteuid", lambda: 12345)
     with start(cache_dir=folder) as engine:
         assert answer(engine, REUSING, second).cached_tokens == 0 and "another user" in engine.notes[0]
+
+
+def test_a_file_from_other_kernels_is_read_again_and_replaced_without_a_note(start, tmp_path, monkeypatch):
+    folder, kernels = tmp_path / "cache", tmp_path / "kernels" / "cpu"
+    kernels.mkdir(parents=True)
+    monkeypatch.setattr(prefix_files, "FOLDER", kernels.parent)
+    (kernels / "portable.so").write_bytes(b"one sum")
+    with start(cache_dir=folder) as engine:
+        second = converse(engine, 0)
+    (old,) = entries(folder)
+    (kernels / "portable.so").write_bytes(b"another")
+    for is_reused in False, True:
+        with start(cache_dir=folder) as engine:
+            assert bool(answer(engine, REUSING, second).cached_tokens) == is_reused and not engine.notes
+        assert len(entries(folder)) == 1 and not old.exists()
 
 
 def test_a_full_disk_is_noted_and_replies_go_on(start, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""A request that reuses a prefix reads only its new tokens, and comes to the state of a cold one."""
+"""A request that reuses a prefix reads only its new tokens, and comes to a cold one's state, bit for bit."""
 
 import itertools
 import random
@@ -15,8 +15,8 @@ from hipfire_cli.runtime import snapshot
 from hipfire_cli.runtime.sequence import MOST_CHECKPOINTS
 from hipfire_cli.settings import Settings
 from tests.support import gguf_edit
-from tests.support.accuracy import LIMITS, TINY, TINY_SIDECAR, golden_ids, logit_error
-from tests.support.engines import CLOSE, GREEDY, answer, code, shared_engines
+from tests.support.accuracy import TINY, TINY_SIDECAR, golden_ids
+from tests.support.engines import CLOSE, GREEDY, answer, bits, catch_up, code, shared_engines
 from tests.support.passes import Reader
 from tests.support.random_models import write_llama
 
@@ -74,8 +74,7 @@ def next_logits(engine, prompt, options):
     cached = generation.result().cached_tokens
     assert model.position == len(request.ids)
     ids, trunk, head = golden_ids()[100:165].tolist(), [], []
-    if not options.reuse_prefix:
-        model.mtp.observe(model.sequence)
+    model.mtp.observe(model.sequence)
     ids[0] = generation.result().token_ids[0]
     for start in range(0, 64, 8):
         trunk.append(model.logits(ids[start : start + 8]))
@@ -88,8 +87,8 @@ def assert_as_cold(engine, prompt, options, warm=None):
     """Returns the cached tokens."""
     cached, trunk, head = warm or next_logits(engine, prompt, options)
     _, cold_trunk, cold_head = next_logits(engine, prompt, replace(options, reuse_prefix=False))
-    assert logit_error(trunk, cold_trunk) <= min(LIMITS["trunk"])
-    assert logit_error(head, cold_head) <= min(LIMITS["mtp"])
+    assert trunk.tobytes() == cold_trunk.tobytes()
+    assert head.tobytes() == cold_head.tobytes()
     return cached
 
 
@@ -124,14 +123,13 @@ def test_a_reply_is_reused_to_its_end_with_the_same_bits_however_it_was_drafted(
         engine = open_engine(device=device, state_quant=state_quant)
         options = replace(RAW, ignore_eos=False, max_tokens=200, **flags)
         first = answer(engine, options, turn(CLOSE))
+        catch_up(engine)
         prompt = f"{turn(CLOSE)}{first.text}<|im_end|>\n{turn(SPLIT)}"
         cached, trunk, head = next_logits(engine, prompt, options)
         assert first.finish_reason == "stop" and cached == first.prompt_tokens + len(first.token_ids)
         outcomes.append((trunk.tobytes(), head.tobytes()))
     assert len(set(outcomes)) == 1
-    # On a GPU, prefill and decode round differently, and an 8-bit state magnifies that into noise of its own.
-    if state_quant == "f32" or device == "cpu":
-        assert_as_cold(engine, prompt, options, (cached, trunk, head))
+    assert_as_cold(engine, prompt, options, (cached, trunk, head))
 
 
 @pytest.mark.parametrize("state_quant", ["f32", "q8"])
@@ -149,6 +147,7 @@ def test_rows_accepted_past_a_stop_string_are_taken_back(open_engine, device):
     engine = open_engine(device=device)
     options = replace(RAW, max_tokens=60, **SPECULATION["deep"])
     first = answer(engine, options, turn(CLOSE), stop="self")
+    catch_up(engine)
     prompt = f"{turn(CLOSE)}{first.text}self, path):\n    return path"
     assert assert_as_cold(engine, prompt, options) == first.prompt_tokens + len(first.token_ids) - 1
 
@@ -158,12 +157,13 @@ def test_a_retired_head_keeps_its_cache_whole(open_engine, tmp_path):
     engine = open_engine(draft=gguf_edit.rewrite(TINY_SIDECAR, tmp_path / "mtp.gguf", tensors=shuffled))
     first = answer(engine, RAW, turn(CLOSE), max_tokens=30)
     assert first.speculation.mtp_retired
+    catch_up(engine)
     assert assert_as_cold(engine, turn(CLOSE) + first.text + turn(SPLIT), RAW) > first.prompt_tokens
 
 
 def test_a_new_conversation_reuses_the_system_prompt_and_then_a_shared_document(open_engine, device):
     engine = open_engine(device=device)
-    system, document = code(engine, 50), code(engine, 150)
+    system, document = code(engine, 50), code(engine, 120)
 
     def ask(question):
         return [said("system", system), said("user", f"{document}\n{question}")]
@@ -171,7 +171,16 @@ def test_a_new_conversation_reuses_the_system_prompt_and_then_a_shared_document(
     answer(engine, REUSING, ask(CLOSE), max_tokens=2)
     second = answer(engine, REUSING, ask("Read a line."), max_tokens=2)
     assert second.cached_tokens == length(engine, f"<|im_start|>system\n{system}")
-    assert assert_as_cold(engine, ask("Copy a list."), REUSING) >= second.cached_tokens + 150
+    assert assert_as_cold(engine, ask("Copy a list."), REUSING) >= second.cached_tokens + 120
+
+
+def test_the_second_question_about_a_long_document_reuses_it(open_engine, device):
+    engine = open_engine(device=device)
+    document = code(engine, 600)
+    first = answer(engine, REUSING, f"{document}\n\n{CLOSE}", max_tokens=2)
+    assert assert_as_cold(engine, f"{document}\n\nRead a line.", REUSING) == first.prompt_tokens - 129
+    for question in "Copy a list.", "Open a file.":  # Each cold run has sent the conversation to the host.
+        assert assert_as_cold(engine, f"{document}\n\n{question}", REUSING) >= length(engine, document)
 
 
 def test_a_seeded_request_sent_twice_gets_the_same_reply(open_engine, device, llama):
@@ -196,10 +205,7 @@ def test_a_model_without_recurrent_state_rewinds_to_any_token(open_engine, devic
     answer(engine, RAW, "0123456789" * 4)
     second = answer(engine, RAW, "0123456789" * 2 + "9876")
     assert second.cached_tokens == 19 and not engine.loaded.sequence.checkpoints
-    if device == "cpu":
-        assert (
-            second.token_ids == answer(engine, RAW, "0123456789" * 2 + "9876", reuse_prefix=False).token_ids
-        )
+    assert second.token_ids == answer(engine, RAW, "0123456789" * 2 + "9876", reuse_prefix=False).token_ids
 
 
 @pytest.mark.parametrize("family", ["recurrent", "dense"])
@@ -255,11 +261,10 @@ def test_a_long_prompt_that_is_given_up_is_not_all_lost(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("family", ["recurrent", "dense", "drafted"])
 def test_an_interrupt_after_any_pass_or_copy_leaves_the_engine_sound(open_engine, llama, family, monkeypatch):
-    """On the CPU, prefill and decode hardly differ, so the ids must equal a cold run's."""
     engine = open_engine(llama if family == "dense" else TINY, draft=TINY if family == "drafted" else None)
     shared = f"<|im_start|>system\n{SPLIT}<|im_end|>\n"
     prompts = [shared + turn(text) for text in (CLOSE, "Write read: Read a line.")]
-    options = replace(RAW, max_tokens=4, fixed_depth=True)
+    options = replace(RAW, max_tokens=4, fixed_depth=True, logprobs=2)
     expected = [answer(engine, options, prompt, reuse_prefix=False) for prompt in prompts]
     library, countdown = engine.loaded.backend._library, [-1]
     real = library.pool_run
@@ -278,11 +283,12 @@ def test_an_interrupt_after_any_pass_or_copy_leaves_the_engine_sound(open_engine
         countdown[0] = calls
         try:
             answer(engine, options, prompts[1 - which])
+            catch_up(engine)
             break
         except KeyboardInterrupt:
             which = pick.randrange(2)
             result = answer(engine, options, prompts[which])
-            assert result.cached_tokens and result.token_ids == expected[which].token_ids
+            assert result.cached_tokens and bits(result) == bits(expected[which])
             assert result.speculation == expected[which].speculation
     assert calls > 4
 

@@ -208,9 +208,10 @@ def _warning(result: "Result") -> str | None:
 
 def _statistics(result: "Result", retirement: str | None) -> str:
     timings, speculation = result.timings, result.speculation
+    cached = f", {result.cached_tokens} cached," if result.cached_tokens else ""
     parts = [
         f"{len(result.token_ids)} tokens at {timings.decode_tok_s:.1f} tok/s",
-        f"prompt {result.prompt_tokens} at {timings.prefill_tok_s:.0f} tok/s",
+        f"prompt {result.prompt_tokens}{cached} at {timings.prefill_tok_s:.0f} tok/s",
         f"load {timings.load_s:.1f} s",
     ]
     if speculation.drafted:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hipfire_cli.backends.abi import DECODE_ROWS, NARROW_ROWS
+from hipfire_cli.backends.abi import DECODE_ROWS
 from hipfire_cli.decoding.confidence import EarlyStop
 from hipfire_cli.decoding.constraint import ConstrainedSampler, Constraint
 from hipfire_cli.decoding.mask_writer import MaskWriter
-from hipfire_cli.decoding.policy import Choice, Policy
+from hipfire_cli.decoding.policy import Choice, FixedPolicy, Policy
 from hipfire_cli.decoding.verification import Verifier
 from hipfire_cli.decoding.window import FORCED, PLAIN, Window
 from hipfire_cli.drafters.drafter import Draft, Drafter
@@ -25,6 +25,8 @@ from hipfire_cli.runtime.snapshot import common_prefix
 from hipfire_cli.sampling import Candidates, Steering
 
 _LONGEST_OPENING = 32  # tokens that a template puts between the last message and the reply
+_UNSETTLED = 8  # tokens at the end of a text, which may be tokenised anew when it is continued
+_QUESTION = 128  # tokens at the end of a long message, where the next about the same document may differ
 _WORTH_A_PASS = 64
 _STRIDE = 8192  # so that a long prompt that is given up is not all lost
 _LONGEST_LAG = 8  # rows that a resting drafter may fall behind in shared passes, to catch up in one go
@@ -42,19 +44,27 @@ def turn_boundaries(prompt: list[int], special: TurnTokens) -> set[int]:
 
     A later prompt is likely to differ just after these, so they get checkpoints.
     Templates drop reasoning once the user speaks again, and word a past reply's opening differently.
+    The last is always near the prompt's end, so the reply is read again from there.
     """
     ends = [at for at, token in enumerate(prompt[:-1]) if token in special.turn_ends]
     reasoning = prompt.index(special.reasoning_start) if special.reasoning_start in prompt else 0
     found = {*ends[:1], *[at for at in ends if at < reasoning][-1:], *ends[-1:]}
     if len(prompt) - max(found, default=-_LONGEST_OPENING) > _LONGEST_OPENING:
-        found.add(len(prompt) - 1 - NARROW_ROWS)  # Text that is continued may be tokenised anew at its end.
+        found.add(len(prompt) - 1 - _UNSETTLED)
     return found
 
 
-def fork_and_strides(cached: int, shared: int, length: int) -> set[int]:
-    """Where this prompt left the one before, since the next may do so too, and strides through the rest."""
-    fork = [shared - 1] if shared - cached > _WORTH_A_PASS else []
-    return {*fork, *range(cached + _STRIDE, length - _WORTH_A_PASS, _STRIDE)}
+def document_end(prompt: list[int], special: TurnTokens, cached: int, fork: int, last: int) -> set[int]:
+    """Where a long last message, which ends at `last`, may turn from a document to a question about it.
+
+    That is where it left an earlier prompt, or if it is mostly new, a question's length before its end.
+    """
+    guess = len(prompt) - 1 - _QUESTION
+    place = guess if guess - max(cached, fork) > cached else fork
+    is_deep = _QUESTION < place < last and not any(
+        token in special.turn_ends for token in prompt[place - _QUESTION : last]
+    )
+    return {place} if is_deep else set()
 
 
 def read_drafts(proposed: Iterable[Draft], stop: EarlyStop | None) -> tuple[list[Draft], int]:
@@ -98,7 +108,8 @@ class Loop:
     Its prompt is `begin` and then `read`, and each window is `propose`, a pass that others may share, and
     `settle`. `prefill` and `decode` do all that for a request that runs alone.
 
-    With `reuse` it leaves checkpoints for later prompts, and `keep_reply` adds one after the reply.
+    With `reuse` it leaves checkpoints for later prompts. They can use the reply too once `reread` has read
+    it by prefill.
     """
 
     runner: Runner
@@ -120,8 +131,11 @@ class Loop:
     def begin(self, prompt: list[int]) -> int:
         """Takes the prompt, and returns how many of its tokens the sequence had read already."""
         shared = common_prefix(self.sequence.tokens, prompt)
+        forks = shared < len(self.sequence.tokens)
         cached = self.sequence.resume(prompt)
-        self._cuts = self._checkpoint_positions(prompt, cached, shared)
+        # Where this prompt left the one before, the next may do so too.
+        fork = 0 if not forks else shared - 1 if shared - cached > _WORTH_A_PASS else cached
+        self._cuts = self._checkpoint_positions(prompt, cached, fork)
         self._observe()
         return cached
 
@@ -130,25 +144,25 @@ class Loop:
         """The prompt's last token is left to be row 0 of the first window, however that is drafted."""
         return len(self.sequence.tokens) - 1 - self.sequence.position
 
-    def read(self) -> None:
-        """The prompt's next chunk, or a few for several devices. Their ends depend on this request alone."""
-        sequence, start = self.sequence, self.sequence.position
-        most = self.runner.logit_rows if self.on_prompt_logits else self.runner.chunk_rows
+    def read(self, most: int | None = None) -> None:
+        """Prefills the prompt's next chunk, or a few for several devices, or at `most` that many tokens."""
+        runner, sequence, start = self.runner, self.sequence, self.sequence.position
+        rows = runner.logit_rows if self.on_prompt_logits else runner.chunk_rows * runner.overlapped_chunks
         cut = next((cut for cut in self._cuts if cut > start), start + self.unread)
-        end = min(start + most * (1 if self.on_prompt_logits else self.runner.overlapped_chunks), cut)
-        if (tail := (end - start) % most) <= NARROW_ROWS:  # which `_read` may give to a decode pass
-            end -= tail
-        if end > start + most:
-            self.runner.prefill_overlapped(Span(sequence, sequence.tokens[start:end]), self._after_chunk)
+        span = Span(sequence, sequence.tokens[start : min(start + min(most or rows, rows), cut)])
+        if len(span.ids) > runner.chunk_rows:
+            runner.prefill_overlapped(span, self._after_chunk)
+            return
+        if self.on_prompt_logits:
+            self.on_prompt_logits(start, runner.prefill_logits(span))
         else:
-            self._read(sequence.tokens[start : min(start + most, cut)])
-            self._after_chunk()
+            runner.prefill(span)
+        self._after_chunk()
 
     def _after_chunk(self) -> None:
-        sequence = self.sequence
         self._observe()
-        if sequence.position in self._cuts or (self.reuse and sequence.rewinds_freely):
-            sequence.checkpoint()
+        if self.sequence.position in self._cuts:
+            self.sequence.checkpoint()
 
     def propose(self, room: int, requests: int = 1) -> Proposal:
         """A window of at most `room` tokens, for a pass with rows of that many `requests`."""
@@ -209,34 +223,40 @@ class Loop:
             proposal = self.propose(room)
             yield self.settle(proposal, *self.runner.candidates(proposal.span))
 
-    def keep_reply(self, length: int) -> None:
+    def end_reply(self, length: int) -> None:
         """The conversation is `length` tokens long, which may end inside the latest window."""
         self.sequence.rewind(length - 1)
-        self._observe()
-        self.sequence.checkpoint()
 
-    def _checkpoint_positions(self, prompt: list[int], cached: int, shared: int) -> list[int]:
+    def rereader(self) -> Callable[[Sequence], "Loop"]:
+        """Makes a loop for `reread`, whose drafter keeps up even if it was retired. It holds no sequence."""
+        return partial(
+            Loop,
+            self.runner,
+            verifier=self.verifier,
+            policy=FixedPolicy(0),
+            drafter=self.drafter,
+            reuse=self.reuse,
+        )
+
+    def reread(self, most: int) -> None:
+        """Prefills at `most` that many tokens of a finished reply, in place of what decode made of them."""
+        sequence = self.sequence
+        if sequence.position > sequence.reusable:
+            sequence.resume(sequence.tokens)
+        self._cuts = [len(sequence.tokens) - 1]
+        self.read(most)
+
+    def _checkpoint_positions(self, prompt: list[int], cached: int, fork: int) -> list[int]:
         if not self.reuse:
             return []
         end, boundaries = len(prompt) - 1, turn_boundaries(prompt, self.reuse)
         is_chat = prompt[max(*boundaries, 0)] in self.reuse.turn_ends
+        boundaries |= document_end(prompt, self.reuse, cached, fork, max(boundaries))
         self.sequence.boundaries = boundaries if is_chat else {*boundaries, end}  # Raw text is one message.
-        # Without checkpoints it stops only where the same prompt would resume, so that it gets the same bits.
-        wanted = (
-            {end - 1} if self.sequence.rewinds_freely else boundaries | fork_and_strides(cached, shared, end)
-        )
+        if not self.sequence.needs_checkpoints:
+            return []
+        wanted = {*boundaries, fork, *range(cached + _STRIDE, end - _WORTH_A_PASS, _STRIDE)}
         return sorted(cut for cut in wanted if cached < cut < end)
-
-    def _read(self, ids: list[int]) -> None:
-        """Checkpoints leave pieces of a few tokens, which are far quicker through a decode pass."""
-        if self.on_prompt_logits:
-            start = self.sequence.position
-            self.on_prompt_logits(start, self.runner.prefill_logits(Span(self.sequence, ids)))
-        elif self.reuse and len(ids) <= NARROW_ROWS:
-            self.runner.candidates(Span(self.sequence, ids))
-            self.sequence.commit(len(ids))
-        else:
-            self.runner.prefill(Span(self.sequence, ids))
 
     def _working_drafter(self) -> Drafter | None:
         """Taps do not last, so a drafter that reads them keeps up for the next request, even once retired."""

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hipfire_cli.backends.abi import NARROW_ROWS
 from hipfire_cli.decoding.costs import CostTable
 from hipfire_cli.decoding.loop import Loop, TurnTokens
 from hipfire_cli.decoding.policy import ArTimings, ClockPrices, FixedPolicy, Policy, PricedPolicy, TablePrices
@@ -105,7 +104,7 @@ class Speculator:
             drafter = None
         free_drafter = self.free_drafter if strategy.free_depth else None
         usual_copy = DEFAULT_DEPTH if strategy.long_copies else strategy.free_depth
-        rows = max(strategy.depth + 1, usual_copy + 1, NARROW_ROWS if reuse else 1)
+        rows = max(strategy.depth, usual_copy) + 1
         self._warm_up(rows, [each for each in (drafter, free_drafter) if each])
         policy: Policy = FixedPolicy(strategy.depth)
         if not strategy.fixed:

@@ -21,7 +21,9 @@ class ModelDrafter(Drafter):
         self.step_cost = runner.network.token_bytes / target.network.token_bytes
 
     def observe(self, sequence: Sequence) -> None:
-        """A short backlog waits, since the next draft's first pass takes it almost for free."""
+        """A short backlog waits, since the next draft's first pass takes it almost for free. A prompt's never
+        does, so that its bits do not depend on where the prompt was cut.
+        """
         runner, own = self.runner, self.runner.follower_of(sequence)
         # Only its last few tokens can be drafts that the target did not take.
         start = max(min(len(own.tokens), sequence.position) - DECODE_ROWS, 0)
@@ -30,7 +32,7 @@ class ModelDrafter(Drafter):
         own.rewind(min(start + common_prefix(own.tokens[start:], known), sequence.position))
         own.tokens[start:] = known
         end = min(sequence.position, own.capacity)
-        if end - own.position >= NARROW_ROWS:
+        if end - own.position >= NARROW_ROWS or sequence.position == sequence.prefilled:
             for first in range(own.position, end, runner.chunk_rows):
                 runner.prefill(Span(own, own.tokens[first : min(first + runner.chunk_rows, end)]))
 

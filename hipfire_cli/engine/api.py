@@ -95,6 +95,13 @@ class Engine:
         """Moves every running request on. Returns those that have new tokens, or have ended."""
         return cast(list[Generation], self.loaded.scheduler.step())
 
+    def catch_up(self) -> bool:
+        """For idle moments: reads a little of a finished reply again, so that its next turn can reuse it.
+
+        Returns whether there is more to read now.
+        """
+        return self.loaded.scheduler.catch_up()
+
     def cancel(self, generation: Generation) -> None:
         generation.close()
 

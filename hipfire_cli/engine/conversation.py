@@ -26,6 +26,8 @@ class ChatEngine(Protocol):
 
     def generate(self, prompt: str | Sequence[Message], options: Options) -> Generation: ...
 
+    def catch_up(self) -> bool: ...
+
 
 @dataclass
 class Turn:

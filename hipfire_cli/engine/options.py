@@ -179,7 +179,7 @@ def _in_range(name: str, value: float) -> bool:
     return low <= value <= high
 
 
-# Reuse is no flag: it would let one request's numbers depend on the one before.
+# Reuse is no flag: it changes no reply, and is on wherever the model outlives the request.
 NAMES = tuple(field.name for field in fields(Options) if field.name != "reuse_prefix")
 
 WHOLE_NUMBERS = {field.name for field in fields(Options) if field.type == int | None}

@@ -9,6 +9,7 @@ from typing import Protocol
 from hipfire_cli.backends.abi import DECODE_ROWS
 from hipfire_cli.decoding.loop import Loop, Proposal
 from hipfire_cli.decoding.window import Window
+from hipfire_cli.engine.rereading import Rereading
 from hipfire_cli.errors import DeviceError, ModelError, UsageError
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.runtime.sequence import Sequence
@@ -40,6 +41,7 @@ class Job:
     prompt: list[int]
     most: int
     reuse: bool
+    has_next_turn: bool = True  # as far as is known; then with `reuse`, its reply is worth reading again
     cancelled: bool = False  # Any thread may set it.
 
     loop: Loop | None = None
@@ -68,6 +70,7 @@ class Scheduler:
         self.closed = False
         self.passes = self.rows = 0  # of decode, so far
         self.suspensions = 0  # of a request for an older one
+        self._rereading = Rereading(pool, check)
         self._exclusive: Job | None = None
         self._advanced: dict[Job, Client] = {}
 
@@ -110,6 +113,17 @@ class Scheduler:
         self.pool.prefixes.save_next()
         advanced, self._advanced = self._advanced, {}
         return list(advanced.values())
+
+    @property
+    def can_catch_up(self) -> bool:
+        """Whether no request is there, and a finished reply has yet to be read again."""
+        return not self.jobs and bool(self._rereading.waiting)
+
+    def catch_up(self) -> bool:
+        """Takes a short step of that, if it can. Returns whether it can take another."""
+        if self.can_catch_up:
+            self._rereading.step()
+        return self.can_catch_up
 
     def claim(self) -> Sequence:
         """An empty sequence with the whole context, for passes of the caller's own until the next step."""
@@ -157,6 +171,7 @@ class Scheduler:
         sequence = self.pool.acquire(tokens, job.most, reuse=job.reuse, suspended=job.suspended)
         if not sequence:
             return False
+        self._rereading.drop(sequence)
         job.sequence, job.suspended = sequence, None
         if job.loop:
             job.loop.sequence = sequence
@@ -222,7 +237,9 @@ class Scheduler:
         for job, length in lengths.items():
             with self._own_failures(job):
                 if job.reuse and job.loop:
-                    job.loop.keep_reply(len(job.prompt) + length)
+                    job.loop.end_reply(len(job.prompt) + length)
+                    if job.has_next_turn:
+                        self._rereading.add(job.loop)
                 self._end(job, finished=True)
 
     def _verify(self, proposals: dict[Job, Proposal]) -> Iterator[tuple[Job, int]]:

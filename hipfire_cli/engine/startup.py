@@ -33,7 +33,7 @@ from hipfire_cli.hub.resolve import Resolved, resolve_draft, resolve_model
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.runtime.blueprint import Blueprint
 from hipfire_cli.runtime.prefix_cache import PrefixCache
-from hipfire_cli.runtime.prefix_files import PrefixFiles, prepare_folder
+from hipfire_cli.runtime.prefix_files import PrefixFiles, build_digest, prepare_folder
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.runtime.sequence_pool import SequencePool
@@ -241,7 +241,8 @@ def _prefix_cache(
     cuts = [layers.start for layers in placed.layers[1:]]
     key = json.dumps([*map(identity, files.models), *kernels, *cuts, settings.state_types])
     layouts = [each.layout for each in (sequence, *sequence.followers.values())]
-    stored = PrefixFiles(settings.cache_dir, settings.cache_disk_mib << 20, key, layouts, note)
+    build = build_digest(placed.backends)
+    stored = PrefixFiles(settings.cache_dir, settings.cache_disk_mib << 20, key, build, layouts, note)
     return PrefixCache(settings.cache_ram_mib << 20, stored)
 
 

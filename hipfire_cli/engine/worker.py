@@ -15,6 +15,7 @@ Listener = Callable[[Event], None]
 """Gets each piece, and then a result or an error. It must not block."""
 
 _IDLE_CHECK_S = 0.25  # A signal that reached another thread does not end a wait.
+_DELIVERY_S = 0.02  # for other threads to send a reply's end, before idle work takes the processor
 
 
 class Stopping(HipfireError):
@@ -27,7 +28,7 @@ class Worker:
         self._listeners: dict[LocalGeneration, Listener] = {}
         self._arrived: list[LocalGeneration] = []
         self._advanced: list[LocalGeneration] = []
-        self._stopped = False
+        self._stopped = self._catching_up = False
         self._changed = threading.Condition()
 
     def add(self, generation: LocalGeneration, listener: Listener) -> None:
@@ -64,8 +65,8 @@ class Worker:
     def _admit(self) -> bool:
         scheduler = self._loaded.scheduler
         with self._changed:
-            if not (self._arrived or scheduler.jobs or self._stopped):
-                self._changed.wait(_IDLE_CHECK_S)
+            if not (self._arrived or scheduler.jobs or self._stopped or self._catching_up):
+                self._changed.wait(_DELIVERY_S if scheduler.can_catch_up else _IDLE_CHECK_S)
             arrived, self._arrived = self._arrived, []
         for generation in arrived:
             try:
@@ -76,9 +77,12 @@ class Worker:
         return not self._stopped
 
     def _step(self) -> None:
+        scheduler, self._catching_up = self._loaded.scheduler, False
         try:
-            advanced = self._loaded.scheduler.step()
-            self._advanced += cast(list[LocalGeneration], advanced)
+            if scheduler.can_catch_up:
+                self._catching_up = scheduler.catch_up()
+            else:
+                self._advanced += cast(list[LocalGeneration], scheduler.step())
         except Exception as error:  # Every request has it as its own.
             self._advanced += [generation for generation in list(self._listeners) if generation.done]
             self._deliver()

@@ -84,8 +84,10 @@ class Caller:
         assert self._running
         loaded, worker = self._running
         tracer = partial(self.send, "trace") if trace else None
-        self._generations[number] = LocalGeneration(loaded, loaded.request(prompt, options), trace=tracer)
-        worker.add(self._generations[number], partial(self._pass_on, number))
+        generation = LocalGeneration(loaded, loaded.request(prompt, options), trace=tracer)
+        generation.job.has_next_turn = not isinstance(prompt, str)  # `run` sends text, and `chat` messages
+        self._generations[number] = generation
+        worker.add(generation, partial(self._pass_on, number))
         return number
 
     def _pass_on(self, number: int, event: object) -> None:

@@ -42,16 +42,21 @@ class ResidentEngine:
         return checked
 
     def submit(self, prompt: str | Sequence[Message], options: Options | None = None) -> Generation:
-        number = next(self._numbers)
+        """The model outlives the call, so every request reuses prefixes."""
+        number, options = next(self._numbers), replace(options or Options(), reuse_prefix=True)
         generation = self._generations[number] = _ResidentGeneration(self.step, lambda: self._cancel(number))
         try:
-            self._ask("submit", number, prompt, options or Options(), self.trace is not None)
+            self._ask("submit", number, prompt, options, self.trace is not None)
         except BaseException:
             generation.close()
             raise
         return generation
 
     generate = submit
+
+    def catch_up(self) -> bool:
+        """The resident model does that by itself."""
+        return False
 
     def step(self) -> object:
         """Waits for the next message."""

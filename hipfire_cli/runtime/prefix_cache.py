@@ -25,6 +25,15 @@ class _Entry:
     outline: Outline
     unsaved: float = 1.0  # the share of it that the disk may lack
 
+    @property
+    def length(self) -> int:
+        """The most tokens that it can save a prompt."""
+        return self.outline.reach(self.outline.position)
+
+    def snapshot(self) -> Snapshot:
+        holder = self.holder
+        return holder.snapshot(self.length).thinned() if isinstance(holder, Sequence) else holder
+
 
 class Match(NamedTuple):
     """A prompt can go on from `source` at `reach`, and shares its tokens as far as `limit`."""
@@ -37,7 +46,7 @@ class Match(NamedTuple):
 
 class PrefixCache:
     """An idle sequence holds its conversation until it is needed for another. That one then spills to host
-    memory, where the least recently used go first.
+    memory, where the least recently used go first. Only what prefill read is offered, spilled or saved.
     """
 
     def __init__(self, most_bytes: int, files: PrefixFiles | None = None) -> None:
@@ -56,14 +65,20 @@ class PrefixCache:
 
     def keep(self, sequence: Sequence) -> None:
         """Takes an idle sequence's conversation, in place of the copies that it continues."""
-        outline = sequence.outline
-        if outline.reach(sequence.position):
+        if sequence.position:
+            outline = sequence.outline
             self._entries = [
                 entry
                 for entry in self._entries
                 if isinstance(entry.holder, Sequence) or not entry.outline.is_continued_by(outline.tokens)
             ]
             self._entries.append(_Entry(sequence, outline))
+
+    def update(self, sequence: Sequence) -> None:
+        """A sequence that it holds has read more of its tokens. That alone is written only at the close."""
+        for entry in self._entries:
+            if entry.holder is sequence:
+                entry.outline, entry.unsaved = sequence.outline, max(entry.unsaved, _WORTH_WRITING)
 
     def forget(self, holder: object) -> None:
         self._entries = [entry for entry in self._entries if entry.holder is not holder]
@@ -75,8 +90,9 @@ class PrefixCache:
     def spill(self, sequence: Sequence) -> None:
         """The sequence is about to be overwritten."""
         for entry in [entry for entry in self._entries if entry.holder is sequence]:
-            if sequence.device_bytes(sequence.position) <= min(self.most_bytes, room_for_a_copy()):
-                snapshot = sequence.snapshot().thinned()
+            room = min(self.most_bytes, room_for_a_copy())
+            if entry.length and sequence.device_bytes(entry.length) <= room:
+                snapshot = entry.snapshot()
                 entry.holder, entry.outline = snapshot, snapshot.outline
             else:
                 self._drop(entry)
@@ -114,7 +130,7 @@ class PrefixCache:
         if match.continues:
             self._entries.sort(key=lambda entry: entry.holder is match.source)
         if isinstance(match.source, Sequence):
-            return match.source.snapshot(match.limit)
+            return match.source.snapshot(match.reach)
         return match.source.until(match.limit)
 
     def save_next(self) -> None:
@@ -139,14 +155,14 @@ class PrefixCache:
         self._save(entry, _WORTH_WRITING)
 
     def _save(self, entry: _Entry, least: float) -> None:
-        if not self._files or entry.unsaved <= least:
+        if not self._files or entry.unsaved <= least or not entry.length:
             return
         self._files.wait()
-        prompt, length = np.append(entry.outline.tokens, 0), entry.outline.reach(entry.outline.position)
+        prompt = np.append(entry.outline.tokens, 0)
         stored = self._files.outlines().values()
         saved = max((old.reach(resume_limit(old.tokens, prompt)) for old in stored), default=0)
-        entry.unsaved = 1 - saved / length
+        entry.unsaved = 1 - saved / entry.length
         if entry.unsaved > least:
-            holder, entry.unsaved = entry.holder, 0
+            entry.unsaved = 0
             with suppress(MemoryError):
-                self._files.save(holder.snapshot().thinned() if isinstance(holder, Sequence) else holder)
+                self._files.save(entry.snapshot())

@@ -1,14 +1,19 @@
 """The prefix cache's folder on disk: a file for each conversation, which outlives the process.
 
 A file is a NumPy archive, whose ZIP checksums cover every byte that is read. Its `header` is JSON with the
-`format`, the `key` of the model, and for the sequence and each follower, the numbers of its snapshot. Their
-arrays are `N/tokens`, `N/cache`, `N/taps` and `N/state/POSITION`.
+`format`, the `key` of the model, the `build` of hipfire, and for the sequence and each follower, the numbers
+of its snapshot. Their arrays are `N/tokens`, `N/cache`, `N/taps` and `N/state/POSITION`.
+
+A file of another build is stale, since its state may not have the bits that this one would compute. So is
+one in format 1, which names no build and may hold what decode read. A stale file's tokens serve only to tell
+which conversation replaces it.
 """
 
+import hashlib
 import json
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -19,13 +24,16 @@ from zipfile import ZipFile
 import numpy as np
 from numpy.typing import NDArray
 
+import hipfire_cli
+from hipfire_cli.backends.base import Backend
 from hipfire_cli.errors import UsageError
 from hipfire_cli.files import remove_if_abandoned, replacing
+from hipfire_cli.kernel_files import FOLDER
 from hipfire_cli.ops.state import StateLayout
 from hipfire_cli.reporter import format_size
 from hipfire_cli.runtime.snapshot import Checkpoint, Outline, Snapshot
 
-FORMAT = 1
+FORMAT = 2
 SUFFIX = ".prefix"
 _NAME = "[0-9a-f]" * 16 + SUFFIX  # Nothing else in the folder is read or removed.
 _MOST_NOTES = 8
@@ -44,18 +52,36 @@ def prepare_folder(folder: Path) -> None:
         raise UsageError(f"--cache-dir {folder} is not yours to read and write.")
 
 
+def build_digest(backends: Iterable[Backend]) -> str:
+    """A digest of the code that decides a state's bits: these devices' kernels, and hipfire's own source."""
+    folders = {FOLDER / ("cpu" if backend.kind == "cpu" else backend.target) for backend in backends}
+    kernels = [path for folder in folders for path in folder.glob("*") if path.is_file()]
+    digest = hashlib.sha256()
+    for path in sorted([*kernels, *Path(hipfire_cli.__file__).parent.rglob("*.py")]):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
 class PrefixFiles:
     """Processes may share a folder. Files are written on a thread, and the least recently used go first.
 
-    `key` stands for everything that a state depends on, and `layouts` are the sequence's and its followers'.
+    `key` stands for the model, the devices and the settings that a state depends on, and `build` for the
+    code. `layouts` are the sequence's and its followers'.
     """
 
     def __init__(
-        self, folder: Path, most_bytes: int, key: str, layouts: list[StateLayout], note: Callable[[str], None]
+        self,
+        folder: Path,
+        most_bytes: int,
+        key: str,
+        build: str,
+        layouts: list[StateLayout],
+        note: Callable[[str], None],
     ) -> None:
         prepare_folder(folder)
         self._folder, self._most_bytes, self._layouts, self._note = folder, most_bytes, layouts, note
         self._key = {"model": key, "layouts": [[layout.state_bytes, layout.strips] for layout in layouts]}
+        self._heading = {"format": FORMAT, "key": self._key, "build": build}
         self._outlines: dict[Path, Outline | None] = {}  # None for a file that is ignored
         self._writer = ThreadPoolExecutor(1, "prefixes")
         self._writing: Future[None] | None = None
@@ -64,7 +90,7 @@ class PrefixFiles:
         self.outlines()
 
     def outlines(self) -> dict[Path, Outline]:
-        """Of the usable files that are there now. A name is never used twice, so each is read once."""
+        """Of this model's files that are there now. A name is never used twice, so each is read once."""
         self._outlines = {
             path: self._outlines[path] if path in self._outlines else self._read_outline(path)
             for path in self._folder.glob(_NAME)
@@ -102,7 +128,7 @@ class PrefixFiles:
         self._writer.shutdown()
 
     def _write(self, snapshot: Snapshot, older: list[Path]) -> None:
-        arrays = _arrays(snapshot, self._key)
+        arrays = _arrays(snapshot, self._heading)
         size = sum(array.nbytes + 512 for array in arrays.values())  # with each member's headers
         if size > self._most_bytes:
             self._say(
@@ -146,19 +172,22 @@ class PrefixFiles:
 
     def _header(self, archive: ZipFile) -> Any:
         header = json.loads(_array(archive, "header", np.uint8).tobytes())
-        if header["format"] != FORMAT:
+        if header["format"] not in range(1, FORMAT + 1):
             raise _Foreign("are in a format that this version of hipfire does not know")
-        if header["key"] != self._key:
+        if header["key"]["model"] != self._key["model"]:
             raise _Foreign("were saved with another model, drafter, device or state type")
         return header
 
     def _read_outline(self, path: Path) -> Outline | None:
         try:
             with self._open(path) as archive:
-                part = self._header(archive)["sequences"][0]
+                header = self._header(archive)
+                part = header["sequences"][0]
                 stops = (
                     None if part["checkpoints"] is None else tuple(int(at) for at, _ in part["checkpoints"])
                 )
+                if any(header.get(name) != ours for name, ours in self._heading.items()):
+                    stops = ()  # It is stale, so no prompt can go on from it.
                 tokens = _array(archive, "0/tokens", np.int32)
                 return Outline(tokens, int(part["position"]), stops, frozenset(part["boundaries"]))
         except Exception as error:  # A damaged archive can fail in a dozen ways.
@@ -181,7 +210,7 @@ class PrefixFiles:
             self._note(message)
 
 
-def _arrays(snapshot: Snapshot, key: object) -> dict[str, NDArray[Any]]:
+def _arrays(snapshot: Snapshot, heading: dict[str, object]) -> dict[str, NDArray[Any]]:
     arrays: dict[str, NDArray[Any]] = {}
     sequences = []
     for index, part in enumerate((snapshot, *snapshot.followers)):
@@ -190,12 +219,13 @@ def _arrays(snapshot: Snapshot, key: object) -> dict[str, NDArray[Any]]:
         sequences.append(
             {
                 "position": part.position,
+                "prefilled": part.prefilled,
                 "checkpoints": part.checkpoints and [(c.position, c.earliest) for c in part.checkpoints],
                 "boundaries": sorted(part.boundaries),
                 "tapped_from": part.tapped_from,
             }
         )
-    header = json.dumps({"format": FORMAT, "key": key, "sequences": sequences}).encode()
+    header = json.dumps({**heading, "sequences": sequences}).encode()
     return {"header": np.frombuffer(header, np.uint8), **arrays}
 
 
@@ -209,6 +239,7 @@ def _read_snapshot(archive: ZipFile, index: int, part: Any, layout: StateLayout,
     return Snapshot(
         _array(archive, f"{index}/tokens", np.int32),
         part["position"],
+        part["prefilled"],
         checkpoints if layout.state_bytes else None,
         _array(archive, f"{index}/cache", np.uint8, layout.cache_bytes(part["position"])),
         frozenset(part["boundaries"]),

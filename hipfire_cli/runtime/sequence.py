@@ -25,6 +25,9 @@ _SPARE_BLOCKS = 4  # Pinning memory takes far longer than filling it, so a reque
 class Sequence:
     """The network has read `tokens[:position]`. A pass tries more rows, and `commit` keeps the first few.
 
+    The first `prefilled` positions were read by prefill alone, so they have the bits of a cold run of any
+    prompt that starts with them. Decode rounds differently, and what it read is never reused.
+
     A drafter keeps its own state here, so that it travels with the conversation: a sequence of its own among
     the `followers`, which go back and are copied with this one, or anything that it can make again from the
     tokens in `derived`, which a rewind clears.
@@ -43,11 +46,13 @@ class Sequence:
     ) -> None:
         """`layout` joins those of the `devices`. `context` is the most that its capacity may become."""
         self.tokens: list[int] = []
-        self.position = 0
+        self.position = self.prefilled = 0
         self.followers: dict[object, Sequence] = {}
         self.derived: dict[object, Any] = {}
         self.checkpoints: list[Checkpoint] = []  # ascending
-        self.boundaries: set[int] = set()  # where its prompt's messages end; checkpoints there are kept first
+        self.boundaries: set[int] = (
+            set()
+        )  # where its messages or a document end; checkpoints there are kept first
 
         self.layout, self.capacity, self.reads_taps = layout, capacity, reads_taps
         self.memories = [SequenceMemory(*device, capacity) for device in devices]
@@ -68,6 +73,16 @@ class Sequence:
     def rewinds_freely(self) -> bool:
         """It has only a cache, so it needs no checkpoints."""
         return not self.layout.state_bytes
+
+    @property
+    def needs_checkpoints(self) -> bool:
+        return not all(each.rewinds_freely for each in (self, *self.followers.values()))
+
+    @property
+    def reusable(self) -> int:
+        """How far another prompt may go on from it. A follower that reads taps cannot catch up alone."""
+        tapping = (follower for follower in self.followers.values() if follower.reads_taps)
+        return min(each.prefilled for each in (self, *tapping))
 
     @property
     def replay(self) -> int:
@@ -91,7 +106,12 @@ class Sequence:
         """
         self._tried = ids
         if prefill:
+            unbroken = self.prefilled == self.position
             self.commit(len(ids))
+            if unbroken:
+                self.prefilled = self.position
+        elif self.layout.recurrent:  # The state at this position is now one that decode stored.
+            self.prefilled = min(self.prefilled, max(self.position - 1, 0))
         if self.layout.recurrent and not more:
             self._earliest = self.position
 
@@ -111,6 +131,7 @@ class Sequence:
         self.checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint.position <= reached]
         if reached < self._earliest:
             reached = self._load_last_checkpoint()
+        self.prefilled = min(self.prefilled, reached)
         self.position, self.tapped_from = reached, min(self.tapped_from, reached)
         self.derived.clear()
         for follower in self.followers.values():
@@ -119,12 +140,14 @@ class Sequence:
         return reached
 
     def resume(self, prompt: list[int]) -> int:
-        """Makes `prompt` the tokens, keeping what was read of their start. Returns the position."""
-        self.rewind(resume_limit(self.tokens, prompt))
+        """Makes `prompt` the tokens, keeping what prefill read of their start. Returns the position."""
+        tokens = list(prompt)
+        self.rewind(min(resume_limit(self.tokens, tokens), self.reusable))
+        while self.position > self.reusable:  # A follower had to go further back.
+            self.rewind(self.reusable)
         for follower in self.followers.values():
-            while follower.reads_taps and follower.position < self.tapped_from:  # it could never catch up
-                self.rewind(follower.position)
-        self.tokens = list(prompt)
+            follower.rewind(follower.prefilled)
+        self.tokens = tokens
         return self.position
 
     def checkpoint(self) -> None:
@@ -169,7 +192,8 @@ class Sequence:
 
     def _load_last_checkpoint(self) -> int:
         last = self.checkpoints[-1] if self.checkpoints else None
-        self._earliest, self.position = math.inf, last.position if last else 0
+        position = last.position if last else 0
+        self._earliest, self.position, self.prefilled = math.inf, position, min(self.prefilled, position)
         if last and last.pinned:
             self._last.copy(last.pinned, self._last.state)
         elif last:
@@ -190,19 +214,23 @@ class Sequence:
 
     @property
     def outline(self) -> Outline:
+        """Of the part that is reusable."""
+        return self._outline(self.reusable)
+
+    def _outline(self, end: int) -> Outline:
         stops = {checkpoint.position for checkpoint in self.checkpoints}
         if self._earliest <= self.position:
             stops.add(self.position)
         return Outline(
             np.array(self.tokens, np.int32),
-            self.position,
-            None if self.rewinds_freely else tuple(sorted(stops)),
+            end,
+            None if self.rewinds_freely else tuple(sorted(stop for stop in stops if stop <= end)),
             frozenset(self.boundaries),
         )
 
     def snapshot(self, limit: int | None = None) -> Snapshot:
         """A copy that `restore` goes on from bit for bit, as of the nearest place up to `limit`."""
-        outline, download = self.outline, self._last.backend.download
+        outline, download = self._outline(self.position), self._last.backend.download
         position = outline.reach(self.position if limit is None else limit)
         checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint.position <= position]
         if not self.rewinds_freely and position not in (0, *(kept.position for kept in checkpoints)):
@@ -214,6 +242,7 @@ class Sequence:
         return Snapshot(
             outline.tokens,
             position,
+            min(self.prefilled, position),
             None if self.rewinds_freely else tuple(checkpoints),
             cache,
             outline.boundaries,
@@ -233,6 +262,7 @@ class Sequence:
             self.checkpoints = list(snapshot.checkpoints or ())
             self._load_last_checkpoint()
             self.position = self.tapped_from = snapshot.position
+            self.prefilled = snapshot.prefilled
             if self.taps and self.taps.nbytes == len(snapshot.taps):
                 self._last.backend.write(snapshot.taps, self.taps)
                 self.tapped_from = snapshot.tapped_from

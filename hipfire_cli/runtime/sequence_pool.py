@@ -65,7 +65,7 @@ class SequencePool:
                 start = self.prefixes.fetch(match)
 
         if target and not self._suits(target, size):
-            start = target.snapshot(len(tokens) - 1)
+            start = target.snapshot(min(len(tokens) - 1, target.reusable))
         self.prefixes.forget(target)
         try:
             sequence = self._sized(target or self._vacant(), size)

@@ -52,7 +52,8 @@ class Checkpoint:
 class Outline:
     """Enough of a conversation to tell how much of a prompt it would save.
 
-    It can go on from each of its `stops`, or if it has none, from anywhere up to `position`.
+    It can go on from each of its `stops`, or if that is None, from anywhere up to `position`.
+    Its `tokens` may go further: those have yet to be read by prefill.
     """
 
     tokens: NDArray[np.int32]
@@ -74,11 +75,13 @@ class Outline:
 class Snapshot:
     """A whole sequence. `cache` has the layout of a cache on the device that is just large enough.
 
-    `checkpoints` ascend, and if the network has a state, the last is that at `position`.
+    `checkpoints` ascend, and if the network has a state, the last is that at `position`. Only a suspended
+    request's goes past `prefilled`, into what decode read.
     """
 
     tokens: NDArray[np.int32]
     position: int
+    prefilled: int
     checkpoints: tuple[Checkpoint, ...] | None
     cache: Bytes
     boundaries: frozenset[int] = frozenset()
@@ -103,6 +106,7 @@ class Snapshot:
         return replace(
             self,
             position=position,
+            prefilled=min(self.prefilled, position),
             checkpoints=self.checkpoints and tuple(c for c in self.checkpoints if c.position <= position),
             tapped_from=min(self.tapped_from, position),
             followers=tuple(follower.until(position) for follower in self.followers),

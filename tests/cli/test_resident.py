@@ -47,9 +47,15 @@ def spawn(*arguments, **keywords):
 
 
 def untimed(out):
+    """Without the times, or what was reused."""
     if not out.startswith("{"):
         return out
-    return [{**line, "timings": list(line.get("timings", ()))} for line in map(json.loads, out.splitlines())]
+    return [
+        line
+        | {"timings": list(line.get("timings", ())), "cached_tokens": None}
+        | {"settings": line.get("settings", {}) | {"reuse_prefix": None}}
+        for line in map(json.loads, out.splitlines())
+    ]
 
 
 def notes(err):
@@ -92,6 +98,14 @@ def test_calls_give_the_stdout_notes_and_status_of_a_fresh_load(hipfire, residen
         assert (outcome.status, untimed(outcome.out)) == (expected.status, untimed(expected.out))
         assert sorted(notes(outcome.err)) == sorted(notes(expected.err))
     assert [(one["model"], one["context"]) for one in residents()] == [("flash-next:tiny", 20000)]
+
+
+def test_a_batch_reuses_what_its_lines_share(hipfire):
+    system = "Write short code. " * 20
+    lines = "".join(json.dumps({"prompt": prompt, "system": system}) + "\n" for prompt in ("a", "b"))
+    out = hipfire("run", "--batch", "-", *SHORT, *STAY, stdin=lines.encode()).out
+    first, second = map(json.loads, out.splitlines())
+    assert first["cached_tokens"] == 0 and second["cached_tokens"] > 60
 
 
 def test_a_later_call_needs_no_option_and_never_imports_the_engine(hipfire, residents, sockets):

@@ -10,7 +10,7 @@ from hipfire_cli.errors import ModelError
 from hipfire_cli.settings import Settings
 from tests.families.test_against_transformers import CENTROIDS, model_of
 from tests.support import gguf_edit
-from tests.support.engines import LONG, answer, shared_engines
+from tests.support.engines import LONG, answer, bits, catch_up, shared_engines
 from tests.support.random_drafters import write_drafter
 from tests.support.transformers_models import build_assistant, write
 
@@ -85,6 +85,22 @@ def test_a_conversation_is_reused_past_its_windows_after_another_and_after_a_res
         path, device="cpu", settings=settings, cache_dir=tmp_path / "cache", cache_type_v="q8_0"
     ) as engine:
         assert answer(engine, options, prompt).cached_tokens == 0
+
+
+@pytest.mark.parametrize("idle", [False, True], ids=["busy", "idle"])
+def test_turns_past_the_windows_have_a_cold_run_s_bits(open_engine, device, tmp_path, idle):
+    engine = open_engine(with_assistant(tmp_path, "gemma sharing"), device)
+    digits = [token for digit in "0123456789" for token in engine.loaded.tokenizer.encode_within(digit)]
+    options = replace(SAMPLED, logprobs=3, logit_bias=dict.fromkeys(digits, 100))  # to be tokenised alike
+    prompt, least = "1 2 3 " * 60, 0
+    for _ in range(3):
+        cold = answer(engine, options, prompt)
+        warm = answer(engine, options, prompt, reuse_prefix=True)
+        assert bits(warm) == bits(cold) and warm.cached_tokens >= least
+        if idle:
+            catch_up(engine)
+        least = warm.prompt_tokens + (len(warm.token_ids) - 1 if idle else -9)
+        prompt += f"{warm.text}\n4 5 6 "
 
 
 def test_a_suppressed_token_never_comes(open_engine, tmp_path):

@@ -19,6 +19,7 @@ from hipfire_cli.runtime.feed import Span
 from hipfire_cli.settings import Settings
 from hipfire_cli.text.chat_template import ChatTemplate
 from hipfire_cli.text.tokenizer import Tokenizer
+from tests.support.engines import answer, bits, catch_up
 from tests.support.reference import trunk_logits
 from tests.support.schemas import SCHEMAS, check_replies
 
@@ -63,9 +64,9 @@ def test_tokens_equal_hugging_faces(resolved, tokenizer):
 def test_the_converted_model_knows_a_fact(resolved, tokenizer):
     template = ChatTemplate.from_metadata(resolved.model.metadata, tokenizer)
     prompt = template.render([{"role": "user", "content": "What is the capital of France?"}])
-    ids, answer = tokenizer.encode(prompt), tokenizer.encode("The capital of France is Paris.")
-    logits = trunk_logits(resolved.model.path, ids + answer[:-1])
-    assert logits[len(ids) - 1 :].argmax(1).tolist() == answer
+    ids, reply = tokenizer.encode(prompt), tokenizer.encode("The capital of France is Paris.")
+    logits = trunk_logits(resolved.model.path, ids + reply[:-1])
+    assert logits[len(ids) - 1 :].argmax(1).tolist() == reply
 
 
 def test_the_engine_answers_sensibly_and_drafts_change_nothing(resolved, tmp_path):
@@ -76,6 +77,21 @@ def test_the_engine_answers_sensibly_and_drafts_change_nothing(resolved, tmp_pat
         drafted = engine.generate(question, replace(options, fixed_depth=True)).result()
     assert "Paris" in plain.text
     assert drafted.token_ids == plain.token_ids and drafted.speculation.accepted > 0
+
+
+@pytest.mark.parametrize("idle", [False, True], ids=["busy", "idle"])
+def test_each_turn_of_a_chat_has_a_cold_run_s_logprobs(resolved, tmp_path, device, idle):
+    options, messages, least = Options(temperature=0, max_tokens=24, logprobs=5), [], 0
+    with Engine(resolved.model.path, device=device, context=512, settings=Settings(home=tmp_path)) as engine:
+        for question in "Name three planets.", "Which is the largest?", "Why is that?":
+            messages.append({"role": "user", "content": question})
+            cold = answer(engine, options, messages)
+            warm = answer(engine, options, messages, reuse_prefix=True)
+            assert bits(warm) == bits(cold) and warm.cached_tokens >= least
+            if idle:
+                catch_up(engine)
+            least = warm.prompt_tokens - 1 + idle * (len(warm.token_ids) - 1)
+            messages.append({"role": "assistant", "content": warm.text})
 
 
 def test_taps_are_transformers_hidden_states(resolved, tokenizer, tmp_path, device):

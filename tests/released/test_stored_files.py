@@ -2,8 +2,8 @@
 
 The model is a one-layer `llama` with random weights, converted from `owner/dense` on the mock hub. The
 download is the cache's folder after that model was pulled as `owner/dense-GGUF`. The overlay
-is that model's at q4, and the pins say that the download was for the tag `v1`. The cached prefix is
-the converted model's, after `PREFIX` as raw text.
+is that model's at q4, and the pins say that the download was for the tag `v1`. The cached prefixes are
+the converted model's, after `PREFIX` as raw text. The second names its build `released`.
 """
 
 import hashlib
@@ -19,12 +19,12 @@ from huggingface_hub import constants
 from hipfire_cli.backends.cpu import CpuBackend
 from hipfire_cli.cli.chat.editor import InputHistory
 from hipfire_cli.cli.chat.transcript import from_markdown
-from hipfire_cli.engine import Engine, Options, placing
+from hipfire_cli.engine import Engine, Options, placing, startup
 from hipfire_cli.settings import Settings
 from hipfire_cli.weights.convert import FORMAT_VERSION_KEY
 from hipfire_cli.weights.gguf_file import open_gguf
 from tests.hub.test_list_and_rm import listed, removed
-from tests.support.engines import answer
+from tests.support.engines import answer, bits
 
 HERE = Path(__file__).parent
 PREFIX = "the quick brown fox jumps over the lazy dog"
@@ -81,18 +81,37 @@ def test_an_overlay_is_used_without_narrowing_again(hipfire, tmp_path):
     assert outcome.status == 0 and "Narrowing" not in outcome.err and "changes nothing" not in outcome.err
 
 
-def test_a_cached_prefix_is_reused(tmp_path, monkeypatch):
+@pytest.fixture
+def with_prefix(tmp_path, monkeypatch):
+    """Gives a function that answers `PREFIX` with a released file in the cache, and then cold."""
     os.utime(model := shutil.copyfile(HERE / "converted_model_1.gguf", tmp_path / "m.gguf"), ns=(0, 0))
     (tmp_path / "cache").mkdir()
-    shutil.copyfile(HERE / "prefix_1.prefix", tmp_path / "cache" / f"{1:016x}.prefix")
     backend = CpuBackend()
     backend.target = "avx2"
     monkeypatch.setattr(placing, "open_backend", lambda *_, **__: backend)
-    options = Options(raw=True, temperature=0, max_tokens=8, ignore_eos=True)
-    with Engine(
-        model, cache_dir=tmp_path / "cache", settings=Settings(home=tmp_path), note=pytest.fail
-    ) as engine:
-        warm, cold = (answer(engine, options, PREFIX, reuse_prefix=reuse) for reuse in (True, False))
+    options = Options(raw=True, temperature=0, max_tokens=8, ignore_eos=True, logprobs=2)
+
+    def run(name):
+        shutil.copyfile(HERE / name, tmp_path / "cache" / f"{1:016x}.prefix")
+        with Engine(
+            model, cache_dir=tmp_path / "cache", settings=Settings(home=tmp_path), note=pytest.fail
+        ) as engine:
+            return [answer(engine, options, PREFIX, reuse_prefix=reuse) for reuse in (True, False)]
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["prefix_1.prefix", "prefix_2.prefix"])
+def test_an_earlier_build_s_prefix_is_read_again_and_replaced(with_prefix, tmp_path, name):
+    warm, cold = with_prefix(name)
+    assert warm.cached_tokens == 0 and bits(warm) == bits(cold)
+    (replacement,) = (tmp_path / "cache").iterdir()
+    assert replacement.name != f"{1:016x}.prefix"
+
+
+def test_a_prefix_is_reused_by_the_build_that_it_names(with_prefix, monkeypatch):
+    monkeypatch.setattr(startup, "build_digest", lambda _: "released")
+    warm, cold = with_prefix("prefix_2.prefix")
     assert warm.cached_tokens == warm.prompt_tokens - 2 and warm.token_ids == cold.token_ids
 
 

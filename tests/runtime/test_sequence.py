@@ -25,6 +25,11 @@ def read_to(model, end):
         model.mtp.observe(model.follow_with(IDS[model.position]))
 
 
+def prefill_to(model, end):
+    model.prefill(IDS[model.position : end])
+    model.mtp.observe(model.follow_with(IDS[end]))
+
+
 @pytest.mark.parametrize(
     ("asked", "reached"), [(200, 160), (155, 155), (150, 150), (149, 138), (138, 138), (137, 30), (29, 0)]
 )
@@ -45,11 +50,25 @@ def test_a_rewind_goes_to_the_nearest_place_that_it_can_with_its_followers(backe
 def test_a_resume_goes_no_further_than_a_follower_that_needs_taps_can(cpu):
     model = load(cpu, TINY, TINY_SIDECAR)
     for end in 40, 100:
-        read_to(model, end)
+        prefill_to(model, end)
         model.sequence.checkpoint()
-    read_to(model, 150)
+    prefill_to(model, 150)
     del model.mtp.head.follower_of(model.sequence).checkpoints[1]
     assert model.sequence.resume(IDS[:120]) == 40
+
+
+def test_a_resume_never_keeps_what_decode_read_and_a_snapshot_remembers_where_that_began(cpu):
+    model = load(cpu, TINY, TINY_SIDECAR)
+    for read, end in (prefill_to, 40), (prefill_to, 60), (read_to, 80), (prefill_to, 120):
+        read(model, end)
+        if end != 60:
+            model.sequence.checkpoint()
+    copy = model.runner.new_sequence()
+    model.mtp.observe(copy)
+    copy.restore(model.sequence.snapshot())
+    for sequence in model.sequence, copy:
+        assert (sequence.position, sequence.outline.stops) == (120, (40,))
+        assert sequence.resume(IDS[:150]) == sequence.prefilled == 40
 
 
 def test_a_pass_that_was_interrupted_must_be_rewound(cpu):

@@ -8,12 +8,12 @@ import pytest
 
 from tests.support.accuracy import log_softmax
 from tests.support.engines import CLOSE
-from tests.support.servers import CHAT, COMPLETIONS, serving, user
+from tests.support.servers import CHAT, COMPLETIONS, serving, user, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 PROMPT = "def close(self):\n    # Fermé.\n    self."
 ASK = {"model": "", "messages": user(CLOSE), "max_tokens": 12, "extra_body": {"think": False}}
-TOLERANCE = 0.05  # The prompt is read in other chunks than `score` reads it in.
+TOLERANCE = 0.05  # `score` reads by prefill what a reply reads by decode.
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +49,50 @@ def test_a_sampled_reply_has_the_model_s_own_logprobs(served, open_engine, score
         assert [top.logprob for top in entry.top_logprobs] == pytest.approx(
             np.sort(row)[:-4:-1], abs=TOLERANCE
         )
+
+
+@pytest.mark.parametrize("spec", ["auto", "off"], ids=["head", "no head"])
+def test_each_turn_of_a_chat_has_the_same_logprobs_with_the_cache_as_without(open_engine, device, spec):
+    engine, messages, least = open_engine(device=device, parallel=2, spec=spec), [], 0
+    ask = {
+        "temperature": 0.8,
+        "seed": 1,
+        "max_tokens": 40,
+        "logprobs": True,
+        "top_logprobs": 5,
+        "think": False,
+    }
+    with serving(engine) as served:
+        for question in CLOSE, "Write read: Read a line.", "Write copy: Copy a list.":
+            messages += user(question)
+            cold, warm = (
+                served.ask(CHAT, ask | {"messages": messages, "cache_prompt": cache})[1]
+                for cache in (False, True)
+            )
+            assert warm["choices"] == cold["choices"] and warm["choices"][0]["logprobs"]["content"]
+            assert warm["timings"]["cache_n"] >= least and cold["timings"]["cache_n"] == 0
+            least = warm["usage"]["prompt_tokens"] - 12  # The template rewrites the reply's opening.
+            messages.append(warm["choices"][0]["message"])
+
+
+def test_an_idle_server_reads_a_reply_again_for_the_next_turn(open_engine, device):
+    engine = open_engine(device=device, parallel=2)
+    ask = {
+        "prompt": "def read(self, size):\n",
+        "temperature": 0,
+        "max_tokens": 40,
+        "logprobs": 3,
+        "ignore_eos": True,
+    }
+    with serving(engine) as served:
+        first = served.ask(COMPLETIONS, ask)[1]
+        wait_until(lambda: not engine.loaded.scheduler.can_catch_up)
+        ask["prompt"] += f"{first['choices'][0]['text']}<|im_end|>def close(self):\n"
+        warm, cold = (served.ask(COMPLETIONS, ask | {"cache_prompt": cache})[1] for cache in (True, False))
+    assert (
+        warm["choices"] == cold["choices"]
+        and warm["timings"]["cache_n"] == first["usage"]["total_tokens"] - 1
+    )
 
 
 @pytest.mark.parametrize("max_tokens", [0, 2])

@@ -37,6 +37,17 @@ def answer(engine, options=GREEDY, prompt=CLOSE, **changes):
     return engine.generate(prompt, replace(options, **changes)).result()
 
 
+def catch_up(engine):
+    """As an idle server does. Returns how many steps it took."""
+    return sum(1 for _ in iter(engine.catch_up, False)) + 1
+
+
+def bits(result):
+    """Of a request with `logprobs`. Its floats are equal only if their bytes are."""
+    assert result.logprobs
+    return result.token_ids, result.logprobs
+
+
 def code(engine, tokens):
     """About that many of the built-in model's tokens."""
     tokenizer = engine.loaded.tokenizer

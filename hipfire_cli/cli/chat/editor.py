@@ -7,10 +7,12 @@ import termios
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
+from prompt_toolkit.eventloop import InputHookContext
 from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
@@ -19,6 +21,7 @@ from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
 from hipfire_cli.cli.chat.screen import Screen
+from hipfire_cli.errors import DeviceError
 
 _HISTORY_VERSION = 1
 _RECALLED = 1000
@@ -59,9 +62,15 @@ class InputHistory(History):
 
 
 def typed_entries(
-    history_folder: Path | None, screen: Screen, completions: Callable[[str], list[str]]
+    history_folder: Path | None,
+    screen: Screen,
+    completions: Callable[[str], list[str]],
+    idle: Callable[[], bool],
 ) -> Generator[str, None, None]:
-    """Each entry that the user types, until Ctrl-D. `completions` gives Tab's offers for the text so far."""
+    """Each entry that the user types, until Ctrl-D. `completions` gives Tab's offers for the text so far.
+
+    Between keys, `idle` is called for as long as it has more to do.
+    """
     warnings: list[str] = []  # They wait until the editor has let go of the screen.
     output = create_output(sys.stdout if sys.stdout.isatty() else sys.stderr)
     editor: PromptSession[str] = PromptSession(
@@ -81,7 +90,7 @@ def typed_entries(
             output.write("\n")
             output.flush()
             try:
-                entry = editor.prompt()
+                entry = editor.prompt(inputhook=partial(_until_a_key, idle))
             except EOFError:
                 return
             except KeyboardInterrupt:
@@ -97,6 +106,12 @@ def typed_entries(
             finally:
                 output.disable_bracketed_paste()
                 output.flush()
+
+
+def _until_a_key(idle: Callable[[], bool], waiting: InputHookContext) -> None:
+    with suppress(DeviceError):  # The editor cannot be left from here. The next reply meets the failure.
+        while not waiting.input_is_ready() and idle():
+            pass
 
 
 def _key_bindings() -> KeyBindings:

@@ -58,7 +58,8 @@ class Session:
         from hipfire_cli.cli.chat.editor import typed_entries
 
         self.screen.inform("/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.")
-        with closing(typed_entries(history_folder, self.screen, _completions)) as entries:
+        idle = self.conversation.engine.catch_up
+        with closing(typed_entries(history_folder, self.screen, _completions, idle)) as entries:
             self._handle(entries)
         return 0
 

@@ -23,12 +23,14 @@ if TYPE_CHECKING:
 
     AnyEngine = Engine | ResidentEngine
 
+_LONG_INPUT = 2000  # characters
+
 
 def run(
     *,
     prompt: Annotated[
         str | None,
-        Argument(metavar="PROMPT", help="The prompt. Piped input is the prompt, or follows this one."),
+        Argument(metavar="PROMPT", help="The prompt. Piped input is the prompt, or is joined to this one."),
     ] = None,
     loading: ModelFlags,
     keep_alive: flags.KeepAliveFlag = None,
@@ -40,7 +42,7 @@ def run(
         Option(
             "-f",
             "--file",
-            help="Read the prompt from a file, after PROMPT. Repeatable.",
+            help="Read the prompt from a file, joined to PROMPT. Repeatable.",
             rich_help_panel=PROMPT,
         ),
     ] = None,
@@ -117,7 +119,10 @@ def run(
 
 
 def _read_parts(files: list[Path], typed: str, terminal: Terminal, *, stdin: bool, raw: bool) -> list[str]:
-    """What was typed, and then each file or else standard input."""
+    """What was typed, and then each file or else standard input.
+
+    A long input goes first, so that prompts with different questions about it share their start.
+    """
     from hipfire_cli.text.prompt_file import MAX_BYTES, too_large
 
     if files and stdin:
@@ -132,6 +137,8 @@ def _read_parts(files: list[Path], typed: str, terminal: Terminal, *, stdin: boo
             empty.append("Standard input" if file == STDIN else str(file))
     if empty and any(map(str.strip, parts)):
         terminal.warn(f"{empty[0]} is empty, so the prompt has nothing from it.")
+    if sum(map(len, parts[1:])) > _LONG_INPUT and not (raw or typed.rstrip().endswith(":")):
+        return [*parts[1:], typed]
     return parts
 
 

@@ -100,6 +100,20 @@ def test_calls_give_the_stdout_notes_and_status_of_a_fresh_load(hipfire, residen
     assert [(one["model"], one["context"]) for one in residents()] == [("flash-next:tiny", 20000)]
 
 
+def test_a_loop_of_questions_reads_its_document_once(hipfire, tmp_path):
+    (path := tmp_path / "long.txt").write_text("".join(f"x{line} = {line}\n" for line in range(250)))
+    flags, unread = (*SHORT, "--json", "--logprobs", 2), []
+    for question, piped in (CLOSE, False), ("Read a line.", True), ("Copy a list.", False):
+        given, stdin = ((), path.read_bytes()) if piped else (("-f", path), b"")
+        warm, cold = (
+            hipfire("run", question, *given, *flags, stdin=stdin, KEEP_ALIVE=stay).json
+            for stay in ("5m", "0")
+        )
+        assert warm["logprobs"] == cold["logprobs"] and cold["cached_tokens"] == 0
+        unread.append(warm["prompt_tokens"] - warm["cached_tokens"])
+    assert unread[0] > 1000 and unread[1] <= 129 and unread[2] < 30
+
+
 def test_a_batch_reuses_what_its_lines_share(hipfire):
     system = "Write short code. " * 20
     lines = "".join(json.dumps({"prompt": prompt, "system": system}) + "\n" for prompt in ("a", "b"))

@@ -21,6 +21,22 @@ def prompts(monkeypatch):
     return seen
 
 
+@pytest.mark.parametrize(
+    ("typed", "lines", "flags", "goes_first"),
+    [
+        ("Sum up.", 200, [], False),
+        ("Sum up.", 201, [], True),
+        ("Sum up:", 201, [], False),
+        ("def", 201, ["--raw"], False),
+    ],
+)
+def test_a_long_input_goes_before_the_question(hipfire, typed, lines, flags, goes_first):
+    piped, flags = ("x = 12345\n" * lines).strip(), [*flags, "-t", 0, "-n", 1, "--json", "--logprobs", 1]
+    joined = f"{piped}\n\n{typed}" if goes_first else f"{typed}\n\n{piped}"
+    outcome = hipfire("run", typed, *flags, stdin=piped.encode())
+    assert outcome.json["logprobs"] == hipfire("run", joined, *flags).json["logprobs"]
+
+
 def test_stdout_holds_the_answer_alone(hipfire, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     outcome = hipfire(*GREEDY, CLOSE)

@@ -168,3 +168,40 @@ def test_in_a_terminal(tmp_path, no_color):
     assert (tmp_path / "chat.md").read_text().startswith("## User\n\none\n/two\nthree\n\n## Assistant\n\n*é")
     assert list(InputHistory(tmp_path / "home", pytest.fail).load_history_strings())[1] == "one\n/two\nthree"
     assert b"\x1b[2J" not in screen and bool(re.search(rb"\x1b\[[\d;]*[1-9]m", screen)) == (not no_color)
+
+
+TELLS_OF_IDLE_WORK = """
+import os
+from hipfire_cli.cli.main import main
+from hipfire_cli.engine import Engine
+
+def catch_up(engine, real=Engine.catch_up):
+    had_work, has_more = engine.loaded.scheduler.can_catch_up, real(engine)
+    os.write(1, b"caught up" * (had_work and not has_more))
+    return has_more
+
+Engine.catch_up = catch_up
+main()
+"""
+
+
+def test_a_reply_is_read_again_while_the_user_types(tmp_path):
+    model = write_scripted_model(tmp_path / "model.gguf", "0123456789")
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-c", TELLS_OF_IDLE_WORK, "chat", "-m", model, "-t", "0", "-n", "50"]
+    variables = os.environ | {"TERM": "xterm", "NO_COLOR": "1", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    screen = b""
+    with subprocess.Popen(command, env=variables, stdin=theirs, stdout=theirs, stderr=theirs) as process:
+        try:
+            for keys, until in (b"", b">"), (b"one\r", b"caught up"), (b"two\r", b"caught up"):
+                os.write(ours, keys)
+                start = len(screen)
+                while until not in screen[start:]:
+                    assert select.select([ours], [], [], 120)[0], screen
+                    screen += os.read(ours, 4096)
+        finally:
+            process.kill()
+            os.close(ours)
+            os.close(theirs)
+    (first, _), (_, cached) = re.findall(rb"prompt (\d+), (\d+) cached", screen)
+    assert int(cached) == int(first) + 49

@@ -18,7 +18,6 @@ from tests.support.random_models import write_llama
 
 REPLY, PATIENCE_S = 40, 60
 SEEDED = Options(raw=True, temperature=1.0, seed=2, max_tokens=REPLY, ignore_eos=True, logprobs=3)
-START = "def close(self):\n    self.closed = True\n" * 4
 
 
 @pytest.fixture(autouse=True)
@@ -42,9 +41,14 @@ def submit(engine, ids, **changes):
     return generation
 
 
+def opening(engine):
+    """Several of attention's chunks long: within one, the CPU's decode has prefill's bits anyway."""
+    return engine.loaded.tokenizer.encode("".join(f"x{line} = {line}\n" for line in range(60)))[:300]
+
+
 def first_turn(engine, **changes):
     """Returns the length of its prompt, and the next turn's."""
-    ids = engine.loaded.tokenizer.encode(START)
+    ids = opening(engine)
     return len(ids), [*ids, *submit(engine, ids, **changes).result().token_ids, *ids[:20]]
 
 
@@ -84,7 +88,7 @@ def test_a_short_reply_is_read_again_too(start, length):
 @pytest.mark.parametrize("cancelled", [False, True], ids=["running", "cancelled"])
 def test_an_unfinished_reply_lends_only_its_prompt(start, cancelled):
     with start(parallel=2) as engine:
-        ids = engine.loaded.tokenizer.encode(START)
+        ids = opening(engine)
         expected = submit(engine, ids, max_tokens=200, reuse_prefix=False).result()
         running = submit(engine, ids, max_tokens=200)
         while not running.job.sequence or running.job.sequence.position < len(ids) + 30:
@@ -101,7 +105,7 @@ def test_an_unfinished_reply_lends_only_its_prompt(start, cancelled):
 
 def test_a_suspended_request_goes_on_bit_for_bit_and_its_reply_is_still_not_reused(start):
     with start() as engine:
-        ids = engine.loaded.tokenizer.encode(START)
+        ids = opening(engine)
         expected, running = submit(engine, ids, reuse_prefix=False).result(), submit(engine, ids)
         for _ in range(3):
             engine.step()

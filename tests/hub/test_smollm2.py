@@ -81,7 +81,8 @@ def test_the_engine_answers_sensibly_and_drafts_change_nothing(resolved, tmp_pat
 
 @pytest.mark.parametrize("idle", [False, True], ids=["busy", "idle"])
 def test_each_turn_of_a_chat_has_a_cold_run_s_logprobs(resolved, tmp_path, device, idle):
-    options, messages, least = Options(temperature=0, max_tokens=24, logprobs=5), [], 0
+    system = "Answer at length, and plainly. " * 20  # The CPU's decode rounds as prefill in a short context.
+    options, messages, least = Options(system=system, temperature=0, max_tokens=24, logprobs=5), [], 0
     with Engine(resolved.model.path, device=device, context=512, settings=Settings(home=tmp_path)) as engine:
         for question in "Name three planets.", "Which is the largest?", "Why is that?":
             messages.append({"role": "user", "content": question})

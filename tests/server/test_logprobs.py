@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.accuracy import log_softmax
-from tests.support.engines import CLOSE
+from tests.support.engines import CLOSE, code
 from tests.support.servers import CHAT, COMPLETIONS, serving, user, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -53,7 +53,8 @@ def test_a_sampled_reply_has_the_model_s_own_logprobs(served, open_engine, score
 
 @pytest.mark.parametrize("spec", ["auto", "off"], ids=["head", "no head"])
 def test_each_turn_of_a_chat_has_the_same_logprobs_with_the_cache_as_without(open_engine, device, spec):
-    engine, messages, least = open_engine(device=device, parallel=2, spec=spec), [], 0
+    engine, least = open_engine(device=device, parallel=2, spec=spec), 0
+    messages = [{"role": "system", "content": code(engine, 200)}]
     ask = {
         "temperature": 0.8,
         "seed": 1,
@@ -78,7 +79,7 @@ def test_each_turn_of_a_chat_has_the_same_logprobs_with_the_cache_as_without(ope
 def test_an_idle_server_reads_a_reply_again_for_the_next_turn(open_engine, device):
     engine = open_engine(device=device, parallel=2)
     ask = {
-        "prompt": "def read(self, size):\n",
+        "prompt": "def read(self, size):\n" * 30,
         "temperature": 0,
         "max_tokens": 40,
         "logprobs": 3,

@@ -62,6 +62,7 @@ class Network(ABC):
     token_bytes: int  # of weights, read for one token
     streams = 1
     lookup: Lookup | None = None
+    embedding_scale = 1.0
     logit_cap = 0.0
     suppressed: Buffer | None = None  # a flag for each token that must never come
     most_chunk_rows = 1 << 30  # in a prefill
@@ -90,7 +91,7 @@ class Network(ABC):
         if inputs.layers.start:
             residual.add_nothing(plan)
         else:
-            expand(plan, inputs.token_rows, self.embedding.type, residual.values)
+            expand(plan, inputs.token_rows, self.embedding.type, residual.values, self.embedding_scale)
         for index in inputs.layers:
             tap(index)
             self.layers[index].record(plan, inputs, residual)

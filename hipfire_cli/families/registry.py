@@ -11,7 +11,8 @@ from hipfire_cli.families.eagle3 import Eagle3
 from hipfire_cli.families.flash_next import FlashNext
 from hipfire_cli.families.gemma4 import Gemma4
 from hipfire_cli.families.gemma4_assistant import GemmaAssistant
-from hipfire_cli.families.llama import Llama, Qwen2, Qwen3
+from hipfire_cli.families.granite import Granite
+from hipfire_cli.families.llama import Llama, Qwen2, Qwen3, SmolLm3
 from hipfire_cli.families.loader import Loader
 from hipfire_cli.families.network import Network
 from hipfire_cli.families.qwen35 import Qwen35
@@ -32,6 +33,9 @@ FAMILIES: dict[str, Callable[[Loader], Network]] = {
     "gemma4": Gemma4,
     "llama": Llama,
     "mistral3": Llama,
+    "smollm3": SmolLm3,
+    "granite": Granite,
+    "granitemoe": Granite,
 }
 
 DRAFTERS: dict[str, Callable[[Loader, Network], Network]] = {
@@ -40,18 +44,25 @@ DRAFTERS: dict[str, Callable[[Loader, Network], Network]] = {
     ASSISTANT: GemmaAssistant,
 }
 _GEMMA = {"hidden_activation": ("gelu_pytorch_tanh", "gelu", "geglu"), "final_logit_softcapping": ()}
+_GRANITE: Mapping[str, tuple[float, ...]] = {
+    **dict.fromkeys(("embedding_scale", "residual_scale", "logit_scale"), ()),
+    "rope.scaling.finetuned": (True,),  # to Granite alone, false means no RoPE
+}
 # Where an architecture has other neutral values, or none because it applies the key.
 _OWN_VALUES: dict[str, Mapping[str, tuple[float | str, ...]]] = {
     "dflash": dict.fromkeys(
         ("attention.causal", "embedding_scale", "logit_scale", "final_logit_softcapping"), ()
     ),
     "mistral3": {"attention.temperature_scale": ()},  # see `longest_context`
+    "smollm3": {"attention.rope_pattern": ()},
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE,
     "gemma4": _GEMMA,
     ASSISTANT: _GEMMA,
 }
 _OTHER_SENSES = ("v.", "a.", "mm.", "model.vision_tower.")  # which ollama keeps in the model's file
 
-# Keys that no family applies. None changes a tensor's name or shape, so nothing else would notice them.
+# Keys that few families apply, or none. They change no tensor's name or shape, so nothing else notices them.
 # Writers use 0 for a scale or a limit that is not set.
 _NEUTRAL_VALUES: dict[str, tuple[float | str, ...]] = {
     "attention.causal": (True,),

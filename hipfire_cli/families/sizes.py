@@ -63,6 +63,10 @@ class Keys:
         self.require(value > 0, f"{key} = {value}", "positive")
         return value
 
+    def scale(self, key: str) -> float | None:
+        """A positive multiplier, if one is set. Writers use 0 for none."""
+        return self.positive(key) if self.values.number(key, 0) else None
+
     def neutral(self, key: str, allowed: Sequence[float | str]) -> None:
         """Refuse a key that nothing applies, unless its value, or each layer's, changes nothing."""
         if key not in self.values:
@@ -111,8 +115,13 @@ class Sizes:
         self.heads = keys.size("attention.head_count", MAX_HEADS)
         self.kv_heads = _kv_heads(keys, self.layers, self.heads)
         self.head_size = keys.head_size("attention.key_length", self.width // self.heads)
-        keys.neutral("attention.scale", (self.head_size**-0.5, 0))
+        self.score_scale = self.read_score_scale(keys)
         self.windows = self.read_windows(keys)
+
+    def read_score_scale(self, keys: Keys) -> float | None:
+        """What multiplies the attention scores. None is one over the root of the head's size."""
+        keys.neutral("attention.scale", (self.head_size**-0.5, 0))
+        return None
 
     def read_windows(self, keys: Keys) -> list[int]:
         """For each layer, how many positions a row sees. 0 is all."""
@@ -135,10 +144,12 @@ class HybridSizes(Sizes):
 
 
 class ExpertSizes:
-    def __init__(self, keys: Keys, *, shared: bool = True) -> None:
+    def __init__(
+        self, keys: Keys, *, shared: bool = True, width_key: str = "expert_feed_forward_length"
+    ) -> None:
         self.count = keys.size("expert_count", CONSTANTS["MAX_EXPERTS"])
         self.used = keys.size("expert_used_count", min(self.count, CONSTANTS["MAX_SLOTS"] - 1))
-        self.width = keys.size("expert_feed_forward_length")
+        self.width = keys.size(width_key)
         self.shared_width = keys.size("expert_shared_feed_forward_length") if shared else 0
 
 

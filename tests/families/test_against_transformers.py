@@ -1,4 +1,4 @@
-"""Gemma 4 in each of its forms, its assistant, Qwen2 and Qwen3 with experts, against transformers."""
+"""Gemma 4 and its assistant, Qwen2, Qwen3 with experts, Granite and SmolLM3, against transformers."""
 
 import random
 from functools import cache
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from hipfire_cli.decoding.verification import Verifier
+from hipfire_cli.errors import ModelError
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.sampling import Sampler
 from tests.support import gguf_edit
@@ -31,6 +32,9 @@ EXPERTS = {"num_experts": 6, "moe_intermediate_size": 32}
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_key_value_heads": 2, "num_global_key_value_heads": 1}
 SHARING = {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
 LAYER_INPUTS = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 512}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.0625}
+GRANITE |= {"residual_multiplier": 0.6, "logits_scaling": 1.5}
+SMOLLM3 = {"num_hidden_layers": 4, "pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
 MODELS = {
     "gemma dense": ("gemma4_text", KEYS_AS_VALUES | {"global_head_dim": 512}),
     "gemma experts": (
@@ -40,6 +44,10 @@ MODELS = {
     "gemma sharing": ("gemma4_text", SHARING | LAYER_INPUTS | {"use_double_wide_mlp": True}),
     "qwen2": ("qwen2", {"hidden_size": 128, "rope_parameters": YARN}),
     "qwen3moe": ("qwen3_moe", EXPERTS | {"num_experts_per_tok": 2, "norm_topk_prob": True}),
+    "granite": ("granite", GRANITE),
+    "granitemoe": ("granitemoe", GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 2}),
+    "smollm3": ("smollm3", SMOLLM3),
+    "smollm3 with other layers": ("smollm3", SMOLLM3 | {"no_rope_layers": [0, 1, 0, 1]}),
 }
 CENTROIDS = {"use_ordered_embeddings": True, "num_centroids": 32, "centroid_intermediate_top_k": 4}
 
@@ -97,12 +105,46 @@ def test_an_8_bit_cache_is_smaller_close_and_exact(backend, tmp_path, types):
         ("qwen2", {"qwen2.rope.scaling.yarn_attn_factor": 1.0}, {}),
         ("qwen2", {}, {"blk.0.attn_k.bias": np.zeros_like}),
         ("qwen3moe", {"qwen3moe.expert_used_count": 3}, {}),
+        *(
+            (name, {f"{name}.{key}": None}, {})
+            for name in ("granite", "granitemoe")
+            for key in ("embedding_scale", "attention.scale", "residual_scale", "logit_scale")
+        ),
+        ("granitemoe", {"granitemoe.expert_used_count": 3}, {}),
+        ("smollm3", {"smollm3.attention.rope_pattern": [True] * 4}, {}),
+        ("smollm3 with other layers", {"smollm3.attention.rope_pattern": None}, {}),
     ],
     ids=lambda value: value if isinstance(value, str) else "".join(value),
 )
 def test_a_planted_mistake_exceeds_the_limit(cpu, tmp_path, name, keys, tensors):
     path = write(model_of(name), tmp_path / "model.gguf")
     assert error(score(load(cpu, gguf_edit.rewrite(path, path, keys, tensors)), IDS)[0], name) > LIMIT
+
+
+def test_smollm3_without_a_pattern_leaves_out_every_fourth_layer(cpu, tmp_path):
+    path = write(model_of("smollm3"), tmp_path / "model.gguf")
+    gguf_edit.rewrite(path, path, {"smollm3.attention.rope_pattern": None})
+    assert error(score(load(cpu, path), IDS)[0], "smollm3") < LIMIT
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "harmless", "refused"),
+    [
+        ("granite", "rope.scaling.finetuned", True, False),
+        ("granite", "attention.rope_pattern", [True, True], [True, False]),
+        ("granite", "logit_scale", 0.0, -2.0),
+        ("granitemoe", "rope.scaling.finetuned", True, False),
+        ("granitemoe", "expert_shared_feed_forward_length", 0, 64),
+        ("smollm3", "attention.rope_pattern", [True] * 4, [True] * 3),
+        ("smollm3", "attention.scale", 0.125, 0.25),
+        *(("smollm3", f"{part}_scale", 1.0, 2.0) for part in ("embedding", "residual", "logit")),
+    ],
+)
+def test_a_key_that_the_family_cannot_apply_is_refused(cpu, tmp_path, name, key, harmless, refused):
+    path = write(model_of(name), tmp_path / "model.gguf")
+    load(cpu, gguf_edit.rewrite(path, path, {f"{name}.{key}": harmless}))
+    with pytest.raises(ModelError, match=f"{name}.{key}.* is not supported"):
+        load(cpu, gguf_edit.rewrite(path, path, {f"{name}.{key}": refused}))
 
 
 class Watching(Verifier):

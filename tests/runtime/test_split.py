@@ -67,7 +67,7 @@ def test_every_split_of_the_built_in_model_gives_the_same_bytes(device, counts):
     assert logit_bytes(device, counts, TINY, TINY_SIDECAR) == logit_bytes(device, (), TINY, TINY_SIDECAR)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen35", "gemma experts"])
+@pytest.mark.parametrize("family", ["llama", "qwen35", "gemma experts", "granite", "granitemoe", "smollm3"])
 def test_the_other_families_give_the_same_bytes(device, tmp_path, family):
     path = tmp_path / "model.gguf"
     {"llama": write_llama, "qwen35": write_qwen35}.get(family, lambda to: write(model_of(family), to))(path)
@@ -237,7 +237,7 @@ def machine(open_, tmp_path, monkeypatch):
     return load
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen35", "gemma dense"])
+@pytest.mark.parametrize("family", ["llama", "qwen35", "gemma dense", "granite"])
 def test_a_card_does_the_products_of_the_cpus_prefill(device, cpu, tmp_path, monkeypatch, family):
     path = tmp_path / "model.gguf"
     {"llama": write_llama, "qwen35": write_qwen35}.get(family, lambda to: write(model_of(family), to))(path)

@@ -34,9 +34,10 @@ _NAMES = {
     **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
     **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
     "mlp.gate": "ffn_gate_inp",
+    "block_sparse_moe.router": "ffn_gate_inp",
     **{
         f"{owner}experts.{part}_proj": f"ffn_{part}_exps"
-        for owner in ("", "mlp.")
+        for owner in ("", "mlp.", "block_sparse_moe.")
         for part in ("gate_up", "down")
     },
 }
@@ -60,6 +61,7 @@ _GEMMA_NAMES = _NAMES | {
     "masked_embedding.token_ordering": "masked_embd_ordering",
 }
 _ARCHITECTURES = {"gemma4_text": "gemma4", "gemma4_assistant": "gemma4-assistant", "qwen3_moe": "qwen3moe"}
+_LLAMAS = ("granite", "granitemoe", "smollm3")
 
 
 def build(kind, **changes):
@@ -134,12 +136,13 @@ def write(model, path, matrix_type=F32):
                 + (end or ".weight" * (".scale" not in names[part]))
             )
             is_matrix = tensor.ndim > 1 and "gate_inp" not in own
-            tensors[own] = gguf_edit.pack(tensor.numpy(), matrix_type if is_matrix else F32)
+            parts = _llama_parts(own, tensor.numpy(), config) if kind in _LLAMAS else {own: tensor.numpy()}
+            for each, values in parts.items():
+                tensors[each] = gguf_edit.pack(values, matrix_type if is_matrix else F32)
     keys = {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
-        "feed_forward_length": [getattr(layer.mlp, "intermediate_size", 1) for layer in model.model.layers],
         "attention.head_count": config.num_attention_heads,
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
     }
@@ -159,9 +162,32 @@ def write(model, path, matrix_type=F32):
     )
 
 
+def _llama_parts(name, values, config):
+    """RoPE's pairs become neighbours, and the experts' gate and up are taken apart."""
+    if re.search(r"attn_[qk]\.", name):
+        order = np.arange(config.head_dim).reshape(2, -1).T.ravel()
+        return {name: values.reshape(-1, config.head_dim, config.hidden_size)[:, order].reshape(values.shape)}
+    if "gate_up" in name:
+        gate, up = np.split(values, 2, axis=1)
+        return {name.replace("gate_up", "gate"): gate, name.replace("gate_up", "up"): up}
+    return {name: values}
+
+
 def _plain_keys(config):
     rope = config.rope_parameters
-    return {
+    own = {}
+    if config.model_type == "smollm3":
+        own = {"attention.rope_pattern": [bool(flag) for flag in config.no_rope_layers]}
+    if config.model_type.startswith("granite"):
+        own = {
+            "embedding_scale": config.embedding_multiplier,
+            "attention.scale": config.attention_multiplier,
+            "residual_scale": config.residual_multiplier,
+            "logit_scale": config.logits_scaling,
+        }
+    if config.model_type == "granitemoe":
+        own |= {"expert_count": config.num_local_experts, "expert_used_count": config.num_experts_per_tok}
+    return own | {
         "feed_forward_length": config.intermediate_size,
         "attention.head_count_kv": config.num_key_value_heads,
         "attention.key_length": config.head_dim,
@@ -175,6 +201,7 @@ def _plain_keys(config):
 def _gemma_keys(model, config):
     layers = [layer.self_attn for layer in model.model.layers]
     return {
+        "feed_forward_length": [getattr(layer.mlp, "intermediate_size", 1) for layer in model.model.layers],
         "attention.head_count_kv": [
             config.num_attention_heads // layer.num_key_value_groups for layer in layers
         ],

@@ -1,4 +1,4 @@
-"""Convert a dense checkpoint from safetensors to a Q8_0 GGUF that llama.cpp also runs."""
+"""Convert a checkpoint from safetensors to a Q8_0 GGUF that llama.cpp also runs."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -36,12 +36,15 @@ class _OutputTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """A depthwise convolution loses its middle axis."""
-        return self.source_shape[::2] if len(self.source_shape) == 3 else self.source_shape
+        if self.mapping.half is not None:
+            experts, rows, width = self.source_shape
+            return experts, rows // 2, width
+        is_convolution = self.mapping.unquantised and len(self.source_shape) == 3
+        return self.source_shape[::2] if is_convolution else self.source_shape  # whose middle axis is 1
 
     @property
     def type(self) -> TensorType:
-        if len(self.source_shape) != 2:
+        if self.mapping.unquantised or len(self.shape) < 2:
             return F32
         return F16 if self.shape[-1] % Q8_0.block_weights else Q8_0
 
@@ -161,11 +164,14 @@ def _quantise(output: _OutputTensor) -> np.ndarray:
     source, change = _open(output.file).get_slice(output.mapping.source), output.mapping.within_rows
     if output.type == F32:
         return change(np.asarray(source[:], np.float32).reshape(output.shape))
-    rows, width = output.shape
-    packed = np.empty((rows, output.type.row_bytes(width)), np.uint8)
-    step = max(1, _WEIGHTS_AT_ONCE // width)
-    for start in range(0, rows, step):
-        floats = np.ascontiguousarray(change(source[start : min(start + step, rows)].astype(np.float32)))
+    count = output.shape[0]  # of rows, or of experts
+    packed = np.empty((*output.shape[:-1], output.type.row_bytes(output.shape[-1])), np.uint8)
+    step = max(1, _WEIGHTS_AT_ONCE // math.prod(output.shape[1:]))
+    for start in range(0, count, step):
+        part = source[start : min(start + step, count)]
+        if output.mapping.half is not None:
+            part = np.split(part, 2, axis=1)[output.mapping.half]
+        floats = np.ascontiguousarray(change(part.astype(np.float32)))
         blocks = gguf.quantize(floats, gguf.GGMLQuantizationType(output.type.id))
         packed[start : start + step] = blocks.view(np.uint8)
     return packed

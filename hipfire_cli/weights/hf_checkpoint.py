@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Collection, Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,27 +19,43 @@ TEMPLATE_FILE = "chat_template.jinja"
 
 _SHARD = re.compile(r"model(\.safetensors)?-\d{5}-of-(?P<count>\d{5})\.safetensors")
 _NORMAL, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5
-_ARCHITECTURES = {"llama": "llama", "qwen3": "qwen3", "qwen3_5": "qwen35", "qwen3_5_text": "qwen35"}
+_LLAMAS = ("llama", "smollm3", "granite", "granitemoe")  # with one layout of attention
+_ARCHITECTURES = {name: name for name in (*_LLAMAS, "qwen3")} | dict.fromkeys(
+    ("qwen3_5", "qwen3_5_text"), "qwen35"
+)
+# What transformers assumes where a config is silent, if that differs from a llama's.
+_DEFAULTS = {"smollm3": {"rope_theta": 2e6, "num_key_value_heads": 4, "tie_word_embeddings": True}}
+_GRANITE_SCALES = {
+    "embedding_scale": "embedding_multiplier",
+    "attention.scale": "attention_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
 _PLAIN = {
     "hidden_act": "silu",
     "attention_bias": False,
     "mlp_bias": False,
     "use_sliding_window": False,
     "attn_output_gate": True,
+    "shared_intermediate_size": 0,
     "rope_scaling": None,
     "rope_type": "default",
     "quantization_config": None,
 }
-_QWEN_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}"
+_GPT4_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|%s"
     r"| ?[^\s%s\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_THREE_DIGITS = _GPT4_SPLIT % (r"\p{L}", r"\p{N}{1,3}", r"\p{L}")
+_WHOLE_WORDS = "ignore_merges"  # a word that is a token is taken without merging
 # By their steps: each is its pattern if it has one, and otherwise its type.
 _PRE_TOKENIZERS = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
-    (_QWEN_SPLIT % (r"\p{L}", r"\p{L}"), "ByteLevel"): "qwen2",
-    (_QWEN_SPLIT % (r"[\p{L}\p{M}]", r"\p{L}\p{M}"), "ByteLevel"): "qwen35",
+    (_GPT4_SPLIT % (r"\p{L}", r"\p{N}", r"\p{L}"), "ByteLevel"): "qwen2",
+    (_GPT4_SPLIT % (r"[\p{L}\p{M}]", r"\p{N}", r"\p{L}\p{M}"), "ByteLevel"): "qwen35",
+    (_THREE_DIGITS, "ByteLevel"): "smaug-bpe",
+    (_THREE_DIGITS, "ByteLevel", _WHOLE_WORDS): "llama-bpe",
 }
 
 Transform = Callable[[np.ndarray], np.ndarray]
@@ -64,15 +80,17 @@ def read_config(path: Path, name: str) -> dict[str, Any]:
     try:
         config = dict(config.get("text_config") or {}) | config
         config |= config.get("rope_parameters") or {}
+        slides = "sliding_attention" in (config.get("layer_types") or ())
     except (TypeError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {error}") from error
     unusual = [key for key, plain in _PLAIN.items() if config.get(key, plain) != plain]
+    unusual += ["layer_types"] * slides
     if str(config.setdefault("model_type", "llama")) not in _ARCHITECTURES:
         unusual = ["model_type"]
     if unusual:
         key = unusual[0]
         raise ModelError(f"cannot convert {name}: its {key} is {config[key]!r}. Use a GGUF of it instead")
-    return config
+    return _DEFAULTS.get(config["model_type"], {}) | config
 
 
 def architecture_of(config: dict[str, Any]) -> str:
@@ -119,7 +137,31 @@ def model_metadata(config: dict[str, Any], *, has_head: bool) -> dict[str, Any]:
             "ssm.time_step_rank": config["linear_num_value_heads"],
             "ssm.inner_size": config["linear_num_value_heads"] * config["linear_value_head_dim"],
         }
+    if architecture_of(config) == "smollm3":
+        keys["attention.rope_pattern"] = _rope_pattern(config)
+    if architecture_of(config) in ("granite", "granitemoe"):
+        keys |= {ours: _multiplier(config, theirs) for ours, theirs in _GRANITE_SCALES.items()}
+    if architecture_of(config) == "granitemoe":
+        keys["expert_count"] = config["num_local_experts"]
+        keys["expert_used_count"] = config["num_experts_per_tok"]
     return {f"{architecture_of(config)}.{key}": value for key, value in keys.items()}
+
+
+def _rope_pattern(config: dict[str, Any]) -> list[bool]:
+    """Whether each layer has RoPE. Despite its name, `no_rope_layers` holds 1 for those that do."""
+    layers, flags = config["num_hidden_layers"], config.get("no_rope_layers")
+    if flags is None:
+        return [(layer + 1) % config.get("no_rope_layer_interval", 4) != 0 for layer in range(layers)]
+    if len(flags) < layers:
+        raise ValueError(f"its no_rope_layers has {len(flags)} flags for {layers} layers")
+    return [bool(flag) for flag in flags[:layers]]
+
+
+def _multiplier(config: dict[str, Any], key: str) -> float:
+    """In a GGUF, 0 would mean that there is none."""
+    if not (value := float(config.get(key, 1))) > 0:
+        raise ValueError(f"its {key} is {value}, and must be positive")
+    return value
 
 
 def tokenizer_metadata(folder: Path, size: int) -> dict[str, Any]:
@@ -138,7 +180,7 @@ def tokenizer_metadata(folder: Path, size: int) -> dict[str, Any]:
         "tokenizer.ggml.tokens": tokens,
         "tokenizer.ggml.token_type": kinds,
         "tokenizer.ggml.merges": [pair if isinstance(pair, str) else " ".join(pair) for pair in merges],
-        "tokenizer.ggml.add_bos_token": bool(options.get("add_bos_token")),
+        "tokenizer.ggml.add_bos_token": bool(options.get("add_bos_token")) or _prepends_token(tokenizer),
     }
     for role, key in {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}.items():
         if special := options.get(f"{role}_token"):
@@ -151,14 +193,24 @@ def tokenizer_metadata(folder: Path, size: int) -> dict[str, Any]:
     return metadata
 
 
+def _prepends_token(tokenizer: dict[str, Any]) -> bool:
+    """Whether its post-processor starts a text with a token, which is how Llama 3's asks for BOS."""
+    top = tokenizer.get("post_processor") or {}
+    return any(
+        "SpecialToken" in step["single"][0] for step in top.get("processors", [top]) if "single" in step
+    )
+
+
 def _pre_tokenizer_name(tokenizer: dict[str, Any]) -> str:
     top = tokenizer["pre_tokenizer"] or {"type": "none"}
     steps = top.get("pretokenizers", [top])
-    kinds = tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in steps)
+    whole_words = [_WHOLE_WORDS] if tokenizer.get("model", {}).get(_WHOLE_WORDS) else []
+    kinds = (*(step.get("pattern", {}).get("Regex", step["type"]) for step in steps), *whole_words)
     usual = all(step.get("individual_digits", True) and not step.get("add_prefix_space") for step in steps)
     # GGUF engines skip Qwen's NFC, which leaves nearly all text as it is.
     if kinds not in _PRE_TOKENIZERS or not usual or tokenizer["normalizer"] not in (None, {"type": "NFC"}):
-        raise ValueError(f"its tokenizer ({', '.join(step['type'] for step in steps)}) is not supported")
+        parts = [step["type"] for step in steps] + whole_words
+        raise ValueError(f"its tokenizer ({', '.join(parts)}) is not supported")
     return _PRE_TOKENIZERS[kinds]
 
 
@@ -181,6 +233,8 @@ class TensorMapping:
     source: str
     within_rows: Transform = _same  # of floats, some rows at a time
     row_order: Transform = _same  # of the whole tensor, once it is quantised
+    unquantised: bool = False  # although it is no vector
+    half: int | None = None  # which half of each expert's rows it takes, if not all
 
 
 def tensor_mappings(config: dict[str, Any], sources: Container[str]) -> Iterator[TensorMapping]:
@@ -218,8 +272,19 @@ def _block(config: dict[str, Any], block: str, layer: str, recurrent: bool) -> I
         yield from _attention(config, block, f"{layer}.self_attn")
     second_norm = "post_attention_norm" if architecture_of(config) == "qwen35" else "ffn_norm"
     yield _norm(config, f"{block}.{second_norm}", f"{layer}.post_attention_layernorm")
-    for part in ("gate", "up", "down"):
-        yield _weight(f"{block}.ffn_{part}", f"{layer}.mlp.{part}_proj")
+    if architecture_of(config) == "granitemoe":
+        yield from _granite_experts(block, f"{layer}.block_sparse_moe")
+    else:
+        for part in ("gate", "up", "down"):
+            yield _weight(f"{block}.ffn_{part}", f"{layer}.mlp.{part}_proj")
+
+
+def _granite_experts(block: str, layer: str) -> Iterator[TensorMapping]:
+    """The router keeps its precision, since a small error there chooses another expert."""
+    yield replace(_weight(f"{block}.ffn_gate_inp", f"{layer}.router.layer"), unquantised=True)
+    for half, part in enumerate(("gate", "up")):
+        yield replace(_weight(f"{block}.ffn_{part}_exps", f"{layer}.input_linear"), half=half)
+    yield _weight(f"{block}.ffn_down_exps", f"{layer}.output_linear")
 
 
 def _attention(config: dict[str, Any], block: str, layer: str) -> Iterator[TensorMapping]:
@@ -229,7 +294,7 @@ def _attention(config: dict[str, Any], block: str, layer: str) -> Iterator[Tenso
             rows.reshape(-1, 2, head_size_of(config) // 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
         )
 
-    llama = architecture_of(config) == "llama"
+    llama = architecture_of(config) in _LLAMAS
     for ours, theirs in _ATTENTION.items():
         order = pair_up if llama and ours in ("attn_q", "attn_k") else _same
         yield _weight(f"{block}.{ours}", f"{layer}.{theirs}", row_order=order)
@@ -252,7 +317,8 @@ def _deltanet(config: dict[str, Any], block: str, layer: str) -> Iterator[Tensor
     yield _weight(f"{block}.attn_qkv", f"{layer}.in_proj_qkv", row_order=interleave_values)
     for ours, theirs in {"attn_gate": "z", "ssm_beta": "b", "ssm_alpha": "a"}.items():
         yield _weight(f"{block}.{ours}", f"{layer}.in_proj_{theirs}", row_order=interleave)
-    yield _weight(f"{block}.ssm_conv1d", f"{layer}.conv1d", row_order=interleave_values)
+    convolution = _weight(f"{block}.ssm_conv1d", f"{layer}.conv1d", row_order=interleave_values)
+    yield replace(convolution, unquantised=True)
     yield TensorMapping(f"{block}.ssm_a", f"{layer}.A_log", lambda logs: -np.exp(logs), interleave)
     yield TensorMapping(f"{block}.ssm_dt.bias", f"{layer}.dt_bias", row_order=interleave)
     yield _weight(f"{block}.ssm_norm", f"{layer}.norm")

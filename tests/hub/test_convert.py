@@ -122,10 +122,31 @@ def test_another_family_is_refused_before_its_weights_are_fetched(files, hub, tm
         ("config.json", b'{"model_type": "qwen3_5_moe"}', "model_type is 'qwen3_5_moe'"),
         ("config.json", json.dumps(CONFIG | {"model_type": "qwen3"}).encode(), r"lacks .*self_attn\.q_norm"),
         ("tokenizer.json", b'{"pre_tokenizer": {"type": "Metaspace"}}', r"\(Metaspace\) is not supported"),
+        (
+            "tokenizer.json",
+            json.dumps(TOKENIZER | {"model": {"ignore_merges": True}}).encode(),
+            r"\(ByteLevel, ignore_merges\) is not supported",
+        ),
     ],
 )
 def test_a_faulty_checkpoint(files, tmp_path, name, content, message):
     files[name] = content
+    with pytest.raises(ModelError, match=message):
+        resolve_model("owner/dense", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "granitemoeshared"}, "model_type is 'granitemoeshared'"),
+        ({"model_type": "granitemoe", "shared_intermediate_size": 64}, "shared_intermediate_size is 64"),
+        ({"model_type": "granite", "residual_multiplier": 0}, "residual_multiplier is 0"),
+        ({"model_type": "smollm3", "no_rope_layers": []}, "no_rope_layers has 0 flags for 1 layers"),
+        ({"model_type": "smollm3", "layer_types": ["sliding_attention"]}, "its layer_types is"),
+    ],
+)
+def test_a_config_that_would_convert_to_another_model(files, tmp_path, changes, message):
+    files["config.json"] = json.dumps(CONFIG | changes).encode()
     with pytest.raises(ModelError, match=message):
         resolve_model("owner/dense", tmp_path)
 

@@ -43,6 +43,8 @@ constexpr int MAX_STREAMS = 8;
 constexpr int MAX_RANK = 1024;
 constexpr int MAX_EXPERTS = 1024;
 constexpr int MAX_SLOTS = 32;  // experts per row, the shared one included
+constexpr int MAX_TAPS = 8;  // of a convolution
+constexpr int PARTIAL_EXTRA = 4;  // floats after each of attention's partial sums
 constexpr int MAX_HEAD_SIZE = 512;
 constexpr int HEAD_PART = 256;  // the most dimensions of a head that one GPU block sums
 constexpr int MAX_NEXT_NORMS = 3;
@@ -58,27 +60,24 @@ constexpr int PLAIN_THREADS = 256;
 constexpr int PREFILL_THREADS = 128;
 constexpr int PREFILL_OUTPUTS = 128;
 constexpr int PREFILL_ROWS = 64;
-constexpr int EXPERT_ROW_BLOCKS = 4;  // that share the rows of one expert
-constexpr int MIXER_PREFILL_ROWS = 32;
+constexpr int TALL_ROWS = 96;
+constexpr int JOIN_THREADS = 320;
 constexpr int MIXER_PARTS = 8;    // blocks that share one of the mixer's dot products in prefill
 constexpr int ROUTER_PARTS = 5;   // and one of the router's
 constexpr int LINEAR_SLICES = 8;  // waves in a block of these decode kernels
 constexpr int EXPERT_SLICES = 8;
 constexpr int LONG_SLICES = 12;
 constexpr int ATTENTION_THREADS = 128;
-constexpr int TILED_QUERIES = 64;      // in a prefill block; halved for large heads, and again for 8 bits
+constexpr int TILED_THREADS = 256;     // of dense attention in prefill; a wave takes TILE queries
+constexpr int SLAB_HALVES = 8192;      // of keys or of values, that dense attention stages at a time
 constexpr int ATTENTION_CHUNK = 64;    // tokens per softmax step, on the CPU too
 constexpr int DELTANET_THREADS = 512;  // at most
 constexpr int COLUMN_LANES = 8;        // share a column of the DeltaNet state
-constexpr int DELTANET_CHUNK = 32;
-constexpr int CHAIN_THREADS = 128;
-constexpr int CHAIN_COLUMNS = 32;
-constexpr int SCAN_THREADS = 128;
-constexpr int SCAN_ROWS = 8;
+constexpr int SCAN_THREADS = 256;      // that hold a share of it in prefill
 constexpr int DELTANET_SEQUENCES = 2;  // that run side by side in decode; more would not fit a GPU at once
 constexpr int FETCH_CELLS = 4;         // that a thread has on their way over the bus
+constexpr int COUNT_SPACING = 64;  // words, so that two counts lie in different cache lines
 constexpr int SELECT_THREADS = 512;
-constexpr int INDEX_BLOCKS = 256;  // that share the scoring of a row
 
 struct Matrix {
   const u8* data;
@@ -136,6 +135,7 @@ struct RowTable {
 struct Ring {
   RowTable table;
   const float* rows;
+  const half* half_rows;  // or null. In a GPU's prefill, they may stand in for `rows`
   i64 offset;  // in the state
   int stride;  // of `rows`
   int width;
@@ -155,6 +155,19 @@ struct Residual {
   RowCount rows;
   int replaces;  // the values count as zeros
   float gain;
+};
+
+// A GPU prefill's pass over the residual streams: it adds to them, and norms them if they have a `next_norm`.
+struct Join {
+  Residual into;
+  const half* additions;  // [rows, slots, width], over HEADROOM
+  const float* shares;    // [rows, slots], or null for ones
+  const half* earlier;    // [rows, width], or null: the addition of a join that was deferred
+  float* earlier_inject;  // [rows, streams]
+  int slots;
+  int count;     // of the slots that are added
+  int deferred;  // it leaves the values as they are, and its `inject` in `earlier_inject`
+  float eps;
 };
 
 // Not an op: the host calls it.
@@ -317,8 +330,10 @@ struct Linear {
   const half* x;
   FoldedNorm norm;
   float* y;  // only scratch if there is a residual to add into
+  half* halves;  // or null. In a GPU's prefill, they take the place of y and of the residual
   Residual into;
   RowCount rows;
+  float halves_scale;
 };
 
 struct Rescore {
@@ -350,17 +365,19 @@ struct Mixer {
   Residual residual;  // with `next_norm`
   half* x;
   float* inject;       // [rows, streams], or null
-  float* partials;     // scratch [rows, down.outputs, 4 or 8], or MIXER_PARTS rows for each
+  float* partials;     // scratch [rows, down.outputs, 4 or 8], or MIXER_PARTS rows of halves for each
   float* inverse_rms;  // decode scratch [rows, streams]
   half* low_rank;      // scratch [rows, up.inputs]
+  u32* counts;         // decode: three of its own, COUNT_SPACING apart, which are zero between launches
   int rank;
+  int down_tiles;
   float eps;
 };
 
 // One matrix of a layer's experts, in host memory and in its places on the card.
 struct ExpertPart {
   const u8* host;
-  u8* slots;
+  u8* slots;    // the first; each further one lies `slot_bytes` on
   u8* landing;  // room for every expert, which the layers share
   i64 expert_bytes;
   int cells;  // of 16 bytes, to copy for an expert
@@ -372,8 +389,10 @@ struct ExpertCache {
   i64* tally;  // of decode: experts chosen, and misses
   const int* choices;
   const int* counts;  // null in decode
+  const u8* landed;   // null in decode: a flag for each expert that the host is sending to the landing
   i64* shifts;        // as in Experts
   int* moves;         // scratch: a count, then an expert and its slot for each
+  i64 slot_bytes;
   int experts;
   int slots;
   int pairs;
@@ -390,14 +409,17 @@ struct Experts {
   const float* scales;  // of each expert's share, or null
   const i64* shifts;    // [experts, 3], or null: from an expert's gate, up and down to a nearer copy of each
   Residual into;
-  float* logits;  // scratch [rows, ROUTER_PARTS, experts + 1], to be summed
+  float* logits;  // scratch [rows, ROUTER_PARTS, experts + 1], to be summed, and MAX_EXPERTS more
   u8* slot_maps;  // decode scratch [rows, used + 1, DECODE_ROWS]
   int* choices;   // scratch [rows, used + 1]
   float* shares;  // scratch [rows, used + 1]
   half* hidden;   // scratch [rows, used + 1, hidden_stride]
   int* members;   // prefill scratch [experts + 1, rows]
   int* counts;    // prefill scratch [experts + 1]
+  int* blocks;    // prefill scratch: a count, then an expert and its first member for each block of rows
   half* results;  // prefill scratch [rows, used + 1, width], over HEADROOM
+  u32* finished;  // decode: the router's blocks that are done, which is zero between launches
+  int router_tiles;
   int experts;
   int used;
   int hidden_stride;
@@ -413,7 +435,6 @@ struct DeltaNet {
   const float* norm;
   i64 state;         // the offset of [value_heads, size, size], in the back end's own order
   i64 state_scales;  // and of [value_heads, size], if the state is 8-bit
-  float* prepared;   // prefill scratch [value_heads, rows + DELTANET_CHUNK, 3 * size + 4]
   float* attended;   // prefill scratch [rows, value_heads, size]
   half* y;
   int size;
@@ -434,13 +455,13 @@ struct Attention {
   const float* angles;        // for each row's position: [rope_dims / 2, cos and sin]
   const float* block_angles;  // for block - 1 positions before it
   half* queries;              // [rows, heads, size]
-  float* partials;            // scratch [rows, heads, splits, size + 2]
+  float* partials;            // scratch [rows, heads, splits, size + PARTIAL_EXTRA]
   half* y;
   Ring index_inputs;  // raw indexer keys
   const float* index_query_norm;
   const float* index_key_norm;
   half* index_queries;  // [rows, index_heads, index_size]
-  float* scores;        // scratch [rows, most_blocks]
+  float* scores;        // scratch [scored_rows, most_blocks], for those from `first_scored` on
   int* selected;        // scratch [rows, budget]
   i64 keys;             // [kv_heads, capacity, size], at this offset times the capacity in the cache
   i64 values;
@@ -463,7 +484,10 @@ struct Attention {
   int window;         // a row sees this many positions up to its own; 0 is all
   int sees_ahead;     // and in decode, the later rows of its span too
   int most_blocks;
+  int scored_rows;
+  int first_scored;
   int splits;       // 1 in prefill
+  int sharers;      // the blocks that share a dense pass's splits, or the scoring of a row
   int index_heads;  // 0 is dense attention
   int index_size;
   int block;

@@ -24,7 +24,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = ROOT / "kernels"
 # A source is built again with each macro whose file it uses, for more rows, an 8-bit cache or fewer formats.
-VARIANTS = {"wide": "decode.h", "q8": "attention.h"}, {"slim": "widening.h", "q4km": "linear.hip"}
+VARIANTS = (
+    {"wide": ["decode.h"], "tall": ["linear_prefill.hip", "experts_prefill.hip"], "q8": ["attention.h"]},
+    {"slim": ["widening.h"], "q4km": ["linear.hip"]},
+)
 OUTPUT = ROOT / "hipfire_cli" / "_kernels"
 
 AMD_TARGETS = ["gfx1151", "gfx1201", "gfx1100"]
@@ -106,7 +109,7 @@ def with_headers(sources: Iterable[Path]) -> set[Path]:
 
 def variants_of(source: Path) -> list[tuple[str, ...]]:
     used = {path.name for path in with_headers([source])}
-    choices = [["", *(name for name, file in group.items() if file in used)] for group in VARIANTS]
+    choices = [["", *(name for name, files in group.items() if used & {*files})] for group in VARIANTS]
     return [tuple(filter(None, chosen)) for chosen in itertools.product(*choices)]
 
 

@@ -10,13 +10,19 @@ from numpy.typing import DTypeLike, NDArray
 from hipfire_cli.backends.abi import Arguments
 from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape
 
+UNLIMITED = 1 << 31
+
 
 class PerToken(NamedTuple):
-    """An axis of a prefill's grid, sized at launch: each token has `items`, and a block takes `per_block`."""
+    """An axis of a prefill's grid, sized at launch.
+
+    Each token has `items`, there are `more` besides, and a block takes `per_block` of them.
+    """
 
     items: int
     per_block: int
-    most: int = 1 << 31
+    most: int = UNLIMITED
+    more: int = 0
 
 
 GridAxis = int | PerToken
@@ -30,6 +36,11 @@ class Launch(NamedTuple):
     grid: tuple[GridAxis, ...]
     threads: int
     arguments: Arguments | None = None
+    tokens: range = range(UNLIMITED)  # a prefill of any other length leaves it out
+
+
+# What the host queues between two launches of a prefill, such as copies.
+Interlude = Callable[[], None]
 
 
 class Step(NamedTuple):
@@ -37,7 +48,7 @@ class Step(NamedTuple):
 
     op: str
     arguments: Arguments
-    launches: Sequence[Launch]
+    launches: Sequence[Launch | Interlude]
 
 
 class Program(Protocol):
@@ -49,12 +60,29 @@ class Compiler(Protocol):
     def compile(self, steps: Sequence[Step], *, graph: bool) -> Program: ...
 
 
+class Marker:
+    """A place in a device's main queue of work, or in the queue of copies that runs `aside`.
+
+    This one is for a device that queues nothing.
+    """
+
+    def set(self, *, aside: bool = False) -> None:
+        """After all that has been queued there so far."""
+
+    def hold(self, *, aside: bool = False) -> None:
+        """What is queued there from now on waits for it."""
+
+    def wait(self) -> None:
+        """The host does."""
+
+
 class Backend(ABC):
     kind: str  # "cpu", "hip" or "cuda"
     id: str  # as --device names it, with a card's number
     name: str
     target: str  # which build of the kernels runs
-    chunk_rows: int  # tokens in one prefill pass
+    chunk_rows: int  # tokens in one prefill pass, unless the memory plan finds room for more
+    is_gpu = False  # runs a step's launches, and not its op
     discrete = False  # has memory of its own, apart from the host's
     ram_backed = True  # what it allocates comes out of the host's RAM
     waited_s = 0.0  # for kernels, in all
@@ -101,6 +129,12 @@ class Backend(ABC):
     @abstractmethod
     def compile(self, steps: Sequence[Step], *, graph: bool) -> Program:
         """`graph` says that the program will run often enough to be worth one."""
+
+    def marker(self) -> Marker:
+        return Marker()
+
+    def copy_aside(self, source: int, target: int, nbytes: int) -> None:  # noqa: B027
+        """Queues a copy between these addresses, from pinned memory to a card's, to run beside its kernels."""
 
     def wait(self) -> None:  # noqa: B027
         """Until every program started so far has finished."""

@@ -51,7 +51,10 @@ class CudaDriver:
             )
         self._context = self._call("cuDevicePrimaryCtxRetain", self._device)
         self.activate()
-        self._stream = self._call("cuStreamCreate", cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self._stream, self._aside = (
+            self._call("cuStreamCreate", cuda.CUstream_flags.CU_STREAM_NON_BLOCKING) for _ in range(2)
+        )
+        self._aside_is_busy = False
         self._modules: list[Handle] = []
         self._waiting: set[str] = set()
         self._capturing = False
@@ -87,8 +90,8 @@ class CudaDriver:
     def zero(self, address: int, nbytes: int) -> None:
         self._call("cuMemsetD8Async", address, 0, nbytes, self._stream)
 
-    def copy_to_device(self, target: int, pinned: int, nbytes: int) -> None:
-        self._call("cuMemcpyHtoDAsync", target, pinned, nbytes, self._stream)
+    def copy_to_device(self, target: int, pinned: int, nbytes: int, *, aside: bool = False) -> None:
+        self._call("cuMemcpyHtoDAsync", target, pinned, nbytes, self._queue(aside))
 
     def copy_to_host(self, pinned: int, source: int, nbytes: int) -> None:
         self._call("cuMemcpyDtoHAsync", pinned, source, nbytes, self._stream)
@@ -152,13 +155,36 @@ class CudaDriver:
     def free_graph(self, graph: Handle) -> None:
         self._call("cuGraphExecDestroy", graph)
 
+    def create_event(self) -> Handle:
+        return self._call("cuEventCreate", self._cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+
+    def free_event(self, event: Handle) -> None:
+        self._call("cuEventDestroy", event)
+
+    def record_event(self, event: Handle, *, aside: bool) -> None:
+        self._call("cuEventRecord", event, self._queue(aside))
+
+    def queue_wait(self, event: Handle, *, aside: bool) -> None:
+        self._call("cuStreamWaitEvent", self._queue(aside), event, 0)
+
+    def wait_for(self, event: Handle) -> None:
+        self._call("cuEventSynchronize", event)
+
+    def _queue(self, aside: bool) -> Handle:
+        self._aside_is_busy |= aside
+        return self._aside if aside else self._stream
+
     def synchronize(self) -> None:
         self._call("cuStreamSynchronize", self._stream)
+        if self._aside_is_busy:
+            self._call("cuStreamSynchronize", self._aside)
+            self._aside_is_busy = False
 
     def close(self) -> None:
         for module in self._modules:
             self._call("cuModuleUnload", module)
-        self._call("cuStreamDestroy", self._stream)
+        for stream in self._stream, self._aside:
+            self._call("cuStreamDestroy", stream)
         self._call("cuDevicePrimaryCtxRelease", self._device)
 
 

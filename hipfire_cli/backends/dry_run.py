@@ -15,6 +15,7 @@ class DryRun(Backend):
     def __init__(self, real: Backend) -> None:
         self.kind, self.name, self.target = real.kind, real.name, real.target
         self.id, self.discrete, self.chunk_rows = real.id, real.discrete, real.chunk_rows
+        self.is_gpu = real.is_gpu
         self.weight_bytes = 0
         self.working_bytes = 0
         self.pinned_bytes = 0  # of the host's memory, for a discrete card

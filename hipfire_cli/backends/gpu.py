@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from hipfire_cli.backends.abi import GROUP, PLAIN_THREADS, TILE, WAVE, Arguments, divide_up, pack, round_up
-from hipfire_cli.backends.base import Backend, GridAxis, Launch, Program, Step
+from hipfire_cli.backends.base import Backend, GridAxis, Interlude, Launch, Marker, Program, Step
 from hipfire_cli.backends.driver import BoundLaunch, Driver, Handle
 from hipfire_cli.backends.host import usable_cores
 from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape
@@ -87,16 +87,33 @@ class _Lease:
     """Stands for one resource of the driver's for as long as something refers to it."""
 
 
+class _Event(Marker):
+    def __init__(self, driver: Driver, event: Handle, lease: _Lease) -> None:
+        self._driver, self._event, self._lease = driver, event, lease
+
+    def set(self, *, aside: bool = False) -> None:
+        self._driver.activate()
+        self._driver.record_event(self._event, aside=aside)
+
+    def hold(self, *, aside: bool = False) -> None:
+        self._driver.queue_wait(self._event, aside=aside)
+
+    def wait(self) -> None:
+        self._driver.wait_for(self._event)
+
+
 def _sized(grid: tuple[GridAxis, ...], tokens: int) -> tuple[int, int, int]:
     x, y, z, *_ = (
-        axis if isinstance(axis, int) else min(divide_up(tokens * axis.items, axis.per_block), axis.most)
+        axis
+        if isinstance(axis, int)
+        else min(divide_up(tokens * axis.items + axis.more, axis.per_block), axis.most)
         for axis in (*grid, 1, 1)
     )
     return x, y, z
 
 
 class GpuBackend(Backend):
-    chunk_rows = 2048
+    chunk_rows, is_gpu = 2048, True
 
     def __init__(self, driver: Driver, *, graphs: bool, note: Callable[[str], None]) -> None:
         self.kind, self.name, self.target = driver.kind, driver.name, driver.target
@@ -217,11 +234,10 @@ class GpuBackend(Backend):
         parameters = ctypes.pointer(launch.arguments or arguments)
         return BoundLaunch(self._kernels[key], _sized(launch.grid, 1), launch.threads, parameters)
 
-    def _capture(self, launches: Sequence[BoundLaunch]) -> tuple[Handle, _Lease]:
+    def _capture(self, queue: Callable[[], None]) -> tuple[Handle, _Lease]:
         self._driver.begin_capture()
         try:
-            for launch in launches:
-                self._driver.launch(launch)
+            queue()
         finally:
             graph = self._driver.end_capture()
             lease = self._lease(partial(self._driver.free_graph, graph))
@@ -229,24 +245,41 @@ class GpuBackend(Backend):
 
     def compile(self, steps: Sequence[Step], *, graph: bool) -> Program:
         self._activate()
-        launches = [self._bind(launch, step.arguments) for step in steps for launch in step.launches]
-        grids = [launch.grid for step in steps for launch in step.launches]
-        distinct_grids, capture = set(grids), cache(lambda tokens: self._capture(list(sized(tokens))))
+        work: list[tuple[Launch, BoundLaunch] | Interlude] = [
+            (each, self._bind(each, step.arguments)) if isinstance(each, Launch) else each
+            for step in steps
+            for each in step.launches
+        ]
+        grids = {each[0].grid for each in work if isinstance(each, tuple)}
+        graph = graph and all(isinstance(each, tuple) for each in work)
 
-        def sized(tokens: int) -> Iterator[BoundLaunch]:
-            sizes = {grid: _sized(grid, tokens) for grid in distinct_grids}
-            for (kernel, _, threads, parameters), grid in zip(launches, grids, strict=True):
-                yield BoundLaunch(kernel, sizes[grid], threads, parameters)
+        def queue(tokens: int) -> None:
+            sizes = {grid: _sized(grid, tokens) for grid in grids}
+            for each in work:
+                if not isinstance(each, tuple):
+                    each()
+                elif tokens in each[0].tokens:
+                    kernel, _, threads, parameters = each[1]
+                    self._driver.launch(BoundLaunch(kernel, sizes[each[0].grid], threads, parameters))
+
+        capture = cache(lambda tokens: self._capture(partial(queue, tokens)))
 
         def run(tokens: int = 1) -> None:
             self._activate()
             if graph and self.graphs:
                 self._driver.launch_graph(capture(tokens)[0])
             else:
-                for launch in sized(tokens):
-                    self._driver.launch(launch)
+                queue(tokens)
 
         return run
+
+    def marker(self) -> Marker:
+        self._activate()
+        event = self._driver.create_event()
+        return _Event(self._driver, event, self._lease(partial(self._driver.free_event, event)))
+
+    def copy_aside(self, source: int, target: int, nbytes: int) -> None:
+        self._driver.copy_to_device(target, source, nbytes, aside=True)
 
     def wait(self) -> None:
         started = time.perf_counter()

@@ -1,4 +1,4 @@
-"""The driver for AMD cards, through hip-python: finds the HIP runtime, picks a card, and runs one stream."""
+"""The driver for AMD cards, through hip-python: finds the HIP runtime, picks a card, and runs its streams."""
 
 import ctypes
 import os
@@ -102,7 +102,10 @@ class HipDriver:
         self.ram_backed = self._memory.ram_backed
         self.activate()
         # Other users of the default stream in this process must not join a capture.
-        self._stream = self._call("hipStreamCreateWithFlags", self._hip.hipStreamNonBlocking)
+        self._stream, self._aside = (
+            self._call("hipStreamCreateWithFlags", self._hip.hipStreamNonBlocking) for _ in range(2)
+        )
+        self._aside_is_busy = False
         # The runtime may read an image again after it has loaded it.
         self._modules: list[tuple[Handle, bytes]] = []
 
@@ -130,9 +133,9 @@ class HipDriver:
     def zero(self, address: int, nbytes: int) -> None:
         self._call("hipMemsetAsync", address, 0, nbytes, self._stream)
 
-    def copy_to_device(self, target: int, pinned: int, nbytes: int) -> None:
+    def copy_to_device(self, target: int, pinned: int, nbytes: int, *, aside: bool = False) -> None:
         direction = self._hip.hipMemcpyKind.hipMemcpyHostToDevice
-        self._call("hipMemcpyAsync", target, pinned, nbytes, direction, self._stream)
+        self._call("hipMemcpyAsync", target, pinned, nbytes, direction, self._queue(aside))
 
     def copy_to_host(self, pinned: int, source: int, nbytes: int) -> None:
         direction = self._hip.hipMemcpyKind.hipMemcpyDeviceToHost
@@ -168,13 +171,36 @@ class HipDriver:
     def free_graph(self, graph: Handle) -> None:
         self._call("hipGraphExecDestroy", graph)
 
+    def create_event(self) -> Handle:
+        return self._call("hipEventCreate")
+
+    def free_event(self, event: Handle) -> None:
+        self._call("hipEventDestroy", event)
+
+    def record_event(self, event: Handle, *, aside: bool) -> None:
+        self._call("hipEventRecord", event, self._queue(aside))
+
+    def queue_wait(self, event: Handle, *, aside: bool) -> None:
+        self._call("hipStreamWaitEvent", self._queue(aside), event, 0)
+
+    def wait_for(self, event: Handle) -> None:
+        self._call("hipEventSynchronize", event)
+
+    def _queue(self, aside: bool) -> Handle:
+        self._aside_is_busy |= aside
+        return self._aside if aside else self._stream
+
     def synchronize(self) -> None:
         self._call("hipStreamSynchronize", self._stream)
+        if self._aside_is_busy:
+            self._call("hipStreamSynchronize", self._aside)
+            self._aside_is_busy = False
 
     def close(self) -> None:
         for module, _ in self._modules:
             self._call("hipModuleUnload", module)
-        self._call("hipStreamDestroy", self._stream)
+        for stream in self._stream, self._aside:
+            self._call("hipStreamDestroy", stream)
 
 
 def choose_card(cards: list[AmdGpu], index: int | None) -> AmdGpu:

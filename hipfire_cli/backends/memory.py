@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +42,9 @@ class Buffer:
             self.address + start * row_bytes, (stop - start, *self.shape[1:]), self.dtype, self.owner
         )
 
+    def overlaps(self, other: "Buffer") -> bool:
+        return self.address < other.address + other.nbytes and other.address < self.address + self.nbytes
+
     def reshape(self, *shape: int) -> "Buffer":
         return Buffer(self.address, shape, self.dtype, self.owner)
 
@@ -50,14 +53,6 @@ class Buffer:
 
     def view(self, offset: int, shape: Shape, dtype: np.dtype[Any]) -> "Buffer":
         return Buffer(self.address + offset, shape, dtype, self.owner)
-
-
-class Copies(NamedTuple):
-    """Experts in host memory, and where a pass may copy some: `slots` keep them, and a `landing` does not."""
-
-    host: Buffer
-    slots: Buffer
-    landing: Buffer
 
 
 @dataclass(frozen=True)
@@ -70,7 +65,6 @@ class Matrix:
     inputs: int
     expert_bytes: int
     experts: int = 1
-    copies: Copies | None = None
 
     @property
     def row_bytes(self) -> int:

@@ -82,9 +82,11 @@ def _memory_rows(plan: "MemoryPlan", *, last: bool) -> Iterator[tuple[str, str]]
     split = f"with the experts of {plan.device_layers} of {plan.expert_layers} layers"
     yield row("weights", plan.weights, split if plan.expert_layers else "")
     yield row("caches", plan.caches, f"for a context of {plan.context} tokens")
-    yield row("scratch", plan.scratch)
+    yield row("scratch", plan.scratch, f"for chunks of {plan.own_chunk} tokens")
     if plan.expert_cache:
         yield row("expert cache", plan.expert_cache, f"for {plan.cached_share:.0%} of those on the host")
+    if plan.borrowed:
+        yield row("  it lends", plan.borrowed, f"to a long prompt, for chunks of {plan.chunk} tokens")
     yield row("total", plan.total, f"of {format_size(plan.available)} available")
     if last:
         yield row("a token reads", plan.token_bytes)

@@ -126,6 +126,7 @@ class Loop:
     drafts_forced: bool = False  # what the constraint forces is drafted, at no cost
     on_prompt_logits: Callable[[int, NDArray[np.float32]], None] | None = None  # by their first position
     _cuts: list[int] = field(default_factory=list)
+    _reading: Generator[int, None, None] | None = None
     _lag: int = 0
 
     def begin(self, prompt: list[int]) -> int:
@@ -144,20 +145,41 @@ class Loop:
         """The prompt's last token is left to be row 0 of the first window, however that is drafted."""
         return len(self.sequence.tokens) - 1 - self.sequence.position
 
-    def read(self, most: int | None = None) -> None:
-        """Prefills the prompt's next chunk, or a few for several devices, or at `most` that many tokens."""
+    @property
+    def paused(self) -> bool:
+        """Whether it has read a part of a chunk, and holds a lane for the rest."""
+        return self._reading is not None
+
+    def read(self, most: int | None = None) -> int:
+        """Prefills the prompt for a moment: a chunk or a part of one, of at `most` that many tokens.
+
+        Returns how many tokens' worth are left.
+        """
         runner, sequence, start = self.runner, self.sequence, self.sequence.position
-        rows = runner.logit_rows if self.on_prompt_logits else runner.chunk_rows * runner.overlapped_chunks
-        cut = next((cut for cut in self._cuts if cut > start), start + self.unread)
-        span = Span(sequence, sequence.tokens[start : min(start + min(most or rows, rows), cut)])
-        if len(span.ids) > runner.chunk_rows:
-            runner.prefill_overlapped(span, self._after_chunk)
-            return
-        if self.on_prompt_logits:
-            self.on_prompt_logits(start, runner.prefill_logits(span))
-        else:
-            runner.prefill(span)
-        self._after_chunk()
+        reading, self._reading = self._reading, None
+        if not reading:
+            cut = next((cut for cut in self._cuts if cut > start), start + self.unread)
+            span = Span(sequence, sequence.tokens[start : min(start + (most or cut), cut)])
+            if self.on_prompt_logits:
+                return self._score(span._replace(ids=span.ids[: runner.logit_rows]), self.on_prompt_logits)
+            reading = runner.read(span, self._after_chunk, 0 if most else self.unread - len(span.ids))
+        if (ahead := next(reading, None)) is not None:
+            self._reading = reading
+        return self.unread - (ahead or 0)
+
+    def _score(self, span: Span, deliver: Callable[[int, NDArray[np.float32]], None]) -> int:
+        """It waits its turn while another prompt has paused in the lane for logits."""
+        if self.runner.can_score:
+            deliver(self.sequence.position, self.runner.prefill_logits(span))
+            self._after_chunk()
+        return self.unread
+
+    def stop_reading(self) -> None:
+        """Gives up a chunk that has paused, and any room that the prompt has borrowed."""
+        reading, self._reading = self._reading, None
+        if reading:
+            reading.close()
+        self.runner.expect(self.sequence, 0)
 
     def _after_chunk(self) -> None:
         self._observe()
@@ -245,6 +267,8 @@ class Loop:
             sequence.resume(sequence.tokens)
         self._cuts = [len(sequence.tokens) - 1]
         self.read(most)
+        while self.paused:
+            self.read()
 
     def _checkpoint_positions(self, prompt: list[int], cached: int, fork: int) -> list[int]:
         if not self.reuse:
@@ -255,7 +279,8 @@ class Loop:
         self.sequence.boundaries = boundaries if is_chat else {*boundaries, end}  # Raw text is one message.
         if not self.sequence.needs_checkpoints:
             return []
-        wanted = {*boundaries, fork, *range(cached + _STRIDE, end - _WORTH_A_PASS, _STRIDE)}
+        stride = max(_STRIDE, self.runner.chunk_rows)
+        wanted = {*boundaries, fork, *range(cached + stride, end - _WORTH_A_PASS, stride)}
         return sorted(cut for cut in wanted if cached < cut < end)
 
     def _working_drafter(self) -> Drafter | None:

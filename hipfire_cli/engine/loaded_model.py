@@ -5,7 +5,7 @@ This is the interface below `Engine` that the commands, the server and the measu
 
 import math
 from collections import abc
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,10 +16,11 @@ from hipfire_cli.decoding.loop import TurnTokens
 from hipfire_cli.decoding.speculator import Speculator, Strategy
 from hipfire_cli.engine.options import OptionError, Options, with_defaults
 from hipfire_cli.engine.scheduler import Scheduler
-from hipfire_cli.errors import ContextError, UsageError
+from hipfire_cli.errors import ContextError, DeviceError, UsageError
 from hipfire_cli.hub.cards import file_sampling
 from hipfire_cli.hub.resolve import Resolved
 from hipfire_cli.reporter import Reporter
+from hipfire_cli.runtime.busiest_experts import BusiestExperts
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.sampling import POOL, Penalties, Sampler
@@ -63,6 +64,7 @@ class LoadedModel:
     load_s: float
     watch: FileWatch
     grammars: Grammars
+    busiest_experts: BusiestExperts | None = None
     checks_length: bool = True  # A copy that only counts tokens does not.
     _noted: set[str] = field(default_factory=set, init=False)  # so a copy for another client notes again
 
@@ -94,6 +96,9 @@ class LoadedModel:
                 for backend in self.runner.backends:
                     devices.callback(backend.close)
                 self.scheduler.close()
+                if self.busiest_experts:
+                    with suppress(DeviceError):  # A fault has been reported already.
+                        self.busiest_experts.save()
 
     def request(self, prompt: str | abc.Sequence[Message], options: Options) -> Request:
         return self.prepare(self.render(prompt, options), options)

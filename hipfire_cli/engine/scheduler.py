@@ -11,6 +11,7 @@ from hipfire_cli.decoding.loop import Loop, Proposal
 from hipfire_cli.decoding.window import Window
 from hipfire_cli.engine.rereading import Rereading
 from hipfire_cli.errors import DeviceError, ModelError, UsageError
+from hipfire_cli.runtime.pacing import SLICE_S
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.runtime.sequence_pool import SequencePool
@@ -186,32 +187,40 @@ class Scheduler:
 
     def _suspend(self, job: Job) -> None:
         assert job.sequence
+        if job.loop:
+            job.loop.stop_reading()
         job.suspended = job.sequence.snapshot()
         self.pool.release(job.sequence, keep=False)
         job.sequence = None
 
     def _read_prompts(self) -> None:
-        """Short prompts are read whole, up to a chunk's worth. The oldest of the others gets one chunk."""
-        allowance, long_one_read = self.runner.chunk_rows, False
+        """Short prompts are read whole, up to a usual chunk's worth, while their slice of time lasts. The oldest
+        of the others gets a slice of its own, and so does each that has paused.
+        """
+        allowance, slice_s, long_one_read = self.runner.result_rows, SLICE_S, False
         for job in self.running:
-            assert job.loop
-            if not job.loop.unread:
+            loop, began = job.loop, time.perf_counter()
+            assert loop
+            if not loop.unread:
                 continue
-            if job.loop.unread <= allowance:
-                allowance -= job.loop.unread
-                while job.loop and job.loop.unread and not job.cancelled:
-                    self._read_chunk(job, job.loop)
-            elif not long_one_read:
-                long_one_read = True
-                self._read_chunk(job, job.loop)
+            if loop.unread <= allowance and not loop.paused:
+                allowance -= loop.unread
+                while time.perf_counter() - began < slice_s and self._read_some(job, loop):
+                    pass
+                slice_s -= time.perf_counter() - began
+            elif loop.paused or not long_one_read:
+                long_one_read |= loop.unread > allowance
+                self._read_some(job, loop)
 
-    def _read_chunk(self, job: Job, loop: Loop) -> None:
-        began, total = time.perf_counter(), len(job.prompt) - 1 - job.cached_tokens
+    def _read_some(self, job: Job, loop: Loop) -> bool:
+        """Returns whether it read a whole chunk, and can go on."""
+        began, total, before = time.perf_counter(), len(job.prompt) - 1 - job.cached_tokens, loop.unread
         with self._own_failures(job):
-            loop.read()
+            left = loop.read()
             job.prefill_s += time.perf_counter() - began
             self._check()
-            self.jobs[job].prompt_read(total - loop.unread, total)
+            self.jobs[job].prompt_read(max(total - left, 0), total)
+        return bool(job.loop and 0 < loop.unread < before and not (loop.paused or job.cancelled))
 
     def _decode(self) -> None:
         """One pass takes them all, unless there are too many rows, as fixed depths can ask for."""
@@ -278,6 +287,8 @@ class Scheduler:
             return
         client = self._advanced[job] = self.jobs.pop(job)
         sequence, job.sequence, job.suspended = job.sequence, None, None
+        if sequence and job.loop:
+            job.loop.stop_reading()
         if sequence:
             self.pool.release(sequence, keep=job.reuse and not isinstance(error, DeviceError | ModelError))
         if job is self._exclusive:

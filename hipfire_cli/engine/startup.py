@@ -32,6 +32,7 @@ from hipfire_cli.hub.cards import Card, RowCosts, file_sampling, unsupported_sam
 from hipfire_cli.hub.resolve import Resolved, resolve_draft, resolve_model
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.runtime.blueprint import Blueprint
+from hipfire_cli.runtime.busiest_experts import BusiestExperts
 from hipfire_cli.runtime.prefix_cache import PrefixCache
 from hipfire_cli.runtime.prefix_files import PrefixFiles, build_digest, prepare_folder
 from hipfire_cli.runtime.runner import Runner
@@ -206,6 +207,11 @@ def load(
         speculator = Speculator(runner, drafter, table, settings)
         pool = SequencePool(speculator.new_sequence, runner.context, parallel, large.spare)
         pool.prefixes = _prefix_cache(files, large, pool.latest, settings, note)
+        busiest = None
+        if caches := runner.expert_caches:
+            name = f"{identity(target.model)[:16]}.json"
+            busiest = BusiestExperts(settings.data_directory / "experts" / name, caches)
+            busiest.load()
         on_failure.pop_all()
     load_s = time.perf_counter() - started
     return LoadedModel(
@@ -221,6 +227,7 @@ def load(
         load_s,
         watch,
         Grammars(tokenizer),
+        busiest,
     )
 
 
@@ -241,7 +248,7 @@ def _prefix_cache(
     cuts = [layers.start for layers in placed.layers[1:]]
     key = json.dumps([*map(identity, files.models), *kernels, *cuts, settings.state_types])
     layouts = [each.layout for each in (sequence, *sequence.followers.values())]
-    build = build_digest(placed.backends)
+    build = build_digest(placed.backends) + "+offload" * bool(placed.offloaded)
     stored = PrefixFiles(settings.cache_dir, settings.cache_disk_mib << 20, key, build, layouts, note)
     return PrefixCache(settings.cache_ram_mib << 20, stored)
 

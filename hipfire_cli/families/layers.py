@@ -107,7 +107,7 @@ class GatedDeltaNet:
         self.output = load.matrix("ssm_out", s.width, values)
 
     def record(self, plan: Plan, inputs: Inputs, x: Buffer) -> Buffer:
-        return deltanet(plan, self.layer, self.state, linear(plan, self.projections, x))
+        return deltanet(plan, self.layer, self.state, linear(plan, self.projections, x, narrow=True))
 
 
 def load_feed_forward(load: Loader, width: int, suffix: str, inner: int, count: int = 1) -> FeedForward:
@@ -124,7 +124,7 @@ def load_experts(load: Loader, width: int, sizes: ExpertSizes) -> Experts:
     if sizes.shared_width:
         router.append(load.matrix("ffn_gate_inp_shexp", 1, width))
         shared = load_feed_forward(load, width, "_shexp", sizes.shared_width)
-    return Experts(router, routed, shared, sizes.used, load.placement.cache_for(routed))
+    return Experts(router, routed, shared, sizes.used, load.placement.cache_for(load.prefix, routed))
 
 
 class DenseFeedForward:

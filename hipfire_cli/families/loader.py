@@ -6,15 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-import numpy as np
-
 from hipfire_cli.backends.abi import FORMATS, TABLE_FORMATS
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.dry_run import DryRun
 from hipfire_cli.backends.host import usable_cores
-from hipfire_cli.backends.memory import Buffer, Copies, HostMatrix, Matrix, Shape
+from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape
 from hipfire_cli.errors import ModelError
-from hipfire_cli.ops.expert_cache import ExpertCache
+from hipfire_cli.ops.expert_cache import CachedLayer, ExpertCache
 from hipfire_cli.ops.experts import FeedForward
 from hipfire_cli.ops.state import StateLayout
 from hipfire_cli.weights.gguf_file import GgufModel
@@ -27,42 +25,43 @@ MAX_VOCABULARY = 1 << 21
 class Placement:
     """Puts routed experts on the device for the first `device_layers` layers, and the rest in host memory.
 
-    Those get slots on the device for `cached_share` of their experts. Without `landing_bytes`, the device
-    shares the host's memory, and reads them where they are.
+    A card with memory of its own is given the `host_bytes` of each of those layers, and gets a cache for
+    `cached_share` of their experts. Any other reads them where they are.
     """
 
     def __init__(
         self,
         backend: Backend,
         device_layers: int | None = None,
-        landing_bytes: int = 0,
+        host_bytes: tuple[int, ...] = (),
         cached_share: float = 0,
     ) -> None:
-        self._backend, self._device_layers, self._cached_share = backend, device_layers, cached_share
-        self._landing = backend.allocate((landing_bytes,), np.uint8) if landing_bytes else None
-        self.tally = backend.allocate((2,), np.int64, zeroed=True) if landing_bytes else None
+        self._backend, self._device_layers = backend, device_layers
+        self._host_bytes, self._cached_share = host_bytes, cached_share
+        self.cache: ExpertCache | None = None
+        self.experts = 0  # in a layer
         self._bytes: Counter[str] = Counter()
+        self._on_host: set[str] = set()
 
     @property
     def layer_bytes(self) -> tuple[int, ...]:
         return tuple(self._bytes.values())
 
     def upload(self, layer: str, matrix: HostMatrix) -> Matrix:
-        start = self._bytes[layer]
         self._bytes[layer] += matrix.tiled_bytes
+        self.experts = len(matrix.rows)
         if self._device_layers is None or len(self._bytes) <= self._device_layers:
             return self._backend.upload_matrix(matrix)
-        placed = self._backend.pin_matrix(matrix)
-        if self._landing is None:
-            return placed
-        slots = self._backend.allocate(
-            (int(self._cached_share * placed.experts) * placed.expert_bytes,), np.uint8
-        )
-        return replace(placed, copies=Copies(placed.data, slots, self._landing[start : self._bytes[layer]]))
+        self._on_host.add(layer)
+        return self._backend.pin_matrix(matrix)
 
-    def cache_for(self, routed: FeedForward) -> ExpertCache | None:
-        matrices = routed.gate, routed.up, routed.down
-        return ExpertCache(self._backend, matrices, self.tally) if self.tally and routed.down.copies else None
+    def cache_for(self, layer: str, routed: FeedForward) -> CachedLayer | None:
+        if not (self._host_bytes and layer in self._on_host):
+            return None
+        if not self.cache:
+            slots = int(self._cached_share * self.experts)
+            self.cache = ExpertCache(self._backend, self._host_bytes, self.experts, slots)
+        return self.cache.add(layer, routed.gate, routed.up, routed.down)
 
 
 class Home(NamedTuple):

@@ -114,7 +114,7 @@ def _timed_windows(loaded: LoadedModel, progress: Callable[[int, int], None] | N
     drafter, sequence = loaded.speculator.drafter, loaded.claim()
     tokens = distinct_tokens(loaded.runner.vocabulary, seed=0)
     # Real text returns to the same experts, and a row's price depends on that.
-    if loaded.runner.expert_tallies:
+    if any(cache.slots for cache in loaded.runner.expert_caches):
         tokens = itertools.cycle(loaded.tokenizer.encode(filler_text()[:_FILLER_CHARACTERS]))
     verifier = SyntheticVerifier(
         loaded.request("Calibrate.", Options(raw=True)).sampler, _TYPICAL_ACCEPTANCE, tokens

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hipfire_cli.backends.abi import Arguments
-from hipfire_cli.backends.base import Backend, Step
+from hipfire_cli.backends.base import Backend, Launch, Step
 from hipfire_cli.backends.memory import Matrix
 from hipfire_cli.engine.loaded_model import LoadedModel
 from hipfire_cli.errors import ContextError
@@ -77,7 +77,9 @@ def _profile_pass(loaded: LoadedModel, rows: int, depth: int, prefill: bool) -> 
     ops = []
     for (backend, label), members in kinds.items():
         ms, nbytes = _time(backend, [step for step, _ in members], rows), sum(nbytes for _, nbytes in members)
-        launches = len(members) if backend.kind == "cpu" else sum(len(step.launches) for step, _ in members)
+        launches = (
+            len(members) if backend.kind == "cpu" else sum(_launches(step, rows) for step, _ in members)
+        )
         ops.append(OpTime(label, len(members), launches, ms, nbytes, nbytes / ms / 1e6))
     return PassProfile(prefill, rows, depth, _mean(experts), ops)
 
@@ -104,6 +106,10 @@ def _distinct_experts(steps: Sequence[tuple[Backend, Step]], rows: int) -> Itera
         backend.compile([step], graph=False)(rows)
         choices = step.arguments.operands.get("choices")
         yield len(np.unique(backend.download(choices[:rows]))) - 1 if choices else 0
+
+
+def _launches(step: Step, rows: int) -> int:
+    return sum(isinstance(each, Launch) and rows in each.tokens for each in step.launches)
 
 
 def _mean(experts: list[int]) -> float | None:

@@ -146,10 +146,12 @@ def _log_softmax(row: NDArray[np.float32]) -> NDArray[np.float64]:
 def _check(runner: Runner, ids: list[int], rows: int | None, head: bool) -> None:
     if rows is not None and rows < 1:
         raise UsageError(f"--rows must be at least 1, not {rows}.")
-    if rows and rows > runner.chunk_rows:
-        raise UsageError(f"--rows {rows} is more than this model's largest pass, {runner.chunk_rows} tokens.")
+    if rows and rows > runner.result_rows:
+        raise UsageError(
+            f"--rows {rows} is more than this model's largest pass, {runner.result_rows} tokens."
+        )
     # A whole chunk's, on the device and again once downloaded.
-    nbytes = 2 * min(runner.chunk_rows, runner.context) * runner.vocabulary * _LOGIT.itemsize
+    nbytes = 2 * runner.result_rows * runner.vocabulary * _LOGIT.itemsize
     if rows and rows > runner.logit_rows and nbytes > runner.backend.free_bytes():
         raise DeviceError(
             f"--rows {rows} needs {format_size(nbytes)} for logits, which is more than is free. Leave it out."

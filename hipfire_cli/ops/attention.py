@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hipfire_cli.backends.abi import (
+    DECODE_ROWS,
     GROUP,
     NARROW_ROWS,
     PLAIN_THREADS,
@@ -15,15 +16,20 @@ from hipfire_cli.backends.abi import (
     Arguments,
     divide_up,
     pack,
+    round_up,
 )
-from hipfire_cli.backends.base import Launch
+from hipfire_cli.backends.base import UNLIMITED, Launch, PerToken
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.kernel_files import CONSTANTS
 from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.state import StateLayout, save_to_ring
 
 # A decode row's tokens are shared among at most this many blocks.
-MAX_SPLITS = 40
+MAX_SPLITS = 33
+# The indexer scores a chunk's rows a few at a time, so that their scores take at most this much a row.
+_SCORE_BYTES = 32 << 10
+_SCORERS = {False: 256, True: 4}  # blocks that share the scoring of a row, in decode and in prefill
+ATTENTION_THREADS, TILED_THREADS = CONSTANTS["ATTENTION_THREADS"], CONSTANTS["TILED_THREADS"]
 HALF_BYTES = 2
 HEAD_PART = CONSTANTS["HEAD_PART"]
 
@@ -108,17 +114,19 @@ def attention_store(
     block = indexer.block if indexer else 1
     most_visible = min(plan.context, (indexer.budget + 1) * block) if indexer else plan.context
     most_visible = min(most_visible, layer.window) if layer.slots else most_visible
-    splits = 1 if plan.prefill else min(divide_up(most_visible, CONSTANTS["ATTENTION_CHUNK"]), MAX_SPLITS)
-    fields: dict[str, object] = {}
+    # Below the limit each chunk has a split of its own, so the context's length changes no bit.
+    splits = 1 if plan.prefill else min(divide_up(most_visible, GROUP) + 1, MAX_SPLITS)
+    fields: dict[str, object] = {"sharers": min(splits * rows, MAX_SPLITS)}
     if layer.heads:
-        fields = {
-            "queries": plan.activations(rows, layer.heads * layer.size),
-            "partials": plan.scratch(rows, (layer.heads, splits, layer.size + 2)),
-            "y": plan.activations(rows, layer.heads * layer.size),
-        }
+        fields |= {name: plan.activations(rows, layer.heads * layer.size) for name in ("queries", "y")}
+    if layer.heads and not plan.gpu_prefill:
+        fields["partials"] = plan.scratch(
+            rows, (layer.heads, splits, layer.size + CONSTANTS["PARTIAL_EXTRA"])
+        )
     if indexer:
         blocks = plan.context // block
-        budget = min(indexer.budget, blocks)
+        budget, share = min(indexer.budget, blocks), divide_up(max(blocks, 1) * 4, _SCORE_BYTES)
+        scored_rows = round_up(divide_up(rows, share), DECODE_ROWS)
         fields |= {
             "index_inputs": cache.raw_keys.continued(plan, projected, projected.shape[1] - indexer.size),
             "index_query_norm": indexer.query_norm,
@@ -126,7 +134,9 @@ def attention_store(
             "index_queries": plan.activations(rows, indexer.heads * indexer.size),
             "block_angles": angles.looking_back(block - 1),
             "block_keys": cache.block_keys,
-            "scores": plan.scratch(rows, (blocks,)),
+            "scores": plan.scratch(scored_rows, (blocks,)),
+            "scored_rows": scored_rows,
+            "sharers": min(divide_up(max(blocks, 1), TILE * PLAIN_THREADS // WAVE), _SCORERS[plan.prefill]),
             "selected": plan.scratch(rows, (budget,), np.int32),
             "index_heads": indexer.heads,
             "index_size": indexer.size,
@@ -156,33 +166,46 @@ def attention_store(
 
 def attend(plan: Plan, stored: Arguments) -> Buffer:
     """The attended values of the rows just stored, gated if the layer is."""
-    launches, each_row = [], plan.blocks(plan.rows)
+    size, each_row, group = stored.size, plan.blocks(plan.rows), stored.heads // stored.kv_heads
+    parts, build = divide_up(size, HEAD_PART), "_q8" * (stored.eight_bit_keys | stored.eight_bit_values)
+    launches = []
     if stored.index_heads:
-        tokens_per_block = stored.block * TILE * PLAIN_THREADS // WAVE
-        scoring_blocks = min(divide_up(plan.context, tokens_per_block), CONSTANTS["INDEX_BLOCKS"])
-        scoring_grid = scoring_blocks, plan.blocks(plan.rows, NARROW_ROWS)
-        launches += [
-            Launch("indexer", "index_score", scoring_grid, PLAIN_THREADS),
-            Launch("indexer", "index_select", (each_row,), CONSTANTS["SELECT_THREADS"]),
-        ]
-    group, threads = stored.heads // stored.kv_heads, CONSTANTS["ATTENTION_THREADS"]
-    parts, build = (
-        divide_up(stored.size, HEAD_PART),
-        "_q8" * (stored.eight_bit_keys | stored.eight_bit_values),
-    )
-    if stored.index_heads or not plan.prefill:
+        launches += _choosing_blocks(plan, stored)
         grid = stored.splits * parts, stored.kv_heads * divide_up(group, TILE), each_row
-        launches.append(Launch(f"attention{build}", f"attend_{stored.size}", grid, threads))
+        launches.append(Launch(f"sparse_attention{build}", f"attend_sparse_{size}", grid, ATTENTION_THREADS))
+    elif not plan.prefill:
+        grid, threads = (stored.sharers, stored.kv_heads, parts), ATTENTION_THREADS << (size > 128)
+        launches.append(Launch(f"attention{build}", f"attend_{size}", grid, threads))
     if plan.prefill:
-        queries = CONSTANTS["TILED_QUERIES"] >> (stored.size > 128) >> bool(build)
-        tiles = plan.blocks(plan.rows * group, queries), stored.kv_heads, parts
-        launches.append(Launch(f"attention_prefill{build}", f"attend_tiled_{stored.size}", tiles, threads))
+        import os
+
+        XT, XQ = map(int, os.environ.get("XTILE", f"{TILED_THREADS},1").split(","))
+        tiles = (
+            plan.blocks(plan.rows * group, XT // WAVE * TILE * (XQ if size <= 128 else 1)),
+            stored.kv_heads,
+            parts,
+        )
+        launches.append(Launch(f"attention_prefill{build}", f"attend_tiled_{size}", tiles, XT))
     else:
         launches.append(
-            Launch(
-                f"attention{build}", "attention_merge", (stored.heads, each_row, parts), stored.size // parts
-            )
+            Launch(f"attention{build}", "attention_merge", (stored.heads, each_row, parts), size // parts)
         )
     plan.add("attend", stored, *launches)
     y: Buffer = stored.operands["y"]
     return y
+
+
+def _choosing_blocks(plan: Plan, stored: Arguments) -> list[Launch]:
+    launches, most = [], stored.scored_rows
+    for first in range(0, plan.rows, most):
+        arguments, tokens = type(stored).from_buffer_copy(stored), range(first + 1, UNLIMITED)
+        arguments.first_scored = first
+        runs, rows = (
+            PerToken(1, step, most // step, -first) if plan.prefill else divide_up(plan.rows, step)
+            for step in (NARROW_ROWS, 1)
+        )
+        launches += [
+            Launch("indexer", "index_score", (stored.sharers, runs), PLAIN_THREADS, arguments, tokens),
+            Launch("indexer", "index_select", (rows,), CONSTANTS["SELECT_THREADS"], arguments, tokens),
+        ]
+    return launches

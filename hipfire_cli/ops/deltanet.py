@@ -13,8 +13,6 @@ from hipfire_cli.ops.state import StateLayout, save_to_ring
 
 PARTS = 3  # query, key and value
 SCAN_THREADS = CONSTANTS["SCAN_THREADS"]
-CHUNK = CONSTANTS["DELTANET_CHUNK"]
-LARGEST_CHUNKED_HEAD = 128
 
 
 @dataclass(frozen=True)
@@ -48,30 +46,21 @@ class DeltaNetState:
 
 
 def deltanet(plan: Plan, layer: DeltaNet, state: DeltaNetState, projected: Buffer) -> Buffer:
-    """Each row of `projected` is beta, alpha, q, k, v and the gate."""
+    """Each row of `projected` is beta, alpha, q, k, v and the gate: halves in a GPU's prefill, or else floats."""
     rows, heads, size = len(projected), layer.value_heads, layer.size
     y = plan.activations(rows, heads * size)
     inputs = state.inputs.continued(plan, projected)
     head_threads = min(size // 2 * CONSTANTS["COLUMN_LANES"], CONSTANTS["DELTANET_THREADS"])
     scratch = {}
     if plan.prefill:
-        scratch = {
-            "prepared": plan.buffer((heads, rows + CHUNK, PARTS * size + 4)),
-            "attended": plan.scratch(rows, (heads, size)),
+        scratch = {"attended": plan.scratch(rows, (heads, size))}
+        shapes = {
+            "scan": ((head_threads // SCAN_THREADS, heads), SCAN_THREADS + PARTS * WAVE),
+            "output": ((plan.blocks(rows * heads * WAVE, PLAIN_THREADS),), PLAIN_THREADS),
         }
-        if not state.eight_bit and size <= LARGEST_CHUNKED_HEAD:
-            module, shapes = "deltanet_chunks", {
-                "solve": ((heads, plan.blocks(rows, CHUNK)), 2 * size),
-                "chain": ((size // CONSTANTS["CHAIN_COLUMNS"], heads), CONSTANTS["CHAIN_THREADS"]),
-            }  # fmt: skip
-        else:
-            module, shapes = "deltanet_prefill", {
-                "prepare": ((heads, plan.blocks(rows)), PARTS * WAVE),
-                "scan": ((head_threads // SCAN_THREADS, heads), SCAN_THREADS),
-            }  # fmt: skip
-        launches = [Launch(module, f"deltanet_{name}_{size}", *shape) for name, shape in shapes.items()]
-        output_grid = (plan.blocks(rows * heads * WAVE, PLAIN_THREADS),)
-        launches.append(Launch("deltanet_prefill", f"deltanet_output_{size}", output_grid, PLAIN_THREADS))
+        launches = [
+            Launch("deltanet_prefill", f"deltanet_{name}_{size}", *shape) for name, shape in shapes.items()
+        ]
         launches.append(save_to_ring(plan, inputs))
     else:
         blocks = rows + heads * min(rows, CONSTANTS["DELTANET_SEQUENCES"])

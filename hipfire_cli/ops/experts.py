@@ -1,20 +1,31 @@
 """Routed experts and the shared one, from routing to the residual."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from hipfire_cli.backends.abi import DECODE_ROWS, DECODE_THREADS, PLAIN_THREADS, TILE, WAVE, divide_up, pack
-from hipfire_cli.backends.base import GridAxis, Launch, PerToken
+from hipfire_cli.backends.abi import (
+    DECODE_ROWS,
+    DECODE_THREADS,
+    PLAIN_THREADS,
+    TILE,
+    WAVE,
+    divide_up,
+    pack,
+    round_up,
+)
+from hipfire_cli.backends.base import GridAxis, Interlude, Launch, PerToken
 from hipfire_cli.backends.memory import Buffer, Matrix
+from hipfire_cli.errors import ModelError
 from hipfire_cli.kernel_files import CONSTANTS
-from hipfire_cli.ops.expert_cache import ExpertCache
+from hipfire_cli.ops.expert_cache import CachedLayer
 from hipfire_cli.ops.linear import (
     PREFILL_OUTPUTS,
     PREFILL_ROWS,
     PREFILL_THREADS,
     SWIGLU_THREADS,
+    TALL_ROWS,
+    by_height,
     module_for,
     output_blocks,
     segments,
@@ -23,6 +34,7 @@ from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.residual import Residual
 
 ROUTER_PARTS = CONSTANTS["ROUTER_PARTS"]
+LARGEST_BUFFER = 1 << 32  # The prefill kernels' offsets have 32 bits.
 
 
 @dataclass(frozen=True)
@@ -38,13 +50,21 @@ class Experts:
     routed: FeedForward
     shared: FeedForward | None
     used: int
-    cache: ExpertCache | None = None  # if the routed ones are in host memory
+    cache: CachedLayer | None = None  # if the routed ones are in host memory
     scales: Buffer | None = None  # of each routed one's share
     gelu: bool = False  # as for `swiglu`
 
     @property
     def parts(self) -> list[FeedForward]:
         return [self.routed, self.shared] if self.shared else [self.routed]
+
+    @property
+    def raising(self) -> list[Matrix]:
+        return [matrix for part in self.parts for matrix in (part.gate, part.up)]
+
+    @property
+    def lowering(self) -> list[Matrix]:
+        return [part.down for part in self.parts]
 
     @property
     def hidden_width(self) -> int:
@@ -60,74 +80,90 @@ def experts_into(
     router_x: Buffer | None = None,
 ) -> None:
     (rows, _, width), count, slots = residual.values.shape, experts.routed.down.experts, experts.used + 1
-    both, choices = experts.parts, plan.scratch(rows, (slots,), np.int32)
-    if plan.prefill:
-        launches = _prefill_launches(plan, experts, rows)
+    both, choices, shares = (
+        experts.parts,
+        plan.scratch(rows, (slots,), np.int32),
+        plan.scratch(rows, (slots,)),
+    )
+    hidden, scratch = plan.activations(rows, slots * experts.hidden_width), {}
+    if not plan.prefill:
+        scratch = {"slot_maps": plan.scratch(rows, (slots, DECODE_ROWS), np.uint8), "finished": plan.counts()}
+    elif plan.gpu_prefill:
         scratch = {
             "members": plan.scratch(rows, (count + 1,), np.int32),
             "counts": plan.buffer((count + 1,), np.int32),
+            "blocks": plan.buffer((3 + 2 * (divide_up(rows * slots, PREFILL_ROWS) + count),), np.int32),
             "results": plan.scratch(rows, (slots, width), np.float16),
         }
-    else:
-        launches = _decode_launches(plan, experts, rows)
-        scratch = {"slot_maps": plan.scratch(rows, (slots, DECODE_ROWS), np.uint8)}
+        if max(hidden.nbytes, scratch["results"].nbytes) > LARGEST_BUFFER:
+            raise ModelError(f"{experts.used} experts of this size for each token are too large for a GPU")
+    routing, up, down = (_prefill_launches if plan.prefill else _decode_launches)(plan, experts, rows)
+    launches: list[Launch | Interlude] = [*up, *down]
     shifts = None
     if experts.cache:
-        caching, shifts = experts.cache.launches(plan, choices, scratch.get("counts"))
-        up = next(at for at, launch in enumerate(launches) if launch.kernel.startswith("experts_up"))
-        launches[up:up] = caching
+        launches, shifts = experts.cache.around(plan, up, down, choices, scratch.get("counts"))
+    if plan.gpu_prefill:
+        launches.append(residual.join(plan, scratch["results"], inject, shares, experts.used + len(both) - 1))
+    # A wave reads a whole run of logits, past the last row's end.
+    logits = plan.buffer(
+        (round_up(rows, DECODE_ROWS) * ROUTER_PARTS * (count + 1) + CONSTANTS["MAX_EXPERTS"],)
+    )
     arguments = pack(
         "Experts", router=segments(experts.router), gate=[part.gate for part in both],
         up=[part.up for part in both], down=[part.down for part in both], x=x, shifts=shifts,
-        into=residual.arguments(plan, inject),
-        router_x=router_x or x, scales=experts.scales, gelu=experts.gelu,
-        logits=plan.scratch(rows, (ROUTER_PARTS, count + 1)),
-        choices=choices,
-        shares=plan.scratch(rows, (slots,)),
-        hidden=plan.activations(rows, slots * experts.hidden_width),
-        experts=count, used=experts.used, hidden_stride=experts.hidden_width, rows=plan.count(rows),
-        **scratch,
+        into=residual.arguments(plan, inject), router_x=router_x or x, scales=experts.scales,
+        gelu=experts.gelu, logits=logits, choices=choices, shares=shares, hidden=hidden, experts=count,
+        used=experts.used, hidden_stride=experts.hidden_width, rows=plan.count(rows),
+        router_tiles=output_blocks(experts.router, TILE), **scratch,
     )  # fmt: skip
-    plan.add("experts", arguments, *launches)
+    plan.add("experts", arguments, *routing, *launches)
 
 
-def _decode_launches(plan: Plan, experts: Experts, rows: int) -> list[Launch]:
-    shapes: dict[str, tuple[tuple[GridAxis, ...], int]] = {
-        "router": ((output_blocks(experts.router, TILE), ROUTER_PARTS), DECODE_THREADS),
-        "route": ((1,), rows * WAVE),
-        "up": ((experts.hidden_width // TILE, rows * (experts.used + 1)), SWIGLU_THREADS),
-        "down": ((experts.routed.down.outputs // TILE,), DECODE_THREADS),
-    }
-    return _launches(plan, experts, "experts", shapes)
+# Those that route, those that read the gate and up, and those that read the down.
+_Phases = tuple[list[Launch], list[Launch], list[Launch]]
 
 
-def _prefill_launches(plan: Plan, experts: Experts, rows: int) -> list[Launch]:
-    width, lists = experts.routed.down.outputs, experts.routed.down.experts + 1
-    by_expert = PerToken(1, PREFILL_ROWS, CONSTANTS["EXPERT_ROW_BLOCKS"]), lists
-    shapes: dict[str, tuple[tuple[GridAxis, ...], int]] = {
-        "router": (
-            (plan.blocks(rows, PREFILL_ROWS), output_blocks(experts.router, PREFILL_OUTPUTS), ROUTER_PARTS),
-            PREFILL_THREADS,
+def _decode_launches(plan: Plan, experts: Experts, rows: int) -> _Phases:
+    def launch(name: str, weights: list[Matrix], grid: tuple[int, ...], threads: int) -> list[Launch]:
+        return [Launch(module_for(plan, "experts", *weights), f"experts_{name}_decode", grid, threads)]
+
+    return (
+        launch("router", experts.router, (output_blocks(experts.router, TILE), ROUTER_PARTS), DECODE_THREADS),
+        launch(
+            "up", experts.raising, (experts.hidden_width // TILE, rows * (experts.used + 1)), SWIGLU_THREADS
         ),
-        "route": ((plan.blocks(rows),), WAVE),
-        "group": ((lists,), PLAIN_THREADS),
-        "up": ((divide_up(experts.hidden_width, PREFILL_OUTPUTS), *by_expert), PREFILL_THREADS),
-        "down": ((divide_up(width, PREFILL_OUTPUTS), *by_expert), PREFILL_THREADS),
-        "sum": ((divide_up(width, PLAIN_THREADS), plan.blocks(rows)), PLAIN_THREADS),
-    }
-    return _launches(plan, experts, "experts_prefill", shapes)
+        launch("down", experts.lowering, (experts.routed.down.outputs // TILE,), DECODE_THREADS),
+    )
 
 
-def _launches(
-    plan: Plan, experts: Experts, source: str, shapes: Mapping[str, tuple[tuple[GridAxis, ...], int]]
-) -> list[Launch]:
-    phase = "prefill" if plan.prefill else "decode"
-    reads = {
-        "router": experts.router,
-        "up": [w for part in experts.parts for w in (part.gate, part.up)],
-        "down": [part.down for part in experts.parts],
-    }
-    return [
-        Launch(module_for(plan, source, *reads.get(name, ())), f"experts_{name}_{phase}", *shape)
-        for name, shape in shapes.items()
+def _prefill_launches(plan: Plan, experts: Experts, rows: int) -> _Phases:
+    count, module = experts.routed.down.experts, module_for(plan, "routing_prefill", *experts.router)
+    router_grid = (
+        plan.blocks(rows, PREFILL_ROWS),
+        output_blocks(experts.router, PREFILL_OUTPUTS),
+        ROUTER_PARTS,
+    )
+    tall_from = TALL_ROWS * count // experts.used
+
+    def product(name: str, weights: list[Matrix], outputs: int) -> list[Launch]:
+        def grid(height: int) -> tuple[GridAxis, ...]:
+            """Each list of pairs may end in a block that is nearly empty."""
+            return divide_up(outputs, PREFILL_OUTPUTS), PerToken(
+                experts.used + 1, height, more=count * height
+            )
+
+        return by_height(plan, "experts_prefill", f"experts_{name}_prefill", weights, tall_from, grid)
+
+    routing = [
+        Launch(module, "experts_router_prefill", router_grid, PREFILL_THREADS),
+        Launch(module, "experts_route_prefill", (plan.blocks(rows),), WAVE),
+        Launch(module, "experts_group_prefill", (count + 1,), PLAIN_THREADS),
+        *by_height(
+            plan, "experts_prefill", "experts_cut_prefill", [], tall_from, lambda _: (1,), PLAIN_THREADS
+        ),
     ]
+    return (
+        routing,
+        product("up", experts.raising, experts.hidden_width),
+        product("down", experts.lowering, experts.routed.down.outputs),
+    )

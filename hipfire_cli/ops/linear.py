@@ -1,10 +1,13 @@
 """Matrix products, and the norm that feeds them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from hipfire_cli.backends.abi import (
     DECODE_ROWS,
     DECODE_THREADS,
+    HEADROOM,
     NARROW_ROWS,
     PLAIN_THREADS,
     Q4KM_FORMATS,
@@ -15,7 +18,7 @@ from hipfire_cli.backends.abi import (
     divide_up,
     pack,
 )
-from hipfire_cli.backends.base import Launch
+from hipfire_cli.backends.base import UNLIMITED, GridAxis, Launch
 from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.kernel_files import CONSTANTS
 from hipfire_cli.ops.plan import Plan
@@ -24,7 +27,8 @@ from hipfire_cli.ops.residual import Residual, append_norm, fold_norm
 PREFILL_THREADS = CONSTANTS["PREFILL_THREADS"]
 PREFILL_OUTPUTS = CONSTANTS["PREFILL_OUTPUTS"]
 SWIGLU_THREADS = CONSTANTS["EXPERT_SLICES"] * WAVE
-PREFILL_ROWS = CONSTANTS["PREFILL_ROWS"]
+PREFILL_ROWS, TALL_ROWS = CONSTANTS["PREFILL_ROWS"], CONSTANTS["TALL_ROWS"]
+_FILLING_BLOCKS = 256  # tall ones, that keep a large GPU busy
 LINEAR_THREADS = CONSTANTS["LINEAR_SLICES"] * WAVE
 LONG_THREADS, LONG_WIDTH = CONSTANTS["LONG_SLICES"] * WAVE, 4096
 
@@ -56,17 +60,39 @@ def output_blocks(weights: Sequence[Matrix], outputs_per_block: int) -> int:
     return sum(divide_up(w.outputs, outputs_per_block) for w in weights)
 
 
-def linear(plan: Plan, weights: Sequence[Matrix], x: Buffer, y: Buffer | None = None) -> Buffer:
-    """The products of matrices that share the input `x`, side by side, as floats."""
-    rows, parts = len(x), segments(weights)
+def by_height(
+    plan: Plan, source: str, kernel: str, weights: Sequence[Matrix], tall_from: int,
+    grid: Callable[[int], tuple[GridAxis, ...]], threads: int = PREFILL_THREADS,
+) -> list[Launch]:  # fmt: skip
+    """A prefill product's launches: the tall build's from so many tokens on, and the usual one's below that.
+
+    `grid` takes the rows of a block.
+    """
+    builds = ("", PREFILL_ROWS, range(tall_from)), ("_tall", TALL_ROWS, range(tall_from, UNLIMITED))
+    return [
+        Launch(module_for(plan, source + build, *weights), kernel, grid(rows), threads, tokens=tokens)
+        for build, rows, tokens in builds
+        if tokens.start <= plan.rows
+    ]
+
+
+def linear(
+    plan: Plan, weights: Sequence[Matrix], x: Buffer, y: Buffer | None = None, *, narrow: bool = False
+) -> Buffer:
+    """The products of matrices that share the input `x`, side by side, as floats.
+
+    With `narrow`, a GPU's prefill gives halves.
+    """
+    rows, parts, narrow = len(x), segments(weights), narrow and plan.gpu_prefill
     if y is None:
-        y = plan.scratch(rows, (parts.outputs,))
-    launch = (_prefill_launch if plan.prefill else _decode_launch)(plan, weights, rows)
-    plan.add(
-        "linear",
-        pack("Linear", weights=parts, x=x, norm=fold_norm(plan, x), y=y, rows=plan.count(rows)),
-        launch,
-    )
+        y = plan.scratch(rows, (parts.outputs,), np.float16 if narrow else np.float32)
+    if plan.prefill:
+        launches = _prefill_launches(plan, "linear_prefill", weights, rows, weights)
+    else:
+        launches = [_decode_launch(plan, weights, rows)]
+    target = {"halves": y, "halves_scale": 1} if narrow else {"y": y}
+    arguments = pack("Linear", weights=parts, x=x, norm=fold_norm(plan, x), rows=plan.count(rows), **target)
+    plan.add("linear", arguments, *launches)
     return y
 
 
@@ -75,25 +101,23 @@ def linear_into(
 ) -> None:
     """residual[row, stream] += inject[row, stream] * (weight · x[row])."""
     rows, width = len(x), weight.outputs
+    target: dict[str, object] = {"into": residual.arguments(plan, inject)}
     if plan.prefill:
-        add = Launch(
-            module_for(plan, "linear_prefill", weight),
-            "linear_add_prefill",
-            (divide_up(width, PLAIN_THREADS), plan.blocks(rows)),
-            PLAIN_THREADS,
-        )
-        launches = [_prefill_launch(plan, [weight], rows), add]
+        launches = _prefill_launches(plan, "linear_prefill", [weight], rows, [weight])
+        if not plan.gpu_prefill:
+            target["y"] = plan.scratch(rows, (width,))  # for a card that does the CPU's products
+        elif inject or residual.addition:
+            addition = residual.addition or plan.activations(rows, width)
+            target = {"halves": addition, "halves_scale": 1 / HEADROOM}
+            launches.append(residual.join(plan, addition.reshape(rows, 1, width), inject))
     else:
         module, grid = module_for(plan, "linear", weight), (width // _block_outputs(plan),)
         if width > LONG_WIDTH and residual.values.shape[1] == 1:
             launches = [Launch(module, "linear_add_long_decode", grid, LONG_THREADS)]
         else:
             launches = [Launch(module, "linear_add_decode", grid, DECODE_THREADS)]
-    y, into = plan.scratch(rows, (width,)), residual.arguments(plan, inject)
     plan.add(
-        "linear",
-        pack("Linear", weights=segments([weight]), x=x, y=y, into=into, rows=plan.count(rows)),
-        *launches,
+        "linear", pack("Linear", weights=segments([weight]), x=x, rows=plan.count(rows), **target), *launches
     )
 
 
@@ -104,9 +128,19 @@ def _decode_launch(plan: Plan, weights: Sequence[Matrix], rows: int) -> Launch:
     return Launch(module_for(plan, "linear", *weights), kernel, grid, threads)
 
 
-def _prefill_launch(plan: Plan, weights: Sequence[Matrix], rows: int) -> Launch:
-    grid = plan.blocks(rows, PREFILL_ROWS), output_blocks(weights, PREFILL_OUTPUTS)
-    return Launch(module_for(plan, "linear_prefill", *weights), "linear_prefill", grid, PREFILL_THREADS)
+def _prefill_launches(
+    plan: Plan, kernel: str, weights: Sequence[Matrix], rows: int, side_by_side: Sequence[Matrix]
+) -> list[Launch]:
+    columns = output_blocks(side_by_side, PREFILL_OUTPUTS)
+    tall_from = divide_up(max(divide_up(_FILLING_BLOCKS, columns), 2) * TALL_ROWS * plan.rows, rows)
+    return by_height(
+        plan,
+        "linear_prefill",
+        kernel,
+        weights,
+        tall_from,
+        lambda height: (plan.blocks(rows, height), columns),
+    )
 
 
 def rescore(
@@ -148,15 +182,10 @@ def swiglu(plan: Plan, gate: Matrix, up: Matrix, x: Buffer, *, gelu: bool = Fals
     rows = len(x)
     y = plan.activations(rows, gate.outputs)
     if plan.prefill:
-        grid = plan.blocks(rows, PREFILL_ROWS), divide_up(gate.outputs, PREFILL_OUTPUTS)
-        launch = Launch(module_for(plan, "linear_prefill", gate, up), "swiglu_prefill", grid, PREFILL_THREADS)
+        launches = _prefill_launches(plan, "swiglu_prefill", [gate, up], rows, [gate])
     else:
-        launch = Launch(
-            module_for(plan, "linear", gate, up),
-            "swiglu_decode",
-            (divide_up(gate.outputs, _block_outputs(plan)),),
-            SWIGLU_THREADS,
-        )
+        grid = (divide_up(gate.outputs, _block_outputs(plan)),)
+        launches = [Launch(module_for(plan, "linear", gate, up), "swiglu_decode", grid, SWIGLU_THREADS)]
     plan.add(
         "swiglu",
         pack(
@@ -170,7 +199,7 @@ def swiglu(plan: Plan, gate: Matrix, up: Matrix, x: Buffer, *, gelu: bool = Fals
             gelu=gelu,
             rows=plan.count(rows),
         ),
-        launch,
+        *launches,
     )
     return y
 

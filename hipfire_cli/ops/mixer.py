@@ -1,6 +1,8 @@
 """The hyper-connection mixer: from the residual streams to one layer input."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from hipfire_cli.backends.abi import DECODE_THREADS, GROUP, PLAIN_THREADS, TILE, divide_up, pack
 from hipfire_cli.backends.base import Launch
@@ -41,38 +43,37 @@ def mix(plan: Plan, mixer: Mixer, residual: Residual) -> tuple[Buffer, Buffer | 
     down = segments(mixer.down)
     x = plan.activations(rows, width)
     inject = plan.scratch(rows, (streams,)) if down.outputs > mixer.rank else None
-    partials = (
-        plan.scratch(rows, (PARTS, down.outputs))
-        if plan.prefill
-        else plan.scratch(rows, (down.outputs, streams), pad_to=4)
-    )
-    source = residual.arguments(plan)
+    if plan.prefill:
+        scratch = {"partials": plan.scratch(rows, (PARTS, down.outputs), np.float16)}
+    else:
+        scratch = {
+            "partials": plan.scratch(rows, (down.outputs, streams), pad_to=4),
+            "inverse_rms": plan.scratch(rows, (streams,)),
+            "counts": plan.counts(),
+        }
+    weighted = residual.weighted or plan.activations(rows, streams * width)
+    source, down_tiles = replace(residual, weighted=weighted).arguments(plan), output_blocks(mixer.down, TILE)
     source.next_norm = mixer.norm.address
     arguments = pack(
-        "Mixer", down=down, up=mixer.up, residual=source, x=x, inject=inject,
-        partials=partials, inverse_rms=plan.scratch(rows, (streams,)),
-        low_rank=plan.activations(rows, mixer.rank), rank=mixer.rank, eps=mixer.eps,
+        "Mixer", down=down, up=mixer.up, residual=source, x=x, inject=inject, down_tiles=down_tiles,
+        low_rank=plan.activations(rows, mixer.rank), rank=mixer.rank, eps=mixer.eps, **scratch,
     )  # fmt: skip
     if plan.prefill:
-        down_grid = plan.blocks(rows, PREFILL_ROWS), output_blocks(mixer.down, PREFILL_OUTPUTS), PARTS
-        up_grid = plan.blocks(rows, CONSTANTS["MIXER_PREFILL_ROWS"]), divide_up(width, PREFILL_OUTPUTS)
+        row_blocks, columns = plan.blocks(rows, PREFILL_ROWS), max(down.outputs, mixer.up.inputs)
         shapes = {
-            "norm": ((plan.blocks(rows), streams), PLAIN_THREADS),
-            "down": (down_grid, PREFILL_THREADS),
-            "activate": ((divide_up(down.outputs, PLAIN_THREADS), plan.blocks(rows)), PLAIN_THREADS),
-            "up": (up_grid, PREFILL_THREADS),
+            "down": ((output_blocks(mixer.down, PREFILL_OUTPUTS), PARTS, row_blocks), PREFILL_THREADS),
+            "activate": ((divide_up(columns, PLAIN_THREADS), plan.blocks(rows)), PLAIN_THREADS),
+            "up": ((divide_up(width, PREFILL_OUTPUTS), row_blocks), PREFILL_THREADS),
         }
         module = module_for(plan, "mixer_prefill", *mixer.down, mixer.up)
-        launches = [Launch(module, f"mixer_{name}_prefill", *shape) for name, shape in shapes.items()]
+        launches = residual.norm_in_join(plan, source, mixer.eps)
+        launches += [Launch(module, f"mixer_{name}_prefill", *shape) for name, shape in shapes.items()]
     else:
-        grids = {
-            "down": (output_blocks(mixer.down, TILE), streams),
-            "up": (width // TILE,),
-        }
-        module = module_for(plan, "mixer", *mixer.down, mixer.up)
-        launches = [
-            Launch(module, f"mixer_{name}_decode", grid, DECODE_THREADS) for name, grid in grids.items()
-        ]
+        module, blocks = (
+            module_for(plan, "mixer", *mixer.down, mixer.up),
+            down_tiles * streams + width // TILE,
+        )
+        launches = [Launch(module, "mixer_decode", (blocks,), DECODE_THREADS)]
         if not residual.weigh_in_last_op(plan, mixer.norm):
             launches.insert(0, weigh(source))
     plan.add("mixer", arguments, *launches)

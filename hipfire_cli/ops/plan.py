@@ -1,18 +1,24 @@
 """A plan: the ops of one forward pass, recorded once for a shape and then replayed."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from hipfire_cli.backends.abi import DECODE_ROWS, GROUP, STRUCTS, Arguments, divide_up, pack, round_up
-from hipfire_cli.backends.base import Backend, Compiler, GridAxis, Launch, PerToken, Program, Step
+from hipfire_cli.backends.base import Backend, Compiler, GridAxis, Interlude, Launch, PerToken, Program, Step
 from hipfire_cli.backends.memory import Buffer, Shape
+from hipfire_cli.kernel_files import CONSTANTS
 
 SPAN = np.dtype(STRUCTS["Span"])
+ARENA_ALIGNMENT = 256
+_COUNTS = 3 * CONSTANTS["COUNT_SPACING"]  # words, for one launch
+_COUNTED_LAUNCHES = 256  # that share an allocation
 
 
 class ScratchKind(NamedTuple):
@@ -24,11 +30,16 @@ class ScratchKind(NamedTuple):
 
 
 class Workspace:
-    """A pool of scratch buffers. Plans share it, as only one runs at a time."""
+    """The scratch of plans that run one at a time: a pool of buffers by kind.
 
-    def __init__(self, backend: Backend, pinned_by: Backend | None = None) -> None:
+    A GPU's prefill first stacks its buffers in the bytes of an `arena`, so it takes only what is in use at once.
+    """
+
+    def __init__(
+        self, backend: Backend, pinned_by: Backend | None = None, arena: Buffer | None = None
+    ) -> None:
         """A CPU's scratch may be `pinned_by` a card, which can then reach it too."""
-        self.backend, self._pinned_by = backend, pinned_by
+        self.backend, self._pinned_by, self.arena = backend, pinned_by, arena
         self._buffers: dict[tuple[ScratchKind, int], Buffer] = {}
 
     def buffer(self, kind: ScratchKind, index: int) -> Buffer:
@@ -64,7 +75,10 @@ class Plan:
         self.workspace, self.rows, self.spans = workspace, rows, spans
         self.context, self.prefill = context, prefill
         self.steps: list[Step] = []
+        self.arena_bytes = self.largest_bytes = 0  # the most in use at once, and in one buffer
         self._in_use: Counter[ScratchKind] = Counter()
+        self._stacked = self._counted = 0
+        self._pauses: list[int] = []
         self._host_work: dict[int, Callable[[], None]] = {}
         self._skipped: dict[
             int, tuple[int, Step]
@@ -73,8 +87,31 @@ class Plan:
     def buffer(self, shape: Shape, dtype: DTypeLike = np.float32, *, pad_to: int = 1) -> Buffer:
         """Scratch that nothing else gets until the enclosing `scope` ends."""
         kind = ScratchKind(shape, np.dtype(dtype), -shape[-1] % pad_to)
+        padded = *shape[:-1], shape[-1] + kind.padding
+        nbytes, arena = (
+            round_up(math.prod(padded) * kind.dtype.itemsize, ARENA_ALIGNMENT),
+            self.workspace.arena,
+        )
+        if arena and self._stacked + nbytes <= len(arena):
+            buffer = arena.view(self._stacked, padded, kind.dtype)
+            self._stacked += nbytes
+            self.arena_bytes = max(self.arena_bytes, self._stacked)
+            self.largest_bytes = max(self.largest_bytes, nbytes)
+            return buffer
         self._in_use[kind] += 1
         return self.workspace.buffer(kind, self._in_use[kind])
+
+    def counts(self) -> Buffer:
+        """Zeros for one launch alone, in which its blocks count themselves. It must leave them as zeros."""
+        index, at = divmod(self._counted, _COUNTED_LAUNCHES)
+        self._counted += 1
+        kind = ScratchKind((_COUNTED_LAUNCHES, 1), np.dtype(np.uint32), _COUNTS - 1)
+        return self.workspace.buffer(kind, index)[at : at + 1]
+
+    @property
+    def gpu_prefill(self) -> bool:
+        """Its ops hand each other halves where the others take floats, and write their own padding."""
+        return self.prefill and self.workspace.backend.is_gpu
 
     def scratch(self, rows: int, shape: Shape, dtype: DTypeLike = np.float32, *, pad_to: int = 1) -> Buffer:
         """A `buffer` of [rows, *shape], which plans of other row counts use too."""
@@ -87,9 +124,9 @@ class Plan:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Scratch that is taken inside goes back to the pool at the end."""
-        before = self._in_use.copy()
+        before = self._in_use.copy(), self._stacked
         yield
-        self._in_use = before
+        self._in_use, self._stacked = before
         self._skipped.clear()
 
     def count(self, rows: int) -> Arguments:
@@ -107,7 +144,7 @@ class Plan:
     def table(self) -> Arguments:
         return pack("RowTable", spans=self.spans, rows=self.count(self.rows))
 
-    def add(self, op: str, arguments: Arguments, *launches: Launch) -> None:
+    def add(self, op: str, arguments: Arguments, *launches: Launch | Interlude) -> None:
         x, folded = getattr(arguments, "x", None), getattr(arguments, "norm", None)
         if x in self._skipped and not getattr(folded, "weighted", None):
             index, self.steps[index] = self._skipped.pop(x)
@@ -122,14 +159,29 @@ class Plan:
         """The host does this while the ops so far run, and the later ones start after it."""
         self._host_work[len(self.steps)] = work
 
-    def compile(self, *, graph: bool = True, wait: bool = True, by: Compiler | None = None) -> Program:
+    def pause(self) -> None:
+        """`compile_parts` ends a part here."""
+        self._pauses.append(len(self.steps))
+
+    def compile(self, *, graph: bool = True, wait: bool = True) -> Program:
         """A call that runs the plan and may `wait` for it. A prefill's grids vary, so it is no graph."""
-        backend, parts, start = self.workspace.backend, [], 0
+        backend = self.workspace.backend
         backend.compiled += 1
-        last = backend.wait if wait else lambda: None
-        for end, work in [*self._host_work.items(), (len(self.steps), last)]:
-            steps = self.steps[start:end]
-            parts.append(((by or backend).compile(steps, graph=graph and not self.prefill), work))
+        return self._compile(range(len(self.steps)), backend, graph and not self.prefill, wait)
+
+    def compile_parts(self, by: Compiler | None = None) -> list[Program]:
+        """Calls that start a prefill's parts, in order. Other plans may run between them."""
+        backend = self.workspace.backend
+        backend.compiled += 1
+        ends = pairwise(sorted({0, *self._pauses, len(self.steps)}))
+        return [self._compile(range(*each), by or backend, graph=False, wait=False) for each in ends]
+
+    def _compile(self, steps: range, by: Compiler, graph: bool, wait: bool) -> Program:
+        host_work = {at: work for at, work in self._host_work.items() if at in steps}
+        last = self.workspace.backend.wait if wait else lambda: None
+        parts, start = [], steps.start
+        for end, work in [*host_work.items(), (steps.stop, last)]:
+            parts.append((by.compile(self.steps[start:end], graph=graph), work))
             start = end
 
         def run(tokens: int = self.rows) -> None:

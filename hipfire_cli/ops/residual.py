@@ -1,35 +1,49 @@
 """The residual streams, as the ops that add to them and the mixer or norm that reads them see them."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from hipfire_cli.backends.abi import DECODE_THREADS, NARROW_ROWS, TILE, Arguments, pack
 from hipfire_cli.backends.base import Launch, Step
 from hipfire_cli.backends.memory import Buffer
+from hipfire_cli.kernel_files import CONSTANTS
 from hipfire_cli.ops.plan import Plan
 
 
 @dataclass(frozen=True)
 class Residual:
-    """`values` is [rows, streams, width]. In the others, an op that adds to it prepares the next norm."""
+    """`values` is [rows, streams, width]. The other buffers carry work from an op that adds to it to a later one.
+
+    Decode prepares the next norm in `weighted` and `squares`. A prefill of several streams has the mixer's
+    input in `weighted`, and on a GPU, a product's `addition` with its `inject` until they have been joined.
+    """
 
     values: Buffer
-    weighted: Buffer
-    squares: Buffer
+    weighted: Buffer | None = None
+    squares: Buffer | None = None
+    addition: Buffer | None = None
+    inject: Buffer | None = None
     replaced: bool = False  # by an addition, as if it held zeros
     gain: float = 1  # of an addition that has no weights of its own
 
     @classmethod
     def over(cls, plan: Plan, values: Buffer) -> "Residual":
         rows, streams, width = values.shape
-        return cls(
-            values, plan.activations(rows, streams * width), plan.scratch(rows, (streams, width // TILE))
-        )
+        if plan.prefill and streams == 1:
+            return cls(values)
+        weighted = plan.activations(rows, streams * width)
+        if plan.gpu_prefill:
+            return cls(values, weighted, None, plan.activations(rows, width), plan.scratch(rows, (streams,)))
+        return cls(values, weighted, plan.scratch(rows, (streams, width // TILE)))
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, rows: slice) -> "Residual":
-        return replace(self, values=self.values[rows], weighted=self.weighted[rows], squares=self.squares[rows])
+        buffers: dict[str, Any] = {
+            name: each[rows] for name, each in vars(self).items() if isinstance(each, Buffer)
+        }
+        return replace(self, **buffers)
 
     def arguments(self, plan: Plan, inject: Buffer | None = None) -> Arguments:
         rows, streams, width = self.values.shape
@@ -50,6 +64,49 @@ class Residual:
         if into:
             into.next_norm = norm.address
         return into is not None
+
+    def join(
+        self,
+        plan: Plan,
+        additions: Buffer,
+        inject: Buffer | None,
+        shares: Buffer | None = None,
+        count: int = 1,
+    ) -> Launch:
+        """Ends an op of a GPU's prefill: adds the first `count` of `additions`, [rows, slots, width] over HEADROOM.
+
+        If only a mixer has read the residual since `addition` was joined, that join's write is saved.
+        """
+        arguments = pack(
+            "Join", into=self.arguments(plan, inject), additions=additions, shares=shares,
+            slots=additions.shape[1], count=count,
+        )  # fmt: skip
+        after_mixer = self.addition and len(plan.steps) > 1 and plan.steps[-1].op == "mixer"
+        earlier = self._join_of(plan.steps[-2]) if after_mixer else None
+        if earlier and earlier.into.next_norm and self.addition and self.inject:
+            is_free = earlier.additions == self.addition.address != additions.address
+            if is_free and not (earlier.earlier or earlier.into.replaces):
+                arguments.earlier, earlier.deferred = self.addition.address, True
+                arguments.earlier_inject = earlier.earlier_inject = self.inject.address
+        return _joining(plan, arguments, len(self))
+
+    def norm_in_join(self, plan: Plan, source: Arguments, eps: float) -> list[Launch]:
+        """Has the last op's join make the `weighted` rows that `source` asks for, or else returns one that does."""
+        last = _last_step(plan.steps)
+        if self.weighted and last and (join := self._join_of(last)):
+            join.into.next_norm, join.eps = source.next_norm, eps
+            return []
+        return [_joining(plan, pack("Join", into=source, eps=eps), len(self))]
+
+    def _join_of(self, step: Step) -> Arguments | None:
+        for launch in step.launches[-1:]:
+            if isinstance(launch, Launch) and launch.kernel == "join" and launch.arguments:
+                return launch.arguments if launch.arguments.into.values == self.values.address else None
+        return None
+
+
+def _joining(plan: Plan, arguments: Arguments, rows: int) -> Launch:
+    return Launch("join", "join", (plan.blocks(rows),), CONSTANTS["JOIN_THREADS"], arguments)
 
 
 def weigh(residual: Arguments) -> Launch:
@@ -86,7 +143,10 @@ def append_norm(plan: Plan, norm: Arguments) -> bool:
         bytes(norm.rows),
         norm.eps,
     )
-    if fits := same and adding.nexts < len(adding.next):
+    # In an arena, the norm's rows may lie where the addition still does.
+    read = filter(None, (adding.operands["addition"], adding.operands["second"]))
+    apart = not any(norm.operands["y"].overlaps(each) for each in read)
+    if fits := same and (apart or not plan.gpu_prefill) and adding.nexts < len(adding.next):
         adding.next_norm[adding.nexts], adding.next[adding.nexts] = norm.weight, norm.y
         adding.operands[f"next {adding.nexts}"] = norm
         adding.nexts += 1

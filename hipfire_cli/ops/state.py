@@ -26,8 +26,8 @@ class Ring(NamedTuple):
 
     def continued(self, plan: Plan, rows: Buffer, first_column: int = 0) -> Arguments:
         """The ring, and after it this pass's `rows` from `first_column` on."""
-        source = rows.flat()[first_column:]
-        return pack("Ring", table=plan.table(), rows=source, stride=rows.shape[1], **self._asdict())
+        source = {"half_rows" if rows.dtype == np.float16 else "rows": rows.flat()[first_column:]}
+        return pack("Ring", table=plan.table(), stride=rows.shape[1], **source, **self._asdict())
 
 
 def save_to_ring(plan: Plan, ring: Arguments) -> Launch:

@@ -19,17 +19,19 @@ from hipfire_cli.families.loader import Home, Loader, Placement
 from hipfire_cli.families.network import Network
 from hipfire_cli.families.registry import check_architecture, load_networks, longest_context
 from hipfire_cli.families.sizes import Keys, trunk_layers
-from hipfire_cli.ops.plan import Workspace
+from hipfire_cli.ops.experts import LARGEST_BUFFER
+from hipfire_cli.ops.plan import Plan, Workspace
 from hipfire_cli.ops.state import StateLayout
 from hipfire_cli.reporter import format_size
 from hipfire_cli.runtime.feed import Span
+from hipfire_cli.runtime.lanes import ChunkRows, spare_rows
 from hipfire_cli.runtime.memory_plan import (
     HOST_RESERVE_BYTES,
     USEFUL_CONTEXT,
+    ArenaSize,
     MemoryPlan,
     Needs,
     Planner,
-    landing_bytes,
 )
 from hipfire_cli.runtime.offload import Offload
 from hipfire_cli.runtime.runner import Runner
@@ -47,6 +49,13 @@ HOST_HEADROOM_BYTES = 2 << 30  # pinned memory cannot be swapped out, so the sys
 class Runners(NamedTuple):
     trunk: Runner
     head: Runner | None
+
+
+class _Measured(NamedTuple):
+    """What a dry run found: each device's needs, and the arena of the trunk on each and then of the head."""
+
+    needs: list[Needs]
+    arenas: list[ArenaSize | None]
 
 
 class Blueprint:
@@ -94,8 +103,8 @@ class Blueprint:
         self.backends = [*(each for each, _ in earlier), backend]
         cuts = [*accumulate((count for _, count in earlier), initial=0), trunk_layers(Keys(file))]
         self.layers = [range(*ends) for ends in pairwise(cuts)]
-        needs, self.last_cut, self._offloaded = self._count_needs(offload and backend.discrete, note)
-        self._needs = cache(needs)
+        measure, self.last_cut, self.offloaded = self._count_needs(offload and backend.discrete, note)
+        self._measured = cache(measure)
 
         trained = trained_context(file)
         if context and context > trained:
@@ -127,6 +136,9 @@ class Blueprint:
                 note(f"The context is reduced from {wanted} to {self.plan.context} tokens to fit in memory.")
             for each, plan in zip(self.backends, self.plans, strict=True):
                 _explain_experts(plan, each, note)
+
+    def _needs(self, context: int) -> list[Needs]:
+        return self._measured(context).needs
 
     @property
     def plan(self) -> MemoryPlan:
@@ -167,7 +179,7 @@ class Blueprint:
         """`progress` gets bytes done and in all."""
         if self.refusal:
             raise DeviceError(self.refusal)
-        needs, done, placements = self._needs(self.plan.context), 0, []
+        (needs, arenas), done, placements = self._measured(self.plan.context), 0, []
         weights = sum(own.weights for own in needs)
 
         def count(nbytes: int) -> None:
@@ -176,15 +188,16 @@ class Blueprint:
             progress(done, weights)
 
         for backend, plan, own in zip(self.backends, self.plans, needs, strict=True):
-            landing = landing_bytes(own.experts, plan.device_layers) if backend.discrete else 0
+            cached = own.experts[plan.device_layers :] if backend.discrete else ()
             kept = plan.device_layers if plan.host_experts else None
-            placements.append(Placement(backend, kept, landing, plan.cached_share))
+            placements.append(Placement(backend, kept, cached, plan.cached_share))
         homes = self._homes(self.backends, placements)
         networks = load_networks(replace(self._loader(homes), on_upload=count), self._head_file)
-        runners = _runners(_shares(self.backends, homes, self._offloaded), *networks, self.plan.context)
-        for home, plan in zip(homes, self.plans, strict=True):
-            if plan.expert_cache and home.placement.tally:
-                runners.trunk.expert_tallies[home.backend] = home.placement.tally
+        chunks = ChunkRows(self.plan.own_chunk, self.plan.chunk if self.plan.borrowed else 0, pauses=True)
+        shares = _shares(self.backends, homes, self.offloaded, arenas)
+        runners = _runners(shares, *networks, self.plan.context, chunks, arenas[-1])
+        for runner in filter(None, runners):
+            runner.record_prefill()
         progress(weights, weights)
         for backend in self.backends:
             backend.check_replay(lambda: _probe(runners.trunk))
@@ -208,8 +221,8 @@ class Blueprint:
 
     def _count_needs(
         self, offload: bool, note: Callable[[str], None]
-    ) -> tuple[Callable[[int], list[Needs]], int, list[range]]:
-        """Checks the file. Returns each device's needs by context, `last_cut`, and the layers to offload."""
+    ) -> tuple[Callable[[int], _Measured], int, list[range]]:
+        """Checks the file. Returns the measures by context, `last_cut`, and the layers to offload."""
         loaded = list(map(DryRun, self.backends))
         homes = self._homes(loaded, list(map(Placement, loaded)))
         trunk, head = load_networks(self._loader(homes), self._head_file)
@@ -221,22 +234,34 @@ class Blueprint:
             )
         offloaded = _layers_to_offload(homes, loaded, note) if offload else []
 
-        def needs(context: int) -> list[Needs]:
+        def measure(context: int) -> _Measured:
             running = list(map(DryRun, self.backends))
-            runners = _runners(_shares(running, homes, offloaded), trunk, head, context)
+            shares = _shares(running, homes, offloaded, [None] * len(homes))
+            runners = _runners(shares, trunk, head, context, ChunkRows(pauses=True), None)
+            rows, drafting = runners.trunk.chunk_rows, runners.head.record_prefill() if runners.head else []
+            arenas = [_arena_of(plan, trunk.most_chunk_rows) for plan in runners.trunk.record_prefill()]
+            arenas.append(_arena_of(drafting[0], 0) if drafting else None)
+            for run, arena in zip(running, arenas, strict=False):
+                run.working_bytes += arena.nbytes + arena.bytes_for(spare_rows(rows)) if arena else 0
+            running[-1].working_bytes += arenas[-1].nbytes if arenas[-1] else 0
             before, found = [each.working_bytes for each in running], []
             for runner in filter(None, runners):
                 runner.new_sequence()
-            for home, load, run, scratch in zip(homes, loaded, running, before, strict=True):
+            for home, load, run, scratch, arena in zip(homes, loaded, running, before, arenas, strict=False):
                 # Warming up takes a short sequence more, which has whole sliding windows all the same.
                 more = load.working_bytes + home.layout.state_bytes * (not home.layout.recurrent)
                 if home.layers in offloaded[:1]:  # What the card pins is the host's memory, counted once.
                     more += running[-1].pinned_bytes
                 movable, caches = home.placement.layer_bytes * load.is_card, run.working_bytes - scratch
-                found.append(Needs(load.weight_bytes, caches, scratch + more, movable, trunk.token_bytes))
-            return found
+                found.append(
+                    Needs(
+                        load.weight_bytes, caches, scratch + more, movable, trunk.token_bytes, rows,
+                        arena if len(homes) == 1 else None, home.placement.experts,
+                    )
+                )  # fmt: skip
+            return _Measured(found, arenas)
 
-        return needs, trunk.last_cut, offloaded
+        return measure, trunk.last_cut, offloaded
 
 
 def trained_context(file: GgufModel) -> int:
@@ -297,28 +322,41 @@ def _layers_to_offload(
     return list(dense)
 
 
-def _shares(backends: Sequence[Backend], homes: Sequence[Home], offloaded: Sequence[range]) -> list[Share]:
-    last, shares = Workspace(backends[-1]), []
-    for backend, home in zip(backends[:-1], homes, strict=False):
-        if home.layers in offloaded:
-            scratch = Workspace(backend, pinned_by=last.backend)
-            shares.append(Share(scratch, home.layers, home.layout, Offload(backend, last)))
-        else:
-            shares.append(Share(Workspace(backend), home.layers, home.layout))
-    return [*shares, Share(last, homes[-1].layers, homes[-1].layout)]
+def _arena_of(plan: Plan, most_rows: int) -> ArenaSize | None:
+    if not plan.arena_bytes:
+        return None
+    return ArenaSize(
+        plan.rows, plan.arena_bytes, min(most_rows, plan.rows * LARGEST_BUFFER // plan.largest_bytes)
+    )
 
 
-def _runners(shares: Sequence[Share], trunk: Network, head: Network | None, context: int) -> Runners:
-    last = shares[-1].workspace
-    drafting = Runner([Share(last, range(len(head.layers)), head.layout)], head, context) if head else None
-    runners = Runners(Runner(shares, trunk, context), drafting)
-    if runners.head:
-        runners.trunk.expose(runners.head.network.taps)
+def _shares(
+    backends: Sequence[Backend],
+    homes: Sequence[Home],
+    offloaded: Sequence[range],
+    arenas: Sequence[ArenaSize | None],
+) -> list[Share]:
+    return [
+        Share(
+            Workspace(backend), home.layers, home.layout, arena,
+            Offload(backend, backends[-1]) if home.layers in offloaded else None, home.placement.cache,
+        )
+        for backend, home, arena in zip(backends, homes, arenas, strict=False)
+    ]  # fmt: skip
+
+
+def _runners(
+    shares: Sequence[Share], trunk: Network, head: Network | None, context: int, chunks: ChunkRows,
+    head_arena: ArenaSize | None,
+) -> Runners:  # fmt: skip
+    runner, drafting = Runner(shares, trunk, context, chunks), None
+    if head:
+        share = Share(shares[-1].workspace, range(len(head.layers)), head.layout, head_arena)
+        drafting = Runner([share], head, context, ChunkRows())
+        runner.expose(head.taps)
         if not isinstance(head, DFlash | GemmaAssistant):  # A head's next draft starts from its own state.
-            runners.head.expose([runners.head.last_tap])
-    for runner in filter(None, runners):
-        runner.record_prefill()
-    return runners
+            drafting.expose([drafting.last_tap])
+    return Runners(runner, drafting)
 
 
 def _probe(runner: Runner) -> NDArray[np.float32]:

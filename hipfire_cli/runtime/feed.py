@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hipfire_cli.backends.abi import DECODE_ROWS, STRUCTS, round_up
+from hipfire_cli.backends.abi import STRUCTS, round_up
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.host import TableReader
 from hipfire_cli.backends.memory import Buffer, Shape
@@ -20,7 +20,9 @@ from hipfire_cli.ops.select import MAX_PENALTY_WINDOW
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.sampling import Penalties, Steering
 
-ALIGNMENT = 32
+# The lookup's rows are written while a pass runs, so they may share no cache line with what it has read
+# already: RDNA4 under ROCm before 7.2 would see that line stale.
+ALIGNMENT = 256
 BYTE, INT, FLOAT = np.dtype(np.uint8), np.dtype(np.int32), np.dtype(np.float32)
 
 Field = tuple[int, Shape, np.dtype[Any]]
@@ -74,31 +76,30 @@ def _lay_out(network: Network, rows: int, prefill: bool) -> tuple[dict[str, Fiel
     for name, (shape, dtype) in arrays.items():
         fields[name] = offset, shape, dtype
         offset += round_up(math.prod(shape) * dtype.itemsize, ALIGNMENT)
-    return fields, offset
+    return fields, offset + ALIGNMENT  # `expand` may read a little too far
 
 
 class FeedMemory:
-    """Room for the inputs of any pass of one network, on the host and on the device."""
+    """Room for the inputs of one network's passes of up to `rows`, on the host, and for decode on the device."""
 
-    def __init__(
-        self, backend: Backend, network: Network, chunk_rows: int, decode_rows: int = DECODE_ROWS
-    ) -> None:
-        largest = max(_lay_out(network, chunk_rows, True)[1], _lay_out(network, decode_rows, False)[1])
-        nbytes = largest + ALIGNMENT  # `expand` may read a little too far
+    def __init__(self, backend: Backend, network: Network, rows: int, *, prefill: bool) -> None:
+        nbytes = _lay_out(network, rows, prefill)[1]
         self.pinned, self.host = backend.allocate_shared((nbytes,), BYTE)
-        self.device = backend.allocate((nbytes,), BYTE)
+        self.device = None if prefill else backend.allocate((nbytes,), BYTE)
 
 
 class Feed:
-    """That memory, laid out for one plan. `device` is its place among a sequence's memories."""
+    """That memory, laid out for one plan, which gets its row table here.
 
-    def __init__(
-        self, memory: FeedMemory, network: Network, rows: int, device: int, *, prefill: bool
-    ) -> None:
-        self._memory, self._network, self._index, self._prefill = memory, network, device, prefill
-        self._fields = fields = _lay_out(network, rows, prefill)[0]
+    `device` is its place among a sequence's memories.
+    """
+
+    def __init__(self, memory: FeedMemory, network: Network, plan: Plan, device: int) -> None:
+        self._memory, self._network, self._index, self._prefill = memory, network, device, plan.prefill
+        fields, nbytes = _lay_out(network, plan.rows, plan.prefill)
+        self._fields, self._on_device = fields, memory.device or plan.buffer((nbytes,), BYTE)
         self._pinned = {name: memory.pinned.view(*field) for name, field in fields.items()}
-        self._device = {name: memory.device.view(*field) for name, field in fields.items()}
+        self._device = {name: self._on_device.view(*field) for name, field in fields.items()}
         self._host: dict[str, NDArray[Any]] = {
             name: np.ndarray(shape, dtype, memory.host, offset)
             for name, (offset, shape, dtype) in fields.items()
@@ -106,7 +107,7 @@ class Feed:
         self._table = memory.host.data[: self._pinned["spans"].nbytes]
         self._embedding = TableReader(network.embedding, self._pinned["token_rows"])
         self._looked_up: list[tuple[list[int], list[int]]] = []
-        self.spans, self.token_rows = self._device["spans"], self._pinned["token_rows"]
+        plan.spans, self.token_rows = self._device["spans"], self._pinned["token_rows"]
 
     def record(self, plan: Plan, layers: range, step: int) -> Inputs:
         """Records the fetch of all but the lookup's rows, which the host reads while the first layer runs."""
@@ -115,7 +116,7 @@ class Feed:
             for name in "spans", "angles", "token_rows":
                 copy(plan, pinned[name], device[name], by_row=name != "spans")
         else:
-            copy(plan, self._memory.pinned[: self._fields["table_rows"][0]], self._memory.device)
+            copy(plan, self._memory.pinned[: self._fields["table_rows"][0]], self._on_device)
 
         @cache
         def fetch_table_rows() -> Buffer:

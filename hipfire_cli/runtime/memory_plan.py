@@ -1,8 +1,9 @@
-"""How long a context a device has room for, which layers' experts stay in host memory, and their cache."""
+"""What a device has room for: the context, which layers' experts, a cache for the others, and a chunk."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from hipfire_cli.backends.abi import DECODE_ROWS, divide_up
 from hipfire_cli.reporter import format_size
 
 CONTEXT_STEP = 256  # a reduced context is a multiple of this
@@ -13,6 +14,9 @@ AMPLE_CACHE_SHARE = 2 / 3
 LEAST_CACHE_SHARE = 0.02  # a smaller one holds less than a token chooses
 # Reclaiming pinned pages stalls a GPU, so the cache pins more only if this much more stays free.
 HOST_RESERVE_BYTES = 4 << 30
+# A chunk reads each expert once: over the bus, or else from memory, which is hidden far sooner.
+MOST_CHUNK_ROWS, MOST_RESIDENT_CHUNK_ROWS = 32768, 8192
+CHUNK_SHARE = 1 / 4  # of the spare memory, which further sequences need too
 _GPU_MEMORY_REMEDY = (
     "Set the BIOS's graphics memory to its least and boot with a larger ttm.pages_limit, as `hipfire doctor` "
     "explains, or use a smaller file"
@@ -20,21 +24,42 @@ _GPU_MEMORY_REMEDY = (
 
 
 @dataclass(frozen=True)
+class ArenaSize:
+    """A GPU's scratch for a prefill of `rows` tokens. That of other chunks is in proportion, up to `most_rows`."""
+
+    rows: int
+    nbytes: int
+    most_rows: int
+
+    def bytes_for(self, rows: int) -> int:
+        # A few buffers do not shrink with the rows.
+        rows += DECODE_ROWS * (rows < self.rows)
+        return divide_up(self.nbytes * divide_up(rows, DECODE_ROWS), divide_up(self.rows, DECODE_ROWS))
+
+
+@dataclass(frozen=True)
 class Needs:
-    """In bytes, with every weight on the device. `experts` are the weights that may leave, by layer."""
+    """In bytes, with every weight on the device. `experts` are the weights that may leave, by layer.
+
+    `scratch` is for a usual chunk, of `chunk_rows` tokens. It can grow if there is an `arena`.
+    """
 
     weights: int
     caches: int
     scratch: int
     experts: tuple[int, ...] = ()
     token_bytes: int = 0
+    chunk_rows: int = 0
+    arena: ArenaSize | None = None
+    layer_experts: int = 1  # how many there are in a layer
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     """In bytes. The first `device_layers` of the `expert_layers` keep their experts on the device.
 
-    The others' are `host_experts`, of which `expert_cache` holds copies on the device.
+    The others' are `host_experts`, of which `expert_cache` holds copies on the device. A prefill reads
+    `own_chunk` tokens in the `scratch`, or up to `chunk` with the `borrowed` part of that cache.
     """
 
     context: int
@@ -49,6 +74,9 @@ class MemoryPlan:
     expert_cache: int = 0
     refusal: str | None = None  # by how much it does not fit, and what would
     token_bytes: int = 0  # of weights, read for one token
+    chunk: int = 0
+    own_chunk: int = 0
+    borrowed: int = 0
 
     @property
     def total(self) -> int:
@@ -77,11 +105,6 @@ class MemoryPlan:
         return self.expert_cache / self.host_experts if self.host_experts else 0
 
 
-def landing_bytes(experts: tuple[int, ...], device_layers: int) -> int:
-    """Prefill may copy all of one layer's experts to the device."""
-    return max(experts[device_layers:], default=0)
-
-
 @dataclass(frozen=True)
 class Planner:
     """`needs` gives what a context takes, and should be cached. `cache` is the size asked for, if any.
@@ -101,7 +124,7 @@ class Planner:
     def plan(self, context: int, *, reducible: bool, device_layers: int | None) -> MemoryPlan:
         """The plan to load with, or the nearest one with a `refusal`."""
         if fitting := self._fitting(context, reducible, device_layers):
-            return fitting
+            return self._with_chunk(fitting)
         unsized = replace(self, cache=None)
         sized = self.cache and unsized.plan(context, reducible=reducible, device_layers=device_layers)
         if sized and not sized.refusal:
@@ -115,6 +138,29 @@ class Planner:
         asked = min(context, CONTEXT_STEP) if reducible else context
         nearest = self._nearest(asked, 0 if self.cache and device_layers is None else device_layers)
         return replace(nearest, refusal=self._refusal(nearest, remedy))
+
+    def _with_chunk(self, plan: MemoryPlan) -> MemoryPlan:
+        """Only memory that is left over, or that the cache can lend, goes to a longer chunk."""
+        needs = self.needs(plan.context)
+        if not (arena := needs.arena) or not needs.experts:
+            return plan
+        streams = plan.host_experts and not self.unified
+        most = min(MOST_CHUNK_ROWS if streams else MOST_RESIDENT_CHUNK_ROWS, arena.most_rows, plan.context)
+
+        def longest(room: float) -> int:
+            fitting = (
+                rows
+                for rows in (most, *range(most - most % arena.rows, 0, -arena.rows))
+                if arena.bytes_for(rows) <= room
+            )
+            return next(fitting, 0)
+
+        spare = min(plan.spare, plan.host_available - plan.host_experts) if self.ram_backed else plan.spare
+        slots = int(plan.cached_share * needs.layer_experts) * (plan.host_experts // needs.layer_experts)
+        own = max(longest(arena.nbytes + CHUNK_SHARE * spare), arena.rows)
+        chunk, more = max(longest(slots), own), arena.bytes_for(own) - arena.nbytes
+        borrowed = arena.bytes_for(chunk) if chunk > own else 0
+        return replace(plan, scratch=plan.scratch + more, chunk=chunk, own_chunk=own, borrowed=borrowed)
 
     def _fitting(self, context: int, reducible: bool, device_layers: int | None) -> MemoryPlan | None:
         if device_layers is not None or self.unified or self.cache == 0:
@@ -174,11 +220,12 @@ class Planner:
         layers = len(needs.experts)
         kept = layers if device_layers is None else min(device_layers, layers)
         on_host = sum(needs.experts[kept:])
-        scratch = needs.scratch + (0 if self.unified else landing_bytes(needs.experts, kept))
+        # Prefill may copy all of one layer's experts to the device.
+        scratch = needs.scratch + (0 if self.unified else max(needs.experts[kept:], default=0))
         plan = MemoryPlan(
             context, needs.weights - on_host, needs.caches, scratch, self.available, kept, layers, on_host,
             self.host_available, expert_cache=0 if self.unified else min(self.cache or 0, on_host),
-            token_bytes=needs.token_bytes,
+            token_bytes=needs.token_bytes, chunk=needs.chunk_rows, own_chunk=needs.chunk_rows,
         )  # fmt: skip
         return (
             replace(plan, host_available=max(self.host_available - plan.total, 0))

@@ -6,7 +6,6 @@ from collections import abc
 from contextlib import ExitStack
 from enum import Enum, auto
 from functools import cached_property, partial
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +20,10 @@ from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.select import MAX_PENALTY_WINDOW, select_best
 from hipfire_cli.ops.state import StateLayout
 from hipfire_cli.runtime.feed import Span, Tapped
+from hipfire_cli.runtime.lanes import ChunkRows, Lane, Lanes, chained
+from hipfire_cli.runtime.pacing import run_paced
 from hipfire_cli.runtime.sequence import Sequence
-from hipfire_cli.runtime.stage import Share, Stage, StagePass
+from hipfire_cli.runtime.stage import Share, StagePass
 from hipfire_cli.sampling import Candidates, best_first, host_candidates, mask_words
 
 
@@ -45,6 +46,11 @@ class RecordedPass(NamedTuple):
     earlier: list[StagePass]
     last: StagePass
     result: Buffer | None  # its hidden states or its logits
+    taps: dict[int, Buffer]  # of a prefill: every row of each exposed layer
+
+    @property
+    def passes(self) -> list[StagePass]:
+        return [*self.earlier, self.last]
 
 
 class PreparedPass(NamedTuple):
@@ -56,50 +62,46 @@ class PreparedPass(NamedTuple):
 class Runner:
     """A decode pass tries up to DECODE_ROWS rows, each with the bits that it would have alone, and leaves
     committing them to each sequence. A prefill reads up to `chunk_rows` tokens of one sequence, faster and
-    with other rounding, and commits them. Every pass waits for the device.
+    with other rounding, and commits them. A token's bits there do not depend on how its prompt was cut.
+    Every pass waits for the device.
 
     Each of the `shares` runs its layers in turn. `backend` is the last, with the taps and the output.
     """
 
-    def __init__(self, shares: abc.Sequence[Share], network: Network, context: int) -> None:
-        self.backends = [share.workspace.backend for share in shares]
+    def __init__(
+        self, shares: abc.Sequence[Share], network: Network, context: int, chunks: ChunkRows
+    ) -> None:
+        self.backends = [share.backend for share in shares]
         self.backend, self.network, self.context = self.backends[-1], network, context
         self.layout = StateLayout.joined([share.layout for share in shares])
         self.vocabulary = network.output.outputs
-        self.chunk_rows = min(network.most_chunk_rows, *(share.chunk_rows for share in shares))
-        # Enough to keep the devices busy, and few enough that other requests do not wait long.
+        self.lanes = Lanes(shares, network, context, chunks)
+        self.chunk_rows, self.expert_caches = self.lanes.longest.rows, self.lanes.caches
+        self.result_rows = self.lanes.usual_rows  # the most in a prefill that returns logits or states
+        # Enough to keep the devices busy, and few enough that a cancelled request does not lose much.
         self.overlapped_chunks = 2 * len(shares) if len(shares) > 1 else 1
-        self.logit_rows = min(max(_LOGITS_BYTES // (4 * self.vocabulary), 2 * DECODE_ROWS), self.chunk_rows)
+        self.logit_rows = min(max(_LOGITS_BYTES // (4 * self.vocabulary), 2 * DECODE_ROWS), self.result_rows)
         self.last_tap = len(network.layers)  # the residual after the last layer
         self.prepass = True  # the device applies the penalties and picks the candidates
-        self.expert_tallies: dict[Backend, Buffer] = {}  # of the devices that have an expert cache
         self.meanwhile: abc.Callable[[], None] = lambda: None  # called once each pass has been started
 
-        self._longest_chunk = min(self.chunk_rows, context)
-        self._stages = [
-            Stage(share, network, index, context, self._longest_chunk)
-            for index, share in enumerate(shares, -len(shares))
-        ]
-        for stage, following in pairwise(self._stages):
-            stage.next = following
-        self._residual = self._stages[-1].residual
+        self._devices = [(share.backend, share.layout) for share in shares]
+        self._stages = chained(shares, (share.workspace for share in shares), network, context)
         # Kernels write each row's best straight into host memory.
         best = DECODE_ROWS, min(network.candidates, self.vocabulary)
         self._best_ids, self._host_ids = self.backend.allocate_shared(best, np.int32)
         self._best_logits, self._host_logits = self.backend.allocate_shared(best, np.float32)
         self._running: abc.Sequence[Span] = ()
-        self._passes: dict[tuple[int, Output, bool, int], RecordedPass] = {}
-        self._tapped_chunks: dict[int, Buffer] = {}  # by layer, in the order of each sequence's taps
-        self._latest_prefill: object = None  # its sequence has this too, until it is rewound or restored
+        self._passes: dict[tuple[int, Output, Lane | None, int], RecordedPass] = {}
+        self._exposed: list[int] = []  # layers, in the order of each sequence's taps
+        # Its taps and first position. Its sequence has this too, until it is rewound or restored.
+        self._latest_prefill: tuple[dict[int, Buffer], int] | None = None
 
     def new_sequence(self, capacity: int | None = None) -> Sequence:
         capacity = min(capacity or self.context, self.context)
-        devices, reads_taps = (
-            [(stage.backend, stage.layout) for stage in self._stages],
-            bool(self.network.taps),
-        )
+        reads_taps = bool(self.network.taps)
         return self._provide_taps(
-            Sequence(devices, self.layout, capacity, context=self.context, reads_taps=reads_taps)
+            Sequence(self._devices, self.layout, capacity, context=self.context, reads_taps=reads_taps)
         )
 
     def follower_of(self, leader: Sequence) -> Sequence:
@@ -111,53 +113,55 @@ class Runner:
     def prefill(self, span: Span) -> None:
         self._prefill(span, Output.STATE)
 
-    def prefill_overlapped(self, span: Span, after_chunk: abc.Callable[[], None]) -> None:
-        """As a `prefill` of each chunk and a call after it, with the devices on different chunks at once."""
-        sequence, rows = span.sequence, self._longest_chunk
-        self._before_prefill(span, len(span.ids), Output.STATE)
-        recorded, start = self._recorded(rows, Output.STATE, prefill=True), sequence.position
-        parts, firsts = [*recorded.earlier, recorded.last], range(0, len(span.ids), rows)
-        self._provide_taps(sequence).begin_pass(len(span.ids))
-        for turn in range(len(firsts) + len(parts) - 1):
-            self._latest_prefill = None
-            busy = [(part, first) for at, part in enumerate(parts) if (first := (turn - at) * rows) in firsts]
-            # Cards start first, as the CPU returns only when it is done.
-            for part, first in sorted(busy, key=lambda each: each[0].stage.backend.kind == "cpu"):
-                ids = span.ids[first : first + rows]
-                part.feed.write(
-                    [Span(sequence, ids, ahead=start + first - sequence.position)], penalize=False
-                )
-                part.run(len(ids))
-            self.meanwhile()
-            for part, first in reversed(busy):
-                part.stage.hand_over(min(rows, len(span.ids) - first))
-            part, first = busy[-1]
-            if part is recorded.last:
-                sequence.end_pass(span.ids[first : first + rows], prefill=True, more=first < firsts[-1])
-                self._note_prefill(sequence, start + first)
-                after_chunk()
+    def read(
+        self, span: Span, after_chunk: abc.Callable[[], None], following: int = 0
+    ) -> abc.Generator[int, None, None]:
+        """Prefills as much of the span as a free lane takes: a chunk, or a few with several devices on different
+        ones at once. `following` more tokens of the prompt come after the span.
+
+        Now and then it yields how many tokens' worth it has read beyond the sequence's position. Other
+        sequences' passes may run there. If it is closed there, the sequence must be rewound.
+        """
+        sequence, end = span.sequence, span.sequence.position + len(span.ids) + following
+        self.lanes.expect(sequence, end - sequence.position)
+        if lane := self.lanes.free(len(span.ids)):
+            span = span._replace(ids=span.ids[: lane.rows * self.overlapped_chunks])
+            yield from self._read(self._prepared(span, lane, Output.STATE), lane, span, after_chunk)
+        self.lanes.expect(sequence, end - sequence.position)
+        self._give_back()
+
+    def expect(self, sequence: Sequence, tokens: int) -> None:
+        """So many more of its tokens are to be `read`. Borrowed room that none needs goes back by the next pass."""
+        self.lanes.expect(sequence, tokens)
+
+    @property
+    def can_score(self) -> bool:
+        """No prefill that has paused holds the memory for `prefill_logits`."""
+        return not self.lanes.own.busy
 
     def prefill_logits(self, span: Span) -> NDArray[np.float32]:
-        """More than `logit_rows` tokens take a whole chunk's logits, for which there may be no room."""
+        """Of up to `result_rows` tokens. There may be no room for the logits of more than `logit_rows`."""
         logits = self._prefill(span, Output.LOGITS).result
         assert logits is not None
         return self.backend.download(logits[: len(span.ids)])
 
     def prefill_states(self, span: Span, layers: abc.Sequence[int]) -> NDArray[np.float32]:
         """For each token: these exposed layers' taps, each the mean of its streams, then its hidden state."""
-        hidden, rows = self._prefill(span, Output.HIDDEN).result, len(span.ids)
+        (*_, hidden, taps), rows = self._prefill(span, Output.HIDDEN), len(span.ids)
         assert hidden is not None
         states = np.empty((rows, len(layers) + 1, self.network.width), np.float32)
         for index, layer in enumerate(layers):
-            streams = self.backend.download(self._tapped_chunks[layer][:rows])
+            streams = self.backend.download(taps[layer][:rows])
             states[:, index] = streams.mean(1) if self.network.streams > 1 else streams[:, 0]
         states[:, -1] = self.backend.download(hidden[:rows])
         return states
 
     def absorb(self, span: Span) -> None:
         """Commits a drafter's rows, if there are any, by the kind of pass that made their taps."""
-        if len(span.ids) > DECODE_ROWS or (span.ids and span.source and span.source.prefilled):
-            self.prefill(span)
+        if (source := span.source) and (source.prefilled or len(span.ids) > DECODE_ROWS):
+            for first in range(0, len(span.ids), self.chunk_rows):
+                ids = span.ids[first : first + self.chunk_rows]
+                self.prefill(span._replace(ids=ids, source=source._replace(first=source.first + first)))
         elif span.ids:
             self.store(span)
             span.sequence.commit(len(span.ids))
@@ -200,9 +204,7 @@ class Runner:
 
     def prepare(self, span: Span, output: Output, step: int = 0) -> PreparedPass:
         """A decode pass for the caller to start and wait for. Each `step` has its own input memory."""
-        recorded = self._recorded(
-            self._checked_rows([span], DECODE_ROWS, output), output, prefill=False, step=step
-        )
+        recorded = self._recorded(self._checked_rows([span], DECODE_ROWS, output), output, step=step)
         self._provide_taps(span.sequence)
         recorded.last.feed.write([span], penalize=False)
         start = partial(self._start, recorded, [span])
@@ -210,18 +212,12 @@ class Runner:
 
     def expose(self, layers: abc.Iterable[int]) -> None:
         """From now on, passes keep the residual that enters each of these layers, for `tapped`."""
-        new = sorted(set(layers) - self._tapped_chunks.keys())
+        new = sorted(set(layers) - set(self._exposed))
         if not new:
             return
         if new[0] < 0 or new[-1] > self.last_tap:
             raise ValueError(f"taps must be from 0 to {self.last_tap}, not {new}")
-        rows, *shape = self._residual.shape
-        copied = [layer for layer in new if layer != self.last_tap]  # no later layer overwrites that one
-        if copied:
-            chunks = self.backend.allocate((len(copied) * rows, *shape), np.float32)
-            self._tapped_chunks |= {layer: chunks[at * rows :][:rows] for at, layer in enumerate(copied)}
-        if self.last_tap in new:
-            self._tapped_chunks[self.last_tap] = self._residual
+        self._exposed += new
         self._passes, self._latest_prefill = {}, None
 
     def tapped(self, sequence: Sequence, layer: int, start: int) -> Tapped:
@@ -229,23 +225,25 @@ class Runner:
 
         A sequence keeps its last few. All of a prefill's are there only until this runner's next pass.
         """
-        prefill, first = sequence.derived.get(self, (None, 0))
-        if prefill and prefill is self._latest_prefill and start >= first:
-            return Tapped(self._tapped_chunks[layer], start - first, -1)
+        taps, first = self._latest_prefill or ({}, 0)
+        if taps and sequence.derived.get(self) is self._latest_prefill and start >= first:
+            return Tapped(taps[layer], start - first, -1)
         if start < self._provide_taps(sequence).tapped_from:
             raise ValueError(f"position {start} is before the first that is tapped, {sequence.tapped_from}")
         assert sequence.taps
-        slot = list(self._tapped_chunks).index(layer) * TAP_SLOTS
+        slot = self._exposed.index(layer) * TAP_SLOTS
         return Tapped(sequence.taps[slot : slot + TAP_SLOTS], start, TAP_SLOTS - 1)
 
-    def record_prefill(self) -> None:
-        """Now, so that no request waits for the recording or finds no memory for its scratch."""
-        if self.chunk_rows:
-            self._recorded(self._longest_chunk, Output.STATE, prefill=True)
+    def record_prefill(self) -> list[Plan]:
+        """Now, so that no request waits for the recording. Returns each device's plan."""
+        lane = self.lanes.own
+        return (
+            [each.plan for each in self._recorded(lane.rows, Output.STATE, lane).passes] if lane.rows else []
+        )
 
     def expert_lookups(self) -> tuple[int, int]:
         """How many experts decode has looked for in the card's cache so far, and how many were not there."""
-        tallies = [backend.download(tally).tolist() for backend, tally in self.expert_tallies.items()]
+        tallies = [cache.lookups() for cache in self.expert_caches if cache.slots]
         return sum(chosen for chosen, _ in tallies), sum(missed for _, missed in tallies)
 
     def wait(self) -> None:
@@ -261,12 +259,12 @@ class Runner:
             (1, step) for step in range(1, steps)
         ]
         if missing := [
-            (count, step) for count, step in shapes if (count, output, False, step) not in self._passes
+            (count, step) for count, step in shapes if (count, output, None, step) not in self._passes
         ]:
             sequence = self.new_sequence(rows)
             source = self._blank_taps() if self.network.taps else None
             for count, step in missing:
-                recorded = self._recorded(count, output, prefill=False, step=step)
+                recorded = self._recorded(count, output, step=step)
                 self._run(recorded, [Span(sequence, [0] * count, source=source)], penalize=False)
 
     def _blank_taps(self) -> Tapped:
@@ -278,34 +276,78 @@ class Runner:
     def steps(self, span: Span, *, prefill: bool) -> list[tuple[Backend, Step]]:
         """Runs a pass and returns its ops, so that they can be timed. That spoils the sequence's state."""
         recorded = self._prefill(span, Output.STATE) if prefill else self._decode([span], Output.CANDIDATES)
-        return [step for part in (*recorded.earlier, recorded.last) for step in part.steps]
+        return [step for part in recorded.passes for step in part.steps]
 
     def _decode(self, spans: abc.Sequence[Span], output: Output, step: int = 0) -> RecordedPass:
-        recorded = self._recorded(
-            self._checked_rows(spans, DECODE_ROWS, output), output, prefill=False, step=step
-        )
+        recorded = self._recorded(self._checked_rows(spans, DECODE_ROWS, output), output, step=step)
+        self._give_back()
         return self._run(recorded, spans, penalize=output in (Output.CANDIDATES, Output.MASKED_CANDIDATES))
 
     def _prefill(self, span: Span, output: Output) -> RecordedPass:
-        self._before_prefill(span, self.chunk_rows, output)
-        start, rows = span.sequence.position, self._longest_chunk
-        if output is Output.LOGITS and len(span.ids) <= self.logit_rows:
-            rows = min(rows, self.logit_rows)
-        recorded = self._run(self._recorded(rows, output, prefill=True), [span], penalize=False)
-        self._note_prefill(span.sequence, start)
+        self._checked_rows([span], self.chunk_rows if output is Output.STATE else self.result_rows, output)
+        lane = self.lanes.free(len(span.ids)) if output is Output.STATE else self.lanes.own
+        if not lane or lane.busy or lane.rows < len(span.ids):
+            raise ValueError("a prefill that has paused holds the memory for this one")
+        recorded = self._prepared(span, lane, output)
+        for _ in self._read(recorded, lane, span, lambda: None):
+            pass
         return recorded
 
-    def _before_prefill(self, span: Span, most: int, output: Output) -> None:
-        self._checked_rows([span], most, output)
+    def _prepared(self, span: Span, lane: Lane, output: Output) -> RecordedPass:
+        """The pass for each of the span's chunks, with the sequence and the lane made ready for it."""
+        self._checked_rows([span], self.context, output)
         if span.sequence.replay:  # only decode replays rows, which keeps their bits however they were grouped
             self._decode([Span(span.sequence, span.ids[:1])], Output.CANDIDATES)
+        rows = self.lanes.plan_rows(lane, len(span.ids))
+        if output is not Output.STATE:
+            few = output is Output.LOGITS and len(span.ids) <= self.logit_rows
+            rows = self.logit_rows if few else self.result_rows
+        recorded = self._recorded(rows, output, lane)
+        if lane.lender:
+            lane.lender.lend(recorded.last.plan.arena_bytes)
+        else:
+            self._give_back()
+        return recorded
 
-    def _note_prefill(self, sequence: Sequence, start: int) -> None:
-        self._latest_prefill = object()
-        sequence.derived[self] = self._latest_prefill, start
+    def _read(
+        self, recorded: RecordedPass, lane: Lane, span: Span, after_chunk: abc.Callable[[], None]
+    ) -> abc.Iterator[int]:
+        sequence, start, rows = span.sequence, span.sequence.position, recorded.last.plan.rows
+        passes, firsts = recorded.passes, range(0, len(span.ids), rows)
+        self._provide_taps(sequence).begin_pass(len(span.ids))
+        lane.busy = True
+        try:
+            for turn in range(len(firsts) + len(passes) - 1):
+                self._latest_prefill = None
+                chunks = [
+                    (each, first) for at, each in enumerate(passes) if (first := (turn - at) * rows) in firsts
+                ]
+                busy = [(each, len(span.ids[first : first + rows])) for each, first in chunks]
+                for each, first in chunks:
+                    ahead = start + first - sequence.position
+                    each.feed.write(
+                        [span._replace(ids=span.ids[first : first + rows], ahead=ahead)], penalize=False
+                    )
+                for share in run_paced(busy, self.meanwhile):
+                    done = (turn + share) / (len(firsts) + len(passes) - 1) * len(span.ids)
+                    yield max(start + int(done) - sequence.position, 0)
+                for each, tokens in reversed(busy):
+                    each.stage.hand_over(tokens)
+                each, first = chunks[-1]
+                if each is recorded.last:
+                    sequence.end_pass(span.ids[first : first + rows], prefill=True, more=first < firsts[-1])
+                    self._latest_prefill = sequence.derived[self] = recorded.taps, start + first
+                    after_chunk()
+        finally:
+            lane.busy = False
 
-    def _recorded(self, rows: int, output: Output, *, prefill: bool, step: int = 0) -> RecordedPass:
-        if (key := (rows, output, prefill, step)) not in self._passes:
+    def _give_back(self) -> None:
+        if self.expert_caches and self.lanes.give_back():
+            self._latest_prefill = None
+
+    def _recorded(self, rows: int, output: Output, lane: Lane | None = None, step: int = 0) -> RecordedPass:
+        """A prefill in that lane, or else a decode pass."""
+        if (key := (rows, output, lane, step)) not in self._passes:
             self._passes[key] = self._record(*key)
         return self._passes[key]
 
@@ -353,13 +395,14 @@ class Runner:
         finally:
             self._running = ()
         for span in spans:
-            span.sequence.end_pass([] if span.ahead else span.ids, prefill=recorded.last.plan.prefill)
+            span.sequence.end_pass([] if span.ahead else span.ids, prefill=False)
 
     def _provide_taps(self, sequence: Sequence) -> Sequence:
-        slots = len(self._tapped_chunks) * TAP_SLOTS
+        slots = len(self._exposed) * TAP_SLOTS
         if len(sequence.taps or ()) != slots:
             sequence.tapped_from = sequence.position
-            sequence.taps = self.backend.allocate((slots, *self._residual.shape[1:]), np.float32, zeroed=True)
+            shape = slots, self.network.streams, self.network.width
+            sequence.taps = self.backend.allocate(shape, np.float32, zeroed=True)
         return sequence
 
     @cached_property
@@ -386,17 +429,22 @@ class Runner:
         copy(plan, masks[: plan.rows], fetched)  # or each word would cross the bus by itself
         return fetched
 
-    def _record(self, rows: int, output: Output, prefill: bool, step: int) -> RecordedPass:
-        *before, stage = self._stages
+    def _record(self, rows: int, output: Output, lane: Lane | None, step: int) -> RecordedPass:
+        *before, stage = lane.stages if lane else self._stages
         network, result = self.network, None
-        earlier = [each.record(rows, self._tapped_chunks, prefill=prefill) for each in before]
-        feed, plan, inputs, residual = stage.begin(rows, prefill=prefill, step=step)
+        earlier = [each.record(rows, self._exposed) for each in before]
+        feed, plan, inputs, residual = stage.begin(rows, step)
+        # No later layer overwrites the last tap, so that needs no copy.
+        copied = [layer for layer in self._exposed if lane and layer != self.last_tap]
+        chunks = plan.buffer((len(copied) * rows, *residual.values.shape[1:])) if copied else residual.values
+        taps = {layer: chunks[at * rows :][:rows] for at, layer in enumerate(copied)}
 
         def record_tap(layer: int) -> None:
-            if layer in self._tapped_chunks:
-                chunk = self._tapped_chunks[layer] if prefill and layer != self.last_tap else None
+            if layer in stage.layers[1:]:
+                plan.pause()
+            if layer in self._exposed:
                 values = stage.pinned(layer)[:rows] if layer < stage.layers.start else residual.values
-                tap(plan, values, list(self._tapped_chunks).index(layer), chunk)
+                tap(plan, values, self._exposed.index(layer), taps.get(layer))
 
         for layer in range(stage.layers.start):
             record_tap(layer)
@@ -419,4 +467,6 @@ class Runner:
             else:
                 network.record_candidates(plan, inputs, x, self._best_ids, self._best_logits)
         record_tap(self.last_tap)
-        return RecordedPass(earlier, StagePass(stage, feed, plan, plan.compile(wait=False)), result)
+        return RecordedPass(
+            earlier, stage.finish(feed, plan), result, taps | {self.last_tap: residual.values}
+        )

@@ -63,7 +63,7 @@ class States:
         assert self._loaded
         runner, sequence, ids = self._loaded.runner, self._loaded.claim(), example.ids.tolist()
         sequence.rewind(0)
-        chunks = (ids[start : start + runner.chunk_rows] for start in range(0, len(ids), runner.chunk_rows))
+        chunks = (ids[start : start + runner.result_rows] for start in range(0, len(ids), runner.result_rows))
         states = np.concatenate(
             [runner.prefill_states(Span(sequence, chunk), self._taps) for chunk in chunks]
         )

@@ -5,14 +5,14 @@
 
 namespace {
 
-void choose_blocks(Pool& pool, const Attention& a, int rows) {
+void choose_blocks(Pool& pool, const Attention& a, int first_row, int rows) {
   constexpr int TASK_BLOCKS = 1024;
   int most = 0;
-  for (int row = 0; row < rows; row++) most = max(most, complete_blocks(a, row));
+  for (int i = 0; i < rows; i++) most = max(most, complete_blocks(a, first_row + i));
   int tasks = divide_up(most, TASK_BLOCKS);
   if (most <= a.budget) return;
   pool.each(rows * tasks, [&](int task) {
-    int row = task / tasks, first = task % tasks * TASK_BLOCKS;
+    int row = first_row + task / tasks, first = task % tasks * TASK_BLOCKS;
     const half* queries = a.index_queries + row * a.index_heads * a.index_size;
     const half* keys = LayerCache(a, span_of(a.table, row)).block_keys;
     for (int block = first, end = min(first + TASK_BLOCKS, complete_blocks(a, row)); block < end; block++) {
@@ -25,9 +25,10 @@ void choose_blocks(Pool& pool, const Attention& a, int rows) {
     }
   });
   u32* heaps = pool.scratch<u32>((i64)rows * a.budget);
-  pool.each(rows, [&](int row) {
+  pool.each(rows, [&](int i) {
+    int row = first_row + i;
     if (complete_blocks(a, row) <= a.budget) return;
-    select_largest(row_scores(a, row), complete_blocks(a, row), a.budget, heaps + row * a.budget,
+    select_largest(row_scores(a, row), complete_blocks(a, row), a.budget, heaps + i * a.budget,
                    a.selected + row * a.budget);
   });
 }
@@ -119,7 +120,8 @@ void merge(const Attention& a, int row, int head) {
 
 OP(attend, Attention) {
   int rows = count_of(a.table.rows), splits = 0;
-  if (a.index_heads) choose_blocks(pool, a, rows);
+  for (int first = 0; a.index_heads && first < rows; first += a.scored_rows)
+    choose_blocks(pool, a, first, min(a.scored_rows, rows - first));
   for (int row = 0; row < rows; row++) splits = max(splits, splits_used(a, row));
   pool.each(a.kv_heads * splits * rows,
             [&](int task) { attend_split(a, task % rows, task / rows / splits, task / rows % splits); });

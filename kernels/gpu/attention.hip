@@ -1,59 +1,95 @@
-// Attention row by row: for decode, and for prefilled rows that each have their own choice of tokens.
+// Dense attention for decode. The rows of one sequence share each load of its keys and values.
 //
-// Split s of a row takes its chunks s, s + splits, ..., and `attention_merge` adds the splits in order, so
-// nothing depends on the other rows.
-#include "attention.h"
+// Split s takes the chunks whose number leaves s when divided by `splits`, and `attention_merge` adds a row's
+// splits in the order of their first chunks, so nothing depends on the other rows.
+#include "dense_attention.h"
 
-// Grid: splits and their parts of a head, by runs of up to TILE query heads within a KV head, by rows.
+#ifndef XDEEP
+#define XDEEP 1
+#endif
+// A large head has twice the waves, which halves each one's sums and its share of a slab.
+template <int SIZE>
+constexpr int SLICES = SIZE > 128 ? 2 : 1;
+template <int SIZE>
+using Attender = DenseAttender<SIZE, ATTENTION_THREADS * SLICES<SIZE>, 1, SLICES<SIZE>, SIZE != 128 || (XDEEP && LANE_PIECES == 1 && !MAY_BE_EIGHT_BIT)>;
+
+template <int SIZE>
+INLINE void attend_split(const QueryRun& run, int part, int chunk) {
+  const Attention& a = run.a;
+  using Block = Attender<SIZE>;
+  Block block(run, part, chunk * Block::CHUNK, a.splits);
+  block.each_query([&](int t, int o) LAMBDA {
+    int query = block.query(t, o);
+    if (query >= run.count) return;
+    float* partial = partial_of(a, run.row(query), run.head(query), (u32)chunk % a.splits);
+    block.each_sum(t, o, [&](int dimension, auto sums) LAMBDA {
+      UNROLL for (int d = 0; d < Block::DIMS; d += 4)
+        *(float4*)(partial + dimension + d) = {sums[d], sums[d + 1], sums[d + 2], sums[d + 3]};
+    });
+    if (part || block.slice() || sum_row(0)) return;
+    partial[SIZE] = block.largest[t][o] * inverse_root(SIZE);
+    partial[SIZE + 1] = block.total[t][o];
+  });
+}
+
+// Grid: `sharers`, by KV heads, by parts of a head. The splits of all sequences' runs of queries are dealt out
+// to the sharers in turn, so that no block starts only to find that it has nothing to do.
 template <int SIZE>
 INLINE void attend(const Attention& a) {
+  constexpr int QUERIES = Attender<SIZE>::QUERIES, CHUNK = dense_chunk(SIZE);
   prefetch_arguments(a);
   await_earlier_kernels();
-  int split = block_x() / HEAD_PARTS<SIZE>, part = block_x() % HEAD_PARTS<SIZE>;
-  int row = block_z(), group = a.heads / a.kv_heads, runs = divide_up(group, TILE);
-  int kv_head = block_y() / runs, in_group = block_y() % runs * TILE;
-  int first_head = kv_head * group + in_group, heads = min(TILE, group - in_group);
-  Visible visible(a, row);
-  bool prefill = is_prefill(a.table.rows);
-  if (split * ATTENTION_CHUNK >= visible.count || (prefill && row < dense_rows(a))) return;
-  auto query = [&](int i) LAMBDA { return Query{row, first_head + min(i, heads - 1), visible.count, 0}; };
-  Attender<SIZE, 1> block(a, kv_head, part, visible, split, a.splits, query);
-  if (prefill) return block.finish(a, heads, query);
-  UNROLL for (int s = 0; s < block.SUMS; s++) {
-    if (sum_row(s) >= heads) continue;
-    float* partial = partial_of(a, row, first_head + sum_row(s), split);
-    UNROLL for (int t = 0; t < block.TILES; t++)
-      partial[block.dimension(s) + t] = block.sums[0][t][s];
-  }
-  if (!part && block.softened(0) < heads && thread_index() % block.QUERY_LANES == 0) {
-    float* partial = partial_of(a, row, first_head + block.softened(0), split);
-    partial[SIZE] = block.largest[0];
-    partial[SIZE + 1] = block.total[0];
+  int mine = block_x(), row = 0, first = 0;
+  _Pragma("nounroll") while (row < a.table.rows.fixed) {
+    QueryRun run = {a, load_uniform(a.table.spans + row), block_y(), first, 0};
+    int left = run.span.rows * run.group() - first;
+    run.count = min(left, QUERIES);
+    Splits splits(a, run.seen_by_any(), CHUNK);
+    if (uniform(mine < splits.count)) {
+      attend_split<SIZE>(run, HEAD_PARTS<SIZE> > 1 ? block_z() : 0, uniform(splits.first_chunk + mine));
+      sync_shared();
+      mine += a.sharers;
+    }
+    mine = uniform(mine - splits.count);
+    first = uniform(left > QUERIES ? first + QUERIES : 0);
+    if (!first) row = uniform(end_row(run.span));
   }
 }
 
-KERNEL(ATTENTION_THREADS) attend_64(Attention a) { attend<64>(a); }
-KERNEL(ATTENTION_THREADS) attend_128(Attention a) { attend<128>(a); }
-KERNEL(ATTENTION_THREADS) attend_256(Attention a) { attend<256>(a); }
-KERNEL(ATTENTION_THREADS) attend_512(Attention a) { attend<512>(a); }
+LEAN_KERNEL(ATTENTION_THREADS, 2) attend_64(Attention a) { attend<64>(a); }
+LEAN_KERNEL(ATTENTION_THREADS, 2) attend_128(Attention a) { attend<128>(a); }
+LEAN_KERNEL(2 * ATTENTION_THREADS, 1) attend_256(Attention a) { attend<256>(a); }
+LEAN_KERNEL(2 * ATTENTION_THREADS, 1) attend_512(Attention a) { attend<512>(a); }
 
-// Grid: heads by rows by parts of a head, and a thread per dimension.
+// For sparse attention too. Grid: heads by rows by parts of a head, and a thread per dimension.
 KERNEL(PLAIN_THREADS) attention_merge(Attention a) {
+  constexpr int IN_FLIGHT = 16;
   prefetch_arguments(a);
   await_earlier_kernels();
   int head = block_x(), row = block_y(), dimension = block_z() * HEAD_PART + thread_index();
-  int splits = splits_used(a, row);
-  float gate = gate_of(a, row, head, dimension);
-  float largest = -INFINITE, total = 0, sum = 0;
-  for (int split = lane_index(); split < splits; split += WAVE)
-    largest = max(largest, partial_of(a, row, head, split)[a.size]);
-  largest = lanes_max(largest);
-  _Pragma("unroll 8") for (int split = 0; split < splits; split++) {
-    const float* partial = partial_of(a, row, head, split);
-    float factor = exp(partial[a.size] - largest);
-    total = fma(partial[a.size + 1], factor, total);
-    sum = fma(partial[dimension], factor, sum);
+  Splits splits = a.index_heads ? Splits(a, {0, Visible(a, row).count}, ATTENTION_CHUNK)
+                                : Splits(a, positions_seen(a, span_of(a.table, row), row), dense_chunk(a.size));
+  u32 first_split = (u32)splits.first_chunk % a.splits;
+  auto partial = [&](int i) LAMBDA {
+    u32 split = first_split + min(i, splits.count - 1);
+    return partial_of(a, row, head, 0) + min(split, split - a.splits) * (a.size + PARTIAL_EXTRA);
+  };
+  float gate = gate_of(a, row, head, dimension), largest = -INFINITE, total = 0, sum = 0;
+  _Pragma("nounroll") for (int first = 0; first < splits.count; first += IN_FLIGHT) {
+    Vector<float, 2> weights[IN_FLIGHT];
+    float sums[IN_FLIGHT], before = largest;
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+      weights[i] = *(const Vector<float, 2>*)(partial(first + i) + a.size);
+      sums[i] = partial(first + i)[dimension];
+    }
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++)
+      largest = max(largest, weights[i].x);
+    total *= exp(before - largest), sum *= exp(before - largest);
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+      float factor = first + i < splits.count ? exp(weights[i].x - largest) : 0;
+      total = fma(weights[i].y, factor, total);
+      sum = fma(sums[i], factor, sum);
+    }
   }
-  a.y[((i64)row * a.heads + head) * a.size + dimension] =
-      splits ? to_half(sum * reciprocal(total) * gate) : 0;
+  a.y[((i64)row * a.heads + head) * a.size + dimension] = splits.count ? to_half(sum * reciprocal(total) * gate) : 0;
 }

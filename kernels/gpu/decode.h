@@ -196,16 +196,16 @@ INLINE void swiglu_tiles(const Matrix& gate, const Matrix& up, bool gelu, int ex
 // of a stream or two. It fetches the first when it is made, so that the product hides the wait.
 struct StreamUpdate {
   int tile, row = thread_index() % DECODE_SUMS / TILE, stream = thread_index() / DECODE_SUMS;
-  float before = 0, weight = 1, norm = 0;
+  float before = 0, weight, norm = 0;
 
-  INLINE StreamUpdate(const Residual& r, int tile = block_x()) : tile(tile) { fetch(r); }
+  INLINE StreamUpdate(const Residual& r, int tile = block_x()) : tile(tile), weight(r.gain) { fetch(r); }
 
   INLINE int output() const { return tile * TILE + thread_index() % TILE; }
 
   INLINE void fetch(const Residual& r) {
     if (row >= r.rows.fixed || stream >= r.streams) return;
     if (!r.replaces) before = r.values[(row * r.streams + stream) * r.width + output()];
-    weight = r.inject ? r.inject[row * r.streams + stream] : r.gain;
+    if (r.inject) weight = r.inject[row * r.streams + stream];
     if (r.next_norm) norm = r.next_norm[stream * r.width + output()];
   }
 

@@ -10,16 +10,22 @@
 enum Part { QUERY, KEY, VALUE, PART_COUNT };
 
 // What one value head's recurrence needs of one position.
-template <int SIZE, class Value = float>
+template <int SIZE>
 struct alignas(16) Prepared {
-  Value parts[PART_COUNT][SIZE];
+  float parts[PART_COUNT][SIZE];
   float beta, decay;
 };
 
-// One wave convolves one head's query, key or value at one position. Returns the lane's share, unrounded.
-template <int SIZE, class Value>
-INLINE auto prepare(const DeltaNet& a, const RingView& saved, int position, int head, int part,
-                    Prepared<SIZE, Value>& target) {
+// A slow head multiplies thousands of these, so near 1 the series rounds better than the hardware does.
+INLINE float decay_of(float rate, float alpha) {
+  float x = rate * softplus(alpha);
+  return __builtin_fabsf(x) < 0.03f ? fma(x, fma(x, fma(x, fma(x, 1.0f / 24, 1.0f / 6), 0.5f), 1.0f), 1.0f) : exp(x);
+}
+
+// One wave convolves one head's query, key or value at one position.
+template <int SIZE>
+INLINE void prepare(const DeltaNet& a, const RingView& saved, int position, int head, int part,
+                    Prepared<SIZE>& target) {
   constexpr int PER_LANE = SIZE / WAVE, TAPS_IN_FLIGHT = SIZE > 128 ? 1 : 4;
   int channel = (part * a.key_heads + (part == VALUE ? head : head % a.key_heads)) * SIZE + lane_index();
   const float* row = saved.row(position);
@@ -54,9 +60,8 @@ INLINE auto prepare(const DeltaNet& a, const RingView& saved, int position, int 
     target.parts[part][i * WAVE + lane_index()] = u[i];
   if (part == VALUE && lane_index() == 0) {
     target.beta = sigmoid(beta);
-    target.decay = exp(rate * softplus(alpha + bias));
+    target.decay = decay_of(rate, alpha + bias);
   }
-  return u;
 }
 
 // A thread's share of one head's state, in registers. COLUMN_LANES neighbouring lanes share COLUMNS value
@@ -76,17 +81,9 @@ struct StateShare {
   INLINE int column(int c) const { return thread / COLUMN_LANES * COLUMNS + c; }
   // A wave's share is contiguous, so that its addresses differ only by small constants.
   template <class T>
-  static INLINE T* stored(u8* memory, int head, int thread, int c, int quad) {
+  INLINE T* stored(int c, int quad) const {
     T* mine = (T*)memory + ((head * THREADS + thread / WAVE * WAVE) * COLUMNS * QUADS + thread % WAVE);
     return mine + (c * QUADS + quad) * WAVE;
-  }
-  template <class T>
-  INLINE T* stored(int c, int quad) const {
-    return stored<T>(memory, head, thread, c, quad);
-  }
-  static INLINE float& stored_value(u8* memory, int head, u32 key, u32 column) {
-    int thread = column / COLUMNS * COLUMN_LANES + key / 4 % COLUMN_LANES;
-    return ((float*)stored<float4>(memory, head, thread, column % COLUMNS, key / 4 / COLUMN_LANES))[key % 4];
   }
 
   template <class Visit>
@@ -166,9 +163,9 @@ struct StateShare {
     return delta;
   }
 
-  INLINE void apply(const Prepared<SIZE>& row, Columns delta) {
+  INLINE void apply(const float* key, float decay, Columns delta) {
     each([&](int c, int quad) LAMBDA {
-      m[c][quad] = fma<float4>(quad_of(row.parts[KEY], quad), delta[c], m[c][quad] * row.decay);
+      m[c][quad] = fma<float4>(quad_of(key, quad), delta[c], m[c][quad] * decay);
     });
   }
 
@@ -191,8 +188,8 @@ struct Output {
   float norms[SIZE / WAVE], gates[SIZE / WAVE];
   half* y;
 
-  INLINE Output(const DeltaNet& a, int row, int head) : y(a.y + ((i64)row * a.value_heads + head) * SIZE) {
-    const float* gate = a.inputs.rows + (i64)row * a.inputs.stride + a.inputs.width + head * SIZE;
+  INLINE Output(const DeltaNet& a, const auto* rows, int row, int head) : y(a.y + ((i64)row * a.value_heads + head) * SIZE) {
+    auto* gate = rows + (i64)row * a.inputs.stride + a.inputs.width + head * SIZE;
     UNROLL for (int i = 0; i < SIZE / WAVE; i++) {
       norms[i] = a.norm[i * WAVE + lane_index()];
       gates[i] = gate[i * WAVE + lane_index()];

@@ -26,7 +26,7 @@ INLINE void run_head(const DeltaNet& a, const Span& span, int head) {
   int rows = span.rows, first = span.position, start = first - span.replay;
   RingView saved(a.inputs, span);
   StateShare<SIZE> state(a, span, head, from_here(thread_index()));
-  Output<SIZE> output(a, span.first_row + min(wave_index(), rows - 1), head);
+  Output<SIZE> output(a, a.inputs.rows, span.first_row + min(wave_index(), rows - 1), head);
   _Pragma("nounroll") for (int batch = start; batch < first + rows; batch += BATCH) {
     int count = min(BATCH, first + rows - batch);
     int replayed = min(max(first - batch, 0), count);  // these need no query, so queries come last
@@ -41,7 +41,7 @@ INLINE void run_head(const DeltaNet& a, const Span& span, int head) {
       auto delta = position < first ? state.template deltas<false>(row)
                                     : state.template deltas<true>(row, attended[position - first]);
       if (position + 1 == first + rows) break;
-      state.apply(row, delta);
+      state.apply(row.parts[KEY], row.decay, delta);
       if (a.eight_bit) state.round_to_bytes();
       if (position + 1 == first) state.store(a);
     }
@@ -49,7 +49,7 @@ INLINE void run_head(const DeltaNet& a, const Span& span, int head) {
   }
   _Pragma("nounroll") for (int row = wave_index(); row < rows; row += THREADS / WAVE) {
     // The largest state leaves no registers to fetch it early.
-    if (SIZE > 128 || row != wave_index()) output = {a, span.first_row + row, head};
+    if (SIZE > 128 || row != wave_index()) output = {a, a.inputs.rows, span.first_row + row, head};
     output.write(attended[row], a.eps);
   }
 }

@@ -1,60 +1,135 @@
-// Gated DeltaNet for prefill, position by position: for an 8-bit state, which is rounded after each, and for
-// heads too large for deltanet_chunks.hip. The convolution and the output run over all positions at once. The
-// recurrence runs over all value columns at once, since no column reads another.
+// Gated DeltaNet for prefill: the recurrence itself, in floats, so that it can stop at any position.
+//
+// No value column reads another, so a block scans a share of one head's columns. Three more of its waves
+// convolve the next batch of queries, keys and values meanwhile. A second launch norms and gates the outputs.
 #include "deltanet.h"
 
-static_assert(SCAN_ROWS <= DELTANET_CHUNK);
+constexpr int PREPARED_THREADS = SCAN_THREADS + PART_COUNT * WAVE;
 
-// The last batch of a scan reads past its rows.
 template <int SIZE>
-INLINE Prepared<SIZE>* prepared_rows(const DeltaNet& a, int head) {
-  return (Prepared<SIZE>*)a.prepared + (i64)head * (a.inputs.table.spans->rows + SCAN_ROWS);
-}
+struct Scan {
+  using State = StateShare<SIZE>;
+  static constexpr int COLUMNS = SCAN_THREADS / COLUMN_LANES * State::COLUMNS, BATCH = SIZE > 128 ? 4 : 16;
 
-// Grid: heads by positions, and a wave per part.
-template <int SIZE>
-INLINE void prepare_rows(const DeltaNet& a) {
-  Span span = *a.inputs.table.spans;
-  prepare(a, {a.inputs, span}, span.position + block_y(), block_x(), wave_index(),
-          prepared_rows<SIZE>(a, block_x())[block_y()]);
-}
-
-// Grid: shares of a head's columns, by heads.
-template <int SIZE>
-INLINE void scan(const DeltaNet& a) {
-  constexpr int QUADS = SCAN_ROWS * sizeof(Prepared<SIZE>) / sizeof(float4);
-  static SHARED Prepared<SIZE> batch[SCAN_ROWS];
-  Span span = *a.inputs.table.spans;
-  int head = block_y(), count = span.rows;
-  const Prepared<SIZE>* prepared = prepared_rows<SIZE>(a, head);
-  StateShare<SIZE> state(a, span, head, block_x() * SCAN_THREADS + thread_index());
-  if (span.position == 0) state.clear();
-  _Pragma("nounroll") for (int first = 0; first < count; first += SCAN_ROWS) {
-    const float4* source = (const float4*)(prepared + first);
-    _Pragma("unroll 4") for (int i = thread_index(); i < QUADS; i += SCAN_THREADS)((float4*)batch)[i] =
-        source[i];
-    sync_shared();
-    _Pragma("nounroll") for (int i = 0; i < min(SCAN_ROWS, count - first); i++) {
-      float* attended = a.attended + ((i64)(first + i) * a.value_heads + head) * SIZE;
-      state.apply(batch[i], state.template deltas<true>(batch[i], attended));
-      if (a.eight_bit) state.round_to_bytes();
-    }
-    sync_shared();
+  struct alignas(16) Position {
+    float query[SIZE], key[SIZE], value[COLUMNS], beta, decay;
+  };
+  static INLINE Position* batch(int parity) {
+    static SHARED Position batches[2][BATCH];
+    return batches[parity];
   }
-  state.store(a);
-}
+
+  // One wave's part of the rows from `first` on. A lane takes pairs of channels. Rows past the end repeat the last.
+  template <int WIDTH>
+  static INLINE void convolve(const DeltaNet& a, const Span& span, int first, int channel, float length,
+                              float* target) {
+    using Pair = Vector<float, 2>;
+    constexpr int PAIRS = WIDTH / 2 / WAVE;
+    const Ring& inputs = a.inputs;
+    RingView saved(inputs, span);
+    u32 mine = channel + 2 * lane_index(), column = 2 * a.value_heads + mine;
+    Pair u[BATCH][PAIRS] = {};
+    _Pragma("nounroll") for (int back = 0; back < a.taps; back++) {
+      Pair weights[PAIRS];
+      UNROLL for (int i = 0; i < 2 * PAIRS; i++)
+        weights[i / 2][i % 2] = a.conv[(mine + i / 2 * 2 * WAVE + i % 2 + 1) * a.taps - 1 - back];
+      Vector<half, 2> loaded[BATCH][PAIRS];
+      UNROLL for (int i = 0; i < BATCH * PAIRS; i++) {
+        const half* row = inputs.half_rows + (i64)min(max(first + i / PAIRS - back, 0), span.rows - 1) * inputs.stride;
+        loaded[i / PAIRS][i % PAIRS] = *(const Vector<half, 2>*)(row + column + i % PAIRS * 2 * WAVE);
+      }
+      // The ring holds earlier passes' rows as floats.
+      UNROLL for (int i = 0; i < BATCH * PAIRS; i++) {
+        int row = i / PAIRS, position = span.position + first + row - back;
+        Pair x = __builtin_convertvector(loaded[row][i % PAIRS], Pair);
+        if (row < MAX_TAPS - 1 && position < span.position)
+          x = position < 0 ? 0 : *(const Pair*)(saved.slot(position) + column + i % PAIRS * 2 * WAVE);
+        u[row][i % PAIRS] = fma(weights[i % PAIRS], x, u[row][i % PAIRS]);
+      }
+    }
+    UNROLL for (int row = 0; row < BATCH; row++) {
+      float squares = 0;
+      UNROLL for (int i = 0; i < 2 * PAIRS; i++) {
+        float x = u[row][i / 2][i % 2] = silu(u[row][i / 2][i % 2]);
+        squares = fma(x, x, squares);
+      }
+      float scale = length ? length * inverse_root(lanes_sum(squares) + L2_NORM_EPS) : 1;
+      UNROLL for (int p = 0; p < PAIRS; p++)
+        ((Pair*)(target + row * (sizeof(Position) / sizeof(float))))[p * WAVE + lane_index()] = u[row][p] * scale;
+    }
+  }
+
+  static INLINE void prepare(const DeltaNet& a, const Span& span, int head, int first, Position* target) {
+    int part = uniform(wave_index()) - SCAN_THREADS / WAVE;
+    if (part != VALUE) {
+      return convolve<SIZE>(a, span, first, (part * a.key_heads + head % a.key_heads) * SIZE,
+                            part == QUERY ? inverse_root(SIZE) : 1, part == QUERY ? target->query : target->key);
+    }
+    const half* row = a.inputs.half_rows + (i64)min(first + lane_index(), span.rows - 1) * a.inputs.stride;
+    float beta = row[head], alpha = row[a.value_heads + head], bias = a.decay_bias[head], rate = a.decay_rate[head];
+    convolve<COLUMNS>(a, span, first, (2 * a.key_heads + head) * SIZE + block_x() * COLUMNS, 0, target->value);
+    if (lane_index() >= BATCH) return;
+    target[lane_index()].beta = sigmoid(beta);
+    target[lane_index()].decay = decay_of(rate, alpha + bias);
+  }
+
+  // Takes one position into the state, and writes its outputs.
+  static INLINE void step(State& state, const Position& row, float* attended) {
+    constexpr int OWN = State::COLUMNS;
+    typename State::Columns delta, recalled;
+    float4 by_key[OWN] = {}, by_query[OWN] = {};
+    auto total = [](float4 v) LAMBDA { return lanes_sum<COLUMN_LANES>((v.x + v.y) + (v.z + v.w)); };
+    state.each([&](int c, int quad) LAMBDA { by_key[c] = fma(state.m[c][quad], state.quad_of(row.key, quad), by_key[c]); });
+    UNROLL for (int c = 0; c < OWN; c++)
+      delta[c] = row.beta * fma(-row.decay, total(by_key[c]), row.value[state.column(c) % COLUMNS]);
+    state.apply(row.key, row.decay, delta);
+    state.each([&](int c, int quad) LAMBDA { by_query[c] = fma(state.m[c][quad], state.quad_of(row.query, quad), by_query[c]); });
+    UNROLL for (int c = 0; c < OWN; c++)
+      recalled[c] = total(by_query[c]);
+    if (state.thread % COLUMN_LANES == 0) *(decltype(recalled)*)attended = recalled;
+  }
+
+  // Grid: shares of a head's columns, by heads. Both branches pass one barrier for each batch.
+  static INLINE void run(const DeltaNet& a) {
+    Span span = *a.inputs.table.spans;
+    int head = block_y();
+    if (uniform(wave_index()) >= SCAN_THREADS / WAVE) {
+      _Pragma("nounroll") for (int first = 0; first < span.rows; first += BATCH) {
+        prepare(a, span, head, first, batch(first / BATCH % 2));
+        sync_shared();
+      }
+      return;
+    }
+    State state(a, span, head, block_x() * SCAN_THREADS + thread_index());
+    if (span.position == 0) state.clear();
+    float* attended = a.attended + head * SIZE + state.column(0);
+    _Pragma("nounroll") for (int first = 0; first < span.rows; first += BATCH) {
+      sync_shared();
+      const Position *row = batch(first / BATCH % 2), *end = row + min(+BATCH, span.rows - first);
+      constexpr int TOGETHER = SIZE > 128 ? 0 : 4;  // so that one position's outputs overlap the next one's sums
+      _Pragma("nounroll") while (TOGETHER && !a.eight_bit && row + TOGETHER <= end) {
+        UNROLL for (int i = 0; i < TOGETHER; i++, attended += a.value_heads * SIZE)
+          step(state, *row++, attended);
+      }
+      _Pragma("nounroll") for (; row < end; row++, attended += a.value_heads * SIZE) {
+        step(state, *row, attended);
+        if (a.eight_bit) state.round_to_bytes();
+      }
+    }
+    state.store(a);
+  }
+};
 
 // A wave per row and head.
 template <int SIZE>
 INLINE void write_outputs(const DeltaNet& a) {
   int at = block_x() * (PLAIN_THREADS / WAVE) + wave_index();
   if (at >= count_of(a.inputs.table.rows) * a.value_heads) return;
-  Output<SIZE>(a, at / a.value_heads, at % a.value_heads).write(a.attended + (i64)at * SIZE, a.eps);
+  Output<SIZE>(a, a.inputs.half_rows, at / a.value_heads, at % a.value_heads).write(a.attended + (i64)at * SIZE, a.eps);
 }
 
-#define KERNELS_FOR(SIZE)                                                                 \
-  KERNEL(PART_COUNT* WAVE) deltanet_prepare_##SIZE(DeltaNet a) { prepare_rows<SIZE>(a); } \
-  KERNEL(SCAN_THREADS) deltanet_scan_##SIZE(DeltaNet a) { scan<SIZE>(a); }                \
+#define KERNELS_FOR(SIZE)                                                          \
+  LEAN_KERNEL(PREPARED_THREADS, 1) deltanet_scan_##SIZE(DeltaNet a) { Scan<SIZE>::run(a); } \
   KERNEL(PLAIN_THREADS) deltanet_output_##SIZE(DeltaNet a) { write_outputs<SIZE>(a); }
 
 KERNELS_FOR(64)

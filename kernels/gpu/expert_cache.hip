@@ -4,27 +4,28 @@
 //
 // Decode evicts the least recently used. Prefill chooses most experts, so it takes only slots that decode has
 // never used. An expert that gets no slot is read in host memory, or from the landing if it would be read
-// twice.
+// twice. One that the host has sent there already needs no slot.
 #include "routing.h"
 
 constexpr int NO_SLOT = -1, LANDING = -2;
 
-// Zeros are an empty cache, so slots and experts are stored plus one.
+// Zeros are an empty cache, so slots and experts are stored plus one. The last `lent` slots are in other use.
+// `uses` counts the rows that chose each expert. ops/expert_cache.py reads and writes this too.
 struct CacheTable {
-  int *passes, *slot_of, *owners, *stamps;
+  int *passes, *lent, *slot_of, *uses, *owners, *stamps;
 
   INLINE CacheTable(const ExpertCache& a)
-      : passes(a.table), slot_of(passes + 1), owners(slot_of + a.experts), stamps(owners + a.slots) {}
+      : passes(a.table), lent(passes + 1), slot_of(lent + 1), uses(slot_of + a.experts), owners(uses + a.experts), stamps(owners + a.slots) {}
 };
 
-INLINE u8* place_of(const ExpertPart& part, int expert, int slot) {
-  return slot == LANDING ? part.landing + expert * part.expert_bytes : part.slots + slot * part.expert_bytes;
+INLINE u8* place_of(const ExpertCache& a, const ExpertPart& part, int expert, int slot) {
+  return slot == LANDING ? part.landing + expert * part.expert_bytes : part.slots + slot * a.slot_bytes;
 }
 
 INLINE void read_at(const ExpertCache& a, int expert, int slot) {
   UNROLL for (int p = 0; p < EXPERT_MATRICES; p++) {
     const ExpertPart& part = a.part[p];
-    i64 shift = place_of(part, expert, slot) - (part.host + expert * part.expert_bytes);
+    i64 shift = place_of(a, part, expert, slot) - (part.host + expert * part.expert_bytes);
     a.shifts[expert * EXPERT_MATRICES + p] = slot == NO_SLOT ? 0 : shift;
   }
 }
@@ -51,7 +52,7 @@ KERNEL(PLAIN_THREADS) cache_assign(ExpertCache a) {
   await_earlier_kernels();
   CacheTable table(a);
   bool prefill = a.counts;
-  int now = *table.passes + 1;
+  int now = *table.passes + 1, slots = a.slots - *table.lent;
   each_below(a.experts, [&](int expert) LAMBDA {
     demand[expert] = prefill ? a.counts[expert] : 0;
     victims[expert] = NO_SLOT;
@@ -67,14 +68,17 @@ KERNEL(PLAIN_THREADS) cache_assign(ExpertCache a) {
     if (!demand[expert]) return;
     count_in_shared(&counters[CHOSEN]);
     int slot = table.slot_of[expert] - 1;
-    if (slot == NO_SLOT) {
+    table.uses[expert] = min(table.uses[expert] + demand[expert], 1u << 30);
+    if (slot == NO_SLOT && prefill && a.landed[expert]) {
+      read_at(a, expert, LANDING);
+    } else if (slot == NO_SLOT) {
       lacking[count_in_shared(&counters[LACKING])] = (u64)~demand[expert] << 32 | expert;
     } else {
       read_at(a, expert, slot);
       if (!prefill) table.stamps[slot] = now;
     }
   });
-  each_below(a.slots, [&](int slot) LAMBDA {
+  each_below(slots, [&](int slot) LAMBDA {
     int owner = table.owners[slot] - 1;
     if (owner >= 0 && demand[owner]) return;
     u32 stamp = table.stamps[slot];
@@ -127,7 +131,7 @@ KERNEL(PLAIN_THREADS) cache_fetch(ExpertCache a) {
   if (first >= part.cells) return;
   _Pragma("nounroll") for (int i = 0; i < count; i++) {
     auto* source = (const Words<4>*)(part.host + moves[2 * i] * part.expert_bytes);
-    auto* target = (Words<4>*)place_of(part, moves[2 * i], moves[2 * i + 1]);
+    auto* target = (Words<4>*)place_of(a, part, moves[2 * i], moves[2 * i + 1]);
     Words<4> cells[FETCH_CELLS];
     UNROLL for (int c = 0; c < FETCH_CELLS; c++) {
       if (first + c * PLAIN_THREADS < part.cells) cells[c] = source[first + c * PLAIN_THREADS];

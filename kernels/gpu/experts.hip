@@ -21,8 +21,23 @@ struct alignas(BUILT_ROWS) SlotMap {
 
 INLINE SlotMap& slot_map(const Experts& a, int pair) { return ((SlotMap*)a.slot_maps)[pair]; }
 
-// Grid: tiles by parts of the inputs.
-DECODE_KERNEL(DECODE_THREADS, 1) experts_router_decode(Experts a) {
+// By one block, with a wave per row. A pair that is not its expert's first gets an empty map.
+INLINE void route_rows(const Experts& a) {
+  static SHARED SlotMap by_expert[MAX_EXPERTS + 1];
+  int row = uniform(wave_index()), slot = lane_index(), expert = 0;
+  bool has_row = row < a.rows.fixed, has_pair = has_row && slot <= a.used;
+  for (int i = thread_index(); i <= a.experts; i += DECODE_THREADS) by_expert[i] = {};
+  if (has_row) expert = route(a, row);
+  sync_shared();
+  if (has_pair) ((u8*)&by_expert[expert])[row] = slot + 1;
+  sync_shared();
+  SlotMap map = by_expert[expert];
+  if (has_pair) slot_map(a, row * (a.used + 1) + slot) = map.first_row() == row ? map : SlotMap{};
+}
+
+// Grid: tiles by parts of the inputs. The last block to finish its logits routes the rows.
+DECODE_KERNEL(DECODE_THREADS, 2) experts_router_decode(Experts a) {
+  static SHARED u32 finished;
   prefetch_arguments(a);
   int inputs = a.router.part[0].inputs;
   project_decode<MAX_SLICES>(a.router, block_x(), Groups{0, inputs / GROUP}.part(block_y(), ROUTER_PARTS),
@@ -30,21 +45,12 @@ DECODE_KERNEL(DECODE_THREADS, 1) experts_router_decode(Experts a) {
                              [&](int row, int expert, float value) LAMBDA {
                                a.logits[(row * ROUTER_PARTS + block_y()) * (a.experts + 1) + expert] = value;
                              });
-}
-
-// One block, with a wave per row. A pair that is not its expert's first gets an empty map.
-KERNEL(BUILT_ROWS * WAVE) experts_route_decode(Experts a) {
-  static SHARED SlotMap by_expert[MAX_EXPERTS + 1];
-  prefetch_arguments(a);
-  await_earlier_kernels();
-  int row = wave_index(), slot = lane_index();
-  for (int i = thread_index(); i <= a.experts; i += a.rows.fixed * WAVE) by_expert[i] = {};
-  int expert = route(a, row);
-  sync_shared();
-  if (slot <= a.used) ((u8*)&by_expert[expert])[row] = slot + 1;
-  sync_shared();
-  SlotMap map = by_expert[expert];
-  if (slot <= a.used) slot_map(a, row * (a.used + 1) + slot) = map.first_row() == row ? map : SlotMap{};
+  sync_block();
+  if (thread_index() == 0) finished = count_in_global(a.finished) + 1;
+  sync_block();
+  if (uniform(finished) < a.router_tiles * ROUTER_PARTS) return;
+  if (thread_index() == 0) *a.finished = 0;
+  route_rows(a);
 }
 
 // Grid: tiles by pairs.
@@ -70,8 +76,15 @@ DECODE_KERNEL(SWIGLU_THREADS, 4) experts_up_decode(Experts a) {
 DECODE_KERNEL(DECODE_THREADS, 2) experts_down_decode(Experts a) {
   prefetch_arguments(a);
   static SHARED float results[MAX_SLOTS][DECODE_SUMS], shares[BUILT_ROWS * MAX_SLOTS];
-  await_earlier_kernels();
   int slots = a.used + 1, first_output = block_x() * TILE;
+#ifdef XDOWN
+  if (int pair = uniform(wave_index()); pair < a.rows.fixed * slots && !a.shifts) {
+    int expert = *(volatile int*)(a.choices + pair), shared = expert == a.experts;
+    Matrix down = matrix_of(a, DOWN, shared, expert);
+    if (lane_index() == 0 && down.row_bytes) prefetch_cells(tile_start(down, shared ? 0 : expert, first_output), min(down.row_bytes, XDOWN));
+  }
+#endif
+  await_earlier_kernels();
   StreamUpdate update(a.into);
   float share = a.shares[min(thread_index(), a.rows.fixed * slots - 1)];
   for (int pair = uniform(wave_index()); pair < a.rows.fixed * slots; pair += MAX_SLICES) {

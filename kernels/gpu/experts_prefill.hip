@@ -1,90 +1,71 @@
 // Experts, for prefill; experts.hip has the formula. The pairs are listed by expert, and each list is one
-// matrix product.
+// matrix product. A join then sums each row's results into the residual.
 #include "prefill.h"
 #include "routing.h"
 
-// Grid: row blocks, output blocks, parts of the inputs.
-LEAN_KERNEL(PREFILL_THREADS, 2) experts_router_prefill(Experts a) {
-  int rows = count_of(a.rows), inputs = a.router.part[0].inputs, first_row = block_x() * PREFILL_ROWS,
-      width = a.experts + 1;
-  project_prefill<PREFILL_ROWS>(a.router, block_y(), Groups{0, inputs / GROUP}.part(block_z(), ROUTER_PARTS),
-                                rows - first_row, rows_of(a.router_x, inputs, first_row, rows),
-                                a.logits + (first_row * ROUTER_PARTS + block_z()) * width,
-                                ROUTER_PARTS * width);
-}
-
-// A wave per row.
-KERNEL(WAVE) experts_route_prefill(Experts a) {
-  route(a, block_x());
-}
-
-// A block per expert lists its pairs. Their order varies, and no result depends on it.
-KERNEL(PLAIN_THREADS) experts_group_prefill(Experts a) {
-  static SHARED u32 count;
-  int rows = count_of(a.rows), expert = block_x();
-  if (thread_index() == 0) count = 0;
+// One block cuts the lists into blocks of rows. Their order varies, and no result depends on it.
+KERNEL(PLAIN_THREADS) experts_cut_prefill(Experts a) {
+  static SHARED u32 total;
+  if (thread_index() == 0) total = 0;
   sync_shared();
-  _Pragma("unroll 4") for (int pair = thread_index(); pair < rows * (a.used + 1); pair += PLAIN_THREADS) {
-    if (a.choices[pair] == expert) a.members[expert * rows + count_in_shared(&count)] = pair;
+  for (int expert = thread_index(); expert < a.experts + has_shared(a); expert += PLAIN_THREADS) {
+    int count = divide_up(a.counts[expert], BLOCK_ROWS), *block = a.blocks + 1 + 2 * count_in_shared(&total, count);
+    _Pragma("nounroll") for (int i = 0; i < count; i++) block[2 * i] = expert, block[2 * i + 1] = i * BLOCK_ROWS;
   }
   sync_shared();
-  if (thread_index() == 0) a.counts[expert] = count;
+  if (thread_index() == 0) a.blocks[0] = total;
 }
 
-// Grid: output blocks, by EXPERT_ROW_BLOCKS that stride over an expert's pairs, by experts. The shared expert
-// has the most pairs, so it goes first. Calls work(shared, expert, pairs, count).
-template <class Work>
-INLINE void each_member_block(const Experts& a, Work work) {
-  static SHARED int pairs[PREFILL_ROWS];
-  int rows = count_of(a.rows), list = a.experts - block_z(), shared = block_z() == 0, count = a.counts[list];
-  for (int first = block_y() * PREFILL_ROWS; first < count; first += EXPERT_ROW_BLOCKS * PREFILL_ROWS) {
-    if (thread_index() < PREFILL_ROWS)
-      pairs[thread_index()] = a.members[list * rows + min(first + thread_index(), count - 1)];
-    sync_shared();
-    work(shared, shared ? 0 : list, pairs, count - first);
-    sync_shared();
+// Grid: output blocks, by at least as many blocks of rows as there are. `offsets_of(pair)` gives the offsets in
+// bytes of a row's input and of its result.
+struct MemberBlock {
+  int shared = 0, expert = 0, count = 0;
+
+  static INLINE u32& offset(bool of_result, int row) {
+    static SHARED u32 offsets[2][BLOCK_ROWS];
+    return offsets[of_result][row];
   }
-}
+  static INLINE auto inputs(const half* x) {
+    return rows_at(x, [](int row) LAMBDA { return offset(false, row); });
+  }
+  static INLINE auto results(half* y) {
+    return rows_at(y, [](int row) LAMBDA { return offset(true, row); });
+  }
 
-LEAN_KERNEL(PREFILL_THREADS, 2) experts_up_prefill(Experts a) {
-  static SHARED int starts[PREFILL_ROWS];
-  each_member_block(a, [&](int shared, int expert, const int* pairs, int count) LAMBDA {
-    Matrix gate = matrix_of(a, GATE, shared, expert), up = matrix_of(a, UP, shared, expert);
-    if (block_x() * PREFILL_OUTPUTS >= gate.outputs) return;
-    if (thread_index() < PREFILL_ROWS)
-      starts[thread_index()] = pairs[thread_index()] / (a.used + 1) * gate.inputs;
-    sync_shared();
-    swiglu_block(
-        gate, up, a.gelu, expert, block_x() * PREFILL_OUTPUTS, count,
-        [&](int i, int column) LAMBDA { return eight_halves(a.x + starts[i] + column); },
-        [&](int i) LAMBDA { return a.hidden + (i64)pairs[i] * a.hidden_stride; });
-  });
-}
-
-LEAN_KERNEL(PREFILL_THREADS, 3) experts_down_prefill(Experts a) {
-  each_member_block(a, [&](int shared, int expert, const int* pairs, int count) LAMBDA {
-    Matrix down = matrix_of(a, DOWN, shared, expert);
-    auto hidden = [&](int i, int column)
-                      LAMBDA { return eight_halves(a.hidden + (i64)pairs[i] * a.hidden_stride + column); };
-    PrefillProduct<PREFILL_ROWS> product(down, expert, block_x() * PREFILL_OUTPUTS, all_groups(down), count,
-                                         hidden);
-    UNROLL for (int i = 0; i < product.COUNT; i++) {
-      int output = block_x() * PREFILL_OUTPUTS + product.output(i);
-      if (product.row(i) < count && output < down.outputs)
-        a.results[(i64)pairs[product.row(i)] * down.outputs + output] =
-            to_half(product[i] * (1.0f / HEADROOM));
+  template <class Offsets>
+  INLINE MemberBlock(const Experts& a, Offsets offsets_of) {
+    if (block_y() >= a.blocks[0]) return;
+    int list = uniform(a.blocks[1 + 2 * block_y()]), first = uniform(a.blocks[2 + 2 * block_y()]);
+    shared = list == a.experts, expert = shared ? 0 : list, count = uniform(a.counts[list]) - first;
+    static_assert(BLOCK_ROWS <= PREFILL_THREADS);
+    if (thread_index() < min(count, BLOCK_ROWS)) {
+      Words<2> both = offsets_of(a.members[list * count_of(a.rows) + first + thread_index()]) * (u32)sizeof(half);
+      offset(false, thread_index()) = both.x, offset(true, thread_index()) = both.y;
     }
-  });
+    sync_shared();
+  }
+};
+
+PREFILL_KERNEL(PREFILL_THREADS) experts_up_prefill(Experts a) {
+  MemberBlock block(a, [&](u32 pair) LAMBDA { return Words<2>{pair / (a.used + 1) * a.gate[0].inputs, pair * a.hidden_stride}; });
+  int first_output = block_x() * PREFILL_OUTPUTS;
+  if (!block.count || first_output >= a.gate[block.shared].outputs) return;
+  swiglu_block([&](int up) LAMBDA { return matrix_of(a, up ? UP : GATE, block.shared, block.expert); }, a.gelu,
+               block.expert, first_output, block.count, block.inputs(a.x), block.results(a.hidden));
 }
 
-// Grid: output blocks by rows.
-KERNEL(PLAIN_THREADS) experts_sum_prefill(Experts a) {
-  int width = a.down[0].outputs, row = block_y(), output = block_x() * PLAIN_THREADS + thread_index();
-  if (output >= width) return;
-  float sum = 0;
-  int first = row * (a.used + 1), end = first + a.used + has_shared(a);
-  _Pragma("unroll 4") for (int pair = first; pair < end; pair++) {
-    sum = fma(a.shares[pair], (float)a.results[(i64)pair * width + output], sum);
-  }
-  add_to_streams(a.into, row, output, sum * HEADROOM);
+PREFILL_KERNEL(PREFILL_THREADS) experts_down_prefill(Experts a) {
+  int width = a.down[0].outputs;
+  MemberBlock block(a, [&](u32 pair) LAMBDA { return Words<2>{pair * a.hidden_stride, pair * width}; });
+  if (!block.count) return;
+  Matrix down = matrix_of(a, DOWN, block.shared, block.expert);
+  PrefillProduct product(down, block.expert, block_x() * PREFILL_OUTPUTS, all_groups(down), block.count,
+                         block.inputs(a.hidden));
+  if (product.wave_output >= width) return;
+  int column = product.output(0);
+  product.each_row([&](int row, int step, int index) LAMBDA {
+    half* at = block.results(a.results)(row, column);
+    UNROLL for (int t = 0; t < product.TILES; t++)
+      *(Outputs<half>*)(at + t * TILE) = to_halves(product.of(t, step, index) * (1.0f / HEADROOM));
+  });
 }

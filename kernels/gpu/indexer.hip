@@ -12,7 +12,7 @@ INLINE void score_rows(const Attention& a, const Span& span, int first_row, int 
   auto queries = rows_of(a.index_queries, a.index_heads * a.index_size, first_row, end);
   auto block_keys = rows_of(LayerCache(a, span).block_keys, a.index_size, 0, blocks);
   for (int first = (block_x() * WAVES + uniform(wave_index())) * TILE; first < blocks;
-       first += INDEX_BLOCKS * WAVES * TILE) {
+       first += a.sharers * WAVES * TILE) {
     float8 scores = 0;
     for (int first_head = 0; first_head < a.index_heads; first_head += HEADS) {
       float8 dots[HEADS] = {};
@@ -35,11 +35,11 @@ INLINE void score_rows(const Attention& a, const Span& span, int first_row, int 
   }
 }
 
-// Grid: up to INDEX_BLOCKS, by runs of NARROW_ROWS rows.
+// Grid: `sharers`, by runs of NARROW_ROWS rows.
 KERNEL(PLAIN_THREADS) index_score(Attention a) {
   prefetch_arguments(a);
   await_earlier_kernels();
-  int row = block_y() * NARROW_ROWS, end = min(row + NARROW_ROWS, count_of(a.table.rows));
+  int row = a.first_scored + block_y() * NARROW_ROWS, end = min(row + NARROW_ROWS, count_of(a.table.rows));
   _Pragma("nounroll") while (row < end) {
     Span span = span_of(a.table, row);
     int stop = uniform(min(end, end_row(span)));
@@ -52,7 +52,7 @@ KERNEL(PLAIN_THREADS) index_score(Attention a) {
 KERNEL(SELECT_THREADS) index_select(Attention a) {
   prefetch_arguments(a);
   await_earlier_kernels();
-  int row = block_x(), blocks = complete_blocks(a, row);
+  int row = a.first_scored + block_x(), blocks = complete_blocks(a, row);
   if (blocks <= a.budget) return;
   select_largest(row_scores(a, row), blocks, a.budget,
                  [&](int slot, int block) LAMBDA { a.selected[row * a.budget + slot] = block; });

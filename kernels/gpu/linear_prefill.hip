@@ -2,24 +2,25 @@
 // their weights in the cache.
 #include "prefill.h"
 
-// y = W x.
-LEAN_KERNEL(PREFILL_THREADS, 3) linear_prefill(Linear a) {
-  int rows = count_of(a.rows), inputs = a.weights.part[0].inputs, width = a.weights.outputs,
-      first_row = block_x() * PREFILL_ROWS;
-  project_prefill<PREFILL_ROWS>(a.weights, block_y(), {0, inputs / GROUP}, rows - first_row,
-                                rows_of(a.x, inputs, first_row, rows), a.y + (i64)first_row * width, width);
-}
-
-// Adds y into the residual streams. Grid: output blocks by rows.
-KERNEL(PLAIN_THREADS) linear_add_prefill(Linear a) {
-  int width = a.weights.outputs, row = block_y(), column = block_x() * PLAIN_THREADS + thread_index();
-  if (column < width) add_to_streams(a.into, row, column, a.y[(i64)row * width + column]);
+// y = W x, or else that added into a residual of one stream.
+PREFILL_KERNEL(PREFILL_THREADS) linear_prefill(Linear a) {
+  int inputs = a.weights.part[0].inputs, width = a.weights.outputs, first = block_x() * BLOCK_ROWS;
+  Projection projection(a.weights, block_y(), {0, inputs / GROUP}, count_of(a.rows) - first,
+                        rows_from(a.x, inputs, first));
+  if (a.halves) return projection.store(rows_from(a.halves, width, first), a.halves_scale);
+  if (!a.into.values) return projection.store(rows_from(a.y, width, first));
+  const PrefillProduct& product = projection.product;
+  if (product.wave_output >= width) return;
+  auto values = rows_from(a.into.values, width, first);
+  int column = product.output(0);
+  product.update([&](int row, int tile) LAMBDA { return (Outputs<>*)(values(row, column) + tile * TILE); },
+                 [&](Outputs<> before, Outputs<> sums)
+                     LAMBDA { return fma<Outputs<>>(a.into.gain, sums, a.into.replaces ? 0 : before); });
 }
 
 // y = silu(gate x) * (up x).
-LEAN_KERNEL(PREFILL_THREADS, 2) swiglu_prefill(Swiglu a) {
-  int rows = count_of(a.rows), first = block_x() * PREFILL_ROWS;
-  swiglu_block(a.gate, a.up, a.gelu, 0, block_y() * PREFILL_OUTPUTS, rows - first,
-               rows_of(a.x, a.gate.inputs, first, rows),
-               [&](int row) LAMBDA { return a.y + (i64)(first + row) * a.stride; });
+PREFILL_KERNEL(PREFILL_THREADS) swiglu_prefill(Swiglu a) {
+  int first = block_x() * BLOCK_ROWS;
+  swiglu_block([&](int up) LAMBDA { return up ? a.up : a.gate; }, a.gelu, 0, block_y() * PREFILL_OUTPUTS,
+               count_of(a.rows) - first, rows_from(a.x, a.gate.inputs, first), rows_from(a.y, a.stride, first));
 }

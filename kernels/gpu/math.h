@@ -10,6 +10,14 @@ INLINE T fma(T a, T b, T c) {
   return __builtin_elementwise_fma(a, b, c);
 }
 
+template <int COUNT>
+INLINE Vector<half, COUNT> to_halves(Vector<float, COUNT> values) {
+  Vector<half, COUNT> halves;
+  UNROLL for (int i = 0; i < COUNT; i++)
+    halves[i] = to_half(values[i]);
+  return halves;
+}
+
 INLINE float exp(float x) { return fast_exp2(x * LOG2_E); }
 INLINE float sigmoid(float x) { return reciprocal(1.0f + exp(-x)); }
 INLINE float silu(float x) { return x * sigmoid(x); }
@@ -41,6 +49,9 @@ INLINE float lanes_max(float x) {
   if constexpr (LANES > 2) x = lanes_max<LANES / 2>(x);
   return max(x, exchange<LANES / 2>(x));
 }
+
+// RDNA multiplies numbers below 2^24 four times as fast.
+INLINE u32 multiply_small(u32 a, u32 b) { return (a & 0xffffff) * (b & 0xffffff); }
 
 INLINE int votes_before(u32 votes) { return __builtin_popcount(votes & ((1u << lane_index()) - 1)); }
 
@@ -74,7 +85,7 @@ INLINE void write_normed(const float* x, float scale, const float* weight, int c
                          float* floats = nullptr) {
   for (int i = thread_index(); i < count / 4; i += PLAIN_THREADS) {
     float4 v = ((const float4*)x)[i] * scale * ((const float4*)weight)[i];
-    ((Vector<half, 4>*)y)[i] = {to_half(v.x), to_half(v.y), to_half(v.z), to_half(v.w)};
+    ((Vector<half, 4>*)y)[i] = to_halves(v);
     if (floats) ((float4*)floats)[i] = v;
   }
 }

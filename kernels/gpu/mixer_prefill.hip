@@ -1,33 +1,26 @@
-// The hyper-connection mixer, for prefill; mixer.hip has the formula.
+// The hyper-connection mixer, for prefill; mixer.hip has the formula. A join has left n in `weighted`.
 #include "prefill.h"
 
-// Grid: rows by streams.
-KERNEL(PLAIN_THREADS) mixer_norm_prefill(Mixer a) {
+// It has too few outputs to fill a GPU, so the inputs are split too. Grid: output blocks, parts, row blocks:
+// blocks that run together then share their rows in the cache.
+PREFILL_KERNEL(PREFILL_THREADS) mixer_down_prefill(Mixer a) {
   const Residual& r = a.residual;
-  i64 at = ((i64)block_x() * r.streams + block_y()) * r.width;
-  write_normed(r.values + at, block_inverse_rms(r.values + at, r.width, a.eps),
-               r.next_norm + block_y() * r.width, r.width, r.weighted + at);
-}
-
-// It has too few outputs to fill a GPU, so the inputs are split too. Grid: row blocks, output blocks, parts.
-LEAN_KERNEL(PREFILL_THREADS, 3) mixer_down_prefill(Mixer a) {
-  const Residual& r = a.residual;
-  int rows = count_of(r.rows), first_row = block_x() * PREFILL_ROWS, wide = r.streams * r.width;
-  project_prefill<PREFILL_ROWS>(a.down, block_y(), Groups{0, wide / GROUP}.part(block_z(), MIXER_PARTS),
-                                rows - first_row, rows_of(r.weighted, wide, first_row, rows),
-                                a.partials + (first_row * MIXER_PARTS + block_z()) * a.down.outputs,
-                                MIXER_PARTS * a.down.outputs);
+  int first = block_z() * BLOCK_ROWS, wide = r.streams * r.width;
+  Projection(a.down, block_x(), Groups{0, wide / GROUP}.part(block_y(), MIXER_PARTS), count_of(r.rows) - first,
+             rows_from<const half>(r.weighted, wide, first))
+      .store(rows_from((half*)a.partials + block_y() * a.down.outputs, MIXER_PARTS * a.down.outputs, first),
+             reciprocal(r.streams));
 }
 
 // Grid: output blocks by rows.
 KERNEL(PLAIN_THREADS) mixer_activate_prefill(Mixer a) {
   const Residual& r = a.residual;
   int row = block_y(), column = block_x() * PLAIN_THREADS + thread_index();
+  if (column >= a.rank && column < a.up.inputs) a.low_rank[row * a.up.inputs + column] = 0;
   if (column >= a.down.outputs) return;
   float sum = 0;
   UNROLL for (int part = 0; part < MIXER_PARTS; part++)
-    sum += a.partials[(row * MIXER_PARTS + part) * a.down.outputs + column];
-  sum *= reciprocal(r.streams);
+    sum += ((const half*)a.partials)[(row * MIXER_PARTS + part) * a.down.outputs + column];
   if (column < a.rank) {
     a.low_rank[row * a.up.inputs + column] = to_half(silu(sum));
   } else {
@@ -35,27 +28,43 @@ KERNEL(PLAIN_THREADS) mixer_activate_prefill(Mixer a) {
   }
 }
 
-// Grid: row blocks by output blocks.
-LEAN_KERNEL(PREFILL_THREADS, 3) mixer_up_prefill(Mixer a) {
+// Grid: output blocks by row blocks.
+LEAN_KERNEL(PREFILL_THREADS, 2) mixer_up_prefill(Mixer a) {
   const Residual& r = a.residual;
-  using Gates = PrefillProduct<MIXER_PREFILL_ROWS>;
-  int first_row = block_x() * MIXER_PREFILL_ROWS, rows = count_of(r.rows) - first_row,
-      first_output = block_y() * PREFILL_OUTPUTS;
-  bool inside = first_output + wave_output() < r.width;
-  float x[Gates::COUNT] = {};
-  for (int stream = 0; stream < r.streams; stream++) {
-    Gates gates(a.up, 0, stream * r.width + first_output, all_groups(a.up), rows,
-                rows_of(a.low_rank, a.up.inputs, first_row, first_row + rows));
-    if (!inside) continue;
-    const half* normed = r.weighted + ((i64)first_row * r.streams + stream) * r.width + first_output;
-    UNROLL for (int i = 0; i < Gates::COUNT; i++) {
-      x[i] = fma(sigmoid(gates[i]),
-                 (float)normed[min(gates.row(i), rows - 1) * r.streams * r.width + gates.output(i)], x[i]);
+  using Gates = PrefillProduct;
+  int first = block_y() * BLOCK_ROWS, rows = count_of(r.rows) - first, first_output = block_x() * PREFILL_OUTPUTS;
+  bool inside = first_output + uniform(wave_index()) * WAVE_OUTPUTS < r.width;
+  Outputs<> x[Gates::STEPS][OUTPUT_SUMS][Gates::TILES] = {};
+  auto each_step = [&](auto visit) LAMBDA {
+    int first_row = from_here(sum_row(0));
+    UNROLL for (int step = 0; step < Gates::STEPS; step++) {
+      UNROLL for (int index = 0; index < OUTPUT_SUMS; index++)
+        visit(first_row + step * TILE + sum_row_offset(sum_of(0, index)), step, index);
+      if (LANE_OUTPUTS == 1) issue_loads();  // or all of RDNA's loads would be held at once, and spill
     }
+  };
+  auto column = [&]() LAMBDA { return first_output + wave_index() * WAVE_OUTPUTS + lane_output(lane_for_format()); };
+  _Pragma("nounroll") for (int stream = 0; stream < r.streams; stream++) {
+    Gates gates(a.up, 0, stream * r.width + first_output, all_groups(a.up), rows,
+                rows_from<const half>(a.low_rank, a.up.inputs, first));
+    if (!inside) continue;
+    auto normed = rows_from(r.weighted + stream * r.width, r.streams * r.width, first);
+    int mine = column();
+    each_step([&](int row, int step, int index) LAMBDA {
+      const half* at = normed(min(row, rows - 1), mine);
+      UNROLL for (int t = 0; t < Gates::TILES; t++) {
+        auto n = *(const Outputs<half>*)(at + t * TILE);
+        UNROLL for (int o = 0; o < LANE_OUTPUTS; o++)
+          x[step][index][t][o] = fma(sigmoid(gates.of(t, step, index)[o]), (float)n[o], x[step][index][t][o]);
+      }
+    });
   }
-  half* target = a.x + (i64)first_row * r.width + first_output;
-  UNROLL for (int i = 0; i < Gates::COUNT; i++) {
-    if (inside && Gates::row(i) < rows)
-      target[Gates::row(i) * r.width + Gates::output(i)] = to_half(x[i] * reciprocal(r.streams));
-  }
+  if (!inside) return;
+  auto target = rows_from(a.x, r.width, first);
+  int mine = column();
+  each_step([&](int row, int step, int index) LAMBDA {
+    if (row >= rows) return;
+    UNROLL for (int t = 0; t < Gates::TILES; t++)
+      *(Outputs<half>*)(target(row, mine) + t * TILE) = to_halves(x[step][index][t] * reciprocal(r.streams));
+  });
 }

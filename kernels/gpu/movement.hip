@@ -13,7 +13,8 @@ KERNEL(PLAIN_THREADS) save_to_ring(Ring r) {
   int row = count_of(r.table.rows) - 1 - block_y(), column = item_index();
   if (row < 0 || column >= r.width) return;
   Span span = span_of(r.table, row);
-  RingView(r, span).slot(position_of(span, row))[column] = r.rows[(i64)row * r.stride + column];
+  i64 at = (i64)row * r.stride + column;
+  RingView(r, span).slot(position_of(span, row))[column] = r.half_rows ? r.half_rows[at] : r.rows[at];
 }
 
 // Grid: runs of four columns, by rows.
@@ -32,6 +33,8 @@ KERNEL(PLAIN_THREADS) expand(Expand a) {
   await_earlier_kernels();
   int runs = divide_up(a.part_width, 8), part = item_index() / runs;
   if (part < a.parts) expand_eight(a, block_y(), part, item_index() % runs * 8);
+  int padding = a.copies * a.parts * a.part_width + item_index();
+  if (a.halves && padding < a.stride) a.halves[(i64)block_y() * a.stride + padding] = 0;
 }
 
 // Tiles take the first axis, the only one that is long enough for them.

@@ -38,6 +38,13 @@ INLINE int block_z() { return __builtin_amdgcn_workgroup_id_z(); }
 // Tells the compiler that all lanes hold the same value, which then needs no vector register.
 // The whole wave must call it.
 INLINE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+// The same, for a value that an earlier kernel wrote.
+template <class T>
+INLINE T load_uniform(const T* at) {
+  T value;
+  __builtin_memcpy(&value, (const T __attribute__((address_space(4)))*)at, sizeof value);
+  return value;
+}
 INLINE int wave_index() { return uniform(thread_index() / WAVE); }
 
 // Hides where a value came from, so that nothing computed from it moves above this point.
@@ -70,8 +77,26 @@ INLINE u32 exchange_word(u32 word) {
 }
 
 INLINE u32 ballot(bool vote) { return __builtin_amdgcn_ballot_w32(vote); }
-INLINE u32 count_in_shared(u32* counter) {
-  return __hip_atomic_fetch_add(counter, 1u, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+INLINE u32 count_in_shared(u32* counter, u32 more = 1) {
+  return __hip_atomic_fetch_add(counter, more, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+}
+
+// Counts in global memory, by which the blocks of one launch hand results on. Whoever sees a count can read all
+// that was written before it rose.
+INLINE u32 count_in_global(u32* counter) {
+  return __hip_atomic_fetch_add(counter, 1u, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
+}
+INLINE void announce(u32* counter) {
+  __hip_atomic_fetch_add(counter, 1u, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_AGENT);
+}
+// Orders nothing.
+INLINE u32 take_number(u32* counter) {
+  return __hip_atomic_fetch_add(counter, 1u, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+INLINE void await_count(const u32* counter, u32 count) {
+  while (uniform(__hip_atomic_load(counter, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT)) < count)
+    __builtin_amdgcn_s_sleep(1);
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent");
 }
 
 // Each nibble of SELECT picks a byte of the result: 0 to 3 from `low`, 4 to 7 from `high`.
@@ -162,6 +187,7 @@ INLINE int block_y() { return __nvvm_read_ptx_sreg_ctaid_y(); }
 INLINE int block_z() { return __nvvm_read_ptx_sreg_ctaid_z(); }
 INLINE int wave_index() { return thread_index() / WAVE; }
 INLINE int uniform(int value) { return __nvvm_shfl_sync_idx_i32(ALL_LANES, value, 0, WAVE - 1); }
+INLINE auto load_uniform(const auto* at) { return *at; }
 INLINE int from_here(int value) {
   asm volatile("" : "+r"(value));
   return value;
@@ -175,7 +201,21 @@ INLINE u32 exchange_word(u32 word) {
 }
 
 INLINE u32 ballot(bool vote) { return __nvvm_vote_ballot_sync(ALL_LANES, vote); }
-INLINE u32 count_in_shared(u32* counter) { return __nvvm_atom_add_gen_i((int*)counter, 1); }
+INLINE u32 count_in_shared(u32* counter, u32 more = 1) { return __nvvm_atom_add_gen_i((int*)counter, more); }
+
+INLINE u32 count_in_global(u32* counter) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
+  return before;
+}
+INLINE void announce(u32* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+INLINE u32 take_number(u32* counter) { return __nvvm_atom_add_gen_i((int*)counter, 1); }
+INLINE void await_count(const u32* counter, u32 count) {
+  for (u32 seen = 0; seen < count;)
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+}
 
 template <u32 SELECT>
 INLINE u32 pick_bytes(u32 low, u32 high) {
@@ -233,6 +273,10 @@ INLINE u32 wave_largest(u32 word) {
 //
 // Of the weights, a lane loads and widens two pieces, its shares. `share_of` numbers them through the wave,
 // and `from_shares` gives the lane what it must hold.
+//
+// Of 16 rows' sums, a lane has OUTPUT_SUMS for each of its outputs, which `sum_of` numbers. `across_rows`
+// combines the lanes that share an output. The sums of two steps can be a later step's weights without leaving
+// their lanes: input i of a piece is then their row `summed_row`.
 
 constexpr int PIECE = 8, GROUP_PIECES = GROUP / PIECE, SHARES = 2;
 
@@ -246,7 +290,11 @@ INLINE int lane_output(int lane) { return lane % TILE; }
 INLINE int share_piece(int lane, int share) { return 2 * share + lane / TILE; }
 INLINE int share_of(int output, int piece) { return (piece % 2 * TILE + output) * SHARES + piece / 2; }
 INLINE int sum_output(int) { return lane_index() % TILE; }
-INLINE int sum_row(int i) { return 2 * i + lane_index() / TILE; }
+INLINE int sum_row_offset(int i) { return 2 * i; }
+INLINE int sum_row(int i) { return sum_row_offset(i) + lane_index() / TILE; }
+INLINE int sum_of(int, int index) { return index; }
+INLINE int summed_row(int piece, int i) { return piece / 2 * TILE + 2 * i + piece % 2; }
+INLINE float across_rows(float x, auto combine) { return combine(x, exchange<TILE>(x)); }
 
 #ifdef __GFX12__
 constexpr int LANE_PIECES = 2;
@@ -271,9 +319,18 @@ INLINE int share_piece(int lane, int) { return lane % 4; }
 INLINE int share_of(int output, int piece) { return (output / 2 * 4 + piece) * SHARES + output % 2; }
 INLINE int lane_row(int i) { return 8 * i + lane_index() / 4; }
 INLINE int sum_output(int i) { return lane_output(lane_index()) + i / 2 % 2; }
-INLINE int sum_row(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
+INLINE int sum_row_offset(int i) { return i / 4 * 8 + i % 2; }
+INLINE int sum_row(int i) { return sum_row_offset(i) + lane_index() % 4 * 2; }
+INLINE int sum_of(int output, int index) { return index / 2 * 4 + output * 2 + index % 2; }
+INLINE int summed_row(int piece, int i) { return i / 2 * 8 + piece * 2 + i % 2; }
+INLINE float across_rows(float x, auto combine) {
+  x = combine(x, exchange<1>(x));
+  return combine(x, exchange<2>(x));
+}
 
 #endif
+
+constexpr int OUTPUT_SUMS = TILE * TILE / WAVE / LANE_OUTPUTS;
 
 struct WeightFragment {
   half8 at[LANE_OUTPUTS][LANE_PIECES];
@@ -298,10 +355,27 @@ INLINE WeightFragment from_shares(const half8 (&shares)[SHARES]) {
   return w;
 }
 
+INLINE WeightFragment from_sums(const float8 (&sums)[2]) {
+  half8 shares[SHARES];
+  UNROLL for (int i = 0; i < SHARES * PIECE; i++) {
+    int index = i % (2 * OUTPUT_SUMS);
+    shares[i / PIECE][i % PIECE] = sums[index / OUTPUT_SUMS][sum_of(i / (2 * OUTPUT_SUMS), index % OUTPUT_SUMS)];
+  }
+  return from_shares(shares);
+}
+
 template <int ROWS>
 struct InputFragment {
   half8 at[LANE_ROWS<ROWS>][LANE_PIECES];
 };
+
+// Keeps later loads below the steps that made these sums. RDNA's compiler would ask for them all, and spill.
+INLINE void hold_back_loads(float8& sums) {
+#ifdef __HIP__
+  asm volatile("" : "+v"(sums)::"memory");
+  issue_loads();
+#endif
+}
 
 template <int ROWS>
 INLINE void matrix_step(float8& sums, const WeightFragment& w, const InputFragment<ROWS>& x) {

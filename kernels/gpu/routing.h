@@ -3,23 +3,26 @@
 
 #include "math.h"
 
-INLINE float router_logit(const Experts& a, int row, int expert) {
+// That of expert `first` + `more`. With `more` a constant, all of a lane's loads share their addresses.
+INLINE float router_logit(const Experts& a, int row, int first, int more = 0) {
   float logit = 0;
-  // With offsets of 32 bits, the addresses of all the loads in flight fit the registers.
-  UNROLL for (int part = 0; part < ROUTER_PARTS; part++) {
-    u32 offset = ((row * ROUTER_PARTS + part) * (a.experts + 1) + expert) * sizeof(float);
-    logit += *(const float*)((const u8*)a.logits + offset);
-  }
+  UNROLL for (int part = 0; part < ROUTER_PARTS; part++)
+    logit += (a.logits + (u32)((row * ROUTER_PARTS + part) * (a.experts + 1) + first))[more];
   return logit;
 }
 
 // Lane r gets the expert of rank r.
 template <int PER_LANE>
 INLINE int rank_experts(const Experts& a, int row) {
+  constexpr int TOGETHER = PER_LANE > 16 ? 4 : 8;
   u32 keys[PER_LANE];
   UNROLL for (int i = 0; i < PER_LANE; i++) {
     int expert = i * WAVE + lane_index();
-    keys[i] = order_key(router_logit(a, row, min(expert, a.experts - 1))) * (expert < a.experts);
+    keys[i] = order_key(router_logit(a, row, lane_index(), i * WAVE)) * (expert < a.experts);
+    if (i % TOGETHER < TOGETHER - 1) continue;
+    UNROLL for (int done = i + 1 - TOGETHER; done <= i; done++)
+      keys[done] = from_here(keys[done]);
+    issue_loads();  // or so many would be in flight that they spill
   }
   int mine = 0;
   _Pragma("nounroll") for (int rank = 0; rank < a.used; rank++) {

@@ -51,13 +51,14 @@ def decode(text, rdna4):
 
 @dataclass
 class Block:
-    """Straight-line code, then a branch, a barrier, the end, or simply the next block."""
+    """Straight-line code, then a branch, a barrier, a sleep, the end, or simply the next block."""
 
     label: str
     texts: list[str] = field(default_factory=list)
     steps: list | None = None
     ends: bool = False
     barrier: bool = False
+    sleeps: bool = False
     target: str | None = None
     condition: tuple[int, bool] | None = None
 
@@ -81,6 +82,8 @@ class Program:
             self.labels[label] = len(self.blocks)
         elif name in CONDITIONS or name == "s_branch":
             block.target, block.condition = operand, CONDITIONS.get(name)
+        elif name == "s_sleep":
+            block.sleeps = True
         elif line == END or line in BARRIERS:
             block.ends, block.barrier = line == END, line != END
         else:

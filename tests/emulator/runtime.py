@@ -212,7 +212,12 @@ class Runtime:
         self.find(event, Event).record(self.find(stream, Stream))
 
     def hipEventSynchronize(self, event):
-        self.find(event, Event).wait()
+        self.find(event, Event).waiter()()
+
+    def hipStreamWaitEvent(self, stream, event, flags):
+        require(flags == 0)
+        require(self.find(stream, Stream).captured is None, "hipErrorStreamCaptureUnsupported")
+        self.find(stream, Stream).submit(self.find(event, Event).waiter())
 
     def hipEventElapsedTime(self, output, start, stop):
         start, stop = self.find(start, Event), self.find(stop, Event)

@@ -51,7 +51,7 @@ def launch(program, grid, block, arguments, memory, schedule="together", finds_r
             set_threads(waves, block, wave * WAVE + LANES)
             set_scalars(waves, program, segment.address, np.unravel_index(batch[owner], grid, order="F"))
             with np.errstate(all="ignore"):
-                executed += Run(program, waves).to_end(SCHEDULES[schedule](wave.ravel()))
+                executed += Run(program, waves).to_end(SCHEDULES[schedule](wave.ravel()), owner.ravel())
     finally:
         memory.free(segment.address)
     return executed
@@ -89,12 +89,17 @@ class Run:
     def __init__(self, program, waves):
         self.program, self.waves = program, waves
         self.steps = self.executed = 0
-        self.selected = None
+        self.selected, self.asleep = None, {}
 
-    def to_end(self, turns):
+    def to_end(self, turns, owners):
+        """A wave that sleeps lets all others run, and keeps its own block at the barrier."""
         waiting = {0: np.arange(len(turns))}
-        while waiting:
-            released, waiting = waiting, {}
+        while waiting or self.asleep:
+            held = np.isin(owners, [owners[wave] for ids in self.asleep.values() for wave in ids])
+            released, self.asleep, at_barriers, waiting = self.asleep, {}, waiting, {}
+            for place, ids in at_barriers.items():
+                join(waiting, place, ids[held[ids]])
+                join(released, place, ids[~held[ids]])
             self.waves.lds.pass_barrier()
             for turn in np.unique(turns):
                 ready = {}
@@ -113,7 +118,7 @@ class Run:
         if block.ends:
             return
         if block.target is None:
-            join(waiting if block.barrier else ready, place + 1, ids)
+            join(waiting if block.barrier else self.asleep if block.sleeps else ready, place + 1, ids)
         elif block.condition is None:
             join(ready, self.program.labels[block.target], ids)
         else:

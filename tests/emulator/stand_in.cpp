@@ -65,6 +65,7 @@ int hipStreamDestroy(Handle stream) FORWARD(stream)
 int hipEventCreate(Handle* event) FORWARD(event)
 int hipEventRecord(Handle event, Handle stream) FORWARD(event, stream)
 int hipEventSynchronize(Handle event) FORWARD(event)
+int hipStreamWaitEvent(Handle stream, Handle event, unsigned flags) FORWARD(stream, event, flags)
 int hipEventElapsedTime(float* milliseconds, Handle start, Handle stop) FORWARD(milliseconds, start, stop)
 int hipEventDestroy(Handle event) FORWARD(event)
 

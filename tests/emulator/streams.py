@@ -29,20 +29,25 @@ class Stream:
 class Event:
     def __init__(self):
         self.stream = self.time = None
-        self.outstanding = 0
+        self.recorded = self.reached = 0
+
+    @property
+    def outstanding(self):
+        return self.recorded - self.reached
 
     def record(self, stream):
         self.stream = stream
-        self.outstanding += 1
+        self.recorded += 1
         stream.submit(self._reach)
 
     def _reach(self):
-        self.outstanding -= 1
+        self.reached += 1
         self.time = time.perf_counter()
 
-    def wait(self):
-        if self.stream:
-            self.stream.drain(until=lambda: not self.outstanding)
+    def waiter(self):
+        """A call that waits for the latest record so far, whatever is recorded later."""
+        stream, wanted = self.stream, self.recorded
+        return lambda: stream and stream.drain(until=lambda: self.reached >= wanted)
 
 
 class Graph(list):

@@ -183,6 +183,27 @@ def lds_atomic(kind, combine, returns, instruction):
     return step
 
 
+def global_add(instruction):
+    """The form that returns the value before has one more operand."""
+    *target, vector, source, scalar = instruction.operands
+    _, read_address = addressing("global", instruction, [vector, scalar])
+    read, write = reader(source, "u32"), writer(target[0] if target else "null", "u32")
+
+    def step(waves):
+        if not len(addresses := waves.of_enabled(read_address(waves))):
+            return
+        if (addresses % 4).any():
+            raise Fault("misaligned atomic")
+        values = waves.of_enabled(read(waves))
+        before = np.empty_like(values)
+        for lane in np.arange(len(values))[:, None]:
+            before[lane] = waves.memory.load(waves, addresses[lane], 4).view(np.uint32)
+            waves.memory.store(waves, addresses[lane], (before[lane] + values[lane]).view("V4"))
+        write(waves, by_lane(waves, before))
+
+    return step
+
+
 def load_scalar(dtype, count, instruction):
     """Ignores EXEC. A card drops the low bits of the base and of each offset before it adds them."""
     target, base, offset = instruction.expect(3)
@@ -202,7 +223,7 @@ def load_scalar(dtype, count, instruction):
     return step
 
 
-DECODERS = {}
+DECODERS = {"global_atomic_add_u32": global_add}
 for space in ("global", "scratch", "ds"):
     for name, count in WORDS.items():
         DECODERS[f"{space}_load_{name}"] = partial(load_words, space, count)

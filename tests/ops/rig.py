@@ -107,18 +107,19 @@ class Rig:
         for rows in slice(len(wide) - NARROW_ROWS, len(wide)), slice(2, 5), slice(7, 8):
             assert run(rows).tobytes() == wide[rows].tobytes()
 
-    def check_sequence(self, start, inputs, expected, tolerance, prefilled):
+    def check_sequence(self, start, inputs, expected, tolerance, prefilled, narrow=False):
         """Prefill, then decode: once row by row, and once in windows whose rejected rows held other values.
 
         Some windows are shared with sequences at other positions, which must get their own bits too.
         `start(layout)` declares the state, and returns `record(plan, positions, *rows of inputs)`.
+        Each sequence's prefill is cut in other places, which must change no bit. With `narrow`, a GPU's takes halves.
         """
         layout = StateLayout()
         record, context = start(layout), len(expected) + DECODE_ROWS
-        plain, drafted, behind, last = (_Fed(self, layout, record, inputs, context) for _ in range(4))
-        for fed in plain, drafted, behind, last:
-            fed.prefill(prefilled - 3)
-            fed.prefill(3)
+        plain, drafted, behind, last = (Fed(self, layout, record, inputs, context, narrow) for _ in range(4))
+        for fed, first in (plain, prefilled - 3), (drafted, prefilled), (behind, 1), (last, prefilled // 2):
+            for tokens in filter(None, (first, prefilled - first)):
+                fed.prefill(tokens)
         while plain.position < len(expected):
             plain.decode((plain, 1, 1))
         assert_close(np.concatenate(plain.outputs), expected, tolerance)
@@ -132,11 +133,11 @@ class Rig:
             assert b"".join(map(bytes, plain.outputs)).startswith(b"".join(map(bytes, fed.outputs)))
 
 
-class _Fed:
+class Fed:
     """One sequence's memory, and the outputs of its accepted rows."""
 
-    def __init__(self, rig, layout, record, inputs, context):
-        self.rig, self.record, self.inputs, self.context = rig, record, inputs, context
+    def __init__(self, rig, layout, record, inputs, context, narrow):
+        self.rig, self.record, self.inputs, self.context, self.narrow = rig, record, inputs, context, narrow
         self.position, self.replay, self.outputs = 0, 0, []
         capacity = round_up(context, ALIGNMENT)
         sizes = {"state": layout.state_bytes, "cache": layout.position_bytes * capacity}
@@ -158,7 +159,9 @@ class _Fed:
             positions += range(fed.position, fed.position + tried + spare_rows)
             for parts, x in zip(rows, self.inputs, strict=True):
                 parts += x[fed.position :][:kept], rig.normal(tried + spare_rows - kept, *x.shape[1:])
-        operands = np.array(positions), *(rig.upload(np.concatenate(parts)) for parts in rows)
+        narrow = self.narrow and spare_rows and rig.backend.is_gpu
+        dtype = np.float16 if narrow else np.float32
+        operands = np.array(positions), *(rig.upload(np.concatenate(parts), dtype) for parts in rows)
         y = rig.run(
             lambda plan: self.record(plan, *operands), len(positions), spare_rows > 0, spans, self.context
         )

@@ -19,8 +19,9 @@ class Layer:
     def __init__(self, rig, slots=None, merged=True):
         self.rig, rig.random = rig, np.random.default_rng(1)
         on_host = slots is not None
-        self.placement = (
-            Placement(rig.backend, 0, 1 << 17, (slots + 0.5) / COUNT) if on_host else Placement(rig.backend)
+        layer_bytes = COUNT * 32 * (24 + (36 if merged else 68))
+        self.placement = Placement(
+            rig.backend, *(0, (layer_bytes,), (slots + 0.5) / COUNT) if on_host else ()
         )
         matrix = partial(rig.matrix, upload=partial(self.placement.upload, "layer"))
         gate, up = (
@@ -31,7 +32,7 @@ class Layer:
         routed = FeedForward(gate, up, matrix("Q5_1", COUNT, WIDTH, 32)[0])
         shared = FeedForward(*(rig.matrix("Q8_0", 32, 32)[0] for _ in range(3)))
         router = [rig.matrix_of("F32", np.eye(WIDTH)[: COUNT + 1])]
-        self.experts = Experts(router, routed, shared, USED, self.placement.cache_for(routed))
+        self.experts = Experts(router, routed, shared, USED, self.placement.cache_for("layer", routed))
 
     def record(self, plan, choices):
         x = np.zeros((len(choices), WIDTH))
@@ -44,7 +45,7 @@ class Layer:
         return self.rig.run(lambda plan: self.record(plan, choices), len(choices), prefill)
 
     def misses(self):
-        return int(self.rig.backend.download(self.placement.tally)[1])
+        return self.placement.cache.lookups()[1]
 
 
 def random_choices(random, rows, weights=0):

@@ -180,7 +180,7 @@ def test_a_mixer_has_the_same_bits_straight_after_an_addition(rig):
         if add:
             linear_into(plan, weight, x, streams)
         y = mix(plan, mixer, streams)[0]
-        assert len(plan.steps[-1].launches) == 3 - add
+        assert len(plan.steps[-1].launches) == 2 - add
         return y
 
     fused, apart = (rig.run(partial(record, add=add), 3) for add in (True, False))

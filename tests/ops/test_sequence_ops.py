@@ -34,7 +34,7 @@ def test_deltanet(rig, size, key_heads, heads, taps, eight_bit, prefilled):
         rig.norm(size),
     )
     layer = DeltaNet(*map(rig.upload, weights), key_heads, EPS)
-    projected = rig.normal(prefilled + DECODED, 2 * heads + channels + heads * size)
+    projected = rig.halves(prefilled + DECODED, 2 * heads + channels + heads * size)
 
     def start(layout):
         state = DeltaNetState(layout, layer, eight_bit=eight_bit)
@@ -42,7 +42,7 @@ def test_deltanet(rig, size, key_heads, heads, taps, eight_bit, prefilled):
 
     expected = definitions.deltanet(projected.astype(np.float64), *weights, key_heads, EPS, eight_bit)
     # A value on the edge between two 8-bit steps may round either way.
-    rig.check_sequence(start, [projected], expected, 0.01 if eight_bit else 0.001, prefilled)
+    rig.check_sequence(start, [projected], expected, 0.01 if eight_bit else 0.001, prefilled, narrow=True)
 
 
 def check_attention(rig, layer, angles, projected, expected, prefilled, eight_bit=(False, False)):

@@ -14,7 +14,6 @@ from hipfire_cli.backends.cpu import CpuBackend
 from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.engine import Engine, placing
 from hipfire_cli.errors import DeviceError, UsageError
-from hipfire_cli.runtime import offload
 from hipfire_cli.runtime.blueprint import Blueprint
 from hipfire_cli.runtime.memory_plan import HOST_RESERVE_BYTES
 from hipfire_cli.runtime.stage import Stage
@@ -238,10 +237,9 @@ def machine(open_, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen35", "gemma dense", "granite"])
-def test_a_card_does_the_products_of_the_cpus_prefill(device, cpu, tmp_path, monkeypatch, family):
+def test_a_card_does_the_products_of_the_cpus_prefill(device, cpu, tmp_path, family):
     path = tmp_path / "model.gguf"
     {"llama": write_llama, "qwen35": write_qwen35}.get(family, lambda to: write(model_of(family), to))(path)
-    monkeypatch.setattr(offload, "LEAST_TOKENS", 5)
     ids, found = (golden_ids()[:9] % 256).tolist(), {}
     with closing(Card("hip:0", 1 << 30) if device == "cpu" else open_backend(device)) as card:
         for on in True, False:
@@ -249,8 +247,8 @@ def test_a_card_does_the_products_of_the_cpus_prefill(device, cpu, tmp_path, mon
             found[on] = [passes.score(model, ids[:count])[0] for count in (9, 4)]
             steps = model.runner.steps(model.span(ids), prefill=True)
             assert on != any(backend is cpu and step.op in ("linear", "swiglu") for backend, step in steps)
-    (long, short), (long_alone, short_alone) = found.values()
-    assert short.tobytes() == short_alone.tobytes()
+    (long, short), (long_alone, _) = found.values()
+    assert short.tobytes() == long[:4].tobytes()
     if device == "cpu":
         assert long.tobytes() == long_alone.tobytes()
     else:
@@ -270,7 +268,7 @@ def test_a_helped_prefill_of_many_chunks_gives_the_same_reply(
         placing, "open_backend", lambda name, **_: CpuBackend(1) if name == "cpu" else Card(name, 1 << 30)
     )
     helped = open_("cpu,hip:0", path, **arguments)
-    assert helped.loaded.runner._stages[0].offload
+    assert helped.loaded.runner.lanes.own.stages[0].offload
     for prompt in "def close(self): " * 9, "def close(self): " * 9 + "x = y + 1; " * 9:
         one, other = (answer(each, RAW, prompt, reuse_prefix=True, logprobs=0) for each in (alone, helped))
         assert one.prompt_tokens > 65 and one.logprobs == other.logprobs

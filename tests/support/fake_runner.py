@@ -35,8 +35,8 @@ class FakeClock:
 class FakeRunner:
     """Its logits follow from the last `memory` tokens; `noise` makes it an imperfect copy of the others."""
 
-    chunk_rows, overlapped_chunks = 16, 1
-    last_tap, mask, expert_tallies = 1, 0, ()
+    chunk_rows = result_rows = 16
+    last_tap, mask, expert_caches = 1, 0, ()
     follower_of = Runner.follower_of
 
     def __init__(
@@ -91,6 +91,13 @@ class FakeRunner:
 
     def prefill(self, span):
         self._run("prefill", span)
+
+    def read(self, span, after_chunk, following=0):
+        self.prefill(span._replace(ids=span.ids[: self.chunk_rows]))
+        after_chunk()
+        yield from ()
+
+    def expect(self, sequence, tokens): ...
 
     def candidates(self, span):
         if len(span.ids) not in self.recorded:

@@ -83,7 +83,7 @@ def score(model, ids, rows=None):
     """The trunk's logits and the head's, `rows` at a time or by prefill."""
     model.reset()
     trunk, head = [], []
-    step = rows or model.runner.chunk_rows
+    step = rows or model.runner.result_rows
     for start in range(0, len(ids), step):
         chunk = ids[start : start + step]
         if rows:

@@ -39,6 +39,7 @@ constexpr int BUNDLE_GROUPS = 4;  // no product over 256-weight blocks starts or
 
 constexpr int MAX_SEGMENTS = 5;
 constexpr int MAX_SLICES = 16;  // waves that share one decode dot product
+constexpr int MAX_SPLITS = 33;  // blocks that share a decode row's tokens
 constexpr int MAX_STREAMS = 8;
 constexpr int MAX_RANK = 1024;
 constexpr int MAX_EXPERTS = 1024;
@@ -73,7 +74,8 @@ constexpr int SLAB_HALVES = 8192;      // of keys or of values, that dense atten
 constexpr int ATTENTION_CHUNK = 64;    // tokens per softmax step, on the CPU too
 constexpr int DELTANET_THREADS = 512;  // at most
 constexpr int COLUMN_LANES = 8;        // share a column of the DeltaNet state
-constexpr int SCAN_THREADS = 256;      // that hold a share of it in prefill
+constexpr int SCAN_COLUMNS = 64;  // of it, that a block has in prefill
+constexpr int CONVOLVING_WAVES = 6;    // that make its inputs meanwhile
 constexpr int DELTANET_SEQUENCES = 2;  // that run side by side in decode; more would not fit a GPU at once
 constexpr int FETCH_CELLS = 4;         // that a thread has on their way over the bus
 constexpr int COUNT_SPACING = 64;  // words, so that two counts lie in different cache lines
@@ -365,10 +367,9 @@ struct Mixer {
   Residual residual;  // with `next_norm`
   half* x;
   float* inject;       // [rows, streams], or null
-  float* partials;     // scratch [rows, down.outputs, 4 or 8], or MIXER_PARTS rows of halves for each
-  float* inverse_rms;  // decode scratch [rows, streams]
+  float* partials;     // decode: [rows, down.outputs, 4 or 8], zero between launches. Prefill: MIXER_PARTS rows of halves for each
   half* low_rank;      // scratch [rows, up.inputs]
-  u32* counts;         // decode: three of its own, COUNT_SPACING apart, which are zero between launches
+  u32* counts;         // decode: two of its own, COUNT_SPACING apart, which are zero between launches
   int rank;
   int down_tiles;
   float eps;

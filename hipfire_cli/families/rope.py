@@ -17,6 +17,7 @@ _HIGHEST_GAIN = 100
 _FACTOR_KEYS = ("rope.scaling.factor", "rope.scale_linear", "rope.scale")
 
 Floats = NDArray[np.float64]
+Turns = NDArray[np.complex128]
 
 
 class Rope:
@@ -52,7 +53,8 @@ class Rope:
         self.pairs, self.look_backs = len(frequencies), tuple(sorted({0, *look_backs}))
         self.full_pairs, self.sliding_pairs = range(len(full)), range(len(full), self.pairs)
         gains = np.where(np.arange(self.pairs) < len(full), gain, 1)
-        self._page = lru_cache(CACHED_PAGES)(partial(_page, frequencies, gains, self.look_backs))
+        first_page = np.stack([_turns(range(-back, PAGE - back), frequencies) for back in self.look_backs], 1)
+        self._page = lru_cache(CACHED_PAGES)(partial(_page, frequencies, first_page * gains[:, None]))
 
     def write(self, position: int, angles: NDArray[np.float32]) -> None:
         """Fills [rows, look-backs, pairs, cosine and sine] for rows from `position` on."""
@@ -108,8 +110,11 @@ def _linear_factor(keys: Keys) -> float:
     return keys.positive(key) if keys.values.number(key, 0) else 1.0
 
 
-def _page(frequencies: Floats, gains: Floats, look_backs: tuple[int, ...], index: int) -> NDArray[np.float32]:
-    positions = np.arange(index * PAGE - look_backs[-1], (index + 1) * PAGE, dtype=np.float64)
-    turned = np.exp(positions[:, None, None] * (1j * frequencies[:, None])) * gains[:, None]
-    table = turned.astype(np.complex64).view(np.float32)
-    return np.stack([table[look_backs[-1] - back :][:PAGE] for back in look_backs], 1)
+def _turns(positions: range, frequencies: Floats) -> Turns:
+    return np.exp(np.array(positions, np.float64)[:, None, None] * (1j * frequencies[:, None]))
+
+
+def _page(frequencies: Floats, first_page: Turns, index: int) -> NDArray[np.float32]:
+    """The first page turned on to this one's start, which is far quicker than a sine for each."""
+    turned: Turns = first_page * np.exp(index * PAGE * 1j * frequencies[:, None])
+    return turned.astype(np.complex64).view(np.float32)

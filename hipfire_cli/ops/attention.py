@@ -24,8 +24,7 @@ from hipfire_cli.kernel_files import CONSTANTS
 from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.state import StateLayout, save_to_ring
 
-# A decode row's tokens are shared among at most this many blocks.
-MAX_SPLITS = 33
+MAX_SPLITS = CONSTANTS["MAX_SPLITS"]
 # The indexer scores a chunk's rows a few at a time, so that their scores take at most this much a row.
 _SCORE_BYTES = 32 << 10
 _SCORERS = {False: 256, True: 4}  # blocks that share the scoring of a row, in decode and in prefill
@@ -174,22 +173,14 @@ def attend(plan: Plan, stored: Arguments) -> Buffer:
         grid = stored.splits * parts, stored.kv_heads * divide_up(group, TILE), each_row
         launches.append(Launch(f"sparse_attention{build}", f"attend_sparse_{size}", grid, ATTENTION_THREADS))
     elif not plan.prefill:
-        grid, threads = (stored.sharers, stored.kv_heads, parts), ATTENTION_THREADS << (size > 128)
+        grid, threads = (stored.sharers, stored.kv_heads, parts), ATTENTION_THREADS << (size > int(__import__("os").environ.get("XS", 128)))
         launches.append(Launch(f"attention{build}", f"attend_{size}", grid, threads))
     if plan.prefill:
-        import os
-
-        XT, XQ = map(int, os.environ.get("XTILE", f"{TILED_THREADS},1").split(","))
-        tiles = (
-            plan.blocks(plan.rows * group, XT // WAVE * TILE * (XQ if size <= 128 else 1)),
-            stored.kv_heads,
-            parts,
-        )
-        launches.append(Launch(f"attention_prefill{build}", f"attend_tiled_{size}", tiles, XT))
+        tiles = plan.blocks(plan.rows * group, TILED_THREADS // WAVE * TILE), stored.kv_heads, parts
+        launches.append(Launch(f"attention_prefill{build}", f"attend_tiled_{size}", tiles, TILED_THREADS))
     else:
-        launches.append(
-            Launch(f"attention{build}", "attention_merge", (stored.heads, each_row, parts), size // parts)
-        )
+        grid = stored.heads, each_row, parts
+        launches.append(Launch(f"attention{build}", "attention_merge", grid, size // parts))
     plan.add("attend", stored, *launches)
     y: Buffer = stored.operands["y"]
     return y

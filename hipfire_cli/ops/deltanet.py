@@ -11,8 +11,7 @@ from hipfire_cli.kernel_files import CONSTANTS
 from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.state import StateLayout, save_to_ring
 
-PARTS = 3  # query, key and value
-SCAN_THREADS = CONSTANTS["SCAN_THREADS"]
+SCAN_COLUMNS = CONSTANTS["SCAN_COLUMNS"]
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ def deltanet(plan: Plan, layer: DeltaNet, state: DeltaNetState, projected: Buffe
     if plan.prefill:
         scratch = {"attended": plan.scratch(rows, (heads, size))}
         shapes = {
-            "scan": ((head_threads // SCAN_THREADS, heads), SCAN_THREADS + PARTS * WAVE),
+            "scan": ((size // SCAN_COLUMNS, heads), head_threads * SCAN_COLUMNS // size + CONSTANTS["CONVOLVING_WAVES"] * WAVE),
             "output": ((plan.blocks(rows * heads * WAVE, PLAIN_THREADS),), PLAIN_THREADS),
         }
         launches = [

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hipfire_cli.backends.abi import DECODE_THREADS, GROUP, PLAIN_THREADS, TILE, divide_up, pack
+from hipfire_cli.backends.abi import DECODE_ROWS, DECODE_THREADS, GROUP, PLAIN_THREADS, TILE, divide_up, pack, round_up
 from hipfire_cli.backends.base import Launch
 from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.errors import ModelError
@@ -47,8 +47,7 @@ def mix(plan: Plan, mixer: Mixer, residual: Residual) -> tuple[Buffer, Buffer | 
         scratch = {"partials": plan.scratch(rows, (PARTS, down.outputs), np.float16)}
     else:
         scratch = {
-            "partials": plan.scratch(rows, (down.outputs, streams), pad_to=4),
-            "inverse_rms": plan.scratch(rows, (streams,)),
+            "partials": plan.zeros((DECODE_ROWS, down.outputs, round_up(streams, 4))),
             "counts": plan.counts(),
         }
     weighted = residual.weighted or plan.activations(rows, streams * width)

@@ -17,7 +17,7 @@ from hipfire_cli.kernel_files import CONSTANTS
 
 SPAN = np.dtype(STRUCTS["Span"])
 ARENA_ALIGNMENT = 256
-_COUNTS = 3 * CONSTANTS["COUNT_SPACING"]  # words, for one launch
+_COUNTS = 2 * CONSTANTS["COUNT_SPACING"]  # words, for one launch
 _COUNTED_LAUNCHES = 256  # that share an allocation
 
 
@@ -27,6 +27,7 @@ class ScratchKind(NamedTuple):
     shape: Shape
     dtype: np.dtype[Any]
     padding: int
+    cleared: bool = False  # whoever takes it leaves it all zeros
 
 
 class Workspace:
@@ -46,7 +47,7 @@ class Workspace:
         if (kind, index) not in self._buffers:
             shape = *kind.shape[:-1], kind.shape[-1] + kind.padding
             # A matrix multiplies the gaps between its inputs by zero, so halves must start finite.
-            zeroed = kind.padding > 0 or kind.dtype == np.float16
+            zeroed = kind.cleared or kind.padding > 0 or kind.dtype == np.float16
             self._buffers[kind, index] = (
                 self._pinned_by.allocate_shared(shape, kind.dtype)[0]
                 if self._pinned_by
@@ -101,12 +102,15 @@ class Plan:
         self._in_use[kind] += 1
         return self.workspace.buffer(kind, self._in_use[kind])
 
+    def zeros(self, shape: Shape, index: int = 0) -> Buffer:
+        """Words by which a launch's blocks tell each other things. It must leave them as zeros."""
+        return self.workspace.buffer(ScratchKind(shape, np.dtype(np.uint32), 0, cleared=True), index)
+
     def counts(self) -> Buffer:
-        """Zeros for one launch alone, in which its blocks count themselves. It must leave them as zeros."""
+        """`zeros` for one launch alone, which may use them before the launch ahead of it has ended."""
         index, at = divmod(self._counted, _COUNTED_LAUNCHES)
         self._counted += 1
-        kind = ScratchKind((_COUNTED_LAUNCHES, 1), np.dtype(np.uint32), _COUNTS - 1)
-        return self.workspace.buffer(kind, index)[at : at + 1]
+        return self.zeros((_COUNTED_LAUNCHES, _COUNTS), index)[at : at + 1]
 
     @property
     def gpu_prefill(self) -> bool:

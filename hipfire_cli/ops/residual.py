@@ -100,13 +100,14 @@ class Residual:
 
     def _join_of(self, step: Step) -> Arguments | None:
         for launch in step.launches[-1:]:
-            if isinstance(launch, Launch) and launch.kernel == "join" and launch.arguments:
+            if isinstance(launch, Launch) and launch.module == "join" and launch.arguments:
                 return launch.arguments if launch.arguments.into.values == self.values.address else None
         return None
 
 
 def _joining(plan: Plan, arguments: Arguments, rows: int) -> Launch:
-    return Launch("join", "join", (plan.blocks(rows),), CONSTANTS["JOIN_THREADS"], arguments)
+    built = next(streams for streams in (1, 4, CONSTANTS["MAX_STREAMS"]) if streams >= arguments.into.streams)
+    return Launch("join", f"join_{built}", (plan.blocks(rows),), CONSTANTS["JOIN_THREADS"], arguments)
 
 
 def weigh(residual: Arguments) -> Launch:

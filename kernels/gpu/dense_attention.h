@@ -1,7 +1,7 @@
 // Attention for queries that share a KV head, and each see one run of its positions.
 //
 // The block stages a chunk's keys, and then its values, in shared memory, and fetches each slab while it uses
-// the last. A wave has TILES tiles of queries as the outputs of its matrix steps, so their scores, running
+// the last. A wave has a tile of queries as the outputs of its matrix steps, so their scores, running
 // softmax and sums never leave its registers. Chunks start at multiples of their length, and one that a query
 // does not see changes none of its bits. So those depend on its own position alone.
 #pragma once
@@ -24,14 +24,14 @@ struct QueryRun {
 
 // SLICES waves score the same queries, and each sums a slice of their dimensions. With DEEP, both slabs of the
 // next chunk are on their way at once.
-template <int SIZE, int THREADS, int TILES, int SLICES, bool DEEP>
+template <int SIZE, int THREADS, int SLICES, bool DEEP>
 struct DenseAttender {
-  static constexpr int QUERIES = THREADS / WAVE / SLICES * TILES * TILE, CHUNK = dense_chunk(SIZE);
+  static constexpr int QUERIES = THREADS / WAVE / SLICES * TILE, CHUNK = dense_chunk(SIZE);
   static constexpr int PARTS = HEAD_PARTS<SIZE>, WIDTH = SIZE / PARTS, GROUPS = WIDTH / GROUP;
   static constexpr int VALUE_TILES = WIDTH / TILE / SLICES, STEPS = CHUNK / GROUP;
   // A thread stages KEY_PIECES pieces of keys, and DIMS dimensions of a piece of tokens' values.
   static constexpr int KEY_PIECES = CHUNK * WIDTH / PIECE / THREADS, DIMS = KEY_PIECES;
-  static constexpr bool HOLDS_QUERIES = SIZE * LANE_PIECES * LANE_OUTPUTS * TILES <= 256 * (SIZE == 256 ? SLICES : 1);
+  static constexpr bool HOLDS_QUERIES = SIZE * LANE_PIECES * LANE_OUTPUTS <= 256 * (SIZE == 256 ? SLICES : 1);
   static constexpr float LOWEST = -1e30f;  // finite, so that a chunk of unseen tokens gives weights of 0
 
   // A slab is fragments of TILE rows by one group. Two are interleaved in rows of an odd number of pieces, so
@@ -53,13 +53,13 @@ struct DenseAttender {
     return part * WIDTH + slice() * VALUE_TILES * TILE + (first / DIMS * TILE + row) * DIMS;
   }
   static INLINE int slice() { return (u32)wave_index() % SLICES; }
-  static INLINE int query(int tile, int output) {
+  static INLINE int query(int output) {
     u32 thread = thread_here();
-    return (thread / WAVE / SLICES * TILES + tile) * TILE + lane_output(thread % WAVE) + output;
+    return thread / WAVE / SLICES * TILE + lane_output(thread % WAVE) + output;
   }
 
-  float8 sums[TILES][VALUE_TILES] = {};
-  float largest[TILES][LANE_OUTPUTS], total[TILES][LANE_OUTPUTS] = {};
+  float8 sums[VALUE_TILES] = {};
+  float largest[LANE_OUTPUTS], total[LANE_OUTPUTS] = {};
   int part;
 
   // Takes every `stride`th chunk from the one at position `first` on.
@@ -70,17 +70,17 @@ struct DenseAttender {
     CachedHead keys = cache.head(a, cache.keys_at, run.kv_head, byte_keys),
                values = cache.head(a, cache.values_at, run.kv_head, byte_values);
     Positions any = run.seen_by_any(), all = run.seen_by_all();
-    bool has_queries = uniform(wave_index()) / SLICES * TILES * TILE < run.count;
-    u32 starts[TILES][LANE_OUTPUTS];
-    each_query([&](int t, int o) LAMBDA {
-      largest[t][o] = LOWEST;
-      starts[t][o] = ((run.row(query(t, o)) - run.row(0)) * a.heads + run.head(query(t, o))) * SIZE + lane_piece(lane_index(), 0) * PIECE;
+    bool has_queries = uniform(wave_index()) / SLICES * TILE < run.count;
+    u32 starts[LANE_OUTPUTS];
+    each_query([&](int o) LAMBDA {
+      largest[o] = LOWEST;
+      starts[o] = ((run.row(query(o)) - run.row(0)) * a.heads + run.head(query(o))) * SIZE + lane_piece(lane_index(), 0) * PIECE;
     });
     const half* queries = a.queries + (i64)uniform(run.row(0)) * a.heads * SIZE;
-    auto load_queries = [&](int t, int column) LAMBDA {
+    auto load_queries = [&](int column) LAMBDA {
       WeightFragment q;
       UNROLL for (int i = 0; i < LANE_OUTPUTS * LANE_PIECES; i++) {
-        u32 start = starts[t][i / LANE_PIECES] + lane_piece(0, i % LANE_PIECES) * PIECE;
+        u32 start = starts[i / LANE_PIECES] + lane_piece(0, i % LANE_PIECES) * PIECE;
         q.at[i / LANE_PIECES][i % LANE_PIECES] = eight_halves(queries + start + column);
       }
       return q;
@@ -126,8 +126,12 @@ struct DenseAttender {
     auto stage_values = [&](half8* slab) LAMBDA {
       u32 thread = thread_here(), piece = thread / TOKEN_RUNS, run = thread % TOKEN_RUNS;
       Vector<half, DIMS> by_token[PIECE];
-      UNROLL for (int i = 0; i < PIECE; i++)
+      UNROLL for (int i = 0; i < PIECE; i++) {
+        // Or the compiler would start to transpose them as soon as they are asked for.
+        UNROLL for (int w = 0; w < Stored<DIMS>::WORDS; w++)
+          fetched_values[i].words[w] = from_here(fetched_values[i].words[w]);
         by_token[i] = fetched_values[i].halves(byte_values);
+      }
       u32 first = place(piece / GROUP_PIECES * (WIDTH / TILE) + run / TILE * DIMS, run % TILE, piece % GROUP_PIECES);
       UNROLL for (int d = 0; d < DIMS; d++) {
         half8 tokens;
@@ -138,14 +142,20 @@ struct DenseAttender {
     };
 
     fetch_keys(first, 0);
-    if (DEEP) fetch_values(first);
-    WeightFragment held[TILES][GROUPS];
-    UNROLL for (int i = 0; i < TILES * GROUPS * HOLDS_QUERIES; i++)
-      held[i / GROUPS][i % GROUPS] = load_queries(i / GROUPS, i % GROUPS * GROUP);
+    if (DEEP) {
+      fetch_values(first);
+    } else if (thread_index() == 0 && !byte_values) {
+      int begin = max(first, any.begin), slot = cache.slot(begin);
+      int count = min(min(first + CHUNK, any.end) - begin, (int)cache.capacity - slot);
+      prefetch_cells(values.halves() + (i64)slot * SIZE, count * (SIZE / PIECE));
+    }
+    WeightFragment held[GROUPS];
+    UNROLL for (int g = 0; g < GROUPS * HOLDS_QUERIES; g++)
+      held[g] = load_queries(g * GROUP);
     int parity = 0;
     _Pragma("nounroll") for (int chunk = first; chunk < any.end; chunk += stride * CHUNK) {
-      float8 scores[TILES][STEPS][2] = {};
-      each_query([&](int t, int o) LAMBDA { starts[t][o] = from_here(starts[t][o]); });
+      float8 scores[STEPS][2] = {};
+      each_query([&](int o) LAMBDA { starts[o] = from_here(starts[o]); });
       UNROLL for (int key_part = 0; key_part < PARTS; key_part++, parity ^= 1) {
         stage_keys(slab(parity));
         if (key_part + 1 < PARTS) {
@@ -156,38 +166,33 @@ struct DenseAttender {
         sync_shared();
         if (!has_queries) continue;
         UNROLL for (int g = 0; g < GROUPS; g++) {
-          WeightFragment q[TILES];
-          UNROLL for (int t = 0; t < TILES; t++)
-            q[t] = HOLDS_QUERIES ? held[t][g] : load_queries(t, key_part * WIDTH + g * GROUP);
+          WeightFragment q = HOLDS_QUERIES ? held[g] : load_queries(key_part * WIDTH + g * GROUP);
           UNROLL for (int i = 0; i < 2 * STEPS; i++) {
-            auto k = fragment(slab(parity), i * GROUPS + g);
-            UNROLL for (int t = 0; t < TILES; t++)
-              matrix_step(scores[t][i / 2][i % 2], q[t], k);
-            if (i % 2 || WIDTH > 128) hold_back_loads(scores[0][i / 2][0]), hold_back_loads(scores[0][i / 2][1]);
+            matrix_step(scores[i / 2][i % 2], q, fragment(slab(parity), i * GROUPS + g));
+            if (i % 2 || WIDTH > 128) hold_back_loads(scores[i / 2][0]), hold_back_loads(scores[i / 2][1]);
           }
         }
       }
       stage_values(slab(parity));
       DEEP ? fetch_values(chunk + stride * CHUNK) : fetch_keys(chunk + stride * CHUNK, 0);
-      WeightFragment weights[TILES][STEPS] = {};
+      WeightFragment weights[STEPS] = {};
       if (has_queries) {
         if (chunk < all.begin || chunk + CHUNK > all.end) hide_unseen(scores, run, chunk);
         soften(scores);
-        UNROLL for (int i = 0; i < TILES * STEPS; i++)
-          weights[i / STEPS][i % STEPS] = from_sums(scores[i / STEPS][i % STEPS]);
+        UNROLL for (int i = 0; i < STEPS; i++)
+          weights[i] = from_sums(scores[i]);
       }
       sync_shared();
       if (has_queries) {
         UNROLL for (int i = 0; i < STEPS * VALUE_TILES; i++) {
           auto v = fragment(slab(parity) + slice() * place(VALUE_TILES, 0, 0), i / VALUE_TILES * (WIDTH / TILE) + i % VALUE_TILES);
-          UNROLL for (int t = 0; t < TILES; t++)
-            matrix_step(sums[t][i % VALUE_TILES], weights[t][i / VALUE_TILES], v);
-          if (i % 2) hold_back_loads(sums[0][i % VALUE_TILES - 1]), hold_back_loads(sums[0][i % VALUE_TILES]);
+          matrix_step(sums[i % VALUE_TILES], weights[i / VALUE_TILES], v);
+          if (i % 2) hold_back_loads(sums[i % VALUE_TILES - 1]), hold_back_loads(sums[i % VALUE_TILES]);
         }
       }
       parity ^= 1;
     }
-    each_query([&](int t, int o) LAMBDA { total[t][o] = across_rows(total[t][o], [](float x, float y) LAMBDA { return x + y; }); });
+    each_query([&](int o) LAMBDA { total[o] = across_rows(total[o], [](float x, float y) LAMBDA { return x + y; }); });
   }
 
   // The thread's index, made opaque. Otherwise every address is computed ahead of the loop, and spills.
@@ -195,8 +200,8 @@ struct DenseAttender {
 
   template <class Visit>
   static INLINE void each_query(Visit visit) {
-    UNROLL for (int i = 0; i < TILES * LANE_OUTPUTS; i++)
-      visit(i / LANE_OUTPUTS, i % LANE_OUTPUTS);
+    UNROLL for (int i = 0; i < LANE_OUTPUTS; i++)
+      visit(i);
   }
 
   // Replaces each of the lane's scores of one query by change(score, its token less the lane's first).
@@ -208,48 +213,48 @@ struct DenseAttender {
     }
   }
 
-  static INLINE void hide_unseen(float8 (&scores)[TILES][STEPS][2], const QueryRun& run, int chunk) {
-    each_query([&](int t, int o) LAMBDA {
-      auto [begin, end] = run.seen(query(t, o));
+  static INLINE void hide_unseen(float8 (&scores)[STEPS][2], const QueryRun& run, int chunk) {
+    each_query([&](int o) LAMBDA {
+      auto [begin, end] = run.seen(query(o));
       u32 first = chunk + from_here(sum_row(0)) - begin, count = max(end - begin, 0);
-      each_score(scores[t], o, [&](float score, int token) LAMBDA { return first + token < count ? score : -INFINITE; });
+      each_score(scores, o, [&](float score, int token) LAMBDA { return first + token < count ? score : -INFINITE; });
     });
   }
 
   // Turns scores into weights, under each query's running maximum.
-  INLINE void soften(float8 (&scores)[TILES][STEPS][2]) {
-    float steepness = inverse_root(SIZE) * LOG2_E, factors[TILES][LANE_OUTPUTS];
+  INLINE void soften(float8 (&scores)[STEPS][2]) {
+    float steepness = inverse_root(SIZE) * LOG2_E, factors[LANE_OUTPUTS];
     bool risen = false;
-    each_query([&](int t, int o) LAMBDA {
-      float top = largest[t][o], sum = 0;
-      each_score(scores[t], o, [&](float score, int) LAMBDA { return top = max(top, score), score; });
+    each_query([&](int o) LAMBDA {
+      float top = largest[o], sum = 0;
+      each_score(scores, o, [&](float score, int) LAMBDA { return top = max(top, score), score; });
       top = across_rows(top, [](float x, float y) LAMBDA { return max(x, y); });
       float offset = -top * steepness;
-      each_score(scores[t], o, [&](float score, int) LAMBDA {
+      each_score(scores, o, [&](float score, int) LAMBDA {
         float weight = fast_exp2(fma(score, steepness, offset));
         return sum += weight, weight;
       });
-      factors[t][o] = fast_exp2((largest[t][o] - top) * steepness);
-      total[t][o] = fma(total[t][o], factors[t][o], sum);
-      risen |= top > largest[t][o];
-      largest[t][o] = top;
+      factors[o] = fast_exp2((largest[o] - top) * steepness);
+      total[o] = fma(total[o], factors[o], sum);
+      risen |= top > largest[o];
+      largest[o] = top;
     });
     if (!ballot(risen)) return;
-    each_query([&](int t, int o) LAMBDA {
+    each_query([&](int o) LAMBDA {
       UNROLL for (int i = 0; i < VALUE_TILES * OUTPUT_SUMS; i++)
-        sums[t][i / OUTPUT_SUMS][sum_of(o, i % OUTPUT_SUMS)] *= factors[t][o];
+        sums[i / OUTPUT_SUMS][sum_of(o, i % OUTPUT_SUMS)] *= factors[o];
     });
   }
 
   // Calls visit(first dimension, DIMS sums) for all that the lane has of one query.
   template <class Visit>
-  INLINE void each_sum(int t, int o, Visit visit) const {
+  INLINE void each_sum(int o, Visit visit) const {
     int row = from_here(sum_row(0));
     UNROLL for (int i = 0; i < VALUE_TILES / DIMS * OUTPUT_SUMS; i++) {
       int first = i / OUTPUT_SUMS * DIMS, s = sum_of(o, i % OUTPUT_SUMS);
       Vector<float, DIMS> values;
       UNROLL for (int d = 0; d < DIMS; d++)
-        values[d] = sums[t][first + d][s];
+        values[d] = sums[first + d][s];
       visit(dimension(first, row + sum_row_offset(s)), values);
     }
   }

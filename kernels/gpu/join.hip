@@ -66,6 +66,6 @@ INLINE void join_row(const Join& a) {
   }
 }
 
-KERNEL(JOIN_THREADS) join(Join a) {
-  a.into.streams == 1 ? join_row<1>(a) : a.into.streams <= 4 ? join_row<4>(a) : join_row<MAX_STREAMS>(a);
-}
+LEAN_KERNEL(JOIN_THREADS, 4) join_1(Join a) { join_row<1>(a); }
+LEAN_KERNEL(JOIN_THREADS, 3) join_4(Join a) { join_row<4>(a); }
+LEAN_KERNEL(JOIN_THREADS, 1) join_8(Join a) { join_row<MAX_STREAMS>(a); }

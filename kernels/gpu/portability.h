@@ -81,23 +81,21 @@ INLINE u32 count_in_shared(u32* counter, u32 more = 1) {
   return __hip_atomic_fetch_add(counter, more, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
 }
 
-// Counts in global memory, by which the blocks of one launch hand results on. Whoever sees a count can read all
-// that was written before it rose.
+// How the blocks of one launch hand results on. Whoever raises a count with `count_in_global` can read all that
+// was written before the others did so. The rest order nothing, and go past the caches that a block has to
+// itself.
 INLINE u32 count_in_global(u32* counter) {
   return __hip_atomic_fetch_add(counter, 1u, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
 }
-INLINE void announce(u32* counter) {
-  __hip_atomic_fetch_add(counter, 1u, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_AGENT);
-}
-// Orders nothing.
 INLINE u32 take_number(u32* counter) {
   return __hip_atomic_fetch_add(counter, 1u, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
-INLINE void await_count(const u32* counter, u32 count) {
-  while (uniform(__hip_atomic_load(counter, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT)) < count)
-    __builtin_amdgcn_s_sleep(1);
-  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent");
+INLINE void post(u32* at, u32 word) { __hip_atomic_store(at, word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
+INLINE Words<4> peek(const Words<4>* at) {
+  auto pair = [&](int i) LAMBDA { return __hip_atomic_load((const u64*)at + i, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); };
+  return bits<Words<4>>(Vector<u64, 2>{pair(0), pair(1)});
 }
+INLINE void pause_wave() { __builtin_amdgcn_s_sleep(2); }
 
 // Each nibble of SELECT picks a byte of the result: 0 to 3 from `low`, 4 to 7 from `high`.
 template <u32 SELECT>
@@ -208,14 +206,20 @@ INLINE u32 count_in_global(u32* counter) {
   asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
   return before;
 }
-INLINE void announce(u32* counter) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
-}
 INLINE u32 take_number(u32* counter) { return __nvvm_atom_add_gen_i((int*)counter, 1); }
-INLINE void await_count(const u32* counter, u32 count) {
-  for (u32 seen = 0; seen < count;)
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+INLINE void post(u32* at, u32 word) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(at), "r"(word));
 }
+INLINE Words<4> peek(const Words<4>* at) {
+  u32 x, y, z, w;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(at));
+  return {x, y, z, w};
+}
+#ifdef XSLEEP
+INLINE void pause_wave() { asm volatile("nanosleep.u32 %0;" ::"r"(XSLEEP)); }
+#else
+INLINE void pause_wave() {}
+#endif
 
 template <u32 SELECT>
 INLINE u32 pick_bytes(u32 low, u32 high) {

@@ -173,7 +173,7 @@ def attend(plan: Plan, stored: Arguments) -> Buffer:
         grid = stored.splits * parts, stored.kv_heads * divide_up(group, TILE), each_row
         launches.append(Launch(f"sparse_attention{build}", f"attend_sparse_{size}", grid, ATTENTION_THREADS))
     elif not plan.prefill:
-        grid, threads = (stored.sharers, stored.kv_heads, parts), ATTENTION_THREADS << (size > int(__import__("os").environ.get("XS", 128)))
+        grid, threads = (stored.sharers, stored.kv_heads, parts), ATTENTION_THREADS << (size > 128)
         launches.append(Launch(f"attention{build}", f"attend_{size}", grid, threads))
     if plan.prefill:
         tiles = plan.blocks(plan.rows * group, TILED_THREADS // WAVE * TILE), stored.kv_heads, parts

@@ -4,16 +4,11 @@
 // splits in the order of their first chunks, so nothing depends on the other rows.
 #include "dense_attention.h"
 
-#ifndef XS
-#define XS 128
-#define XB 2
-#define XD false
-#endif
 // A large head has twice the waves, which halves each one's sums and its share of a slab.
 template <int SIZE>
-constexpr int SLICES = SIZE > XS ? 2 : 1;
+constexpr int SLICES = SIZE > 128 ? 2 : 1;
 template <int SIZE>
-using Attender = DenseAttender<SIZE, ATTENTION_THREADS * SLICES<SIZE>, SLICES<SIZE>, XD || SIZE != 128>;
+using Attender = DenseAttender<SIZE, ATTENTION_THREADS * SLICES<SIZE>, SLICES<SIZE>, SIZE != 128>;
 
 template <int SIZE>
 INLINE void attend_split(const QueryRun& run, int part, int chunk) {
@@ -59,7 +54,7 @@ INLINE void attend(const Attention& a) {
 }
 
 LEAN_KERNEL(ATTENTION_THREADS, 2) attend_64(Attention a) { attend<64>(a); }
-LEAN_KERNEL(ATTENTION_THREADS * SLICES<128>, XB) attend_128(Attention a) { attend<128>(a); }
+LEAN_KERNEL(ATTENTION_THREADS, 2) attend_128(Attention a) { attend<128>(a); }
 LEAN_KERNEL(2 * ATTENTION_THREADS, 1) attend_256(Attention a) { attend<256>(a); }
 LEAN_KERNEL(2 * ATTENTION_THREADS, 1) attend_512(Attention a) { attend<512>(a); }
 

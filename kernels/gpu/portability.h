@@ -215,11 +215,7 @@ INLINE Words<4> peek(const Words<4>* at) {
   asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(at));
   return {x, y, z, w};
 }
-#ifdef XSLEEP
-INLINE void pause_wave() { asm volatile("nanosleep.u32 %0;" ::"r"(XSLEEP)); }
-#else
-INLINE void pause_wave() {}
-#endif
+INLINE void pause_wave() { asm volatile("nanosleep.u32 200;"); }
 
 template <u32 SELECT>
 INLINE u32 pick_bytes(u32 low, u32 high) {

@@ -12,9 +12,6 @@ constexpr int BLOCK_ROWS = TALL_ROWS;
 constexpr int BLOCK_ROWS = PREFILL_ROWS;
 #endif
 
-#ifndef XROWS
-#define XROWS TALL_ROWS
-#endif
 #define PREFILL_KERNEL(threads) LEAN_KERNEL(threads, BLOCK_ROWS > PREFILL_ROWS ? 2 : 3)
 
 constexpr int WAVE_OUTPUTS = PREFILL_OUTPUTS / (PREFILL_THREADS / WAVE);
@@ -46,8 +43,8 @@ INLINE auto rows_from(T* array, int stride, int first) {
 
 struct PrefillProduct {
   static constexpr int ROWS = BLOCK_ROWS, TILES = WAVE_OUTPUTS / TILE, STEPS = ROWS / TILE;
-  // Wide fragments, many sums or unquantised weights leave registers for only one group ahead.
-  static constexpr int MOST_GROUPS = LANE_PIECES < 4 && ROWS <= XROWS ? 2 : 1;
+  // Wide fragments or unquantised weights leave registers for only one group ahead.
+  static constexpr int MOST_GROUPS = LANE_PIECES < 4 ? 2 : 1;
   template <int GROUPS>
   static constexpr int STRIDE = GROUPS * GROUP + (GROUPS > 1 ? ROW_PADDING : ROW_PADDING % GROUP);
 

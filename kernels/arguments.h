@@ -43,8 +43,8 @@ constexpr int MAX_SPLITS = 33;  // blocks that share a decode row's tokens
 constexpr int MAX_STREAMS = 8;
 constexpr int MAX_RANK = 1024;
 constexpr int MAX_EXPERTS = 1024;
-constexpr int MAX_SLOTS = 32;  // experts per row, the shared one included
-constexpr int MAX_TAPS = 8;  // of a convolution
+constexpr int MAX_SLOTS = 32;     // experts per row, the shared one included
+constexpr int MAX_TAPS = 8;       // of a convolution
 constexpr int PARTIAL_EXTRA = 4;  // floats after each of attention's partial sums
 constexpr int MAX_HEAD_SIZE = 512;
 constexpr int HEAD_PART = 256;  // the most dimensions of a head that one GPU block sums
@@ -64,7 +64,7 @@ constexpr int PREFILL_ROWS = 64;
 constexpr int TALL_ROWS = 96;
 constexpr int JOIN_THREADS = 320;
 constexpr int MIXER_PARTS = 8;    // blocks that share one of the mixer's dot products in prefill
-constexpr int ROUTER_PARTS = 5;   // and one of the router's
+constexpr int ROUTER_PARTS = 4;   // and one of the router's
 constexpr int LINEAR_SLICES = 8;  // waves in a block of these decode kernels
 constexpr int EXPERT_SLICES = 8;
 constexpr int LONG_SLICES = 12;
@@ -74,11 +74,11 @@ constexpr int SLAB_HALVES = 8192;      // of keys or of values, that dense atten
 constexpr int ATTENTION_CHUNK = 64;    // tokens per softmax step, on the CPU too
 constexpr int DELTANET_THREADS = 512;  // at most
 constexpr int COLUMN_LANES = 8;        // share a column of the DeltaNet state
-constexpr int SCAN_COLUMNS = 64;  // of it, that a block has in prefill
+constexpr int SCAN_COLUMNS = 64;       // of it, that a block has in prefill
 constexpr int CONVOLVING_WAVES = 6;    // that make its inputs meanwhile
 constexpr int DELTANET_SEQUENCES = 2;  // that run side by side in decode; more would not fit a GPU at once
 constexpr int FETCH_CELLS = 4;         // that a thread has on their way over the bus
-constexpr int COUNT_SPACING = 64;  // words, so that two counts lie in different cache lines
+constexpr int COUNT_SPACING = 64;      // words, so that two counts lie in different cache lines
 constexpr int SELECT_THREADS = 512;
 
 struct Matrix {
@@ -138,8 +138,8 @@ struct Ring {
   RowTable table;
   const float* rows;
   const half* half_rows;  // or null. In a GPU's prefill, they may stand in for `rows`
-  i64 offset;  // in the state
-  int stride;  // of `rows`
+  i64 offset;             // in the state
+  int stride;             // of `rows`
   int width;
   int slots;  // a power of two
 };
@@ -331,7 +331,7 @@ struct Linear {
   Segments weights;
   const half* x;
   FoldedNorm norm;
-  float* y;  // only scratch if there is a residual to add into
+  float* y;      // only scratch if there is a residual to add into
   half* halves;  // or null. In a GPU's prefill, they take the place of y and of the residual
   Residual into;
   RowCount rows;
@@ -366,10 +366,11 @@ struct Mixer {
   Matrix up;
   Residual residual;  // with `next_norm`
   half* x;
-  float* inject;       // [rows, streams], or null
-  float* partials;     // decode: [rows, down.outputs, 4 or 8], zero between launches. Prefill: MIXER_PARTS rows of halves for each
-  half* low_rank;      // scratch [rows, up.inputs]
-  u32* counts;         // decode: two of its own, COUNT_SPACING apart, which are zero between launches
+  float* inject;    // [rows, streams], or null
+  float* partials;  // decode: [rows, down.outputs, 4 or 8], zero between launches. Prefill: MIXER_PARTS rows
+                    // of halves for each
+  half* low_rank;   // scratch [rows, up.inputs]
+  u32* counts;      // decode: two of its own, COUNT_SPACING apart, which are zero between launches
   int rank;
   int down_tiles;
   float eps;
@@ -410,7 +411,8 @@ struct Experts {
   const float* scales;  // of each expert's share, or null
   const i64* shifts;    // [experts, 3], or null: from an expert's gate, up and down to a nearer copy of each
   Residual into;
-  float* logits;  // scratch [rows, ROUTER_PARTS, experts + 1], to be summed, and MAX_EXPERTS more
+  float* logits;  // scratch [rows, ROUTER_PARTS, experts + 1]. In decode the parts come last, and are zero
+                  // between launches
   u8* slot_maps;  // decode scratch [rows, used + 1, DECODE_ROWS]
   int* choices;   // scratch [rows, used + 1]
   float* shares;  // scratch [rows, used + 1]
@@ -419,7 +421,6 @@ struct Experts {
   int* counts;    // prefill scratch [experts + 1]
   int* blocks;    // prefill scratch: a count, then an expert and its first member for each block of rows
   half* results;  // prefill scratch [rows, used + 1, width], over HEADROOM
-  u32* finished;  // decode: the router's blocks that are done, which is zero between launches
   int router_tiles;
   int experts;
   int used;

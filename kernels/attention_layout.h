@@ -6,7 +6,9 @@
 INLINE int complete_blocks(const Attention& a, int row) {
   return (position_of(span_of(a.table, row), row) + 1) / a.block;
 }
-INLINE float* row_scores(const Attention& a, int row) { return a.scores + (i64)(row % a.scored_rows) * a.most_blocks; }
+INLINE float* row_scores(const Attention& a, int row) {
+  return a.scores + (i64)(row % a.scored_rows) * a.most_blocks;
+}
 
 // One head's keys or values, by slot: halves, or else bytes that count from ZERO, with a scale for each
 // GROUP.

@@ -60,6 +60,8 @@ INLINE u32 order_key(float x) {
   return x != x ? ~0u : word >> 31 ? ~word : word | 1u << 31;
 }
 
+INLINE float from_order_key(u32 key) { return bits<float>(key >> 31 ? key & ~(1u << 31) : ~key); }
+
 INLINE bool is_prefill(RowCount rows) { return rows.tokens; }
 INLINE int count_of(RowCount rows) { return is_prefill(rows) ? rows.per_token * *rows.tokens : rows.fixed; }
 

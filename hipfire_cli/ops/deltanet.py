@@ -54,7 +54,10 @@ def deltanet(plan: Plan, layer: DeltaNet, state: DeltaNetState, projected: Buffe
     if plan.prefill:
         scratch = {"attended": plan.scratch(rows, (heads, size))}
         shapes = {
-            "scan": ((size // SCAN_COLUMNS, heads), head_threads * SCAN_COLUMNS // size + CONSTANTS["CONVOLVING_WAVES"] * WAVE),
+            "scan": (
+                (size // SCAN_COLUMNS, heads),
+                head_threads * SCAN_COLUMNS // size + CONSTANTS["CONVOLVING_WAVES"] * WAVE,
+            ),
             "output": ((plan.blocks(rows * heads * WAVE, PLAIN_THREADS),), PLAIN_THREADS),
         }
         launches = [

@@ -80,14 +80,11 @@ def experts_into(
     router_x: Buffer | None = None,
 ) -> None:
     (rows, _, width), count, slots = residual.values.shape, experts.routed.down.experts, experts.used + 1
-    both, choices, shares = (
-        experts.parts,
-        plan.scratch(rows, (slots,), np.int32),
-        plan.scratch(rows, (slots,)),
-    )
+    both, logits = experts.parts, (round_up(rows, DECODE_ROWS), ROUTER_PARTS, count + 1)
+    choices, shares = plan.scratch(rows, (slots,), np.int32), plan.scratch(rows, (slots,))
     hidden, scratch = plan.activations(rows, slots * experts.hidden_width), {}
     if not plan.prefill:
-        scratch = {"slot_maps": plan.scratch(rows, (slots, DECODE_ROWS), np.uint8), "finished": plan.counts()}
+        scratch = {"slot_maps": plan.scratch(rows, (slots, DECODE_ROWS), np.uint8)}
     elif plan.gpu_prefill:
         scratch = {
             "members": plan.scratch(rows, (count + 1,), np.int32),
@@ -104,15 +101,12 @@ def experts_into(
         launches, shifts = experts.cache.around(plan, up, down, choices, scratch.get("counts"))
     if plan.gpu_prefill:
         launches.append(residual.join(plan, scratch["results"], inject, shares, experts.used + len(both) - 1))
-    # A wave reads a whole run of logits, past the last row's end.
-    logits = plan.buffer(
-        (round_up(rows, DECODE_ROWS) * ROUTER_PARTS * (count + 1) + CONSTANTS["MAX_EXPERTS"],)
-    )
+    scratch["logits"] = plan.buffer(logits) if plan.prefill else plan.zeros(logits)
     arguments = pack(
         "Experts", router=segments(experts.router), gate=[part.gate for part in both],
         up=[part.up for part in both], down=[part.down for part in both], x=x, shifts=shifts,
         into=residual.arguments(plan, inject), router_x=router_x or x, scales=experts.scales,
-        gelu=experts.gelu, logits=logits, choices=choices, shares=shares, hidden=hidden, experts=count,
+        gelu=experts.gelu, choices=choices, shares=shares, hidden=hidden, experts=count,
         used=experts.used, hidden_stride=experts.hidden_width, rows=plan.count(rows),
         router_tiles=output_blocks(experts.router, TILE), **scratch,
     )  # fmt: skip
@@ -128,7 +122,12 @@ def _decode_launches(plan: Plan, experts: Experts, rows: int) -> _Phases:
         return [Launch(module_for(plan, "experts", *weights), f"experts_{name}_decode", grid, threads)]
 
     return (
-        launch("router", experts.router, (output_blocks(experts.router, TILE), ROUTER_PARTS), DECODE_THREADS),
+        launch(
+            "router",
+            experts.router,
+            (output_blocks(experts.router, TILE) * ROUTER_PARTS + 1,),
+            DECODE_THREADS,
+        ),
         launch(
             "up", experts.raising, (experts.hidden_width // TILE, rows * (experts.used + 1)), SWIGLU_THREADS
         ),

@@ -4,7 +4,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hipfire_cli.backends.abi import DECODE_ROWS, DECODE_THREADS, GROUP, PLAIN_THREADS, TILE, divide_up, pack, round_up
+from hipfire_cli.backends.abi import (
+    DECODE_ROWS,
+    DECODE_THREADS,
+    GROUP,
+    PLAIN_THREADS,
+    TILE,
+    divide_up,
+    pack,
+    round_up,
+)
 from hipfire_cli.backends.base import Launch
 from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.errors import ModelError

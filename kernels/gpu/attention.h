@@ -16,7 +16,9 @@ template <int SIZE>
 constexpr int HEAD_PARTS = (SIZE + HEAD_PART - 1) / HEAD_PART;
 
 // The tokens that dense attention takes at a time.
-INLINE constexpr int dense_chunk(int size) { return size * ATTENTION_CHUNK > SLAB_HALVES ? GROUP : ATTENTION_CHUNK; }
+INLINE constexpr int dense_chunk(int size) {
+  return size * ATTENTION_CHUNK > SLAB_HALVES ? GROUP : ATTENTION_CHUNK;
+}
 
 // The first rows of a prefill, for which the indexer has nothing to leave out.
 INLINE int dense_rows(const Attention& a) {

@@ -29,8 +29,8 @@ INLINE void attend_split(const QueryRun& run, int part, int chunk) {
   });
 }
 
-// Grid: `sharers`, by KV heads, by parts of a head. The splits of all sequences' runs of queries are dealt out
-// to the sharers in turn, so that no block starts only to find that it has nothing to do.
+// Grid: `sharers`, by KV heads, by parts of a head. The splits of all sequences' runs of queries are dealt
+// out to the sharers in turn, so that no block starts only to find that it has nothing to do.
 template <int SIZE>
 INLINE void attend(const Attention& a) {
   constexpr int QUERIES = Attender<SIZE>::QUERIES, CHUNK = dense_chunk(SIZE);
@@ -87,12 +87,14 @@ KERNEL(PLAIN_THREADS) attention_merge(Attention a) {
   prefetch_arguments(a);
   await_earlier_kernels();
   int head = block_x(), row = block_y(), dimension = block_z() * HEAD_PART + thread_index();
-  Splits splits = a.index_heads ? Splits(a, {0, Visible(a, row).count}, ATTENTION_CHUNK)
-                                : Splits(a, positions_seen(a, span_of(a.table, row), row), dense_chunk(a.size));
+  Splits splits = a.index_heads
+                      ? Splits(a, {0, Visible(a, row).count}, ATTENTION_CHUNK)
+                      : Splits(a, positions_seen(a, span_of(a.table, row), row), dense_chunk(a.size));
   const float* partials = partial_of(a, row, head, 0);
   float gate = gate_of(a, row, head, dimension);
-  float y = splits.count > 12 ? merged<MAX_SPLITS>(a, partials, splits, dimension)
+  float y = splits.count > 12  ? merged<MAX_SPLITS>(a, partials, splits, dimension)
             : splits.count > 4 ? merged<12>(a, partials, splits, dimension)
-            : splits.count ? merged<4>(a, partials, splits, dimension) : 0;
+            : splits.count     ? merged<4>(a, partials, splits, dimension)
+                               : 0;
   a.y[((i64)row * a.heads + head) * a.size + dimension] = to_half(y * gate);
 }

@@ -1,7 +1,8 @@
 // Attention for prefilled rows that see a whole run of tokens, so that many rows share each key and value.
 #include "dense_attention.h"
 
-// Grid: runs of one KV head's queries, by KV heads, by parts of a head. The last rows see most, so they go first.
+// Grid: runs of one KV head's queries, by KV heads, by parts of a head. The last rows see most, so they go
+// first.
 template <int SIZE>
 INLINE void attend_tiled(const Attention& a) {
   using Block = DenseAttender<SIZE, TILED_THREADS, 1, (SIZE <= 128)>;

@@ -19,7 +19,8 @@ struct alignas(16) Prepared {
 // A slow head multiplies thousands of these, so near 1 the series rounds better than the hardware does.
 INLINE float decay_of(float rate, float alpha) {
   float x = rate * softplus(alpha);
-  return __builtin_fabsf(x) < 0.03f ? fma(x, fma(x, fma(x, fma(x, 1.0f / 24, 1.0f / 6), 0.5f), 1.0f), 1.0f) : exp(x);
+  return __builtin_fabsf(x) < 0.03f ? fma(x, fma(x, fma(x, fma(x, 1.0f / 24, 1.0f / 6), 0.5f), 1.0f), 1.0f)
+                                    : exp(x);
 }
 
 // One wave convolves one head's query, key or value at one position.
@@ -164,9 +165,8 @@ struct StateShare {
   }
 
   INLINE void apply(const float* key, float decay, Columns delta) {
-    each([&](int c, int quad) LAMBDA {
-      m[c][quad] = fma<float4>(quad_of(key, quad), delta[c], m[c][quad] * decay);
-    });
+    each([&](int c, int quad)
+             LAMBDA { m[c][quad] = fma<float4>(quad_of(key, quad), delta[c], m[c][quad] * decay); });
   }
 
   INLINE void round_to_bytes() {
@@ -188,7 +188,8 @@ struct Output {
   float norms[SIZE / WAVE], gates[SIZE / WAVE];
   half* y;
 
-  INLINE Output(const DeltaNet& a, const auto* rows, int row, int head) : y(a.y + ((i64)row * a.value_heads + head) * SIZE) {
+  INLINE Output(const DeltaNet& a, const auto* rows, int row, int head)
+      : y(a.y + ((i64)row * a.value_heads + head) * SIZE) {
     auto* gate = rows + (i64)row * a.inputs.stride + a.inputs.width + head * SIZE;
     UNROLL for (int i = 0; i < SIZE / WAVE; i++) {
       norms[i] = a.norm[i * WAVE + lane_index()];

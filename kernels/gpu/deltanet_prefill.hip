@@ -23,7 +23,8 @@ struct Scan {
   // One wave convolves its share of the rows of every batch, for WIDTH channels from `channel` on, and scales
   // them to `length` unless that is 0. A lane takes pairs of channels. Rows past the end repeat the last.
   template <int WIDTH, class Also>
-  static INLINE void convolve(const DeltaNet& a, const Span& span, int channel, float length, int place, Also also) {
+  static INLINE void convolve(const DeltaNet& a, const Span& span, int channel, float length, int place,
+                              Also also) {
     using Pair = Vector<float, 2>;
     constexpr int PAIRS = WIDTH / 2 / WAVE, ROWS = BATCH / BATCH_SHARES, BACK = MAX_TAPS - 1;
     const Ring& inputs = a.inputs;
@@ -33,14 +34,16 @@ struct Scan {
     Pair weights[MAX_TAPS][PAIRS];
     UNROLL for (int i = 0; i < MAX_TAPS * PAIRS * 2; i++) {
       int back = i / 2 / PAIRS, pair = i / 2 % PAIRS;
-      weights[back][pair][i % 2] = a.conv[(mine + pair * 2 * WAVE + i % 2) * a.taps + max(a.taps - 1 - back, 0)];
+      weights[back][pair][i % 2] =
+          a.conv[(mine + pair * 2 * WAVE + i % 2) * a.taps + max(a.taps - 1 - back, 0)];
     }
     _Pragma("nounroll") for (int start = 0; start < span.rows; start += BATCH) {
       int first = start + own;
       Position* target = batch(start / BATCH % 2) + own;
       Vector<half, 2> loaded[BACK + ROWS][PAIRS];
       UNROLL for (int i = 0; i < BACK + ROWS; i++) {
-        const half* row = inputs.half_rows + (i64)min(max(first + i - BACK, 0), span.rows - 1) * inputs.stride;
+        const half* row =
+            inputs.half_rows + (i64)min(max(first + i - BACK, 0), span.rows - 1) * inputs.stride;
         UNROLL for (int p = 0; p < PAIRS; p++)
           loaded[i][p] = *(const Vector<half, 2>*)(row + column + p * 2 * WAVE);
       }
@@ -50,7 +53,8 @@ struct Scan {
         int position = span.position + first + i - BACK;
         if (first >= BACK || position >= span.position || BACK - i >= a.taps) continue;
         UNROLL for (int p = 0; p < PAIRS; p++)
-          loaded[i][p] = position < 0 ? 0 : to_halves(*(const Pair*)(saved.slot(position) + column + p * 2 * WAVE));
+          loaded[i][p] =
+              position < 0 ? 0 : to_halves(*(const Pair*)(saved.slot(position) + column + p * 2 * WAVE));
       }
       Pair u[ROWS][PAIRS] = {};
       UNROLL for (int back = 0; back < MAX_TAPS; back++) {
@@ -80,7 +84,8 @@ struct Scan {
     if (part != VALUE) {
       float length = part == QUERY ? inverse_root(SIZE) : 1;
       __builtin_assume(length > 0);
-      return convolve<SIZE>(a, span, (part * a.key_heads + head % a.key_heads) * SIZE, length, part * SIZE, [](int, Position*) LAMBDA {});
+      return convolve<SIZE>(a, span, (part * a.key_heads + head % a.key_heads) * SIZE, length, part * SIZE,
+                            [](int, Position*) LAMBDA {});
     }
     float bias = a.decay_bias[head], rate = a.decay_rate[head];
     auto gates = [&](int first, Position* target) LAMBDA {
@@ -98,11 +103,14 @@ struct Scan {
     typename State::Columns delta, recalled;
     float4 by_key[OWN] = {}, by_query[OWN] = {};
     auto total = [](float4 v) LAMBDA { return lanes_sum<COLUMN_LANES>((v.x + v.y) + (v.z + v.w)); };
-    state.each([&](int c, int quad) LAMBDA { by_key[c] = fma(state.m[c][quad], state.quad_of(row.key, quad), by_key[c]); });
+    state.each([&](int c, int quad)
+                   LAMBDA { by_key[c] = fma(state.m[c][quad], state.quad_of(row.key, quad), by_key[c]); });
     UNROLL for (int c = 0; c < OWN; c++)
       delta[c] = row.beta * fma(-row.decay, total(by_key[c]), row.value[state.column(c) % COLUMNS]);
     state.apply(row.key, row.decay, delta);
-    state.each([&](int c, int quad) LAMBDA { by_query[c] = fma(state.m[c][quad], state.quad_of(row.query, quad), by_query[c]); });
+    state.each([&](int c, int quad) LAMBDA {
+      by_query[c] = fma(state.m[c][quad], state.quad_of(row.query, quad), by_query[c]);
+    });
     UNROLL for (int c = 0; c < OWN; c++)
       recalled[c] = total(by_query[c]);
     if (state.thread % COLUMN_LANES == 0) *(decltype(recalled)*)attended = recalled;
@@ -119,7 +127,8 @@ struct Scan {
     _Pragma("nounroll") for (int first = 0; first < span.rows; first += BATCH) {
       sync_shared();
       const Position *row = batch(first / BATCH % 2), *end = row + min(+BATCH, span.rows - first);
-      constexpr int TOGETHER = SIZE > 128 ? 0 : 4;  // so that one position's outputs overlap the next one's sums
+      constexpr int TOGETHER =
+          SIZE > 128 ? 0 : 4;  // so that one position's outputs overlap the next one's sums
       _Pragma("nounroll") while (TOGETHER && !a.eight_bit && row + TOGETHER <= end) {
         UNROLL for (int i = 0; i < TOGETHER; i++, attended += a.value_heads * SIZE)
           step(state, *row++, attended);
@@ -138,10 +147,11 @@ template <int SIZE>
 INLINE void write_outputs(const DeltaNet& a) {
   int at = block_x() * (PLAIN_THREADS / WAVE) + wave_index();
   if (at >= count_of(a.inputs.table.rows) * a.value_heads) return;
-  Output<SIZE>(a, a.inputs.half_rows, at / a.value_heads, at % a.value_heads).write(a.attended + (i64)at * SIZE, a.eps);
+  Output<SIZE>(a, a.inputs.half_rows, at / a.value_heads, at % a.value_heads)
+      .write(a.attended + (i64)at * SIZE, a.eps);
 }
 
-#define KERNELS_FOR(SIZE)                                                          \
+#define KERNELS_FOR(SIZE)                                                                      \
   LEAN_KERNEL(Scan<SIZE>::THREADS, 1) deltanet_scan_##SIZE(DeltaNet a) { Scan<SIZE>::run(a); } \
   KERNEL(PLAIN_THREADS) deltanet_output_##SIZE(DeltaNet a) { write_outputs<SIZE>(a); }
 

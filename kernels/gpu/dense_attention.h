@@ -22,8 +22,8 @@ struct QueryRun {
   INLINE Positions seen_by_all() const { return {uniform(seen(count - 1).begin), uniform(seen(0).end)}; }
 };
 
-// SLICES waves score the same queries, and each sums a slice of their dimensions. With DEEP, both slabs of the
-// next chunk are on their way at once.
+// SLICES waves score the same queries, and each sums a slice of their dimensions. With DEEP, both slabs of
+// the next chunk are on their way at once.
 template <int SIZE, int THREADS, int SLICES, bool DEEP>
 struct DenseAttender {
   static constexpr int QUERIES = THREADS / WAVE / SLICES * TILE, CHUNK = dense_chunk(SIZE);
@@ -45,7 +45,8 @@ struct DenseAttender {
     return (fragment / 2 * TILE + row) * ROW_PIECES + 2 * piece + fragment % 2;
   }
   static INLINE InputFragment<TILE> fragment(const half8* slab, int index) {
-    return load_inputs<TILE, 1>(0, 0, [&](int row, int piece) LAMBDA { return (slab + place(0, row, piece))[place(index, 0, 0)]; });
+    return load_inputs<TILE, 1>(
+        0, 0, [&](int row, int piece) LAMBDA { return (slab + place(0, row, piece))[place(index, 0, 0)]; });
   }
 
   // The first of the DIMS neighbouring dimensions that a row of value tiles `first` onwards stands for.
@@ -66,7 +67,8 @@ struct DenseAttender {
   INLINE DenseAttender(const QueryRun& run, int part, int first, int stride) : part(part) {
     const Attention& a = run.a;
     LayerCache cache(a, run.span);
-    bool byte_keys = MAY_BE_EIGHT_BIT && a.eight_bit_keys, byte_values = MAY_BE_EIGHT_BIT && a.eight_bit_values;
+    bool byte_keys = MAY_BE_EIGHT_BIT && a.eight_bit_keys,
+         byte_values = MAY_BE_EIGHT_BIT && a.eight_bit_values;
     CachedHead keys = cache.head(a, cache.keys_at, run.kv_head, byte_keys),
                values = cache.head(a, cache.values_at, run.kv_head, byte_values);
     Positions any = run.seen_by_any(), all = run.seen_by_all();
@@ -74,7 +76,8 @@ struct DenseAttender {
     u32 starts[LANE_OUTPUTS];
     each_query([&](int o) LAMBDA {
       largest[o] = LOWEST;
-      starts[o] = ((run.row(query(o)) - run.row(0)) * a.heads + run.head(query(o))) * SIZE + lane_piece(lane_index(), 0) * PIECE;
+      starts[o] = ((run.row(query(o)) - run.row(0)) * a.heads + run.head(query(o))) * SIZE +
+                  lane_piece(lane_index(), 0) * PIECE;
     });
     const half* queries = a.queries + (i64)uniform(run.row(0)) * a.heads * SIZE;
     auto load_queries = [&](int column) LAMBDA {
@@ -86,10 +89,11 @@ struct DenseAttender {
       return q;
     };
 
-    // Calls fetch(head, offset), where offset(token) is a chunk's token in that head. Memory outside the run of
-    // positions may hold anything, so tokens there repeat the nearest inside it.
+    // Calls fetch(head, offset), where offset(token) is a chunk's token in that head. Memory outside the run
+    // of positions may hold anything, so tokens there repeat the nearest inside it.
     auto in_chunk = [&](int chunk, CachedHead head, bool bytes, auto fetch) LAMBDA {
-      int begin = min(max(chunk, any.begin), any.end - 1), start = cache.slots ? uniform(cache.slot(begin)) : begin;
+      int begin = min(max(chunk, any.begin), any.end - 1),
+          start = cache.slots ? uniform(cache.slot(begin)) : begin;
       if (chunk == begin && chunk + CHUNK <= any.end && start + CHUNK <= cache.capacity)
         return fetch(head.from((i64)start * SIZE, bytes), [](u32 token) LAMBDA { return token * SIZE; });
       fetch(head, [&](int token) LAMBDA {
@@ -104,12 +108,14 @@ struct DenseAttender {
       in_chunk(chunk, keys, byte_keys, [&](CachedHead head, auto offset) LAMBDA {
         u32 thread = thread_here(), column = key_part * WIDTH + thread % TOKEN_PIECES * PIECE;
         UNROLL for (int i = 0; i < KEY_PIECES; i++)
-          fetched_keys[i] = {head, offset(thread / TOKEN_PIECES + i * (THREADS / TOKEN_PIECES)) + column, byte_keys};
+          fetched_keys[i] = {head, offset(thread / TOKEN_PIECES + i * (THREADS / TOKEN_PIECES)) + column,
+                             byte_keys};
       });
     };
     auto fetch_values = [&](int chunk) LAMBDA {
       in_chunk(chunk, values, byte_values, [&](CachedHead head, auto offset) LAMBDA {
-        u32 thread = thread_here(), piece = thread / TOKEN_RUNS, column = part * WIDTH + thread % TOKEN_RUNS * DIMS;
+        u32 thread = thread_here(), piece = thread / TOKEN_RUNS,
+            column = part * WIDTH + thread % TOKEN_RUNS * DIMS;
         u32 first = piece / GROUP_PIECES * GROUP + summed_row(piece % GROUP_PIECES, 0);
         UNROLL for (int i = 0; i < PIECE; i++)
           fetched_values[i] = {head, offset(first + summed_row(0, i)) + column, byte_values};
@@ -132,7 +138,8 @@ struct DenseAttender {
           fetched_values[i].words[w] = from_here(fetched_values[i].words[w]);
         by_token[i] = fetched_values[i].halves(byte_values);
       }
-      u32 first = place(piece / GROUP_PIECES * (WIDTH / TILE) + run / TILE * DIMS, run % TILE, piece % GROUP_PIECES);
+      u32 first =
+          place(piece / GROUP_PIECES * (WIDTH / TILE) + run / TILE * DIMS, run % TILE, piece % GROUP_PIECES);
       UNROLL for (int d = 0; d < DIMS; d++) {
         half8 tokens;
         UNROLL for (int i = 0; i < PIECE; i++)
@@ -185,14 +192,17 @@ struct DenseAttender {
       sync_shared();
       if (has_queries) {
         UNROLL for (int i = 0; i < STEPS * VALUE_TILES; i++) {
-          auto v = fragment(slab(parity) + slice() * place(VALUE_TILES, 0, 0), i / VALUE_TILES * (WIDTH / TILE) + i % VALUE_TILES);
+          auto v = fragment(slab(parity) + slice() * place(VALUE_TILES, 0, 0),
+                            i / VALUE_TILES * (WIDTH / TILE) + i % VALUE_TILES);
           matrix_step(sums[i % VALUE_TILES], weights[i / VALUE_TILES], v);
           if (i % 2) hold_back_loads(sums[i % VALUE_TILES - 1]), hold_back_loads(sums[i % VALUE_TILES]);
         }
       }
       parity ^= 1;
     }
-    each_query([&](int o) LAMBDA { total[o] = across_rows(total[o], [](float x, float y) LAMBDA { return x + y; }); });
+    each_query([&](int o) LAMBDA {
+      total[o] = across_rows(total[o], [](float x, float y) LAMBDA { return x + y; });
+    });
   }
 
   // The thread's index, made opaque. Otherwise every address is computed ahead of the loop, and spills.
@@ -217,7 +227,8 @@ struct DenseAttender {
     each_query([&](int o) LAMBDA {
       auto [begin, end] = run.seen(query(o));
       u32 first = chunk + from_here(sum_row(0)) - begin, count = max(end - begin, 0);
-      each_score(scores, o, [&](float score, int token) LAMBDA { return first + token < count ? score : -INFINITE; });
+      each_score(scores, o,
+                 [&](float score, int token) LAMBDA { return first + token < count ? score : -INFINITE; });
     });
   }
 

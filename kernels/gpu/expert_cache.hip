@@ -15,7 +15,12 @@ struct CacheTable {
   int *passes, *lent, *slot_of, *uses, *owners, *stamps;
 
   INLINE CacheTable(const ExpertCache& a)
-      : passes(a.table), lent(passes + 1), slot_of(lent + 1), uses(slot_of + a.experts), owners(uses + a.experts), stamps(owners + a.slots) {}
+      : passes(a.table),
+        lent(passes + 1),
+        slot_of(lent + 1),
+        uses(slot_of + a.experts),
+        owners(uses + a.experts),
+        stamps(owners + a.slots) {}
 };
 
 INLINE u8* place_of(const ExpertCache& a, const ExpertPart& part, int expert, int slot) {

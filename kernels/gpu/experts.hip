@@ -1,6 +1,7 @@
 // Experts, for decode: residual[s] += inject[s] * sum over slots of share * down(silu(gate x) * (up x)), in
 // slot order. A pair is a row and one of its slots. An expert is read once, by the first pair that chose it.
 #include "decode.h"
+#include "handover.h"
 #include "routing.h"
 
 // The slot in which each row chose one expert: a byte per row that holds slot + 1, or 0 for none.
@@ -21,36 +22,56 @@ struct alignas(BUILT_ROWS) SlotMap {
 
 INLINE SlotMap& slot_map(const Experts& a, int pair) { return ((SlotMap*)a.slot_maps)[pair]; }
 
+// A cell holds the parts of one logit.
+INLINE Words<4>* logit_cells(const Experts& a, int row) {
+  static_assert(ROUTER_PARTS == 4);
+  return (Words<4>*)a.logits + row * (a.experts + 1);
+}
+
+// By one wave, as its logits arrive.
+INLINE int route_row(const Experts& a, int row) {
+  Words<4>* own = logit_cells(a, row);
+  float gate = 0;
+  auto logits = [&]<int COUNT>(int first, float (&values)[COUNT]) LAMBDA {
+    float4 cells[COUNT + 1];
+    await_sums(cells, [&](int i) LAMBDA {
+      return own + (i < COUNT ? min(first + i * WAVE, last_logit(a)) : last_logit(a));
+    });
+    UNROLL for (int i = 0; i < COUNT; i++)
+      values[i] = total_of(cells[i]);
+    gate = total_of(cells[COUNT]);
+  };
+  int expert = route(a, row, logits, [&]() LAMBDA { return gate; });
+  _Pragma("nounroll") for (int i = lane_index(); i <= last_logit(a); i += WAVE) own[i] = 0;
+  return expert;
+}
+
 // By one block, with a wave per row. A pair that is not its expert's first gets an empty map.
 INLINE void route_rows(const Experts& a) {
   static SHARED SlotMap by_expert[MAX_EXPERTS + 1];
   int row = uniform(wave_index()), slot = lane_index(), expert = 0;
   bool has_row = row < a.rows.fixed, has_pair = has_row && slot <= a.used;
   for (int i = thread_index(); i <= a.experts; i += DECODE_THREADS) by_expert[i] = {};
-  if (has_row) expert = route(a, row);
   sync_shared();
+  await_earlier_kernels();
+  if (has_row) expert = route_row(a, row);
   if (has_pair) ((u8*)&by_expert[expert])[row] = slot + 1;
   sync_shared();
   SlotMap map = by_expert[expert];
   if (has_pair) slot_map(a, row * (a.used + 1) + slot) = map.first_row() == row ? map : SlotMap{};
 }
 
-// Grid: tiles by parts of the inputs. The last block to finish its logits routes the rows.
+// A block for each part of the inputs of each tile, and a last one that routes. Only that one waits for
+// others, so they can all start.
 DECODE_KERNEL(DECODE_THREADS, 2) experts_router_decode(Experts a) {
-  static SHARED u32 finished;
   prefetch_arguments(a);
-  int inputs = a.router.part[0].inputs;
-  project_decode<MAX_SLICES>(a.router, block_x(), Groups{0, inputs / GROUP}.part(block_y(), ROUTER_PARTS),
-                             a.rows.fixed, rows_of(a.router_x, inputs, 0, a.rows.fixed),
-                             [&](int row, int expert, float value) LAMBDA {
-                               a.logits[(row * ROUTER_PARTS + block_y()) * (a.experts + 1) + expert] = value;
-                             });
-  sync_block();
-  if (thread_index() == 0) finished = count_in_global(a.finished) + 1;
-  sync_block();
-  if (uniform(finished) < a.router_tiles * ROUTER_PARTS) return;
-  if (thread_index() == 0) *a.finished = 0;
-  route_rows(a);
+  int inputs = a.router.part[0].inputs, tile = (u32)block_x() / ROUTER_PARTS,
+      part = (u32)block_x() % ROUTER_PARTS;
+  if (tile == a.router_tiles) return route_rows(a);
+  project_decode<MAX_SLICES>(a.router, tile, Groups{0, inputs / GROUP}.part(part, ROUTER_PARTS), a.rows.fixed,
+                             rows_of(a.router_x, inputs, 0, a.rows.fixed),
+                             [&](int row, int expert, float value)
+                                 LAMBDA { post_sum((u32*)(logit_cells(a, row) + expert) + part, value); });
 }
 
 // Grid: tiles by pairs.
@@ -81,7 +102,8 @@ DECODE_KERNEL(DECODE_THREADS, 2) experts_down_decode(Experts a) {
   if (int pair = uniform(wave_index()); pair < a.rows.fixed * slots && !a.shifts) {
     int expert = *(volatile int*)(a.choices + pair), shared = expert == a.experts;
     Matrix down = matrix_of(a, DOWN, shared, expert);
-    if (lane_index() == 0 && down.row_bytes) prefetch_cells(tile_start(down, shared ? 0 : expert, first_output), min(down.row_bytes, XDOWN));
+    if (lane_index() == 0 && down.row_bytes)
+      prefetch_cells(tile_start(down, shared ? 0 : expert, first_output), min(down.row_bytes, XDOWN));
   }
 #endif
   await_earlier_kernels();

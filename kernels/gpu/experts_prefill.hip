@@ -9,15 +9,17 @@ KERNEL(PLAIN_THREADS) experts_cut_prefill(Experts a) {
   if (thread_index() == 0) total = 0;
   sync_shared();
   for (int expert = thread_index(); expert < a.experts + has_shared(a); expert += PLAIN_THREADS) {
-    int count = divide_up(a.counts[expert], BLOCK_ROWS), *block = a.blocks + 1 + 2 * count_in_shared(&total, count);
-    _Pragma("nounroll") for (int i = 0; i < count; i++) block[2 * i] = expert, block[2 * i + 1] = i * BLOCK_ROWS;
+    int count = divide_up(a.counts[expert], BLOCK_ROWS),
+        *block = a.blocks + 1 + 2 * count_in_shared(&total, count);
+    _Pragma("nounroll") for (int i = 0; i < count; i++) block[2 * i] = expert,
+                                                                  block[2 * i + 1] = i * BLOCK_ROWS;
   }
   sync_shared();
   if (thread_index() == 0) a.blocks[0] = total;
 }
 
-// Grid: output blocks, by at least as many blocks of rows as there are. `offsets_of(pair)` gives the offsets in
-// bytes of a row's input and of its result.
+// Grid: output blocks, by at least as many blocks of rows as there are. `offsets_of(pair)` gives the offsets
+// in bytes of a row's input and of its result.
 struct MemberBlock {
   int shared = 0, expert = 0, count = 0;
 
@@ -39,7 +41,8 @@ struct MemberBlock {
     shared = list == a.experts, expert = shared ? 0 : list, count = uniform(a.counts[list]) - first;
     static_assert(BLOCK_ROWS <= PREFILL_THREADS);
     if (thread_index() < min(count, BLOCK_ROWS)) {
-      Words<2> both = offsets_of(a.members[list * count_of(a.rows) + first + thread_index()]) * (u32)sizeof(half);
+      Words<2> both =
+          offsets_of(a.members[list * count_of(a.rows) + first + thread_index()]) * (u32)sizeof(half);
       offset(false, thread_index()) = both.x, offset(true, thread_index()) = both.y;
     }
     sync_shared();
@@ -47,11 +50,13 @@ struct MemberBlock {
 };
 
 PREFILL_KERNEL(PREFILL_THREADS) experts_up_prefill(Experts a) {
-  MemberBlock block(a, [&](u32 pair) LAMBDA { return Words<2>{pair / (a.used + 1) * a.gate[0].inputs, pair * a.hidden_stride}; });
+  MemberBlock block(a, [&](u32 pair) LAMBDA {
+    return Words<2>{pair / (a.used + 1) * a.gate[0].inputs, pair * a.hidden_stride};
+  });
   int first_output = block_x() * PREFILL_OUTPUTS;
   if (!block.count || first_output >= a.gate[block.shared].outputs) return;
-  swiglu_block([&](int up) LAMBDA { return matrix_of(a, up ? UP : GATE, block.shared, block.expert); }, a.gelu,
-               block.expert, first_output, block.count, block.inputs(a.x), block.results(a.hidden));
+  swiglu_block([&](int up) LAMBDA { return matrix_of(a, up ? UP : GATE, block.shared, block.expert); },
+               a.gelu, block.expert, first_output, block.count, block.inputs(a.x), block.results(a.hidden));
 }
 
 PREFILL_KERNEL(PREFILL_THREADS) experts_down_prefill(Experts a) {

@@ -30,8 +30,8 @@ INLINE void join_row(const Join& a) {
       streams[s] = values[stream(s) * fours + at];
     if (adds) {
       float4 earlier = a.earlier ? four_of(a.earlier + (i64)row * r.width, at) * HEADROOM : 0;
-      _Pragma("unroll 4") for (int pair = row * a.slots; pair < row * a.slots + a.count; pair++)
-        sum = fma<float4>(a.shares ? a.shares[pair] : 1, four_of(a.additions + (i64)pair * r.width, at), sum);
+      _Pragma("unroll 4") for (int pair = row * a.slots; pair < row * a.slots + a.count; pair++) sum =
+          fma<float4>(a.shares ? a.shares[pair] : 1, four_of(a.additions + (i64)pair * r.width, at), sum);
       UNROLL for (int s = 0; s < STREAMS; s++) {
         if (a.earlier) streams[s] = fma<float4>(earlier_weights[s], earlier, streams[s]);
         streams[s] = fma<float4>(weights[s], sum * HEADROOM, r.replaces ? 0 : streams[s]);
@@ -58,7 +58,8 @@ INLINE void join_row(const Join& a) {
   sync_shared();
   float scales[STREAMS];
   UNROLL for (int s = 0; s < STREAMS; s++)
-    scales[s] = inverse_rms(lanes_sum(lane_index() < WAVES ? by_wave[s][lane_index() % WAVES] : 0), r.width, a.eps);
+    scales[s] =
+        inverse_rms(lanes_sum(lane_index() < WAVES ? by_wave[s][lane_index() % WAVES] : 0), r.width, a.eps);
   _Pragma("nounroll") for (int at = thread_index(); at < fours; at += JOIN_THREADS) {
     joined(at, a.deferred, [&](int s, int place, float4 v) LAMBDA {
       ((half4*)(r.weighted + first))[place] = to_halves(v * scales[s] * ((const float4*)r.next_norm)[place]);

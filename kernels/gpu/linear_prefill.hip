@@ -22,5 +22,6 @@ PREFILL_KERNEL(PREFILL_THREADS) linear_prefill(Linear a) {
 PREFILL_KERNEL(PREFILL_THREADS) swiglu_prefill(Swiglu a) {
   int first = block_x() * BLOCK_ROWS;
   swiglu_block([&](int up) LAMBDA { return up ? a.up : a.gate; }, a.gelu, 0, block_y() * PREFILL_OUTPUTS,
-               count_of(a.rows) - first, rows_from(a.x, a.gate.inputs, first), rows_from(a.y, a.stride, first));
+               count_of(a.rows) - first, rows_from(a.x, a.gate.inputs, first),
+               rows_from(a.y, a.stride, first));
 }

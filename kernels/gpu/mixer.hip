@@ -4,15 +4,14 @@
 // `down` multiplies each stream apart and scales by its rms afterwards, so that nothing waits on a reduction.
 // `up` adds those partial sums.
 //
-// Both are one launch. The blocks of `up` fetch their weights, and then read the partial sums again and again
-// until none is all zero bits. The last to have read them clears them. A block's job goes by the order in which
+// Both are one launch. The blocks of `up` fetch their weights, and then wait for the partial sums.
+// The last to have read them clears them. A block's job goes by the order in which
 // it started, so none waits for one that has yet to start.
 #include "decode.h"
+#include "handover.h"
 
 // Of blocks. The last to raise a count clears it.
 enum Count { STARTED = 0, ACTIVATED = COUNT_SPACING };
-
-constexpr u32 MINUS_ZERO = 1u << 31;
 
 // A column's partial sums fill one cell of four, or two if there are more than four streams.
 INLINE int column_cells(const Mixer& a) { return a.residual.streams > 4 ? 2 : 1; }
@@ -62,7 +61,6 @@ INLINE void mix_down(const Mixer& a, SliceSums<>& sums, int tile, int stream) {
   Segment<TILE> segment(a.down, tile);
   Matrix w = a.down.part[segment.index];
   Groups mine = Groups{stream * groups, (stream + 1) * groups}.part(slice, MAX_SLICES);
-  prefetch(w, 0, segment.first_output, mine);
   await_earlier_kernels();
   if (has_rows(r.rows.fixed)) squares.fetch();
   sums.put(slice, DecodeProduct(w, 0, segment.first_output, mine,
@@ -75,8 +73,9 @@ INLINE void mix_down(const Mixer& a, SliceSums<>& sums, int tile, int stream) {
   if (row >= r.rows.fixed || output >= w.outputs) return;
   u32* partials = (u32*)partials_of(a, row, segment.column + output);
   float sum = sums.total(0, MAX_SLICES) * scale * (HEADROOM * reciprocal(r.streams));
-  post(partials + stream, bits<u32>(sum) ?: MINUS_ZERO);
-  for (int missing = r.streams; !stream && missing < 4 * column_cells(a); missing++) post(partials + missing, MINUS_ZERO);
+  post_sum(partials + stream, sum);
+  for (int missing = r.streams; !stream && missing < 4 * column_cells(a); missing++)
+    post_sum(partials + missing, 0);
 }
 
 // Half of the block multiplies, and the other half makes its input while the weights are on their way.
@@ -94,30 +93,20 @@ INLINE void activate(const Mixer& a, int tile, half* low_rank) {
   int columns = max(a.up.inputs, a.down.outputs), count = r.rows.fixed * columns;
   _Pragma("nounroll") for (int start = uniform(wave_index()) * WAVE - ACTIVATION_THREADS; start < count;
                            start += IN_FLIGHT * ACTIVATION_THREADS) {
-    float lowered[IN_FLIGHT];
+    constexpr int CELLS = 1 + MANY_STREAMS;
     int rows[IN_FLIGHT], first = start + lane_index();
-    for (u32 least = ~0u;; least = ~0u, pause_wave()) {
-      Words<4> cells[IN_FLIGHT][1 + MANY_STREAMS];
-      UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
-        int item = min(first + i * ACTIVATION_THREADS, count - 1);
-        rows[i] = (item + 0.5f) * reciprocal(columns);  // exact for so few items, and cheaper than dividing
-        auto* partials = partials_of(a, rows[i], min(item - rows[i] * columns, a.down.outputs - 1));
-        UNROLL for (int c = 0; c <= MANY_STREAMS; c++)
-          cells[i][c] = peek(partials + c);
-      }
-      UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
-        float4 four = bits<float4>(cells[i][0]);
-        if (MANY_STREAMS) four += bits<float4>(cells[i][MANY_STREAMS]);
-        lowered[i] = (four.x + four.y) + (four.z + four.w);
-        least = min(least, __builtin_reduce_min(min(cells[i][0], cells[i][MANY_STREAMS])));
-      }
-      if (!ballot(!least)) break;
-    }
+    float4 cells[IN_FLIGHT * CELLS];
+    await_sums(cells, [&](int cell) LAMBDA {
+      int i = cell / CELLS, item = min(first + i * ACTIVATION_THREADS, count - 1);
+      rows[i] = (item + 0.5f) * reciprocal(columns);  // exact for so few items, and cheaper than dividing
+      return partials_of(a, rows[i], min(item - rows[i] * columns, a.down.outputs - 1)) + cell % CELLS;
+    });
     UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
       int row = rows[i], column = first + i * ACTIVATION_THREADS - row * columns;
-      float gate = sigmoid(lowered[i]);
+      float lowered = total_of(MANY_STREAMS ? cells[CELLS * i] + cells[CELLS * i + MANY_STREAMS] : cells[i]);
+      float gate = sigmoid(lowered);
       if (column < a.up.inputs)
-        low_rank[row * low_rank_stride(a) + column] = to_half(column < a.rank ? lowered[i] * gate : 0);
+        low_rank[row * low_rank_stride(a) + column] = to_half(column < a.rank ? lowered * gate : 0);
       if (tile == 0 && column >= a.rank && column < a.down.outputs)
         a.inject[row * r.streams + column - a.rank] = 2 * gate;
     }
@@ -149,11 +138,13 @@ INLINE void mix_up(const Mixer& a, SliceSums<>& sums, int tile) {
   } else {
     constexpr int STEP = ACTIVATION_THREADS / DECODE_SUMS;
     int first_stream = uniform(thread_index() % ACTIVATION_THREADS / DECODE_SUMS);
-    _Pragma("nounroll") for (int s = first_stream; s < r.streams && uniform(row & -2) < r.rows.fixed; s += STEP) {
+    _Pragma("nounroll") for (int s = first_stream; s < r.streams && uniform(row & -2) < r.rows.fixed;
+                             s += STEP) {
       Squares squares(r, row, s);
       squares.fetch();
       int column = s * r.width + first_output + at % TILE;
-      float value = r.values[min(row, r.rows.fixed - 1) * r.streams * r.width + column], norm = r.next_norm[column];
+      float value = r.values[min(row, r.rows.fixed - 1) * r.streams * r.width + column],
+            norm = r.next_norm[column];
       terms[s][at] = value * squares.inverse_rms(a.eps) * norm;
     }
     if (r.streams > 4) {
@@ -167,7 +158,8 @@ INLINE void mix_up(const Mixer& a, SliceSums<>& sums, int tile) {
   sync_shared();
   if (wave == MAX_SLICES - 1 && ballot(activated == r.width / TILE)) {
     a.counts[ACTIVATED] = 0;
-    _Pragma("nounroll") for (int i = lane_index(); i < r.rows.fixed * a.down.outputs * column_cells(a); i += WAVE) partials_of(a, 0, 0)[i] = 0;
+    _Pragma("nounroll") for (int i = lane_index(); i < r.rows.fixed * a.down.outputs * column_cells(a);
+                             i += WAVE) partials_of(a, 0, 0)[i] = 0;
   }
   if (thread_index() >= r.rows.fixed * TILE) return;
   float x = 0;
@@ -182,17 +174,14 @@ DECODE_KERNEL(DECODE_THREADS, 2) mixer_decode(Mixer a) {
   static SHARED SliceSums sums;
   prefetch_arguments(a);
   int down_blocks = a.down_tiles * a.residual.streams;
-#ifdef XORDER
-  int block = block_x();
-#else
   // The widest build has no other shared memory left.
   if (thread_index() == 0) sums.at[0][0] = take_number(a.counts + STARTED);
   sync_shared();
   int block = uniform(sums.at[0][0]);
   sync_shared();
   if (thread_index() == 0 && block + 1 == down_blocks + a.residual.width / TILE) a.counts[STARTED] = 0;
-#endif
   if (block >= down_blocks) return mix_up(a, sums, block - down_blocks);
-  int stream = uniform((block + 0.5f) * reciprocal(a.down_tiles));  // exact for so few, and cheaper than dividing
+  int stream =
+      uniform((block + 0.5f) * reciprocal(a.down_tiles));  // exact for so few, and cheaper than dividing
   mix_down(a, sums, block - stream * a.down_tiles, stream);
 }

@@ -6,8 +6,8 @@
 PREFILL_KERNEL(PREFILL_THREADS) mixer_down_prefill(Mixer a) {
   const Residual& r = a.residual;
   int first = block_z() * BLOCK_ROWS, wide = r.streams * r.width;
-  Projection(a.down, block_x(), Groups{0, wide / GROUP}.part(block_y(), MIXER_PARTS), count_of(r.rows) - first,
-             rows_from<const half>(r.weighted, wide, first))
+  Projection(a.down, block_x(), Groups{0, wide / GROUP}.part(block_y(), MIXER_PARTS),
+             count_of(r.rows) - first, rows_from<const half>(r.weighted, wide, first))
       .store(rows_from((half*)a.partials + block_y() * a.down.outputs, MIXER_PARTS * a.down.outputs, first),
              reciprocal(r.streams));
 }
@@ -32,7 +32,8 @@ KERNEL(PLAIN_THREADS) mixer_activate_prefill(Mixer a) {
 LEAN_KERNEL(PREFILL_THREADS, 2) mixer_up_prefill(Mixer a) {
   const Residual& r = a.residual;
   using Gates = PrefillProduct;
-  int first = block_y() * BLOCK_ROWS, rows = count_of(r.rows) - first, first_output = block_x() * PREFILL_OUTPUTS;
+  int first = block_y() * BLOCK_ROWS, rows = count_of(r.rows) - first,
+      first_output = block_x() * PREFILL_OUTPUTS;
   bool inside = first_output + uniform(wave_index()) * WAVE_OUTPUTS < r.width;
   Outputs<> x[Gates::STEPS][OUTPUT_SUMS][Gates::TILES] = {};
   auto each_step = [&](auto visit) LAMBDA {
@@ -43,7 +44,9 @@ LEAN_KERNEL(PREFILL_THREADS, 2) mixer_up_prefill(Mixer a) {
       if (LANE_OUTPUTS == 1) issue_loads();  // or all of RDNA's loads would be held at once, and spill
     }
   };
-  auto column = [&]() LAMBDA { return first_output + wave_index() * WAVE_OUTPUTS + lane_output(lane_for_format()); };
+  auto column = [&]() LAMBDA {
+    return first_output + wave_index() * WAVE_OUTPUTS + lane_output(lane_for_format());
+  };
   _Pragma("nounroll") for (int stream = 0; stream < r.streams; stream++) {
     Gates gates(a.up, 0, stream * r.width + first_output, all_groups(a.up), rows,
                 rows_from<const half>(a.low_rank, a.up.inputs, first));

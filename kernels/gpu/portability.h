@@ -81,18 +81,17 @@ INLINE u32 count_in_shared(u32* counter, u32 more = 1) {
   return __hip_atomic_fetch_add(counter, more, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
 }
 
-// How the blocks of one launch hand results on. Whoever raises a count with `count_in_global` can read all that
-// was written before the others did so. The rest order nothing, and go past the caches that a block has to
-// itself.
-INLINE u32 count_in_global(u32* counter) {
-  return __hip_atomic_fetch_add(counter, 1u, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
-}
+// These go past the caches that a block has to itself, and order nothing. See handover.h.
 INLINE u32 take_number(u32* counter) {
   return __hip_atomic_fetch_add(counter, 1u, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
-INLINE void post(u32* at, u32 word) { __hip_atomic_store(at, word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
+INLINE void post(u32* at, u32 word) {
+  __hip_atomic_store(at, word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
 INLINE Words<4> peek(const Words<4>* at) {
-  auto pair = [&](int i) LAMBDA { return __hip_atomic_load((const u64*)at + i, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); };
+  auto pair = [&](int i) LAMBDA {
+    return __hip_atomic_load((const u64*)at + i, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+  };
   return bits<Words<4>>(Vector<u64, 2>{pair(0), pair(1)});
 }
 INLINE void pause_wave() { __builtin_amdgcn_s_sleep(2); }
@@ -201,21 +200,18 @@ INLINE u32 exchange_word(u32 word) {
 INLINE u32 ballot(bool vote) { return __nvvm_vote_ballot_sync(ALL_LANES, vote); }
 INLINE u32 count_in_shared(u32* counter, u32 more = 1) { return __nvvm_atom_add_gen_i((int*)counter, more); }
 
-INLINE u32 count_in_global(u32* counter) {
-  u32 before;
-  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
-  return before;
-}
 INLINE u32 take_number(u32* counter) { return __nvvm_atom_add_gen_i((int*)counter, 1); }
 INLINE void post(u32* at, u32 word) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(at), "r"(word));
 }
 INLINE Words<4> peek(const Words<4>* at) {
   u32 x, y, z, w;
-  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(at));
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(x), "=r"(y), "=r"(z), "=r"(w)
+               : "l"(at));
   return {x, y, z, w};
 }
-INLINE void pause_wave() { asm volatile("nanosleep.u32 200;"); }
+INLINE void pause_wave() { asm volatile("nanosleep.u32 100;"); }
 
 template <u32 SELECT>
 INLINE u32 pick_bytes(u32 low, u32 high) {
@@ -275,8 +271,8 @@ INLINE u32 wave_largest(u32 word) {
 // and `from_shares` gives the lane what it must hold.
 //
 // Of 16 rows' sums, a lane has OUTPUT_SUMS for each of its outputs, which `sum_of` numbers. `across_rows`
-// combines the lanes that share an output. The sums of two steps can be a later step's weights without leaving
-// their lanes: input i of a piece is then their row `summed_row`.
+// combines the lanes that share an output. The sums of two steps can be a later step's weights without
+// leaving their lanes: input i of a piece is then their row `summed_row`.
 
 constexpr int PIECE = 8, GROUP_PIECES = GROUP / PIECE, SHARES = 2;
 
@@ -359,7 +355,8 @@ INLINE WeightFragment from_sums(const float8 (&sums)[2]) {
   half8 shares[SHARES];
   UNROLL for (int i = 0; i < SHARES * PIECE; i++) {
     int index = i % (2 * OUTPUT_SUMS);
-    shares[i / PIECE][i % PIECE] = sums[index / OUTPUT_SUMS][sum_of(i / (2 * OUTPUT_SUMS), index % OUTPUT_SUMS)];
+    shares[i / PIECE][i % PIECE] =
+        sums[index / OUTPUT_SUMS][sum_of(i / (2 * OUTPUT_SUMS), index % OUTPUT_SUMS)];
   }
   return from_shares(shares);
 }

@@ -1,6 +1,7 @@
-// Matrix products for many rows. A block owns PREFILL_OUTPUTS outputs of BLOCK_ROWS rows, and each wave a share of
-// the outputs. The block stages the inputs in shared memory, and fetches one stage while it multiplies the
-// last. A row takes its groups in order, so its bits do not depend on the build or on the other rows.
+// Matrix products for many rows. A block owns PREFILL_OUTPUTS outputs of BLOCK_ROWS rows, and each wave a
+// share of the outputs. The block stages the inputs in shared memory, and fetches one stage while it
+// multiplies the last. A row takes its groups in order, so its bits do not depend on the build or on the
+// other rows.
 #pragma once
 
 #include "widening.h"
@@ -38,7 +39,8 @@ INLINE Rows<T, Offset> rows_at(T* start, Offset offset) {
 // Those of a [rows, stride] array from `first` on.
 template <class T>
 INLINE auto rows_from(T* array, int stride, int first) {
-  return rows_at(array + (i64)first * stride, [=](int row) LAMBDA { return multiply_small(row, stride * sizeof(T)); });
+  return rows_at(array + (i64)first * stride,
+                 [=](int row) LAMBDA { return multiply_small(row, stride * sizeof(T)); });
 }
 
 struct PrefillProduct {
@@ -58,7 +60,8 @@ struct PrefillProduct {
 
   // Every thread of the block must take part.
   template <class Offset>
-  INLINE PrefillProduct(const Matrix& w, int expert, int first_output, Groups groups, int rows, Rows<const half, Offset> input)
+  INLINE PrefillProduct(const Matrix& w, int expert, int first_output, Groups groups, int rows,
+                        Rows<const half, Offset> input)
       : rows(rows), wave_output(first_output + uniform(wave_index()) * WAVE_OUTPUTS) {
     const u8* tiles[TILES];
     UNROLL for (int t = 0; t < TILES; t++)
@@ -90,8 +93,8 @@ struct PrefillProduct {
     return values;
   }
 
-  // *place(row, tile) = combine(*place(row, tile), sums). A step's loads all come before its first store, which
-  // might alias them.
+  // *place(row, tile) = combine(*place(row, tile), sums). A step's loads all come before its first store,
+  // which might alias them.
   template <class Place, class Combine>
   INLINE void update(Place place, Combine combine) const {
     int first = from_here(sum_row(0));
@@ -111,7 +114,8 @@ struct PrefillProduct {
 
   template <class Format>
   INLINE void run(const u8* const (&tiles)[TILES], auto input, Groups groups) {
-    constexpr int STAGE_GROUPS = Format::QUANTIZED ? MOST_GROUPS : 1, STRIDE = PrefillProduct::STRIDE<STAGE_GROUPS>;
+    constexpr int STAGE_GROUPS = Format::QUANTIZED ? MOST_GROUPS : 1,
+                  STRIDE = PrefillProduct::STRIDE<STAGE_GROUPS>;
     constexpr int ROW_PIECES = STAGE_GROUPS * GROUP_PIECES, ROW_STEP = PREFILL_THREADS / ROW_PIECES;
     constexpr int THREAD_PIECES = ROWS / ROW_STEP;
     groups = groups.in_whole(BUNDLE<Format>);
@@ -122,7 +126,8 @@ struct PrefillProduct {
       return min(stage + g, groups.end - 1);
     };
     int lane = lane_for_format();
-    u32 thread = from_here(thread_index()), my_row = thread / ROW_PIECES, my_column = thread % ROW_PIECES * PIECE;
+    u32 thread = from_here(thread_index()), my_row = thread / ROW_PIECES,
+        my_column = thread % ROW_PIECES * PIECE;
     // A bundle's steps are loaded together. Others go one by one, since the last may be past the end.
     constexpr int TOGETHER = BUNDLE<Format> > 1 ? STAGE_GROUPS : 1;
     PackedWeights<Format, TOGETHER, false> packed[STAGE_GROUPS / TOGETHER][TILES];
@@ -227,8 +232,9 @@ INLINE void swiglu_block(Weights gate_or_up, bool gelu, int expert, int first_ou
     int first = product.output(0);
     auto gates = [&](int row, int tile) LAMBDA { return (Outputs<half>*)(target(row, first) + tile * TILE); };
     if (up) {
-      product.update(gates, [](Outputs<half> gate, Outputs<> sums)
-                                LAMBDA { return to_halves(__builtin_convertvector(gate, Outputs<>) * sums); });
+      product.update(gates, [](Outputs<half> gate, Outputs<> sums) LAMBDA {
+        return to_halves(__builtin_convertvector(gate, Outputs<>) * sums);
+      });
       continue;
     }
     product.each_row([&](int row, int step, int index) LAMBDA {

@@ -13,7 +13,18 @@ PREFILL_KERNEL(PREFILL_THREADS) experts_router_prefill(Experts a) {
 
 // A wave per row.
 KERNEL(WAVE) experts_route_prefill(Experts a) {
-  route(a, block_x());
+  const float* own = a.logits + (i64)block_x() * ROUTER_PARTS * (a.experts + 1);
+  auto logit = [&](int expert) LAMBDA {
+    float sum = 0;
+    UNROLL for (int part = 0; part < ROUTER_PARTS; part++)
+      sum += own[(u32)(part * (a.experts + 1) + min(expert, last_logit(a)))];
+    return sum;
+  };
+  auto logits = [&]<int COUNT>(int first, float (&values)[COUNT]) LAMBDA {
+    UNROLL for (int i = 0; i < COUNT; i++)
+      values[i] = logit(first + i * WAVE);
+  };
+  route(a, block_x(), logits, [&]() LAMBDA { return logit(a.experts); });
 }
 
 // A block per expert lists its pairs. Their order varies, and no result depends on it.

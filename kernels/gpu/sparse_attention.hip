@@ -1,8 +1,8 @@
 // Attention for rows that each have their own list of tokens, as an indexer chose them.
 //
-// A block takes one row's queries that share a KV head, as the rows of the matrix steps of both products. Their
-// tokens come in chunks of ATTENTION_CHUNK, under a running softmax. In decode, split s of a row takes its
-// chunks s, s + splits, ..., and `attention_merge` adds the splits in order.
+// A block takes one row's queries that share a KV head, as the rows of the matrix steps of both products.
+// Their tokens come in chunks of ATTENTION_CHUNK, under a running softmax. In decode, split s of a row takes
+// its chunks s, s + splits, ..., and `attention_merge` adds the splits in order.
 #include "attention.h"
 
 constexpr int ATTENTION_WAVES = ATTENTION_THREADS / WAVE;
@@ -60,15 +60,16 @@ struct SparseAttender {
   int part;
 
   // Takes every `a.splits`th chunk of `visible` from chunk `split` on, for the first `heads` of `queries`.
-  INLINE SparseAttender(const Attention& a, int kv_head, int part, Visible visible, int split, const half* queries,
-                        int heads)
+  INLINE SparseAttender(const Attention& a, int kv_head, int part, Visible visible, int split,
+                        const half* queries, int heads)
       : part(part) {
     bool byte_keys = MAY_BE_EIGHT_BIT && a.eight_bit_keys,
          byte_values = MAY_BE_EIGHT_BIT && a.eight_bit_values;
     CachedHead cached_keys = visible.cache.head(a, visible.cache.keys_at, kv_head, byte_keys),
                cached_values = visible.cache.head(a, visible.cache.values_at, kv_head, byte_values);
     auto own = rows_of(queries, SIZE, 0, heads);
-    int first = split * ATTENTION_CHUNK, stride = a.splits * ATTENTION_CHUNK, mine = thread_index() % ATTENTION_CHUNK;
+    int first = split * ATTENTION_CHUNK, stride = a.splits * ATTENTION_CHUNK,
+        mine = thread_index() % ATTENTION_CHUNK;
     auto token_from = [&](int first) LAMBDA { return visible.slot(min(first + mine, visible.count - 1)); };
     if (thread_index() < ATTENTION_CHUNK) shared().tokens[0][mine] = token_from(first);
     sync_shared();

@@ -31,9 +31,14 @@ def tokens(count, seed=0):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_have_the_same_bytes_in_chunks_of_any_size(backend, tmp_path, family):
-    path, writers = tmp_path / "model.gguf", {"flash": write_flash_next, "llama": write_llama, "qwen35": write_qwen35}
+    path, writers = (
+        tmp_path / "model.gguf",
+        {"flash": write_flash_next, "llama": write_llama, "qwen35": write_qwen35},
+    )
     writers.get(family, lambda to: write(model_of(family), to))(path)
-    model = passes.load(backend, path, sidecar_path(path) if family in ("flash", "qwen35") else None, context=256)
+    model = passes.load(
+        backend, path, sidecar_path(path) if family in ("flash", "qwen35") else None, context=256
+    )
     ids = tokens(100 if backend.kind == "hip" else 230)
 
     def read(rows):
@@ -70,7 +75,9 @@ def open_(device, model, tmp_path, monkeypatch):
 
         def engine(cache=None, **arguments):
             settings = Settings(home=tmp_path, expert_cache_mib=cache)
-            return stack.enter_context(Engine(model, device=device, context=128, settings=settings, **arguments))
+            return stack.enter_context(
+                Engine(model, device=device, context=128, settings=settings, **arguments)
+            )
 
         yield engine
 

@@ -134,7 +134,7 @@ class Backend(ABC):
         return Marker()
 
     def copy_aside(self, source: int, target: int, nbytes: int) -> None:  # noqa: B027
-        """Queues a copy between these addresses, from pinned memory to a card's, to run beside its kernels."""
+        """Queues a copy from an address of pinned memory to one of a card's, to run beside its kernels."""
 
     def wait(self) -> None:  # noqa: B027
         """Until every program started so far has finished."""

@@ -194,8 +194,8 @@ class Scheduler:
         job.sequence = None
 
     def _read_prompts(self) -> None:
-        """Short prompts are read whole, up to a usual chunk's worth, while their slice of time lasts. The oldest
-        of the others gets a slice of its own, and so does each that has paused.
+        """Short prompts are read whole, up to a usual chunk's worth, while their slice of time lasts. The
+        oldest of the others gets a slice of its own, and so does each that has paused.
         """
         allowance, slice_s, long_one_read = self.runner.result_rows, SLICE_S, False
         for job in self.running:

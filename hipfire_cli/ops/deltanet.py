@@ -45,7 +45,7 @@ class DeltaNetState:
 
 
 def deltanet(plan: Plan, layer: DeltaNet, state: DeltaNetState, projected: Buffer) -> Buffer:
-    """Each row of `projected` is beta, alpha, q, k, v and the gate: halves in a GPU's prefill, or else floats."""
+    """A row of `projected` is beta, alpha, q, k, v and the gate: halves in a GPU's prefill, else floats."""
     rows, heads, size = len(projected), layer.value_heads, layer.size
     y = plan.activations(rows, heads * size)
     inputs = state.inputs.continued(plan, projected)

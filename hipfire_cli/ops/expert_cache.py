@@ -46,14 +46,14 @@ class _Tables(NamedTuple):
 
 
 class _Turn(NamedTuple):
-    """Some parts' room in the landing: the kernels have left it `free`, or a layer's experts have `landed`."""
+    """Some parts' room in the landing: the kernels have left it `free`, or experts have `landed` in it."""
 
     free: Marker
     landed: Marker
 
 
 class ExpertCache:
-    """One card's, for layers with `layer_bytes` of experts each. A slot has room for one expert of every layer.
+    """One card's, for layers with `layer_bytes` of experts each. A slot holds one expert of every layer.
 
     With no slots there is only the *landing*: room for one layer's experts, which a prefill reads there.
     """
@@ -94,7 +94,7 @@ class ExpertCache:
             self._lent = lent
 
     def expect(self, tokens: int) -> None:
-        """Picks what a prefill of so many tokens is sent ahead. The card must be idle, and only speed is at stake."""
+        """Picks what a prefill of so many tokens is sent ahead. That changes no result."""
         self.host_landed[:] = False
         if tokens >= _LEAST_TOKENS:
             tables = self._read()
@@ -196,7 +196,7 @@ class CachedLayer:
     def around(
         self, plan: Plan, up: list[Launch], down: list[Launch], choices: Buffer, counts: Buffer | None
     ) -> tuple[list[Launch | Interlude], Buffer | None]:
-        """What runs after routing, with the products among it, and where it says that each expert now lies."""
+        """What runs after routing, the products among it, and where it says that each expert now lies."""
         cache = self._cache
         if not (cache.slots or plan.prefill):
             return [*up, *down], None
@@ -222,7 +222,7 @@ class CachedLayer:
         ], shifts  # fmt: skip
 
     def _send(self, parts: slice, free: Marker, landed: Marker) -> None:
-        """The host queues a layer while the last one runs, so these copies start as soon as their room is `free`."""
+        """The host queues a layer while the last one runs, so the copies start once their room is `free`."""
         cache = self._cache
         flags = cache.host_landed[self._index]
         if not flags.any():

@@ -33,7 +33,7 @@ class ScratchKind(NamedTuple):
 class Workspace:
     """The scratch of plans that run one at a time: a pool of buffers by kind.
 
-    A GPU's prefill first stacks its buffers in the bytes of an `arena`, so it takes only what is in use at once.
+    A GPU's prefill first stacks its buffers in an `arena`, so it takes only what is in use at once.
     """
 
     def __init__(

@@ -12,7 +12,7 @@ from hipfire_cli.ops.plan import Plan
 
 @dataclass(frozen=True)
 class Residual:
-    """`values` is [rows, streams, width]. The other buffers carry work from an op that adds to it to a later one.
+    """`values` is [rows, streams, width]. The other buffers carry work from one op to a later one.
 
     Decode prepares the next norm in `weighted` and `squares`. A prefill of several streams has the mixer's
     input in `weighted`, and on a GPU, a product's `addition` with its `inject` until they have been joined.
@@ -73,7 +73,7 @@ class Residual:
         shares: Buffer | None = None,
         count: int = 1,
     ) -> Launch:
-        """Ends an op of a GPU's prefill: adds the first `count` of `additions`, [rows, slots, width] over HEADROOM.
+        """Ends an op of a GPU's prefill: adds `count` of `additions`, [rows, slots, width] over HEADROOM.
 
         If only a mixer has read the residual since `addition` was joined, that join's write is saved.
         """
@@ -91,7 +91,7 @@ class Residual:
         return _joining(plan, arguments, len(self))
 
     def norm_in_join(self, plan: Plan, source: Arguments, eps: float) -> list[Launch]:
-        """Has the last op's join make the `weighted` rows that `source` asks for, or else returns one that does."""
+        """Has the last op's join make the `weighted` rows of `source`, or else returns a join that does."""
         last = _last_step(plan.steps)
         if self.weighted and last and (join := self._join_of(last)):
             join.into.next_norm, join.eps = source.next_norm, eps

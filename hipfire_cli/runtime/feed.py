@@ -80,7 +80,7 @@ def _lay_out(network: Network, rows: int, prefill: bool) -> tuple[dict[str, Fiel
 
 
 class FeedMemory:
-    """Room for the inputs of one network's passes of up to `rows`, on the host, and for decode on the device."""
+    """Room for the inputs of a network's passes of up to `rows`: on the host, and for decode the device."""
 
     def __init__(self, backend: Backend, network: Network, rows: int, *, prefill: bool) -> None:
         nbytes = _lay_out(network, rows, prefill)[1]

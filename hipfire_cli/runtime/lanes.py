@@ -98,7 +98,7 @@ class Lanes:
             self._borrowers.discard(sequence)
 
     def give_back(self) -> bool:
-        """Refills the expert caches, unless their room is still wanted. Returns whether anything was to be done."""
+        """Refills the expert caches, unless their room is still wanted. Returns whether any had gaps."""
         lacking = [cache for cache in self.caches if cache.has_gaps]
         if not lacking or self._borrowers or any(lane.busy for lane in self._borrowed):
             return False

@@ -25,7 +25,7 @@ _GPU_MEMORY_REMEDY = (
 
 @dataclass(frozen=True)
 class ArenaSize:
-    """A GPU's scratch for a prefill of `rows` tokens. That of other chunks is in proportion, up to `most_rows`."""
+    """A GPU's scratch for a prefill of `rows` tokens. Other chunks' is in proportion, up to `most_rows`."""
 
     rows: int
     nbytes: int

@@ -116,8 +116,8 @@ class Runner:
     def read(
         self, span: Span, after_chunk: abc.Callable[[], None], following: int = 0
     ) -> abc.Generator[int, None, None]:
-        """Prefills as much of the span as a free lane takes: a chunk, or a few with several devices on different
-        ones at once. `following` more tokens of the prompt come after the span.
+        """Prefills as much of the span as a free lane takes: a chunk, or a few with several devices on
+        different ones at once. `following` more tokens of the prompt come after the span.
 
         Now and then it yields how many tokens' worth it has read beyond the sequence's position. Other
         sequences' passes may run there. If it is closed there, the sequence must be rewound.
@@ -131,7 +131,7 @@ class Runner:
         self._give_back()
 
     def expect(self, sequence: Sequence, tokens: int) -> None:
-        """So many more of its tokens are to be `read`. Borrowed room that none needs goes back by the next pass."""
+        """So many more of its tokens are to be `read`. The next pass returns room that none needs."""
         self.lanes.expect(sequence, tokens)
 
     @property

@@ -30,6 +30,17 @@ def llama_bench(folder: Path, model: Path, *flags: object) -> dict[tuple[int, in
     return {(test["n_prompt"], test["n_gen"], test["n_depth"]): test["samples_ts"] for test in tests}
 
 
+def llama_best(folder: Path, model: Path, *flags: object) -> list[float]:
+    """Tokens a second by the fastest of the settings that `flags` list. Later ones may run out of memory."""
+    words = [str(word) for word in (folder / "llama-bench", "-m", model, "-o", "jsonl", *flags)]
+    done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if not (tests := [json.loads(line) for line in done.stdout.splitlines()]):
+        sys.exit(f"{' '.join(words)} failed:\n{done.stderr[-2000:]}")
+    for test in tests:
+        print(f"llama.cpp with -ub {test['n_ubatch']} gave {test['avg_ts']:.4g}", file=sys.stderr)
+    return list(max(tests, key=lambda test: test["avg_ts"])["samples_ts"])
+
+
 def llama_server(folder: Path, model: Path, *flags: object) -> AbstractContextManager[str]:
     return server_of(folder / "llama-server", "-m", model, "-c", 4096, "-np", 1, *flags)
 

@@ -6,12 +6,15 @@
     side_by_side.py LLAMA_BIN drafted MODEL --draft DRAFTER [--rates 0.85,0.65,0.5]
     side_by_side.py LLAMA_BIN trained MODEL DRAFTER... --prompts FILE
     side_by_side.py LLAMA_BIN host UNEVEN_MODEL --expert-cache MIB
+    side_by_side.py LLAMA_BIN long UNEVEN_MODEL --expert-cache MIB
+    side_by_side.py LLAMA_BIN deep DENSE_MODEL
     side_by_side.py LLAMA_BIN cpu MODEL... [--draft SMALL_MODEL]
 
 LLAMA_BIN holds llama-bench and llama-server. The host suite gives each engine that much of the card for
-experts, and also times hipfire with whole layers in it. The drafted suite keeps each draft at a
-synthetic rate, and the trained suite answers a batch file's prompts. In the cpu suite, the last model
-is also run with the drafter.
+experts, and also times hipfire with whole layers in it. The long suite reads a prompt of 32K tokens with that
+much, and the deep suite times passes after one. The drafted suite keeps each draft at a synthetic rate, and
+the trained suite answers a batch file's prompts. In the cpu suite, the last model is also run with the
+drafter.
 """
 
 import argparse
@@ -22,17 +25,18 @@ import random
 import statistics
 import sys
 import time
-from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from figures import RUNS, plot, print_medians, record
+from long_context import DEPTH, both_deep, both_with_long_prompt, layers_in
 from peer import clients_speed, llama_bench, llama_server, output_of, served_speed, served_timings, server_of
 
 from hipfire_cli.backends.abi import DECODE_ROWS
 from hipfire_cli.backends.host import usable_cores
-from hipfire_cli.cli.charts import check_plot, save_plot
+from hipfire_cli.cli.charts import check_plot
 from hipfire_cli.engine import Engine, Options, Result
 from hipfire_cli.engine.local_generation import LocalGeneration
 from hipfire_cli.families.sizes import Keys, trunk_layers
@@ -43,10 +47,8 @@ from hipfire_cli.weights.gguf_file import open_gguf
 
 HIPFIRE = [sys.executable, "-m", "hipfire_cli"]
 CORES = usable_cores()
-RUNS = 3
 RATES = "0.85,0.65,0.5"
 TOKENS = 256
-DEPTH = 32768
 CLIENTS = 1, 4, 8
 CPU_SHARES = 0, 0.5  # of its cache's misses, that the peer computes on the CPU; the faster is reported
 SAMPLED = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "min_p": 0, "presence_penalty": 1.5}
@@ -56,13 +58,6 @@ DRAFT_PROMPT, DRAFT_TOKENS, DRAFT_DEPTHS = (
     (3, 5, 7),
 )
 TRAINED_TOKENS, TRAINED_DEPTHS = 200, (1, 2, 3, 5)
-
-figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-
-
-def record(case: str, engine: str, *values: float) -> None:
-    figures[case][engine] += values
-    print(f"{case}, {engine}:", *(f"{value:.4g}" for value in values), file=sys.stderr)
 
 
 def pass_speeds(
@@ -291,11 +286,7 @@ def llama_with_host_experts(
 def both_with_host_experts(folder: Path, model: Path, device: str, cache_mib: int) -> None:
     """A random model repeats a token when greedy, which would flatter a cache, so both get varied ones."""
     file = open_gguf(model)
-    layers = trunk_layers(Keys(file))
-    layer_bytes = sum(
-        t.nbytes for name, t in file.tensors.items() if name.startswith("blk.0.") and "_exps" in name
-    )
-    whole_layers = Settings(expert_vram_layers=(cache_mib << 20) // layer_bytes)
+    layers, whole_layers = trunk_layers(Keys(file)), Settings(expert_vram_layers=layers_in(file, cache_mib))
     for label, settings in ("", Settings(expert_cache_mib=cache_mib)), (", whole layers", whole_layers):
         hipfire_with_host_experts(model, device, label, settings)
 
@@ -368,27 +359,11 @@ def both_drafted_on_cpu(folder: Path, model: Path, draft: Path) -> None:
             )
 
 
-def print_medians() -> None:
-    print("| Case (tok/s unless named) | llama.cpp | hipfire | Ratio |\n|---|--:|--:|--:|")
-    for case, by_engine in figures.items():
-        theirs, ours = (statistics.median(by_engine[engine] or [0]) for engine in ("llama.cpp", "hipfire"))
-        compared = f"{theirs:.4g} | {ours:.4g} | {ours / theirs:.2f}" if theirs else f" | {ours:.4g} | "
-        print(f"| {case} | {compared} |")
-
-
-def plot(path: Path, title: str) -> None:
-    cases = [case for case in figures if case.startswith(("AR", "Greedy", "Sampled"))]
-    series = {
-        engine: [(statistics.median(runs := figures[case][engine]), min(runs), max(runs)) for case in cases]
-        for engine in ("llama.cpp", "hipfire")
-    }
-    save_plot(path, title, "decode tok/s, median and range", cases, series)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("llama_bin", type=Path)
-    parser.add_argument("suite", choices=["gpu", "serve", "dense", "drafted", "trained", "host", "cpu"])
+    one_model = "gpu", "serve", "drafted", "host", "long", "deep"
+    parser.add_argument("suite", choices=[*one_model, "dense", "trained", "cpu"])
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--device", default="auto", help="hipfire's GPU")
     parser.add_argument("--expert-cache", type=int, default=12000, metavar="MIB")
@@ -399,7 +374,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="draw the gpu suite's decode speeds to this .svg file")
     args = parser.parse_args()
     check_plot(args.plot)
-    if args.suite in ("gpu", "serve", "drafted", "host") and len(args.models) > 1:
+    if args.suite in one_model and len(args.models) > 1:
         parser.error(f"the {args.suite} suite takes one model")
     if args.suite != "cpu" and bool(args.draft) != (args.suite == "drafted"):
         parser.error("the drafted suite needs --draft, and only the cpu suite takes it too")
@@ -416,6 +391,10 @@ def main() -> None:
         both_serving(args.llama_bin, args.models[0], args.device)
     elif args.suite == "host":
         both_with_host_experts(args.llama_bin, args.models[0], args.device, args.expert_cache)
+    elif args.suite == "long":
+        both_with_long_prompt(args.llama_bin, args.models[0], args.device, args.expert_cache)
+    elif args.suite == "deep":
+        both_deep(args.llama_bin, args.models[0], args.device)
     elif args.suite == "gpu":
         hipfire_on_gpu(args.models[0], args.device)
         llama_on_gpu(args.llama_bin, args.models[0])

@@ -1,13 +1,14 @@
 """The choice of context and expert placement, on a made-up model of Flash-Next's proportions."""
 
 import re
+from dataclasses import replace
 from functools import partial
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hipfire_cli.runtime.memory_plan import USEFUL_CONTEXT, Needs, Planner
+from hipfire_cli.runtime.memory_plan import USEFUL_CONTEXT, ArenaSize, Needs, Planner
 
 GB = 10**9
 LAYER, LAYERS, DENSE, SCRATCH, PER_TOKEN, TRAINED = 1_500_000_000, 48, 6 * GB, GB, 30_000, 262144
@@ -119,3 +120,41 @@ def test_a_plan_fits_or_is_refused_with_a_remedy_that_does(available, host, cont
         assert plan(available, host, context, int(made.refusal.split("=")[1].split()[0])).fits
     elif " -c " in made.refusal:
         assert plan(available, host, int(made.refusal.split(" -c ")[1].split()[0]), layers).fits
+
+
+ARENA = ArenaSize(2048, 400_000_000, TRAINED)
+
+
+def chunked(available, arena=ARENA, cache=None, context=None, **device):
+    def needs(context):
+        experts = (LAYER,) * LAYERS
+        return Needs(DENSE + sum(experts), context * PER_TOKEN, SCRATCH, experts, 0, 2048, arena, 512)
+
+    planner = Planner(needs, "the card", available, 100 * GB, cache, **device)
+    return planner.plan(context or TRAINED, reducible=context is None, device_layers=None)
+
+
+@pytest.mark.parametrize(
+    ("available", "more", "own", "chunk"),
+    [
+        (20 * GB, {}, 2048, 32768),
+        (12 * GB, {"cache": 2 * GB, "context": 32768}, 2048, 8192),  # 14 slots lend 1.97 GB
+        (16 * GB, {"context": 5000}, 2048, 5000),
+        (16 * GB, {"cache": 0, "context": 32768}, 2048, 2048),
+        (16 * GB, {"arena": ArenaSize(2048, 400_000_000, 2048)}, 2048, 2048),
+        (100 * GB, {}, 8192, 8192),
+    ],
+)
+def test_a_chunk_grows_into_what_the_cache_can_lend_or_is_left_over(available, more, own, chunk):
+    found = chunked(available, **more)
+    assert (found.own_chunk, found.chunk, bool(found.borrowed)) == (own, chunk, chunk > own)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.integers(7 * GB, 110 * GB), st.sampled_from([None, 0, 3 * GB]), st.booleans())
+def test_a_longer_chunk_costs_no_context_layer_or_slot(available, cache, unified):
+    fixed, grown = (chunked(available, arena, cache, unified=unified) for arena in (None, ARENA))
+    sizes = {name: getattr(fixed, name) for name in ("scratch", "chunk", "own_chunk", "borrowed")}
+    assert replace(grown, **sizes) == fixed and grown.fits == fixed.fits
+    assert grown.borrowed <= grown.expert_cache and grown.chunk >= grown.own_chunk >= 2048
+    assert grown.scratch - fixed.scratch == ARENA.bytes_for(grown.own_chunk) - ARENA.nbytes

@@ -55,9 +55,11 @@ def experts(x, logits, used, routed, shared):
     return y
 
 
-def deltanet(projected, conv, decay_rate, decay_bias, norm, key_heads, eps, eight_bit):
-    heads, size = len(decay_rate), len(norm)
-    beta, alpha, qkv, gate = np.split(projected, [heads, 2 * heads, 2 * heads + len(conv)], 1)
+def delta_rule(projected, conv, decay_rate, decay_bias, key_heads, eight_bit=False):
+    """What each position reads from the state, and the last state, as [heads, keys, values]."""
+    heads = len(decay_rate)
+    size = len(conv) // (2 * key_heads + heads)
+    beta, alpha, qkv, _ = np.split(projected, [heads, 2 * heads, 2 * heads + len(conv)], 1)
     q, k, v = np.split(
         silu(causal_conv(qkv, conv)).reshape(len(qkv), -1, size), [key_heads, 2 * key_heads], 1
     )
@@ -75,7 +77,13 @@ def deltanet(projected, conv, decay_rate, decay_bias, norm, key_heads, eps, eigh
         if eight_bit:
             step = np.abs(state).max(1, keepdims=True) / 127
             state = np.rint(state / step) * step
-    return (rms(np.array(attended), eps) * norm).reshape(len(gate), -1) * sigmoid(gate)
+    return np.array(attended), state
+
+
+def deltanet(projected, conv, decay_rate, decay_bias, norm, key_heads, eps, eight_bit):
+    attended, _ = delta_rule(projected, conv, decay_rate, decay_bias, key_heads, eight_bit)
+    gate = projected[:, -attended[0].size :]
+    return (rms(attended, eps) * norm).reshape(gate.shape) * sigmoid(gate)
 
 
 def rope(x, angles, adjacent):

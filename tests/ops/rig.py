@@ -22,10 +22,14 @@ def whole_blocks(type_name, width):
     return round_up(width, TABLE_TYPES_BY_NAME[type_name].block_weights)
 
 
+def row_errors(got, expected):
+    got, expected = (np.asarray(x, np.float64).reshape(len(expected), -1) for x in (got, expected))
+    return np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
+
+
 def assert_close(got, expected, tolerance):
     """Row by row, so that one wrong row cannot hide among many."""
-    got, expected = (np.asarray(x, np.float64).reshape(len(expected), -1) for x in (got, expected))
-    errors = np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    errors = row_errors(got, expected)
     assert errors.max() <= tolerance, f"row {errors.argmax()} is off by {errors.max():.2g}"
 
 
@@ -112,7 +116,8 @@ class Rig:
 
         Some windows are shared with sequences at other positions, which must get their own bits too.
         `start(layout)` declares the state, and returns `record(plan, positions, *rows of inputs)`.
-        Each sequence's prefill is cut in other places, which must change no bit. With `narrow`, a GPU's takes halves.
+        Each sequence's prefill is cut in other places, which must change no bit.
+        With `narrow`, a GPU's prefill takes halves.
         """
         layout = StateLayout()
         record, context = start(layout), len(expected) + DECODE_ROWS

@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from hipfire_cli.backends.abi import WAVE
+from hipfire_cli.kernel_files import CONSTANTS
 from hipfire_cli.ops.attention import Angles, Attention, AttentionCache, Indexer, attend, attention_store
 from hipfire_cli.ops.deltanet import DeltaNet, DeltaNetState, deltanet
 from hipfire_cli.ops.ple import Ple, ple_into
 from hipfire_cli.ops.state import StateLayout
 from tests.ops import definitions
-from tests.ops.rig import EPS, assert_close
+from tests.ops.rig import EPS, assert_close, row_errors
 
 DECODED = 21
 
@@ -43,6 +45,47 @@ def test_deltanet(rig, size, key_heads, heads, taps, eight_bit, prefilled):
     expected = definitions.deltanet(projected.astype(np.float64), *weights, key_heads, EPS, eight_bit)
     # A value on the edge between two 8-bit steps may round either way.
     rig.check_sequence(start, [projected], expected, 0.01 if eight_bit else 0.001, prefilled, narrow=True)
+
+
+def by_key_and_value(rig, stored, heads, size):
+    """A GPU stores a state as its waves hold it: see StateShare in kernels/gpu/deltanet.h."""
+    if rig.backend.is_gpu:
+        lanes = CONSTANTS["COLUMN_LANES"]
+        stored = stored.reshape(heads, -1, 2, size // lanes // 4, WAVE // lanes, lanes, 4)
+        stored = stored.transpose(0, 3, 5, 6, 1, 4, 2)
+    return stored.reshape(heads, size, size)
+
+
+def test_deltanet_prefill_is_as_accurate_as_the_recurrence(rig):
+    """The errors are relative, and a head's outputs are judged at their worst position."""
+    # An emulated card would take minutes over them all.
+    count, memories = (96, [10_000]) if rig.backend.kind == "hip" else (8192, [10, 100, 1000, 10_000])
+    size, heads = 128, len(memories)
+    channels = (2 + heads) * size
+    # With these, a head's state decays by 1/e in about as many positions as its memory.
+    weights = rig.normal(channels, 4) / 2, -np.ones(heads, np.float32), -np.log(memories, dtype=np.float32)
+    layer, layout = DeltaNet(*map(rig.upload, (*weights, rig.norm(size))), 1, EPS), StateLayout()
+    projected = rig.halves(count, 2 * heads + channels + heads * size)
+    # The slow heads also write softly, or else new values would soon replace the old.
+    projected[:, :heads] = (projected[:, :heads] - np.log10(memories) + 1).astype(np.float16)
+    state = DeltaNetState(layout, layer, eight_bit=False)
+    memory = rig.backend.allocate((layout.state_bytes,), np.uint8)
+    plan = rig.plan(count, True, [{"rows": count, "state": memory}])
+    y = deltanet(plan, layer, state, rig.upload(projected, np.float16 if plan.gpu_prefill else np.float32))
+    plan.compile()(count)
+
+    attended, last = definitions.delta_rule(projected.astype(np.float64), *weights, 1)
+    stored = rig.backend.download(memory)[state.values :].view(np.float32)[: last.size]
+    errors = {"state": row_errors(by_key_and_value(rig, stored, heads, size), last)}
+    if rig.backend.is_gpu:  # The CPU keeps only the halves.
+        got = rig.backend.download(plan.steps[0].arguments.operands["attended"])
+        errors["outputs"] = row_errors(got, attended.reshape(-1, size)).reshape(count, heads).max(0)
+    for name, each in errors.items():
+        print(f"{name}, for memories of {memories}:", *(f"{error:.1e}" for error in each))
+    assert np.max([*errors.values()]) <= 1e-5
+    gated = definitions.rms(attended, EPS) * rig.backend.download(layer.norm)
+    gated = gated.reshape(count, -1) * definitions.sigmoid(projected[:, -heads * size :])
+    assert_close(rig.backend.download(y), gated, 2**-11)
 
 
 def check_attention(rig, layer, angles, projected, expected, prefilled, eight_bit=(False, False)):

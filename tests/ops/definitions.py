@@ -100,12 +100,16 @@ def rope(x, angles, adjacent):
     return y
 
 
+def index_scores(queries, raw_keys, angles, norms, block, eps):
+    """By position and block."""
+    means = raw_keys[: len(queries) // block * block].reshape(-1, block, 1, raw_keys.shape[-1]).mean(1)
+    keys = rope(rms(means, eps) * norms[1], angles[::block][: len(means)], adjacent=False)[:, 0]
+    return np.maximum(rope(rms(queries, eps) * norms[0], angles, adjacent=False) @ keys.T, 0).sum(1)
+
+
 def indexer(queries, raw_keys, angles, norms, block, budget, eps):
     """Which tokens each position sees."""
-    count = len(queries)
-    means = raw_keys[: count // block * block].reshape(-1, block, 1, raw_keys.shape[-1]).mean(1)
-    keys = rope(rms(means, eps) * norms[1], angles[::block][: len(means)], adjacent=False)[:, 0]
-    scores = np.maximum(rope(rms(queries, eps) * norms[0], angles, adjacent=False) @ keys.T, 0).sum(1)
+    count, scores = len(queries), index_scores(queries, raw_keys, angles, norms, block, eps)
     visible = np.tri(count, dtype=bool)
     for position in range(count):
         blocks = (position + 1) // block

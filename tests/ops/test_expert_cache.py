@@ -13,17 +13,21 @@ from hipfire_cli.ops.residual import Residual
 COUNT, USED, WIDTH = 24, 3, 32
 
 
+def placement_for(rig, slots, merged):
+    """For layers whose gate and up are `merged` or not. With None for `slots`, they are resident."""
+    if slots is None:
+        return Placement(rig.backend)
+    layer_bytes = tuple(COUNT * 32 * (24 + (36 if each else 68)) for each in merged)
+    return Placement(rig.backend, 0, layer_bytes, (slots + 0.5) / COUNT)
+
+
 class Layer:
     """Experts whose router reads its logits straight from the input."""
 
-    def __init__(self, rig, slots=None, merged=True):
-        self.rig, rig.random = rig, np.random.default_rng(1)
-        on_host = slots is not None
-        layer_bytes = COUNT * 32 * (24 + (36 if merged else 68))
-        self.placement = Placement(
-            rig.backend, *(0, (layer_bytes,), (slots + 0.5) / COUNT) if on_host else ()
-        )
-        matrix = partial(rig.matrix, upload=partial(self.placement.upload, "layer"))
+    def __init__(self, rig, slots=None, merged=True, placement=None, index=0):
+        self.rig, rig.random = rig, np.random.default_rng(1 + index)
+        self.placement, name = placement or placement_for(rig, slots, [merged]), f"layer {index}"
+        matrix = partial(rig.matrix, upload=partial(self.placement.upload, name))
         gate, up = (
             matrix("Q4_0", COUNT, 64, WIDTH)[0].halves()
             if merged
@@ -32,7 +36,7 @@ class Layer:
         routed = FeedForward(gate, up, matrix("Q5_1", COUNT, WIDTH, 32)[0])
         shared = FeedForward(*(rig.matrix("Q8_0", 32, 32)[0] for _ in range(3)))
         router = [rig.matrix_of("F32", np.eye(WIDTH)[: COUNT + 1])]
-        self.experts = Experts(router, routed, shared, USED, self.placement.cache_for("layer", routed))
+        self.experts = Experts(router, routed, shared, USED, self.placement.cache_for(name, routed))
 
     def record(self, plan, choices):
         x = np.zeros((len(choices), WIDTH))
@@ -92,6 +96,60 @@ def test_prefill_fills_free_slots_with_its_busiest_and_leaves_decode_s(rig, on_a
     layer.run([[20, 21, 22], [20, 21, 22], [10, 11, 12], [13, 14, 15]], prefill=True)
     layer.run([[0, 1, 2], [20, 21, 22]])
     assert layer.misses() == 3
+
+
+@pytest.mark.parametrize("slots", [0, 5])
+def test_experts_that_are_sent_ahead_give_the_resident_bits(rig, on_a_gpu, monkeypatch, slots):
+    """The layers take turns in one landing, where the second's gate and up reach into the first's down."""
+    merged, random = [True, False, True], np.random.default_rng(0)
+    resident, cached = (
+        [Layer(rig, None, each, placement, index) for index, each in enumerate(merged)]
+        for placement in (placement_for(rig, None, merged), placement_for(rig, slots, merged))
+    )
+    cache, sent, copy = cached[0].placement.cache, [], rig.backend.copy_aside
+    monkeypatch.setattr(rig.backend, "copy_aside", lambda *what: (sent.append(what[2]), copy(*what)))
+
+    def run(layers, choices):
+        def record(plan):
+            return tuple(layer.record(plan, choices) for layer in layers)
+
+        return np.stack(rig.run(record, len(choices), prefill=True))
+
+    # The first pass shows which are likely. The second also chooses some that were not sent.
+    favourites = np.isin(np.arange(COUNT), [0, 1, 2, 3, 4, 9, 10, 16, 22, 23])
+    for weights in 99 * favourites, 0:
+        choices = random_choices(random, 20, weights)
+        assert run(cached, choices).tobytes() == run(resident, choices).tobytes()
+        if not sent:
+            cache.expect(256)
+    assert (cache.host_landed.sum(1) == favourites.sum() - slots).all()
+    assert sum(sent) == (favourites.sum() - slots) * cache.slot_bytes
+
+
+def test_room_that_was_lent_is_left_alone_and_then_refilled_with_the_busiest(rig, on_a_gpu):
+    layer, resident = Layer(rig, 6), Layer(rig)
+    cache, busiest = layer.placement.cache, [[0, 1, 2], [3, 4, 5]]
+    layer.run(busiest * 4)
+    lent = cache.room[: 2 * cache.slot_bytes + 1]
+    cache.lend(lent.nbytes)
+    rig.backend.write(np.full(lent.nbytes, 0xFF, np.uint8), lent)
+    for choices, prefill in ([*busiest, [6, 7, 8]], True), ([*busiest, [9, 10, 11]], False):
+        assert layer.run(choices, prefill).tobytes() == resident.run(choices, prefill).tobytes()
+    assert (rig.backend.download(lent) == 0xFF).all()
+    cache.refill()
+    misses = layer.misses()
+    assert layer.run(busiest).tobytes() == resident.run(busiest).tobytes() and layer.misses() == misses
+
+
+def test_a_cache_starts_from_the_uses_that_another_counted(rig, on_a_gpu):
+    first, second, busiest = Layer(rig, 3), Layer(rig, 3), [[7, 11, 23]]
+    first.run([*busiest, [0, 1, 7]], prefill=True)
+    expected = first.run(busiest)
+    uses = first.placement.cache.uses()
+    assert uses["layer 0"].tolist() == np.bincount([0, 1, 7, *busiest[0] * 2], minlength=COUNT).tolist()
+    second.run([[0, 1, 2]])
+    second.placement.cache.start_from(uses)
+    assert second.run(busiest).tobytes() == expected.tobytes() and second.misses() == 3
 
 
 def test_a_pass_that_is_cut_short_before_the_fetch_leaves_the_cache_sound(rig):

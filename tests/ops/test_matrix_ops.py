@@ -8,9 +8,10 @@ import pytest
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.ops.experts import Experts, FeedForward, experts_into
-from hipfire_cli.ops.linear import LONG_WIDTH, linear, linear_into, norm, rescore, swiglu
+from hipfire_cli.ops.linear import LONG_WIDTH, TALL_ROWS, linear, linear_into, norm, rescore, swiglu
 from hipfire_cli.ops.mixer import Mixer, mix
 from hipfire_cli.ops.movement import low_bit_matrix, requantize_rows
+from hipfire_cli.ops.plan import Workspace
 from hipfire_cli.ops.residual import Residual
 from tests.ops import definitions
 from tests.ops.rig import EPS, TYPES_BY_NAME, assert_close, whole_blocks
@@ -90,6 +91,51 @@ def test_swiglu(rig, type_name):
     rig.check_rows(
         lambda plan, rows: swiglu(plan, gate, up, rig.activations(x[rows])), expected, 2 * rig.tolerance
     )
+
+
+def check_tall(rig, record, expected, tolerance):
+    """`record(plan, rows)` takes the tall build for all the rows, and the usual one for half of them."""
+
+    def run(rows, tall):
+        count = len(expected[rows])
+        plan = rig.plan(len(expected), True, [{"rows": count}])
+        y = record(plan, np.roll(np.arange(len(expected)), -rows.start))
+        launched = [each for step in plan.steps for each in step.launches if count in each.tokens]
+        assert any("_tall" in each.module for each in launched) == tall
+        plan.compile()(count)
+        return rig.backend.download(y)[:count]
+
+    whole, half = run(slice(0, None), tall=True), len(expected) // 2
+    assert_close(whole, expected, tolerance)
+    for rows in slice(0, half), slice(half, None):
+        assert run(rows, tall=False).tobytes() == whole[rows].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("op", "type_name"),
+    [
+        *(("linear", name) for name in TYPES_BY_NAME),
+        *((op, name) for op in ("narrow", "into", "swiglu") for name in ("Q8_0", "Q6_K")),
+    ],
+)
+def test_a_tall_product_has_the_usual_bits(rig, monkeypatch, op, type_name):
+    monkeypatch.setattr("hipfire_cli.ops.linear._FILLING_BLOCKS", 1)
+    count, width = 2 * TALL_ROWS + 5, whole_blocks(type_name, 160)
+    (weight, values), (up, up_values) = rig.matrix(type_name, 96, width), rig.matrix("Q8_0", 96, width)
+    x, residual = rig.halves(count, width), rig.normal(count, 1, 96)
+
+    def record(plan, rows):
+        inputs, target = rig.activations(x[rows]), rig.upload(residual[rows])
+        if op == "into":
+            return linear_into(plan, weight, inputs, Residual.over(plan, target)) or target
+        if op == "swiglu":
+            return swiglu(plan, weight, up, inputs)
+        return linear(plan, [weight], inputs, narrow=op == "narrow")
+
+    if op == "swiglu":
+        check_tall(rig, record, definitions.swiglu(x, values, up_values), 2 * rig.tolerance)
+    else:
+        check_tall(rig, record, x @ values.T + (op == "into") * residual[:, 0], rig.tolerance)
 
 
 @pytest.mark.parametrize(
@@ -187,6 +233,12 @@ def test_a_mixer_has_the_same_bits_straight_after_an_addition(rig):
     assert apart.tobytes() == fused.tobytes()
 
 
+def feed_forward(rig, type_name, width, inner, *count):
+    shapes = (inner, width), (inner, width), (width, inner)
+    matrices, values = zip(*(rig.matrix(type_name, *count, *shape) for shape in shapes), strict=True)
+    return FeedForward(*matrices), values
+
+
 @pytest.mark.parametrize(
     ("type_name", "count", "used", "inner", "row_count"),
     [
@@ -201,16 +253,8 @@ def test_a_mixer_has_the_same_bits_straight_after_an_addition(rig):
 )
 def test_experts(rig, type_name, count, used, inner, row_count):
     width = whole_blocks(type_name, 64)
-
-    def feed_forward(type_name, inner, *count):
-        shapes = (inner, width), (inner, width), (width, inner)
-        matrices, values = zip(*(rig.matrix(type_name, *count, *shape) for shape in shapes), strict=True)
-        return FeedForward(*matrices), values
-
-    (routed, routed_values), (shared, shared_values) = (
-        feed_forward(type_name, inner, count),
-        feed_forward("Q8_0", 32),
-    )
+    routed, routed_values = feed_forward(rig, type_name, width, inner, count)
+    shared, shared_values = feed_forward(rig, "Q8_0", width, 32)
     x, inject = rig.halves(row_count, width), rig.norm(row_count * 2).reshape(-1, 2)
     residual = rig.normal(row_count, 2, width, deviation=0.1)
     # Each logit is one of a few coarse inputs, so that experts tie.
@@ -226,6 +270,77 @@ def test_experts(rig, type_name, count, used, inner, row_count):
 
     y = definitions.experts(x, x @ picks.T, used, routed_values, shared_values)
     rig.check_rows(record, residual + inject[..., None] * y[:, None], 3 * rig.tolerance)
+
+
+@pytest.mark.parametrize("type_name", ["Q8_0", "Q4_K"])
+def test_tall_experts_have_the_usual_bits(rig, type_name):
+    count, width = 3 * TALL_ROWS // 2 + 5, whole_blocks(type_name, 64)
+    routed, routed_values = feed_forward(rig, type_name, width, width, 3)
+    shared, shared_values = feed_forward(rig, "Q8_0", width, 32)
+    (router, router_values), x = rig.matrix(type_name, 4, width), rig.halves(4 * count, width)
+    # Only rows whose choice no rounding can change.
+    ranked = np.sort(x @ router_values[:3].T)
+    x = x[ranked[:, 1] - ranked[:, 0] > 0.1][:count]
+
+    def record(plan, rows):
+        target = rig.upload(np.zeros((count, 1, width)))
+        experts = Experts([router], routed, shared, 2)
+        experts_into(plan, experts, rig.activations(x[rows]), Residual.over(plan, target), None)
+        return target
+
+    expected = definitions.experts(x, x @ router_values.T, 2, routed_values, shared_values)
+    check_tall(rig, record, expected, 3 * rig.tolerance)
+
+
+@pytest.mark.parametrize(("streams", "width"), [(1, 64), (2, 1312), (4, 64), (5, 64), (8, 64)])
+def test_a_layer_s_joins_have_the_bits_of_its_ops_run_apart(rig, streams, width):
+    """In one plan, a GPU's joins norm for the next mixer, and the first leaves its write to the second."""
+    count, wide = 9, streams * width
+    weight, values = rig.matrix("Q8_0", width, 32)
+    shapes = ("Q8_0", 32, wide), ("F32", streams, wide), ("Q8_0", wide, 32)
+    (down, inject, up), mixer_values = zip(*(rig.matrix(*shape) for shape in shapes), strict=True)
+    routed, routed_values = feed_forward(rig, "Q8_0", width, 32, 2)
+    shared, shared_values = feed_forward(rig, "Q8_0", width, 32)
+    (router, router_values), scales = rig.matrix("F32", 3, width), rig.norm(wide)
+    mixer, experts = (
+        Mixer(rig.upload(scales), [down, inject], up, 32, EPS),
+        Experts([router], routed, shared, 2),
+    )
+    x, start, weights = rig.halves(count, 32), rig.normal(count, streams, width), rig.normal(count, streams)
+
+    def run(apart):
+        target, plans = rig.upload(start), [rig.plan(count, True)]
+
+        def next_op():
+            if apart:  # Each has scratch of its own, so that the last one's results stay.
+                rig.workspace = Workspace(rig.backend)
+                plans.append(rig.plan(count, True))
+            return plans[-1], Residual.over(plans[-1], target) if apart else residual
+
+        residual = Residual.over(plans[0], target)
+        linear_into(plans[0], weight, rig.activations(x), residual, rig.upload(weights))
+        plan, into = next_op()
+        mixed, shares = mix(plan, mixer, into)
+        plan, into = next_op()
+        experts_into(plan, experts, mixed, into, shares)
+        plan, into = next_op()
+        y, _ = mix(plan, mixer, into)
+        if plan.gpu_prefill and streams > 1:
+            joins = [each for plan in plans for step in plan.steps for each in step.launches]
+            deferred = [each.arguments.deferred for each in joins if each.module == "join"]
+            assert deferred == ([0, 0, 0, 0] if apart else [1, 0])
+        for plan in plans:
+            plan.compile()(count)
+        return [rig.backend.download(each) for each in (target, y)]
+
+    middle = start + weights[..., None] * (x @ values.T)[:, None]
+    mixed, shares = definitions.mixer(middle, scales, *mixer_values, EPS)
+    added = definitions.experts(mixed, mixed @ router_values.T, 2, routed_values, shared_values)
+    end = middle + shares[..., None] * added[:, None]
+    expected = end, definitions.mixer(end, scales, *mixer_values, EPS)[0]
+    for together, apart, each in zip(run(apart=False), run(apart=True), expected, strict=True):
+        assert_close(together, each, 2 * rig.tolerance)
+        assert together.tobytes() == apart.tobytes()
 
 
 def test_rescored_logits_are_the_full_product_s(rig):

@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hipfire_cli.backends.abi import WAVE
+from hipfire_cli.backends.abi import DECODE_ROWS, WAVE, round_up
 from hipfire_cli.kernel_files import CONSTANTS
+from hipfire_cli.ops import attention
 from hipfire_cli.ops.attention import Angles, Attention, AttentionCache, Indexer, attend, attention_store
 from hipfire_cli.ops.deltanet import DeltaNet, DeltaNetState, deltanet
 from hipfire_cli.ops.ple import Ple, ple_into
-from hipfire_cli.ops.state import StateLayout
+from hipfire_cli.ops.state import ALIGNMENT, StateLayout
 from tests.ops import definitions
 from tests.ops.rig import EPS, assert_close, row_errors
 
@@ -120,6 +121,97 @@ def test_dense_attention(rig, size, heads, kv_heads, prefilled, window):
     check_attention(rig, layer, angles, projected, definitions.attention(q, k, v, visible), prefilled)
 
 
+class Context:
+    """A layer's cache, which a prefill without queries has filled with all but the last DECODE_ROWS rows."""
+
+    def __init__(self, rig, layer, angles, projected, eight_bit=False):
+        self.rig, self.layer, self.projected = rig, layer, projected
+        self.look_back = layer.indexer.block - 1 if layer.indexer else 0
+        padded = np.pad(angles, ((self.look_back, 0), (0, 0)))
+        turns = np.stack([np.cos(padded), np.sin(padded)], -1)
+        self.turns = np.stack([turns[self.look_back :], turns[: len(angles)]], 1)
+        layout, capacity = StateLayout((eight_bit, eight_bit)), round_up(len(angles), ALIGNMENT)
+        self.cache = AttentionCache(layout, layer)
+        sizes = {"state": layout.state_bytes, "cache": layout.cache_bytes(capacity)}
+        self.memory = {name: rig.backend.allocate((size,), np.uint8) for name, size in sizes.items()}
+        self.memory["capacity"] = capacity
+        self.run(slice(0, -DECODE_ROWS), prefill=True, queries=False)
+
+    def run(self, rows, prefill=False, queries=True):
+        """Returns the op's buffers by name."""
+        rig, layer, projected = self.rig, self.layer, self.projected[rows]
+        if not queries:
+            layer, projected = replace(layer, heads=0), projected[:, layer.heads * layer.size :]
+        span = self.memory | {"rows": len(projected), "position": rows.start % len(self.projected)}
+        plan = rig.plan(len(projected), prefill, [span], len(self.projected))
+        angles = Angles(rig.upload(self.turns[rows]), (0, self.look_back))
+        stored = attention_store(plan, layer, self.cache, angles, rig.upload(projected))
+        if queries:
+            attend(plan, stored)
+        plan.compile()(len(projected))
+        return stored.operands
+
+
+@pytest.mark.parametrize(
+    ("size", "heads", "count", "window", "eight_bit"),
+    [
+        (64, 5, 648, 0, True),
+        (128, 2, 328, 0, False),
+        (128, 3, 200, 129, True),
+        (256, 1, 1100, 0, False),  # more chunks than splits
+        (256, 5, 136, 70, True),
+        (512, 2, 168, 0, True),
+    ],
+)
+def test_rows_that_share_the_loads_of_many_chunks_have_their_own_bits(
+    rig, size, heads, count, window, eight_bit
+):
+    angles, projected = rig.normal(count, size // 2), rig.normal(count, (heads + 2) * size)
+    context = Context(rig, Attention(heads, 1, size, EPS, window=window), angles, projected, eight_bit)
+    q, k, v = np.split(projected.reshape(count, -1, size), [heads, heads + 1], 1)
+    q, k = (definitions.rope(x, angles, adjacent=False) for x in (q, k))
+    visible = np.tri(count, dtype=bool) & ~np.tri(count, k=-(window or count), dtype=bool)
+    last = slice(-DECODE_ROWS, None)
+    expected = definitions.attention(q[last], k, v, visible[last])
+    for prefill in True, False:
+        together = rig.backend.download(context.run(last, prefill)["y"])
+        assert_close(together, expected, 0.015 if eight_bit else 0.003)
+        for rows in slice(-16, -15), slice(-10, -7), slice(-1, None):
+            assert rig.backend.download(context.run(rows, prefill)["y"]).tobytes() == together[rows].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("size", "count", "eight_bit"),
+    [
+        (64, 290, True),  # more keys than one GPU block scores
+        (128, 90, False),
+        (128, 90, True),
+        (256, 90, True),
+        (512, 90, False),
+        (512, 90, True),
+    ],
+)
+def test_the_indexer_s_scores_and_attention_to_their_best(rig, size, count, eight_bit):
+    heads, block, budget = 5, 2, 35
+    angles, projected = rig.normal(count, 16), rig.normal(count, 3 * size + (heads + 1) * 64)
+    norms = rig.norm(64), rig.norm(64)
+    layer = Attention(1, 1, size, EPS, indexer=Indexer(heads, block, budget, *map(rig.upload, norms)))
+    context = Context(rig, layer, angles, projected, eight_bit)
+    q, k, v, index_q, index_k = np.split(projected[:, None], np.cumsum([size, size, size, heads * 64]), 2)
+    q, k = (definitions.rope(x, angles, adjacent=False) for x in (q, k))
+    expected = definitions.index_scores(index_q.reshape(count, heads, -1), index_k, angles, norms, block, EPS)
+    for rows, prefill in (slice(-DECODE_ROWS, -10), True), (slice(-10, None), False):
+        buffers = context.run(rows, prefill)
+        found = (rig.backend.download(buffers[name]) for name in ("scores", "selected", "y"))
+        for position, scores, selected, y in zip(range(count)[rows], *found, strict=False):
+            blocks, visible = (position + 1) // block, np.arange(count) <= position
+            assert_close([scores[:blocks]], [expected[position, :blocks]], 0.001)
+            assert selected.tolist() == sorted(definitions.best(scores[:blocks], budget))
+            visible[: blocks * block] = np.isin(np.arange(blocks), selected).repeat(block)
+            attended = definitions.attention(q[position, None], k, v, visible)
+            assert_close([y], attended, 0.015 if eight_bit else 0.003)
+
+
 @pytest.mark.parametrize(
     ("size", "eight_bit"),
     [(512, (False, False)), (64, (True, True)), (128, (True, False)), (256, (False, True))],
@@ -188,7 +280,8 @@ def test_a_block_sees_itself_whole_after_rows_that_had_no_queries(rig, window):
     ("size", "index_heads", "index_size", "block", "budget", "prefilled"),
     [(256, 5, 128, 4, 17, 75), (64, 1, 64, 3, 4, 11)],  # one head's scores often tie at zero
 )
-def test_sparse_attention(rig, size, index_heads, index_size, block, budget, prefilled):
+def test_sparse_attention(rig, monkeypatch, size, index_heads, index_size, block, budget, prefilled):
+    monkeypatch.setattr(attention, "_SCORE_BYTES", 64)  # so that a prefill's rows are scored in turns
     count, heads = prefilled + DECODED, 2
     widths = [2 * heads * size, size, size, index_heads * index_size, index_size]
     angles, projected = rig.normal(count, 16), rig.normal(count, sum(widths))

@@ -23,7 +23,7 @@ VARIABLES = re.compile(r"(HIPFIRE|HIP|HSA|ROCM|ROCR|GPU)_\w+|CUDA_VISIBLE_DEVICE
 SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD")
 GIB = 1 << 30
 PAGE_BYTES = 4096
-STRIX_HALO = "gfx1151"
+STRIX_HALO, RDNA4 = "gfx1151", "gfx12"
 STRIX_HALO_LINUX, STRIX_HALO_HIP = (6, 18, 4), (7, 2)
 # HIP's last number is a build: ROCm 7.2.0 has 7.2.26015, and 7.2.1 has this one.
 FIXED_DISPATCH_HIP = (7, 2, 53211)
@@ -140,6 +140,11 @@ def card_advice(card: Device, hip_version: str, linux_version: str, host_bytes: 
         )
     if FIXED_DISPATCH_HIP[:2] <= _numbers(hip_version) < FIXED_DISPATCH_HIP:
         yield f"HIP {hip_version} is from ROCm 7.2.0, whose kernel dispatch can hang. Use 7.2.1 or later."
+    elif card.target.startswith(RDNA4) and _numbers(hip_version) < FIXED_DISPATCH_HIP:
+        yield (
+            f"On {card.target}, a runtime as old as HIP {hip_version} may let a kernel read stale data from "
+            "pinned memory. Use ROCm 7.2.1 or later."
+        )
     usable = host_bytes - max(host_bytes // 16, 8 * GIB)  # the rest is left to the system
     if card.integrated and card.memory_bytes < 0.8 * usable:
         yield (

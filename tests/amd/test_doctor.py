@@ -124,7 +124,17 @@ def test_only_shared_memory_gets_advice_on_its_limit(integrated):
     ("hip", "warned"), [("7.1.52802", False), ("7.2.26015", True), ("7.2.53211", False), ("7.11.0", False)]
 )
 def test_any_card_is_warned_of_the_release_whose_dispatch_hangs(hip, warned):
-    advice = card_advice(Device("hip:0", "R9700", "gfx1201", 32 * GIB), hip, "7.0.0", 128 * GIB)
+    advice = card_advice(Device("hip:0", "RX 7900", "gfx1100", 24 * GIB), hip, "7.0.0", 128 * GIB)
+    assert ["7.2.1 or later" in line for line in advice] == [True] * warned
+
+
+@pytest.mark.parametrize("target", ["gfx1200", "gfx1201"])
+@pytest.mark.parametrize(
+    ("hip", "warned"),
+    [("6.4.43482", True), ("7.1.52802", True), ("7.2.26015", True), ("7.2.53211", False), ("7.11.0", False)],
+)
+def test_rdna4_is_told_once_to_leave_any_runtime_before_7_2_1(target, hip, warned):
+    advice = card_advice(Device("hip:0", "Radeon", target, 32 * GIB), hip, "7.0.0", 128 * GIB)
     assert ["7.2.1 or later" in line for line in advice] == [True] * warned
 
 

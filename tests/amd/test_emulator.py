@@ -11,6 +11,7 @@ from tests.emulator.errors import Fault, Unsupported
 from tests.emulator.memory import GlobalMemory
 from tests.emulator.program import Program
 from tests.emulator.scheduler import launch
+from tests.emulator.streams import Event, Stream
 from tests.emulator.waves import POISON
 
 LANE = np.arange(32)
@@ -18,7 +19,7 @@ LDS_BYTES = 256
 KERNEL = Kernel("probe", {}, LDS_BYTES, 0, 8, resources1=0xAF0007, resources2=0x84, properties=0x408)
 
 
-def run(body, data=(), *, results=(1,), threads=32, target="gfx1151", kernel=KERNEL, **options):
+def run(body, data=(), *, results=(1,), threads=32, target="gfx1151", kernel=KERNEL, blocks=1, **options):
     """v0 is the thread, v1 onwards are the rows of `data`, and s[2:3] is their address. Returns `results`."""
     words = np.zeros((max(len(data), len(results)), threads), np.uint32)
     for row, values in zip(words, data, strict=False):
@@ -35,7 +36,7 @@ def run(body, data=(), *, results=(1,), threads=32, target="gfx1151", kernel=KER
         "s_endpgm",
     ]
     program = Program(kernel, target, "\nprobe:\n" + "\n".join(lines) + "\n.amdhsa_kernel probe\n")
-    launch(program, (1, 1, 1), (threads, 1, 1), struct.pack("<Q", held.address), memory, **options)
+    launch(program, (blocks, 1, 1), (threads, 1, 1), struct.pack("<Q", held.address), memory, **options)
     return held.bytes.view(np.uint32).reshape(-1, threads)[: len(results)].squeeze()
 
 
@@ -237,3 +238,62 @@ def test_without_it_a_wave_that_runs_ahead_reads_poison(schedule, early):
 def test_a_race_is_found_even_in_step(body):
     with pytest.raises(Fault, match="race at LDS"):
         run(body, threads=64)
+
+
+@pytest.mark.parametrize(("target", "returning"), [("gfx1151", "glc"), ("gfx1201", "th:TH_ATOMIC_RETURN")])
+def test_a_global_add_takes_its_lanes_in_turn_and_can_return_the_value_before(target, returning):
+    def added(add):
+        body = f"v_mov_b32 v2, 0; v_mov_b32 v3, 1; v_cmpx_gt_u32 20, v0; {add}; s_mov_b32 exec_lo, -1"
+        return run(f"{body}; global_load_b32 v4, v2, s[2:3]", [100, 0], results=(1, 4), target=target)
+
+    before, total = added(f"global_atomic_add_u32 v1, v2, v3, s[2:3] {returning}")
+    np.testing.assert_array_equal(before, np.where(LANE < 20, 100 + LANE, 100))
+    np.testing.assert_array_equal(total, 120)
+    np.testing.assert_array_equal(added("global_atomic_add_u32 v2, v3, s[2:3]"), [[100] * 32, [120] * 32])
+
+
+@pytest.mark.parametrize(("offset", "message"), [(2, "misaligned atomic"), (128, "out-of-bounds")])
+def test_a_global_add_at_a_bad_address_is_a_fault(offset, message):
+    with pytest.raises(Fault, match=message):
+        run(f"v_mov_b32 v2, {offset}; global_atomic_add_u32 v2, v0, s[2:3]")
+
+
+# Waits until the first word is not zero, and leaves it in v1.
+POLL = (
+    ".POLL:; s_sleep 1; global_load_b32 v1, v2, s[2:3]; v_readfirstlane_b32 s4, v1; s_cmp_eq_u32 s4, 0; "
+    "s_cbranch_scc1 .POLL"
+)
+
+
+@pytest.mark.parametrize("schedule", ["together", "forward", "backward"])
+def test_a_sleeping_wave_lets_another_block_run_and_holds_its_own_at_the_barrier(schedule):
+    """Block 1 posts a word after two barriers. Block 0's first wave polls, and hands it on through LDS."""
+    body = (
+        "v_mov_b32 v2, 0; s_cmp_eq_u32 s6, 1; s_cbranch_scc1 .POST; "
+        f"v_readfirstlane_b32 s4, v0; s_cmp_eq_u32 s4, 0; s_cbranch_scc0 .MEET; {POLL}; ds_store_b32 v2, v1; "
+        ".MEET:; s_barrier; ds_load_b32 v1, v2; s_branch .DONE; "
+        ".POST:; s_barrier; s_barrier; v_mov_b32 v1, 7; global_store_b32 v2, v1, s[2:3]; s_endpgm; .DONE:"
+    )
+    # The block's index arrives after the kernel's own scalars, here in s6.
+    kernel = replace(KERNEL, resources2=1 << 7 | 6 << 1)
+    np.testing.assert_array_equal(run(body, [0], threads=64, blocks=2, kernel=kernel, schedule=schedule), 7)
+
+
+def test_a_wait_for_what_nobody_posts_is_a_fault(monkeypatch):
+    monkeypatch.setattr("tests.emulator.scheduler.MAX_STEPS", 1000)
+    with pytest.raises(Fault, match="still looping"):
+        run(f"v_mov_b32 v2, 0; {POLL}")
+
+
+def test_a_stream_that_waits_for_an_event_runs_the_other_only_up_to_that_record():
+    main, aside, event, done = Stream(), Stream(), Event(), []
+    main.submit(event.waiter())  # An event that was never recorded holds nothing up.
+    aside.submit(lambda: done.append("copy"))
+    event.record(aside)
+    main.submit(lambda: done.append("early kernel"))
+    main.submit(event.waiter())
+    main.submit(lambda: done.append("kernel"))
+    aside.submit(lambda: done.append("later copy"))
+    event.record(aside)
+    main.drain()
+    assert done == ["early kernel", "copy", "kernel"] and event.outstanding == 1

@@ -4,13 +4,18 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.backends.gpu import STAGE_BYTES
 from hipfire_cli.backends.hip import KERNEL_DRIVER, AmdGpu, choose_card
 from hipfire_cli.errors import DeviceError
+from hipfire_cli.ops.movement import copy
+from hipfire_cli.ops.plan import Plan, Workspace
 from tests.emulator import stand_in
 from tests.emulator.stand_in import Machine
 
@@ -101,6 +106,37 @@ def test_uploads_go_through_bounded_pinned_memory(emulate):
     assert sum(outcome.all("copied")) >= 2 * size
     assert not any(outcome.all("pageable"))
     assert sum(outcome.all("pinned")) <= 2 * STAGE_BYTES
+
+
+def copy_aside():
+    """What the main queue sees of a copy that runs aside. It needs a process with the stand-in runtime."""
+    with closing(open_backend("hip")) as backend:
+        (pinned, sent), (returned, seen) = (backend.allocate_shared((4,), np.int32) for _ in range(2))
+        landing, landed, found = backend.allocate((4,), np.int32, zeroed=True), backend.marker(), []
+        plan = Plan(Workspace(backend))
+        copy(plan, landing, returned)
+        read, finished = plan.compile(graph=False, wait=False), backend.marker()
+        backend.wait()
+        sent[:] = 7
+        backend.copy_aside(pinned.address, landing.address, pinned.nbytes)
+        landed.set(aside=True)
+        for before in lambda: None, landed.hold:
+            before()
+            read()
+            finished.set()
+            finished.wait()
+            found.append(int(seen[0]))
+        sent[:] = 8
+        backend.copy_aside(pinned.address, landing.address, pinned.nbytes)
+        backend.wait()
+        print(json.dumps([*found, int(backend.download(landing)[0])]))
+
+
+def test_a_copy_on_the_second_stream_is_seen_only_after_a_wait_for_it(emulate):
+    outcome = emulate("gfx1151", "-c", "from tests.amd.test_hip_driver import copy_aside; copy_aside()")
+    at_once, after_holding, after_waiting = outcome.json()
+    assert (at_once, after_holding, after_waiting) == (0, 7, 8)
+    assert outcome.all("call").count("hipStreamWaitEvent") == 1
 
 
 def test_a_full_card_gets_a_remedy(emulate):

@@ -1,181 +1,89 @@
-"""Estimate how busy the hot decode kernels keep an RDNA card's arithmetic, by counting instructions.
+"""Estimate Flash-Next's speed on RDNA cards from its instructions, bytes and launches. It is no measurement.
 
-One block of each runs in the emulator, at Flash-Next's sizes. A vector instruction counts one cycle (four
-if it is quarter-rate), and a WMMA 32 on RDNA3 or 16 on RDNA4. The share is that time over the time to read
-the weights at the card's rated bandwidth, so over 100% arithmetic is the limit. It is no measurement.
-
---check fails if a kernel's cycles rose by 5% or it lost occupancy since --record.
+--check fails if a hot kernel's cycles rose by 5% or it lost occupancy since --record.
 """
 
 import argparse
 import json
-import math
 import re
 import sys
-from collections.abc import Callable, Iterator
-from importlib import import_module
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
-from unittest.mock import patch
 
-import numpy as np
-from kernel_report import KERNELS, usages
-
-from hipfire_cli.backends.abi import FORMATS, TILE, round_up
-from hipfire_cli.backends.base import Launch, Step
-from hipfire_cli.backends.cpu import CpuBackend
-from hipfire_cli.backends.memory import Buffer, Matrix
-from hipfire_cli.ops.attention import Angles, Attention, AttentionCache, attend, attention_store
-from hipfire_cli.ops.deltanet import DeltaNet, DeltaNetState, deltanet
-from hipfire_cli.ops.experts import Experts, FeedForward, experts_into
-from hipfire_cli.ops.linear import linear, linear_into
-from hipfire_cli.ops.mixer import Mixer, mix
-from hipfire_cli.ops.plan import SPAN, Plan, Workspace
-from hipfire_cli.ops.residual import Residual
-from hipfire_cli.ops.state import StateLayout
-from hipfire_cli.weights.tensor import TYPES
+from kernel_report import KERNELS
+from rdna_counts import CHIPS, CHUNK, EXPERTS, PROJECTED, USED, WIDTH, Chip, Figures, Sampler, prefill_name
+from token_work import CACHED_SHARE, TokenWork, token_work
 
 RECORD = Path(__file__).with_suffix(".json")
 ALLOWED_RISE = 1.05
-WIDTH, STREAMS, POSITION = 2560, 4, 2047
-QUARTER_RATE = re.compile(r"v_(mul_lo|mul_hi|mad_(co_)?[iu]64)")
+# Of the rated bandwidth, in the best decode that others report on Strix Halo. Assumed of arithmetic too.
+ATTAINED = 0.71
+LAUNCH_S = 3.9e-6  # as reported for a graph's node on gfx1100
+BUS_BYTES_S, MISSED_SHARE = 40e9, 0.1  # assumed, for a card that caches experts
+DECODE_COLUMNS = {"share": ("Share", ".0%")}
+PREFILL_COLUMNS = {
+    "cycles": ("Cycles a token", ","),
+    "rows": ("Rows a block", "d"),
+    "per_wmma": ("Vector instructions a WMMA", ".1f"),
+    "mean_per_wmma": ("With an expert's mean rows", ".1f"),
+}
 
 
-class Chip(NamedTuple):
-    simds: int
-    ghz: float
-    gb_s: float
-    wmma_cycles: int
+def prefill_cycles(work: TokenWork, found: dict[str, Figures]) -> float:
+    """For one token. The kernels that are left out do little but move activations."""
+    cases = [
+        ("experts_up_prefill", "Q4_K", CHUNK),
+        ("experts_down_prefill", "Q5_1", CHUNK),
+        ("mixer_down_prefill", "Q8_0", CHUNK),
+        ("mixer_up_prefill", "Q8_0", CHUNK),
+        ("deltanet_scan_128", "F32", 0),
+        ("attend_sparse_256", "F16", 0),
+    ]
+    per_weight = found[prefill_name("linear_prefill", "Q8_0", CHUNK)]["cycles"] / (PROJECTED * WIDTH)
+    others = sum(work.prefill_launches[case[0]] * found[prefill_name(*case)]["cycles"] for case in cases)
+    return per_weight * work.plain_weights + others
 
 
-CHIPS = {"gfx1151": Chip(80, 2.9, 256, 32), "gfx1201": Chip(128, 2.9, 640, 16)}
+def decode_speed(chip: Chip, work: TokenWork, token_bytes: float) -> str:
+    launches = work.cached_launches if chip.discrete else work.decode_launches
+    parts = {"weights": token_bytes / (ATTAINED * chip.gb_s * 1e9), "launches": launches * LAUNCH_S}
+    if chip.discrete:
+        parts["misses"] = MISSED_SHARE * work.expert_bytes * USED / EXPERTS / BUS_BYTES_S
+    return f"decode of {token_bytes / 1e9:.2f} GB a token: {speed(parts)}"
 
 
-def emulator(module: str) -> Any:
-    sys.path.append(str(Path(__file__).parents[1]))
-    return import_module(f"tests.emulator.{module}")
-
-
-class Operands(CpuBackend):
-    """Zeros in host memory that the emulator can reach."""
-
-    def __init__(self) -> None:
-        self.memory = emulator("memory").GlobalMemory()
-
-    def allocate_shared(self, shape: tuple[int, ...], dtype: Any) -> tuple[Buffer, Any]:
-        held = self.memory.allocate(math.prod(shape) * np.dtype(dtype).itemsize, pinned=True)
-        held.bytes.fill(0)
-        return Buffer(held.address, shape, np.dtype(dtype), held), held.bytes.view(dtype).reshape(shape)
-
-    def floats(self, *shape: int) -> Buffer:
-        return self.allocate(shape, np.float32)
-
-    def matrix(self, name: str, outputs: int, inputs: int, experts: int = 1) -> Matrix:
-        (type_,) = (TYPES[number] for number, known in FORMATS.items() if known == name)
-        nbytes = round_up(outputs, TILE) * type_.row_bytes(inputs)
-        return Matrix(self.allocate((experts * nbytes,), np.uint8), type_, outputs, inputs, nbytes, experts)
-
-    def feed_forward(self, up: str, down: str, experts: int) -> FeedForward:
-        raising = self.matrix(up, 640, WIDTH, experts)
-        return FeedForward(raising, raising, self.matrix(down, WIDTH, 640, experts))
-
-
-def cases(make: Operands) -> Iterator[tuple[str, Callable[[Plan], object], dict[str, int]]]:
-    """A name, what to record, and the bytes that each kernel of interest reads."""
-    x, layout = make.allocate((1, 6144), np.float16), StateLayout()
-
-    def residual(plan: Plan) -> Residual:
-        return Residual.over(plan, make.floats(1, STREAMS, WIDTH))
-
-    for name in FORMATS.values():
-        w = make.matrix(name, 256, WIDTH)
-        yield name, lambda plan: linear(plan, [w], x), {"linear_decode": w.nbytes}  # noqa: B023
-    w = make.matrix("Q8_0", WIDTH, 6144)
-    yield "Q8_0", lambda plan: linear_into(plan, w, x, residual(plan)), {"linear_add_decode": w.nbytes}
-    for up, down in ("Q8_0", "Q8_0"), ("Q4_K", "Q5_1"), ("IQ4_XS", "IQ4_NL"):
-        routed, shared = make.feed_forward(up, down, 10), make.feed_forward("Q8_0", "Q8_0", 1)
-        experts = Experts([make.matrix("F32", 11, WIDTH)], routed, shared, 10)
-        read = {
-            "experts_up_decode": 2 * (10 * routed.up.nbytes + shared.up.nbytes),
-            "experts_down_decode": 10 * routed.down.nbytes + shared.down.nbytes,
-        }
-        yield f"{up}, {down}", lambda plan: experts_into(plan, experts, x, residual(plan), None), read  # noqa: B023
-    wide = STREAMS * WIDTH
-    mixer = Mixer(
-        make.floats(wide), [make.matrix("Q8_0", 324, wide)], make.matrix("Q8_0", wide, 320), 320, 1e-6
-    )
-    read = {"mixer_down_decode": mixer.down[0].nbytes, "mixer_up_decode": mixer.up.nbytes}
-    yield "Q8_0", lambda plan: mix(plan, mixer, residual(plan)), read
-    layer = DeltaNet(make.floats(10240, 4), make.floats(48), make.floats(48), make.floats(128), 16, 1e-6)
-    state, read = DeltaNetState(layout, layer, eight_bit=False), {"deltanet_128": 2 * 48 * 128 * 128 * 4}
-    yield "F32", lambda plan: deltanet(plan, layer, state, make.floats(1, 96 + 16384)), read
-    attention = Attention(24, 2, 256, 1e-6, gated=True)
-    inputs = AttentionCache(layout, attention), Angles(make.floats(1, 1, 32, 2), (0,)), make.floats(1, 13312)
-    read = {"attend_256": (POSITION + 1) * layout.position_bytes}
-    yield "F16", lambda plan: attend(plan, attention_store(plan, attention, *inputs)), read
-
-
-def cycles_of(target: str, launch: Launch, step: Step, memory: Any) -> float:
-    """For the whole grid, from a sample of its blocks that does the same work on average."""
-    module = KERNELS / target / launch.module
-    code, listing = (
-        emulator("code_object").CodeObject(module.with_suffix(".hsaco").read_bytes()),
-        emulator("listing"),
-    )
-    text, scheduler, total = module.with_suffix(".s").read_text(), emulator("scheduler"), 0
-    tables = {
-        name: memory.place(code.image[code.symbols[name]]).address for name in listing.table_names(text)
+def prefill_speed(chip: Chip, work: TokenWork, cycles: float) -> str:
+    """No two parts are taken to overlap, but the experts that a card lacks cross the bus meanwhile."""
+    bandwidth = ATTAINED * chip.gb_s * 1e9
+    parts = {
+        "arithmetic": cycles / (ATTAINED * chip.simds * chip.ghz * 1e9),
+        "activations": work.activation_bytes / bandwidth,
+        "weights": (work.dense_bytes + work.expert_bytes) / CHUNK / bandwidth,
+        "launches": work.prefill_launches.total() * LAUNCH_S / CHUNK,
     }
-    program = emulator("program").Program(code.kernels[launch.kernel], target, listing.linked(text, tables))
-    execute = scheduler.Run._execute  # noqa: SLF001
-
-    def counting(run: Any, block: Any) -> None:
-        nonlocal total
-        for name in filter(lambda text: text.startswith("v_"), block.texts):
-            each = (
-                CHIPS[target].wmma_cycles
-                if name.startswith("v_wmma")
-                else 4
-                if QUARTER_RATE.match(name)
-                else 1
-            )
-            total += each * len(run.waves.ids)
-        execute(run, block)
-
-    grid = [axis for axis in (*launch.grid, 1, 1) if isinstance(axis, int)][:3]
-    sample = grid if launch.kernel.startswith(("attend", "deltanet")) else [1, *grid[1:]]
-    with patch.object(scheduler.Run, "_execute", counting):
-        scheduler.launch(
-            program, sample, (launch.threads, 1, 1), bytes(step.arguments), memory, finds_races=False
-        )
-    return total * grid[0] / sample[0]
+    if chip.discrete:
+        sending = (1 - CACHED_SHARE) * work.expert_bytes / CHUNK / BUS_BYTES_S
+        parts["waits for the bus"] = max(sending - sum(parts.values()), 0)
+    return f"prefill of {CHUNK:,} tokens: {speed(parts)}"
 
 
-def estimate(target: str) -> dict[str, dict[str, float]]:
-    make, chip, found = Operands(), CHIPS[target], {}
-    usage = {(row.module, row.kernel): row for row in usages(target)}
-    span, state, cache = np.zeros(1, SPAN), make.floats(2 << 20), make.floats(2 << 20)
-    span[["state", "cache", "rows", "position", "replay", "capacity"]] = (
-        state.address,
-        cache.address,
-        1,
-        POSITION,
-        1,
-        POSITION + 1,
+def speed(seconds: dict[str, float]) -> str:
+    parts = ", ".join(f"{name} {1000 * each:.3g}" for name, each in seconds.items())
+    return f"{1 / sum(seconds.values()):,.0f} tok/s (ms a token: {parts})"
+
+
+def print_table(title: str, found: dict[str, Figures], columns: dict[str, tuple[str, str]]) -> None:
+    columns = columns | {"vgprs": ("VGPRs", "d"), "occupancy": ("Waves a SIMD", "d")}
+    print(
+        f"| {title} | {' | '.join(header for header, _ in columns.values())} |\n|---|{'--:|' * len(columns)}"
     )
-    for name, record, read in cases(make):
-        plan = Plan(Workspace(make), 1, make.upload(span), context=POSITION + 1)
-        record(plan)
-        for step, launch in [(each, launch) for each in plan.steps for launch in each.launches]:
-            cycles, used = cycles_of(target, launch, step, make.memory), usage[launch.module, launch.kernel]
-            if launch.kernel in read:
-                share = cycles / chip.simds / chip.ghz / (read[launch.kernel] / chip.gb_s)
-                figures = {"cycles": round(cycles), "share": round(share, 3), "vgprs": used.vgprs}
-                found[f"{launch.kernel} {name}"] = figures | {"occupancy": used.occupancy}
-    return found
+    for case, figures in found.items():
+        cells = (format(figures[key], form) if key in figures else "" for key, (_, form) in columns.items())
+        print(f"| {case} | {' | '.join(cells)} |")
+    print()
 
 
-def regressions(before: dict[str, dict[str, float]], now: dict[str, dict[str, float]]) -> Iterator[str]:
+def regressions(before: dict[str, Figures], now: dict[str, Figures]) -> Iterator[str]:
     for case, figures in now.items():
         if case not in before:
             yield f"{case} has no record"
@@ -190,15 +98,28 @@ def main() -> None:
     parser.add_argument("targets", nargs="*", default=list(CHIPS), help=" or ".join(CHIPS))
     parser.add_argument("--check", action="store_true")
     parser.add_argument("--record", action="store_true", help=f"write {RECORD.name}")
+    parser.add_argument(
+        "--token-gb", type=float, nargs="+", default=[], help="weights that a token of another file reads"
+    )
     options, problems = parser.parse_args(), []
-    recorded = json.loads(RECORD.read_text())
+    if not all(target in CHIPS and (KERNELS / target).exists() for target in options.targets):
+        parser.error(f"use {' or '.join(CHIPS)}, after `make kernels TARGETS=usual`")
+    recorded, work = json.loads(RECORD.read_text()), token_work()
+    print(
+        f"A decode token has {work.decode_launches} launches, or {work.cached_launches} with an expert "
+        f"cache. A prompt's chunk has {work.prefill_launches.total()}.\n"
+        f"A prompt's token moves {work.activation_bytes / 1e6:.1f} MB of activations, "
+        f"{work.float_bytes / 1e6:.1f} of them float32.\n"
+    )
     for target in options.targets:
-        if target not in CHIPS or not (KERNELS / target).exists():
-            parser.error(f"use {' or '.join(CHIPS)}, after `make kernels TARGETS=usual`")
-        found = estimate(target)
-        print(f"| {target} | Share | VGPRs | Waves a SIMD |\n|---|--:|--:|--:|")
-        for case, figures in found.items():
-            print(f"| {case} | {figures['share']:.0%} | {figures['vgprs']} | {figures['occupancy']} |")
+        sampler, chip = Sampler(target), CHIPS[target]
+        decode, prefill = dict(sampler.decode()), dict(sampler.prefill())
+        print_table(f"{target}, decode", decode, DECODE_COLUMNS)
+        print_table(f"{target}, prefill", prefill, PREFILL_COLUMNS)
+        for token_bytes in [1e9 * each for each in options.token_gb] or [work.decode_bytes]:
+            print(f"Estimate for {chip.name}, {decode_speed(chip, work, token_bytes)}")
+        print(f"Estimate for {chip.name}, {prefill_speed(chip, work, prefill_cycles(work, prefill))}\n")
+        found = decode | prefill
         problems += [f"{target}: {problem}" for problem in regressions(recorded.get(target, {}), found)]
         recorded[target] = found
     if options.record:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from tests.amd.test_op_table import PYTEST, assert_all_passed
 from tests.emulator.stand_in import Card, Machine
 from tests.support import accuracy
 from tests.support.random_drafters import write_drafter
-from tests.support.random_models import write_flash_next
+from tests.support.random_models import write_flash_next, write_llama, write_qwen35
 
 pytestmark = pytest.mark.emulated
 
@@ -261,3 +261,45 @@ def test_a_card_that_is_named_twice_gives_the_same_bytes(emulate, cases):
 def test_a_card_does_the_products_of_the_cpus_prefill(emulate, cases):
     tests = "tests/runtime/test_split.py", "-k", f"hip and products and {cases}"
     assert_all_passed(emulate("gfx1201", *PYTEST, *tests))
+
+
+CHUNKS, BORROWED = "chunks_of_any_size", "borrowed_chunk"
+
+
+@pytest.mark.parametrize(
+    ("target", "cases"),
+    [
+        pytest.param("gfx1151", f"{CHUNKS} and llama", id="chunks"),
+        pytest.param("gfx1201", BORROWED, id="borrowed room"),
+        pytest.param("gfx1151", f"{CHUNKS} and not llama", id="other families", marks=pytest.mark.thorough),
+        pytest.param("gfx1201", f"not {BORROWED}", id="all the rest", marks=pytest.mark.thorough),
+    ],
+)
+def test_long_prompts(emulate, target, cases):
+    tests = "tests/runtime/test_long_prompts.py", "-k", f"hip and {cases}"
+    assert_all_passed(emulate(target, *PYTEST, *tests))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "qwen3moe", "qwen35moe", "granite", "gemma dense"])
+def test_score_gives_the_same_bytes_for_any_rows(emulate, tmp_path, family):
+    """For the families that test_long_prompts leaves out."""
+    # These import PyTorch, which the other tests here need not wait for.
+    from tests.families.test_against_transformers import model_of
+    from tests.support.transformers_models import write
+
+    writers = {
+        "qwen3": partial(write_llama, architecture="qwen3"),
+        "qwen35moe": partial(write_qwen35, layers=2, attention_interval=2, experts=4, head=None),
+    }
+    path = writers.get(family, lambda to: write(model_of(family), to))(tmp_path / "model.gguf")
+    np.save(tmp_path / "ids.npy", np.random.default_rng(0).integers(0, 256, 70))
+
+    def logits(rows):
+        files = "-m", path, "--ids", tmp_path / "ids.npy", "--logits", tmp_path / "out.npy"
+        flags = "-c", 256, "--rows", rows, "--device", "hip", "--json"
+        assert emulate("gfx1201", *HIPFIRE, "score", *files, *flags).json()["device"].startswith("hip")
+        return np.load(tmp_path / "out.npy")
+
+    whole = logits(200)
+    assert whole.std() > 0 and logits(19).tobytes() == logits(45).tobytes() == whole.tobytes()

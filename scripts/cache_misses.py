@@ -20,7 +20,7 @@ from unittest.mock import patch
 import numpy as np
 
 from hipfire_cli.backends.abi import DECODE_ROWS, Arguments
-from hipfire_cli.backends.base import Backend, Program, Step
+from hipfire_cli.backends.base import Backend, Launch, Program, Step
 from hipfire_cli.engine import Engine
 from hipfire_cli.errors import HipfireError, UsageError
 from hipfire_cli.runtime.feed import Span
@@ -117,7 +117,8 @@ class Layer:
 
     @property
     def cache(self) -> Arguments | None:
-        return next((each.arguments for each in self.step.launches if each.kernel == "cache_assign"), None)
+        launches = (each for each in self.step.launches if isinstance(each, Launch))
+        return next((each.arguments for each in launches if each.kernel == "cache_assign"), None)
 
     def note_choices(self) -> None:
         self.backend.wait()

@@ -5,7 +5,7 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -46,9 +46,9 @@ def all_else_held(settings: Settings) -> Iterator[None]:
     """Takes what the card has beyond the model, its expert cache and a usual chunk's scratch."""
     with patch.object(memory_plan, "CHUNK_SHARE", 0):
         (share,) = inspect_model(settings, draft=None, context=CONTEXT, threads=None, note=print).devices
-    ballast = open_backend(settings.device).allocate((max(share.memory.spare - SLACK_BYTES, 0),), np.uint8)
-    yield
-    del ballast
+    with closing(open_backend(settings.device)) as card:
+        _ballast = card.allocate((max(share.memory.spare - SLACK_BYTES, 0),), np.uint8)
+        yield
 
 
 def hipfire_long_prompt(settings: Settings, label: str = "", runs: int = RUNS) -> None:

@@ -167,7 +167,7 @@ def prefill_cases(make: Operands) -> Iterator[tuple[str, Record, int, Sequence[s
         # The rows of an expert's down are too short for a K-quant.
         kernels = ["experts_up_prefill"] + ["experts_down_prefill"] * (name != "Q4_K")
         yield from ((name, dense, tokens, ["linear_prefill"]) for tokens in (CHUNK, 128))
-        yield from ((name, routed, tokens, kernels) for tokens in (CHUNK, CHUNK // 2))
+        yield from ((name, routed, tokens, kernels) for tokens in (CHUNK, CHUNK // 4))
     kernels = ["mixer_down_prefill", "mixer_up_prefill"]
     yield "Q8_0", lambda plan: mix(plan, make.mixer(), make.residual(plan)), CHUNK, kernels
     projected = make.halves(64, PROJECTED)

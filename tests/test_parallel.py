@@ -59,8 +59,8 @@ def ids(generations):
 def test_eight_mixed_requests_each_give_the_ids_that_they_give_alone(open_engine, device, models, kind):
     model, draft = models[kind]
     engine, single = (open_engine(model, device, draft, context=8192, parallel=count) for count in (8, 1))
-    long_prompt = code(open_engine(), 2 * engine.loaded.runner.chunk_rows + 100)
-    long_prompt = long_prompt[: None if kind == "head" else 2 * engine.loaded.runner.chunk_rows + 100]
+    long_prompt = code(open_engine(), 2 * engine.loaded.runner.result_rows + 100)
+    long_prompt = long_prompt[: None if kind == "head" else 2 * engine.loaded.runner.result_rows + 100]
     requests = [
         (CLOSE, LONG),
         (PROMPTS[0], replace(SEEDED, mtp_k=7, fixed_depth=True)),
@@ -83,7 +83,7 @@ def test_eight_mixed_requests_each_give_the_ids_that_they_give_alone(open_engine
         engine.step()
     assert all(generation.done for generation in generations)
     assert ids(generations) == alone(single, requests)
-    assert generations[4].result().prompt_tokens > 2 * engine.loaded.runner.chunk_rows * (kind == "head")
+    assert generations[4].result().prompt_tokens > 2 * engine.loaded.runner.result_rows * (kind == "head")
     assert generations[1].result().speculation.accepted and scheduler.rows > 3 * scheduler.passes
     with pytest.raises(UsageError, match="no result"):
         doomed.result()

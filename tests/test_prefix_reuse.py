@@ -57,13 +57,13 @@ def length(engine, text):
 
 def positions_read(runner, monkeypatch):
     """A list that gets the position of each later pass."""
-    read, real = [], runner._run
+    read, real = [], runner._checked_rows
 
-    def run(recorded, spans, **keywords):
+    def checked(spans, *more):
         read.append(spans[0].sequence.position)
-        return real(recorded, spans, **keywords)
+        return real(spans, *more)
 
-    monkeypatch.setattr(runner, "_run", run)
+    monkeypatch.setattr(runner, "_checked_rows", checked)
     return read
 
 

@@ -24,7 +24,6 @@ from hipfire_cli.ops.linear import (
     PREFILL_ROWS,
     PREFILL_THREADS,
     SWIGLU_THREADS,
-    TALL_ROWS,
     by_height,
     module_for,
     output_blocks,
@@ -142,7 +141,7 @@ def _prefill_launches(plan: Plan, experts: Experts, rows: int) -> _Phases:
         output_blocks(experts.router, PREFILL_OUTPUTS),
         ROUTER_PARTS,
     )
-    tall_from = TALL_ROWS * count // experts.used
+    tall_from = PREFILL_ROWS * count // experts.used  # where the mean expert outgrows one usual block
 
     def product(name: str, weights: list[Matrix], outputs: int) -> list[Launch]:
         def grid(height: int) -> tuple[GridAxis, ...]:

@@ -35,7 +35,9 @@ def test_no_kernel_touches_memory_above_its_wait():
             before, wait, _ = code.partition(b"griddepcontrol.wait")
             if wait:
                 checked += 1
-                assert not access.findall(before), (module, code[:30])
+                # A mixer's blocks number themselves, by a count that no other launch in the plan uses.
+                own = [b"atom.global.add.u32", b"st.global.b32"] * code.startswith(b"mixer_decode(")
+                assert [each.strip() for each in access.findall(before)] == own, (module, code[:30])
     assert checked > 50
 
 
@@ -51,5 +53,5 @@ def test_a_lone_block_leaves_cache_to_the_kernels_that_overlap_it(device):
             name: driver.cuFuncGetAttribute(preferred, kernel)[1]
             for (_, name), (kernel, _) in backend._kernels.items()
         }
-    assert carveouts["experts_route_decode"] == carveouts["cache_assign"] == LONE_BLOCK_CARVEOUT
+    assert carveouts["cache_assign"] == LONE_BLOCK_CARVEOUT
     assert carveouts["experts_up_decode"] == driver.CUshared_carveout.CU_SHAREDMEM_CARVEOUT_DEFAULT

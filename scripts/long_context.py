@@ -30,7 +30,7 @@ from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
 DEPTH, CHUNK, REPLY = 32768, 2048, 128
 CONTEXT = DEPTH + 2 * CHUNK
 PASS_ROWS, PASSES = (1, 4, 16), 15
-SLACK_BYTES = 32 << 20  # for the driver's rounding
+SLACK_BYTES = 128 << 20  # for the engine's start; too little for a longer chunk
 PROMPT_CASE, REPLY_CASE = f"Prefill {DEPTH}", f"The next {REPLY} tokens"
 DEEP_CASE = f"Prefill {CHUNK} at depth {DEPTH}"
 
@@ -47,7 +47,8 @@ def all_else_held(settings: Settings) -> Iterator[None]:
     with patch.object(memory_plan, "CHUNK_SHARE", 0):
         (share,) = inspect_model(settings, draft=None, context=CONTEXT, threads=None, note=print).devices
     with closing(open_backend(settings.device)) as card:
-        _ballast = card.allocate((max(share.memory.spare - SLACK_BYTES, 0),), np.uint8)
+        spare = card.free_bytes() * share.memory.spare // share.memory.available  # A plan leaves some unused.
+        _ballast = card.allocate((max(spare - SLACK_BYTES, 0),), np.uint8)
         yield
 
 

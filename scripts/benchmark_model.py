@@ -382,9 +382,10 @@ def fill(path: Path, start: int, spec: Spec, skew: float) -> None:
             file.write(pattern[: spec.nbytes - written].data)
 
 
-def write_model(
-    path: Path, architecture: str, describe: Callable[[gguf.GGUFWriter], None], specs: list[Spec], skew: float
-) -> None:
+def write_hollow(
+    path: Path, architecture: str, describe: Callable[[gguf.GGUFWriter], None], specs: list[Spec]
+) -> list[int]:
+    """A model with a hole in the file for its weights. Returns where each tensor starts."""
     with closing(gguf.GGUFWriter(path, architecture)) as writer:
         describe(writer)
         for spec in specs:
@@ -394,10 +395,9 @@ def write_model(
         writer.write_ti_data_to_file()
     lengths = [path.stat().st_size, *(spec.nbytes for spec in specs)]
     *starts, end = accumulate(writer.ggml_pad(length, writer.data_alignment) for length in lengths)
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(partial(fill, path, skew=skew), starts, specs))
     with path.open("r+b") as file:
         file.truncate(end)
+    return starts
 
 
 def bytes_per_token(specs: list[Spec], layers: int, expert_share: float) -> float:
@@ -446,7 +446,9 @@ def main() -> None:
         architecture, specs = "qwen4exp", list(tensor_specs(layers, args.experts, args.mix))
         describe = partial(add_metadata, layers=layers, expert_count=args.experts)
     try:
-        write_model(args.output, architecture, describe, specs, args.skew)
+        starts = write_hollow(args.output, architecture, describe, specs)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(partial(fill, args.output, skew=args.skew), starts, specs))
     except OSError as error:
         raise SystemExit(f"cannot write {args.output}: {error.strerror}") from None
     size, read = args.output.stat().st_size, bytes_per_token(specs, layers, share)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
-from benchmark_model import Spec, add_metadata, bytes_per_token, tensor_specs
+from benchmark_model import add_metadata, bytes_per_token, tensor_specs, write_hollow
 from numpy.typing import DTypeLike, NDArray
 from rdna_counts import CHUNK, EXPERTS, USED, launches_of
 
@@ -84,20 +83,10 @@ class Addresses(DryRun):
         return self.allocate(array.shape, array.dtype)
 
 
-def write_hollow_model(path: Path, specs: list[Spec]) -> None:
-    """The benchmark model, with a hole in the file for its weights."""
-    with closing(gguf.GGUFWriter(path, "qwen4exp")) as writer:
-        add_metadata(writer, LAYERS, EXPERTS)
-        for key in "tokens", "token_type":  # They take seconds to write.
-            del writer.kv_data[0][f"tokenizer.ggml.{key}"]
-        for spec in specs:
-            writer.add_tensor_info(spec.name, spec.shape, np.dtype(np.float32), spec.nbytes, spec.type)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-    lengths = [path.stat().st_size, *(spec.nbytes for spec in specs)]
-    with path.open("r+b") as file:
-        file.truncate(sum(writer.ggml_pad(length, writer.data_alignment) for length in lengths))
+def describe(writer: gguf.GGUFWriter) -> None:
+    add_metadata(writer, LAYERS, EXPERTS)
+    for key in "tokens", "token_type":  # They take seconds to write.
+        del writer.kv_data[0][f"tokenizer.ggml.{key}"]
 
 
 def runner_on(backend: Addresses, file: GgufModel, placement: Placement) -> Runner:
@@ -149,7 +138,7 @@ def plain_weights(step: Step) -> int:
 def token_work() -> TokenWork:
     specs, backend = list(tensor_specs(LAYERS, EXPERTS, "q4")), Addresses()
     with TemporaryDirectory() as folder:
-        write_hollow_model(path := Path(folder, "hollow.gguf"), specs)
+        write_hollow(path := Path(folder, "hollow.gguf"), "qwen4exp", describe, specs)
         file, placement = open_gguf(path), Placement(backend)
         resident = runner_on(backend, file, placement)
         cached = runner_on(backend, file, Placement(backend, 0, placement.layer_bytes, CACHED_SHARE))

@@ -140,8 +140,10 @@ def test_a_drafter_s_reused_state_is_a_cold_run_s(device, tmp_path, kind, idle):
 
 def test_a_reply_ends_without_being_read_again_and_a_cold_one_never_is(open_engine, monkeypatch):
     engine, prefills = open_engine(), []
-    real = engine.loaded.runner.prefill
-    monkeypatch.setattr(engine.loaded.runner, "prefill", lambda span: (prefills.extend(span.ids), real(span)))
+    real = engine.loaded.runner.read
+    monkeypatch.setattr(
+        engine.loaded.runner, "read", lambda span, *more: prefills.extend(span.ids) or real(span, *more)
+    )
     for reuse in False, True:
         prefills.clear()
         result = answer(engine, SEEDED, code(engine, 50), reuse_prefix=reuse)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from hipfire_cli.backends.cpu import CpuBackend
 from hipfire_cli.decoding import loop
 from hipfire_cli.decoding.loop import TurnTokens, turn_boundaries
 from hipfire_cli.engine import Engine, Options
@@ -252,6 +253,7 @@ def test_a_long_prompt_that_is_given_up_is_not_all_lost(tmp_path, monkeypatch):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(loop, "_STRIDE", 100)
+    monkeypatch.setattr(CpuBackend, "chunk_rows", 75)
     settings = Settings(home=tmp_path)
     with Engine("flash-next:tiny", device="cpu", settings=settings, progress=interrupt) as engine:
         with pytest.raises(KeyboardInterrupt):

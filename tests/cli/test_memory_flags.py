@@ -4,6 +4,7 @@ import pytest
 
 from hipfire_cli.backends import host
 from hipfire_cli.backends.cpu import CpuBackend
+from hipfire_cli.ops.expert_cache import ExpertCache
 from hipfire_cli.runtime.blueprint import HEADROOM_SHARE
 from tests.support.random_models import write_llama
 
@@ -16,6 +17,7 @@ RUN = "run", "Write close: Close the file.", "--no-think", "-c", 256, "-t", 0, "
 def card(monkeypatch):
     """The CPU is planned for as a discrete card. Call the result with the bytes that it has available."""
     monkeypatch.setattr(CpuBackend, "discrete", True)
+    monkeypatch.setattr(ExpertCache, "refill", lambda _: None)  # It still reads every expert in place.
     monkeypatch.setattr(host, "available_memory", lambda: 64 << 30)
     return lambda nbytes: monkeypatch.setattr(
         CpuBackend, "free_bytes", lambda _: nbytes / (1 - HEADROOM_SHARE)

@@ -108,10 +108,10 @@ def test_a_large_vocabulary_is_scored_without_a_whole_chunk_of_logits(hipfire, t
     model = write_llama(tmp_path / "model.gguf", vocabulary=70_000, layers=1)
     recorded, sizes = Runner._recorded, []
 
-    def noting(runner, rows, output, **options):
+    def noting(runner, rows, output, *lane, **options):
         if output is not Output.STATE:  # which makes no logits
             sizes.append(rows * runner.vocabulary * 4)
-        return recorded(runner, rows, output, **options)
+        return recorded(runner, rows, output, *lane, **options)
 
     monkeypatch.setattr(Runner, "_recorded", noting)
     assert hipfire("score", "-m", model, "--json", stdin=b"a b " * 100).json["tokens"] > 256

@@ -78,7 +78,7 @@ def resident_mb(child):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_1000_mixed_requests_from_32_clients(tmp_path, open_engine):
-    """On the CPU so short a prefix has the same bits however it was read: each answer is a cold run's."""
+    """Each answer is a cold run's."""
     systems = [[], [{"role": "system", "content": "import os, sys"}]]
     prompts = [
         system + user(f"Write {verb}: {verb.title()} the file.") for system in systems for verb in VERBS
@@ -110,11 +110,12 @@ def test_1000_mixed_requests_from_32_clients(tmp_path, open_engine):
                 response.readline()
             connection.close()
 
-    with process(tmp_path, "--queue", "64") as (child, served), ThreadPoolExecutor(CLIENTS) as clients:
+    flags = "--queue", "64", "--cache-ram", "12"  # or the cache would swing by more than a leak
+    with process(tmp_path, *flags) as (child, served), ThreadPoolExecutor(CLIENTS) as clients:
         client, resident = served.client(), []
-        for first in range(0, REQUESTS, REQUESTS // 4):
+        for first in range(-REQUESTS // 4, REQUESTS, REQUESTS // 4):  # One round more fills the pools.
             list(clients.map(request, range(first, first + REQUESTS // 4)))
             resident.append(resident_mb(child))
         assert served.ask("/health")[0] == 200
-    assert resident[-1] - resident[0] < 8, resident
+    assert resident[-1] - resident[1] < 8, resident
     assert (tmp_path / "log").read_text().count("cancelled") > 10

@@ -270,7 +270,7 @@ CHUNKS, BORROWED = "chunks_of_any_size", "borrowed_chunk"
     ("target", "cases"),
     [
         pytest.param("gfx1151", f"{CHUNKS} and llama", id="chunks"),
-        pytest.param("gfx1201", BORROWED, id="borrowed room"),
+        pytest.param("gfx1201", BORROWED, id="borrowed room", marks=pytest.mark.thorough),
         pytest.param("gfx1151", f"{CHUNKS} and not llama", id="other families", marks=pytest.mark.thorough),
         pytest.param("gfx1201", f"not {BORROWED}", id="all the rest", marks=pytest.mark.thorough),
     ],

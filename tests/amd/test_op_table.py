@@ -40,8 +40,9 @@ def test_smoke(emulate, target):
         pytest.param("gfx1100", "together", marks=pytest.mark.thorough),
     ],
 )
-def test_every_kernel_matches_its_definition(emulate, target, schedule):
-    outcome = emulate(Machine([Card(target)], schedule), *PYTEST, *TABLE)
+def test_every_kernel_matches_its_definition(emulate, request, target, schedule):
+    cases = () if request.node.get_closest_marker("thorough") else ("-m", "not thorough")
+    outcome = emulate(Machine([Card(target)], schedule), *PYTEST, *TABLE, *cases)
     assert_all_passed(outcome)
     assert set(outcome.all("kernel")) == {name for _, name in kernels(target)}
 

@@ -114,7 +114,12 @@ def check_tall(rig, record, expected, tolerance):
 @pytest.mark.parametrize(
     ("op", "type_name"),
     [
-        *(("linear", name) for name in TYPES_BY_NAME),
+        *(
+            pytest.param(
+                "linear", name, marks=[pytest.mark.thorough] * (name not in ("Q8_0", "Q4_K", "Q5_1"))
+            )
+            for name in TYPES_BY_NAME
+        ),
         *((op, name) for op in ("narrow", "into", "swiglu") for name in ("Q8_0", "Q6_K")),
     ],
 )

@@ -50,9 +50,8 @@ class Sequence:
         self.followers: dict[object, Sequence] = {}
         self.derived: dict[object, Any] = {}
         self.checkpoints: list[Checkpoint] = []  # ascending
-        self.boundaries: set[int] = (
-            set()
-        )  # where its messages or a document end; checkpoints there are kept first
+        # Where its messages or a document end. Checkpoints there are kept first.
+        self.boundaries: set[int] = set()
 
         self.layout, self.capacity, self.reads_taps = layout, capacity, reads_taps
         self.memories = [SequenceMemory(*device, capacity) for device in devices]

@@ -157,16 +157,21 @@ def store_twice(count, stride, instruction):
     return step
 
 
+def atomic_addresses(waves, read_address):
+    addresses = waves.of_enabled(read_address(waves))
+    if (addresses % 4).any():
+        raise Fault("misaligned atomic")
+    return addresses
+
+
 def lds_atomic(kind, combine, returns, instruction):
     *target, address, source = instruction.expect(2 + returns)
     _, read_address = addressing("ds", instruction, [address])
     read, write = reader(source, kind), writer(target[0] if returns else "null", kind)
 
     def step(waves):
-        if not len(addresses := waves.of_enabled(read_address(waves))):
+        if not len(addresses := atomic_addresses(waves, read_address)):
             return
-        if (addresses % 4).any():
-            raise Fault("misaligned atomic")
         values = waves.of_enabled(read(waves))
         words, places = (
             waves.lds.region.bytes.view(values.dtype),
@@ -190,10 +195,8 @@ def global_add(instruction):
     read, write = reader(source, "u32"), writer(target[0] if target else "null", "u32")
 
     def step(waves):
-        if not len(addresses := waves.of_enabled(read_address(waves))):
+        if not len(addresses := atomic_addresses(waves, read_address)):
             return
-        if (addresses % 4).any():
-            raise Fault("misaligned atomic")
         values = waves.of_enabled(read(waves))
         before = np.empty_like(values)
         for lane in np.arange(len(values))[:, None]:

@@ -104,16 +104,16 @@ def test_python_lays_out_every_field_as_the_device_compiler_does(tmp_path):
 
 @each_target
 def test_the_emulator_knows_every_instruction_even_on_paths_that_no_test_takes(target):
-    forms = {}
+    texts = {}
     for path, code in code_objects(target).items():
         listing = path.with_suffix(".s").read_text()
         listing = linked(listing, dict.fromkeys(table_names(listing), 0))
         for kernel in code.kernels.values():
             program = Program(kernel, target, listing)
             assert {block.target for block in program.blocks} - {None} <= program.labels.keys()
-            forms |= {
-                REGISTER_NUMBERS.sub("", text): text for block in program.blocks for text in block.texts
-            }
+            for block in program.blocks:
+                texts |= dict.fromkeys(block.texts)
+    forms = {REGISTER_NUMBERS.sub("", text): text for text in texts}
     assert all(callable(decode(text, program.rdna4)) for text in forms.values())
 
 

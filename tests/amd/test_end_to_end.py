@@ -9,9 +9,11 @@ import pytest
 
 from tests.amd.test_op_table import PYTEST, assert_all_passed
 from tests.emulator.stand_in import Card, Machine
+from tests.families.test_against_transformers import model_of
 from tests.support import accuracy
 from tests.support.random_drafters import write_drafter
 from tests.support.random_models import write_flash_next, write_llama, write_qwen35
+from tests.support.transformers_models import write
 
 pytestmark = pytest.mark.emulated
 
@@ -284,10 +286,6 @@ def test_long_prompts(emulate, target, cases):
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "qwen3moe", "qwen35moe", "granite", "gemma dense"])
 def test_score_gives_the_same_bytes_for_any_rows(emulate, tmp_path, family):
     """For the families that test_long_prompts leaves out."""
-    # These import PyTorch, which the other tests here need not wait for.
-    from tests.families.test_against_transformers import model_of
-    from tests.support.transformers_models import write
-
     writers = {
         "qwen3": partial(write_llama, architecture="qwen3"),
         "qwen35moe": partial(write_qwen35, layers=2, attention_interval=2, experts=4, head=None),

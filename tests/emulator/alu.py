@@ -6,7 +6,7 @@ import numpy as np
 
 from .errors import Unsupported
 from .lanes import with_dpp
-from .operands import TYPES, reader, writer
+from .operands import TYPES, is_constant, reader, writer
 
 Operation = namedtuple("Operation", "outputs inputs function saturates")
 OPERATIONS = {}
@@ -48,7 +48,7 @@ def clamped(operation):
 
 
 def prepare(instruction):
-    """A function that computes the results, and one that stores them."""
+    """A function that computes the results, the readers of its inputs, and a function that stores them."""
     operation = OPERATIONS[instruction.name]
     outputs, inputs = bind(instruction, operation)
     if instruction.name.startswith("s_") and outputs[0][0] == "null":
@@ -58,9 +58,6 @@ def prepare(instruction):
     writers = [writer(*outputs[0], output_half), *(writer(*operand) for operand in outputs[1:])]
     function = clamped(operation) if instruction.flag("clamp") else operation.function
 
-    def compute(waves):
-        return function(*[read(waves) for read in readers])
-
     def store_each(waves, results):
         for write, values in zip(writers, results, strict=True):
             write(waves, values)
@@ -68,12 +65,33 @@ def prepare(instruction):
     store = writers[0] if len(writers) == 1 else store_each
     if instruction.modifiers:
         readers[0], store = with_dpp(instruction, readers[0], store, outputs)
-    return compute, store
+    elif len(outputs) == 1 and not all(is_constant(text) for text, _ in inputs):
+        for place, (text, kind) in enumerate(inputs):
+            if is_constant(text) and kind in TYPES:
+                readers[place] = without_axes(readers[place])
+    return function, readers, store
+
+
+def without_axes(read_constant):
+    """NumPy takes a short cut for such an operand."""
+    value = read_constant(None).reshape(())
+    return lambda waves: value
+
+
+def joined(function, readers, store):
+    """Most of the emulator's time passes here, so the usual counts of inputs are spelt out."""
+    match readers:
+        case [a]:
+            return lambda waves: store(waves, function(a(waves)))
+        case [a, b]:
+            return lambda waves: store(waves, function(a(waves), b(waves)))
+        case [a, b, c]:
+            return lambda waves: store(waves, function(a(waves), b(waves), c(waves)))
+    return lambda waves: store(waves, function(*[read(waves) for read in readers]))
 
 
 def decode(instruction):
-    compute, store = prepare(instruction)
-    return lambda waves: store(waves, compute(waves))
+    return joined(*prepare(instruction))
 
 
 def decode_dual(first, second):
@@ -82,11 +100,11 @@ def decode_dual(first, second):
     RDNA4's guide forbids the first half to overwrite an input of the second. LLVM emits such pairs on
     purpose when they issue in one cycle, so they are run as on RDNA3.
     """
-    (compute_first, store_first), (compute_second, store_second) = prepare(first), prepare(second)
+    (function, readers, store_first), run_second = prepare(first), decode(second)
 
     def step(waves):
-        held = compute_first(waves).copy()
-        store_second(waves, compute_second(waves))
+        held = function(*[read(waves) for read in readers]).copy()
+        run_second(waves)
         store_first(waves, held)
 
     return step

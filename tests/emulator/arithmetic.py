@@ -18,27 +18,34 @@ FLOAT_COMPARISONS = {
     "u": lambda a, b: (a != a) | (b != b),
 }
 ROUNDINGS = {"floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "rndne": np.rint}
+TINY = np.finfo(np.float32).tiny
+# In a double's bits: those past a single's last place, and half of that place.
+BELOW_A_SINGLE, HALF_A_SINGLE = np.array((1 << 29) - 1, np.uint64), np.array(1 << 28, np.uint64)
 
 
 def same(a):
     return a
 
 
-def width(a):
-    return 8 * a.dtype.itemsize
+def shift_count(a, count):
+    if not count.ndim:
+        return int(count) % (8 * a.itemsize)
+    return (count & 8 * a.itemsize - 1).astype(a.dtype, copy=False)
 
 
 def shift_left(a, count):
-    return a << (count & width(a) - 1).astype(a.dtype, copy=False)
+    return a << shift_count(a, count)
 
 
 def shift_right(a, count):
     """Arithmetic if `a` is signed."""
-    return a >> (count & width(a) - 1).astype(a.dtype, copy=False)
+    return a >> shift_count(a, count)
 
 
 def bit_field(a, offset, size):
     """Sign-extended if `a` is signed."""
+    if not (offset.ndim or size.ndim) and size and (end := int(offset) % 32 + int(size)) <= 32:
+        return a << 32 - end >> 32 - int(size)
     size = np.minimum(size, 32).astype(np.int64)
     field = shift_right(a, offset).astype(np.int64) & (1 << size) - 1
     sign = 1 << size >> 1 if a.dtype.kind == "i" else 0
@@ -50,7 +57,8 @@ def bit_mask(size, offset):
 
 
 def reverse_bits(a):
-    return sum((a >> bit & 1) << 31 - bit for bit in range(32))
+    bits = np.unpackbits(a.byteswap().view(np.uint8))
+    return np.packbits(bits, bitorder="little").view(np.uint32).reshape(a.shape)
 
 
 def leading_zeros(a):
@@ -92,19 +100,23 @@ def fused(a, b, c):
     """
     product = a.astype(np.float64) * b
     total = product + c
-    midway = np.flatnonzero(total.view(np.uint64) & (1 << 29) - 1 == 1 << 28)
-    if len(midway):
-        product, c, rounded = (np.broadcast_to(x, total.shape).take(midway) for x in (product, c, total))
+    is_midway = total.view(np.uint64) & BELOW_A_SINGLE == HALF_A_SINGLE
+    if np.count_nonzero(is_midway):
+        midway = np.flatnonzero(is_midway)
+        product, c, rounded = (
+            (x if x.shape == total.shape else np.broadcast_to(x, total.shape)).take(midway)
+            for x in (product, c, total)
+        )
         added = rounded - product
         lost = (product - (rounded - added)) + (c - added)
-        if lost.any():
+        if np.count_nonzero(lost):
             total.put(midway, np.where(lost == 0, rounded, np.nextafter(rounded, lost * np.inf)))
     return total
 
 
 def quieted(a):
     """Sets the quiet bit of each NaN."""
-    if not (nan := a != a).any():
+    if not np.count_nonzero(nan := a != a):
         return a
     bits = a.view(f"u{a.itemsize}")
     return np.where(nan, bits | 1 << np.finfo(a.dtype).nmant - 1, bits).view(a.dtype)
@@ -138,7 +150,7 @@ def to_integer(dtype):
 
 
 def flushed(a):
-    return np.where(np.abs(a) < np.finfo(np.float32).tiny, a * 0, a)
+    return np.where(np.abs(a) < TINY, a * 0, a)
 
 
 def transcendental(function):

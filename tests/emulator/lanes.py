@@ -148,7 +148,7 @@ def write_lane(instruction):
 
     def step(waves):
         chosen = read_index(waves) % WAVE == LANES
-        waves.vgprs[first][waves.running] = np.where(chosen, read(waves), waves.vector(first))
+        np.copyto(waves.vector(first), read(waves), where=chosen)
 
     return step
 

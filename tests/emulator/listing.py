@@ -7,7 +7,8 @@ from .errors import Unsupported
 
 ENCODING_SUFFIX = re.compile(r"(_e32|_e64)?(_dpp)?$")
 FAR_BRANCH = re.compile(r"s_getpc_b64 .+\n\.Lpost_getpc\d+:\n(?s:.+?)\((\.\w+)-(?s:.+?)s_setpc_b64 .+")
-TABLE_ADDRESS = re.compile(r"(?<=, )([\w.]+)@rel32@(lo|hi)\+\d+")
+# It follows a table's name. A pattern that began with the name would be tried at each of a listing's words.
+TABLE_HALF = re.compile(r"@rel32@(lo|hi)\+\d+")
 
 
 @dataclass
@@ -44,17 +45,17 @@ def parse(text):
 
 
 def table_names(listing):
-    return {name for name, _ in TABLE_ADDRESS.findall(listing)}
+    return {before.rpartition(", ")[2] for before in TABLE_HALF.split(listing)[:-1:2]}
 
 
 def linked(listing, addresses):
     """A table's or a far branch's address is the program counter, here always 0, plus a distance."""
-
-    def half(match):
-        return hex(addresses[match[1]] >> 32 * (match[2] == "hi") & 0xFFFFFFFF)
-
-    listing = FAR_BRANCH.sub(r"s_branch \1", listing)
-    return TABLE_ADDRESS.sub(half, re.sub(r"s_getpc_b64 (.+)", r"s_mov_b64 \1, 0", listing))
+    listing = re.sub(r"s_getpc_b64 (.+)", r"s_mov_b64 \1, 0", FAR_BRANCH.sub(r"s_branch \1", listing))
+    parts = TABLE_HALF.split(listing)
+    for place in range(1, len(parts), 2):
+        parts[place - 1], _, name = parts[place - 1].rpartition(", ")
+        parts[place] = f", {addresses[name] >> 32 * (parts[place] == 'hi') & 0xFFFFFFFF:#x}"
+    return "".join(parts)
 
 
 def kernel_lines(listing, name):

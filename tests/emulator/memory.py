@@ -20,9 +20,12 @@ class Region:
         self.size = size
         self.bytes = np.frombuffer(mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE), np.uint8)[:size]
         self.bytes.fill(POISON_BYTE)
+        self._items = {}
 
     def items(self, size):
-        return np.ndarray(self.size - size + 1, f"V{size}", self.bytes, strides=1)
+        if size not in self._items:
+            self._items[size] = np.ndarray(self.size - size + 1, f"V{size}", self.bytes, strides=1)
+        return self._items[size]
 
 
 class Allocation(Region):
@@ -78,19 +81,25 @@ class GlobalMemory:
 
     def _parts(self, addresses, size, verb):
         """Each allocation that is touched: its items, the addresses that lie in it, and their offsets."""
-        low, high = int(addresses.min()), int(addresses.max())
+        # For a short array these are several times as quick as min and max.
+        low, high = addresses.item(addresses.argmin()), addresses.item(addresses.argmax())
         allocation = self.holder(low, size, verb)
         if high + size <= allocation.address + allocation.size:
-            yield allocation.items(size), slice(None), (addresses - allocation.address).view(np.int64)
-            return
+            return [(allocation.items(size), slice(None), (addresses - allocation.address).view(np.int64))]
         inside = addresses <= allocation.address + allocation.size - size
-        for places in (np.flatnonzero(inside), np.flatnonzero(~inside)):
-            for items, part, offsets in self._parts(addresses[places], size, verb):
-                yield items, places[part], offsets
+        return [
+            (items, places[part], offsets)
+            for places in (np.flatnonzero(inside), np.flatnonzero(~inside))
+            for items, part, offsets in self._parts(addresses[places], size, verb)
+        ]
 
     def load(self, waves, addresses, size):
+        parts = self._parts(addresses, size, "read")
+        if len(parts) == 1:
+            items, _, offsets = parts[0]
+            return items[offsets]
         values = np.empty(len(addresses), f"V{size}")
-        for items, part, offsets in self._parts(addresses, size, "read"):
+        for items, part, offsets in parts:
             values[part] = items[offsets]
         return values
 
@@ -112,7 +121,7 @@ class WindowedMemory:
         """For subclasses that watch accesses."""
 
     def offsets(self, waves, addresses, size, verb):
-        if (last := int(addresses.max())) + size > self.size:
+        if (last := addresses.item(addresses.argmax())) + size > self.size:
             raise Fault(f"out-of-bounds {verb} of {size} bytes at {last} in {self.size} bytes of {self.name}")
         return waves.of_enabled(self.starts[waves.running]) + addresses
 

@@ -9,10 +9,11 @@ from functools import cache
 import numpy as np
 
 from .errors import Unsupported
-from .waves import ALL_LANES, SGPRS, SPECIAL, TTMP, to_lanes, to_words
+from .waves import EXEC, SGPRS, SPECIAL, TTMP, to_lanes, to_words, view
 
 KINDS = {"b": "u", "u": "u", "i": "i", "f": "f"}
 TYPES = {f"{kind}{bits}": np.dtype(f"{KINDS[kind]}{bits // 8}") for kind in KINDS for bits in (16, 32, 64)}
+ONE = np.array(1, np.uint32)
 REGISTER = re.compile(r"(v|s|ttmp)(?:(\d+)(?:\.([lh]))?|\[(\d+):(\d+)\])")
 SIGN_MODIFIERS = [
     (re.compile(r"-([^\d].*)|neg\((.+)\)"), np.negative),
@@ -44,6 +45,10 @@ def registers(text, file, count):
     return first
 
 
+def is_constant(text):
+    return bool(re.match(r"null|-?\d", text))
+
+
 def constant(text, kind, high):
     dtype = TYPES[kind]
     if "." in text:
@@ -65,14 +70,16 @@ def reader(text, kind, high=0):
     """`high` is op_sel: the upper half of a 16-bit operand's register."""
     if kind in ("mask", "bit"):
         words = reader(text, "u32")
-        return (lambda waves: to_lanes(words(waves))) if kind == "mask" else lambda waves: words(waves) & 1
+        if kind == "mask":
+            return lambda waves: to_lanes(words(waves))
+        return lambda waves: words(waves) & ONE
     dtype = TYPES[kind]
     if high and dtype.itemsize != 2:
         raise Unsupported(f"op_sel on {kind}")
     for pattern, modify in SIGN_MODIFIERS:
         if match := pattern.fullmatch(text):
             return sign_reader(match[1] or match[2], kind, high, modify)
-    if text == "null" or text[0] in "-0123456789":
+    if is_constant(text):
         value = constant("0" if text == "null" else text, kind, high)
         return lambda waves: value
     return register_reader(text, dtype, high)
@@ -88,19 +95,18 @@ def sign_reader(text, kind, high, modify):
 def register_reader(text, dtype, high):
     file, first, _, half = register(text)
     if dtype.itemsize == 2:
-        high = high or half or 0
-        if file == "v":
-            return lambda waves: waves.half(first, high).view(dtype)
-        return lambda waves: (waves.scalar(first) >> 16 * high).astype(np.uint16).view(dtype)
+        return view(file, first, dtype, high or half or 0)
     registers(text, file, dtype.itemsize // 4)
     if dtype.itemsize == 4:
-        if file == "v":
-            return lambda waves: waves.vector(first).view(dtype)
-        return lambda waves: waves.scalar(first).view(dtype)
+        return view(file, first, dtype)
+    read_low, read_high = view(file, first), view(file, first + 1)
 
     def read_pair(waves):
-        read = waves.vector if file == "v" else waves.scalar
-        return (read(first + 1).astype(np.uint64) << 32 | read(first)).view(dtype)
+        low = read_low(waves)
+        pair = np.empty(low.shape, dtype)
+        words = pair.view(np.uint32)
+        words[:, ::2], words[:, 1::2] = low, read_high(waves)
+        return pair
 
     return read_pair
 
@@ -114,30 +120,57 @@ def writer(text, kind, high=0):
         return mask_writer(registers(text, "s", 1))
     file, first, _, half = register(text)
     dtype = TYPES["u32" if kind == "bit" else kind]
-    unsigned = np.dtype(f"u{dtype.itemsize}")
-    if dtype.itemsize != 2:
-        registers(text, file, dtype.itemsize // 4)
-        if high:
-            raise Unsupported(f"op_sel on {kind}")
+    if dtype.itemsize == 2:
+        if file == "v":
+            return vector_writer(first, dtype, high or half or 0)
+        put = scalar_writer(first)
+        return lambda waves, values: put(waves, values.astype(dtype, copy=False).view(np.uint16))
+    registers(text, file, dtype.itemsize // 4)
+    if high:
+        raise Unsupported(f"op_sel on {kind}")
+    word_writer = vector_writer if file == "v" else scalar_writer
+    if dtype.itemsize == 4:
+        return word_writer(first, dtype)
+    put_low, put_high = word_writer(first), word_writer(first + 1)
+
+    def write_pair(waves, values):
+        words = values.astype(dtype, order="C", copy=False).view(np.uint32)
+        put_low(waves, words[:, ::2])
+        put_high(waves, words[:, 1::2])
+
+    return write_pair
+
+
+@cache
+def vector_writer(register, dtype=np.uint32, half=None):
+    target = view("v", register, dtype, half)
 
     def write(waves, values):
-        bits = values.astype(dtype, copy=False).view(unsigned)
-        put = waves.set_vector if file == "v" else waves.set_scalar
-        if dtype.itemsize == 8:
-            put(first, bits.astype(np.uint32))
-            put(first + 1, (bits >> 32).astype(np.uint32))
-        elif dtype.itemsize == 2 and file == "v":
-            waves.set_half(first, high or half or 0, bits)
+        if waves.enabled is None:
+            target(waves)[...] = values
         else:
-            put(first, bits)
+            np.copyto(target(waves), values, "unsafe", waves.enabled)
+
+    return write
+
+
+def scalar_writer(register, dtype=np.uint32):
+    target = view("s", register, dtype)
+
+    def write(waves, values):
+        target(waves)[...] = values
+        if register == EXEC:
+            waves.read_exec()
 
     return write
 
 
 def mask_writer(target):
+    put, read_exec = scalar_writer(target), view("s", EXEC)
+
     def write(waves, lanes):
         """Lanes that are off get a zero."""
-        enabled = ALL_LANES if waves.enabled is None else waves.scalar(SPECIAL["exec_lo"])
-        waves.set_scalar(target, to_words(lanes) & enabled)
+        words = to_words(lanes)
+        put(waves, words if waves.enabled is None else words & read_exec(waves))
 
     return write

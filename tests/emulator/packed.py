@@ -6,7 +6,7 @@ import numpy as np
 
 from . import arithmetic as math
 from .errors import Unsupported
-from .operands import TYPES, reader, writer
+from .operands import TYPES, reader, registers, vector_writer, writer
 
 PAIRWISE = {
     "v_pk_add_f16": ("f16", 2, np.add),
@@ -39,11 +39,14 @@ def half_readers(instruction, sources, kind):
 
 def pairwise(kind, count, function, instruction):
     target, *sources = instruction.expect(count + 1)
-    sides, write, dtype = half_readers(instruction, sources, kind), writer(target, "b32"), TYPES[kind]
+    low_readers, high_readers = half_readers(instruction, sources, kind)
+    first = registers(target, "v", 1)
+    write_low, write_high = (vector_writer(first, TYPES[kind], half) for half in (0, 1))
 
     def step(waves):
-        halves = [function(*[read(waves) for read in side]).astype(dtype, copy=False) for side in sides]
-        write(waves, math.join_halves(*halves))
+        low = function(*[read(waves) for read in low_readers])
+        write_high(waves, function(*[read(waves) for read in high_readers]))
+        write_low(waves, low)
 
     return step
 

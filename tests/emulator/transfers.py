@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from .errors import Fault, Unsupported
-from .operands import reader, registers, writer
+from .operands import reader, registers, vector_writer, writer
 
 WORDS = {f"b{32 * count}": count for count in (1, 2, 3, 4)}
 SCALAR_WORDS = {**WORDS, "b256": 8, "b512": 16}
@@ -32,10 +32,13 @@ def offset_of(instruction):
 
 def summed(terms, offset, dtype):
     readers = [reader(text, kind) for text, kind in terms if text != "off"]
-    start = np.full((1, 1), offset).astype(dtype)
+    start = np.full(() if readers else (1, 1), offset).astype(dtype)
 
     def read_address(waves):
-        return sum([read(waves) for read in readers], start)
+        total = start
+        for read in readers:
+            total = total + read(waves)
+        return total
 
     return read_address
 
@@ -80,19 +83,27 @@ def storing(memory, read_address, read_items):
 
 
 def into_words(first, count):
+    writers = [vector_writer(first + i) for i in range(count)]
+
     def deliver(waves, items):
         words = items.view(np.uint32)
-        for i in range(count):
-            waves.set_vector(first + i, words[:, i::count])
+        for i, write in enumerate(writers):
+            write(waves, words[:, i::count])
 
     return deliver
 
 
 def from_words(text, count):
-    first = registers(text, "v", count)
-    return lambda waves: np.stack([waves.vector(first + i) for i in range(count)], 2).view(f"V{4 * count}")[
-        ..., 0
-    ]
+    first, item = registers(text, "v", count), np.dtype(f"V{4 * count}")
+
+    def read(waves):
+        items = np.empty(waves.shape, item)
+        words = items.view(np.uint32)
+        for i in range(count):
+            words[:, i::count] = waves.vector(first + i)
+        return items
+
+    return read
 
 
 def load_words(space, count, instruction):
@@ -135,12 +146,14 @@ def load_twice(count, stride, instruction):
         two_addresses(instruction, address, 4 * count * stride),
     )
 
+    deliveries = into_words(first, count), into_words(first + count, count)
+
     def step(waves):
         # The target may hold the address, so both are read first.
         for i, addresses in enumerate([waves.of_enabled(read(waves)) for read in readers]):
             if len(addresses):
                 items = by_lane(waves, waves.lds.load(waves, addresses, 4 * count))
-                into_words(first + i * count, count)(waves, items)
+                deliveries[i](waves, items)
 
     return step
 
@@ -217,10 +230,11 @@ def load_scalar(dtype, count, instruction):
     first, size = registers(target, "s", count), dtype().itemsize
 
     def step(waves):
-        if fixed % size or ((read_base(waves) | read_offset(waves)) % size).any():
+        if fixed % size or np.count_nonzero((read_base(waves) | read_offset(waves)) % size):
             raise Fault("misaligned scalar read")
         addresses = read_address(waves).ravel()
         words = waves.memory.load(waves, addresses, size * count).view(dtype).astype(np.uint32)
+        waves.write_back()
         waves.sgprs[first : first + count, waves.running, 0] = words.reshape(-1, count).T
 
     return step

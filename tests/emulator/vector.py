@@ -34,9 +34,13 @@ def low24(a):
 
 def permute_bytes(high, low, selectors):
     """Selectors 0 to 7 pick a byte, 8 to 11 spread the sign of an odd byte, 12 is 0x00 and the rest 0xff."""
-    if selectors.min() == selectors.max() and not int(selectors.flat[0]) & 0xF8F8F8F8:
-        picks = int(selectors.flat[0]).to_bytes(4, "little")
-        return sum(((low, high)[pick // 4] >> pick % 4 * 8 & 255) << 8 * i for i, pick in enumerate(picks))
+    picks = selectors.item(0).to_bytes(4, "little")
+    if not {8, 9, 10, 11} & {*picks} and selectors.tobytes() == picks * selectors.size:
+        result = np.empty(np.broadcast(high, low, selectors).shape, np.uint32)
+        target, sources = result.view(np.uint8), [np.atleast_2d(word).view(np.uint8) for word in (low, high)]
+        for i, pick in enumerate(picks):
+            target[:, i::4] = sources[pick // 4][:, pick % 4 :: 4] if pick < 8 else 255 * (pick > 12)
+        return result
     both, result = high.astype(np.uint64) << 32 | low, 0
     for shift in range(0, 32, 8):
         pick = selectors >> shift & 255

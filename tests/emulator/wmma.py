@@ -56,8 +56,8 @@ def input_reader(text, rdna4, element, signed):
     def read(waves):
         words = words_of(waves, first, count)
         if not rdna4:
-            differs = (words[..., :SIZE] != words[..., SIZE:]).any(axis=(1, 2))
-            if differs.any() and waves.scalar(EXEC)[differs].any():
+            differs = words[..., :SIZE] != words[..., SIZE:]
+            if np.count_nonzero(differs) and waves.scalar(EXEC)[differs.any(axis=(1, 2))].any():
                 raise Fault(f"RDNA3 needs lanes 16 to 31 of {text} to repeat lanes 0 to 15")
         return value(words.reshape(len(words), -1).view(f"u{element_bytes}").take(places, axis=1), signed)
 
@@ -68,7 +68,9 @@ def sum_reader(text, kind, dtype, places):
     if not text.startswith("v"):
         return reader(text, kind)
     first = registers(text, "v", SUM_REGISTERS)
-    return lambda waves: words_of(waves, first, SUM_REGISTERS).reshape(-1, SIZE * SIZE).view(dtype)[:, places]
+    return lambda waves: (
+        words_of(waves, first, SUM_REGISTERS).reshape(-1, SIZE * SIZE).view(dtype).take(places, 1)
+    )
 
 
 def multiply(kind, element, rdna4, instruction):
@@ -82,9 +84,11 @@ def multiply(kind, element, rdna4, instruction):
     read_c, first = sum_reader(c, kind, dtype, places), registers(target, "v", SUM_REGISTERS)
 
     def step(waves):
+        waves.write_back()
         d = read_a(waves) @ read_b(waves).transpose(0, 2, 1) + read_c(waves)
         d = (d if kind == "f32" else d.astype(np.int64)).astype(dtype).view(np.uint32)
         words = d.reshape(len(d), -1).take(elements, axis=1)
+        waves.write_back()
         waves.vgprs[first : first + SUM_REGISTERS, waves.running] = words.transpose(1, 0, 2)
 
     return step

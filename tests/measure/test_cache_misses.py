@@ -12,10 +12,11 @@ from scripts.cache_misses import POLICIES, Recorder, as_hipfire, optimum, plain_
 from tests.families.test_against_transformers import model_of
 from tests.support.accuracy import TINY
 from tests.support.passes import load
-from tests.support.transformers_models import torch, write
+from tests.support.transformers_models import libraries, write
 
 
 def test_the_recorded_routing_is_transformers(cpu, tmp_path):
+    torch, _ = libraries()
     model, ids, theirs = model_of("granitemoe"), list(range(24)), []
     routers = [layer.block_sparse_moe.router for layer in model.model.layers]
     hooks = [

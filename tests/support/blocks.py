@@ -1,7 +1,6 @@
 """Random weights in any stored type, and their values as read by other people's code."""
 
 import gguf
-import ml_dtypes
 import numpy as np
 
 # Where each block keeps its half factor, and the one for its minima or offset.
@@ -16,10 +15,16 @@ FACTORS = {
 }
 
 
+def _fp8():
+    import ml_dtypes  # It is slow to import, and most runs have no FP8.
+
+    return ml_dtypes.float8_e4m3fn
+
+
 def dequantize(data, type_):
     """The `gguf` package knows neither Q2_0 nor FP8."""
     if type_.name == "F8_E4M3":
-        return data.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+        return data.view(_fp8()).astype(np.float32)
     if type_.name == "Q2_0":
         blocks = data.reshape(-1, type_.block_bytes)
         codes = (blocks[:, 2:, None] >> np.array([0, 2, 4, 6]) & 3).reshape(len(blocks), -1)
@@ -33,7 +38,7 @@ def random_weights(random, type_, shape, deviation):
     if type_.block_weights == 1:
         values = random.normal(0, deviation, shape).astype(np.float32)
         if type_.name == "F8_E4M3":
-            return values.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+            return values.astype(_fp8()).view(np.uint8)
         return gguf.quantize(values, gguf.GGMLQuantizationType(type_.id)).view(np.uint8)
 
     data = random.integers(0, 256, (*shape[:-1], type_.row_bytes(shape[-1])), np.uint8)

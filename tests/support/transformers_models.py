@@ -9,9 +9,6 @@ from hipfire_cli.weights.tensor import F32
 from tests.support import gguf_edit
 from tests.support.random_metadata import tokenizer_keys
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
-
 VOCABULARY = 512
 _SIZES = {
     "vocab_size": VOCABULARY,
@@ -64,13 +61,20 @@ _ARCHITECTURES = {"gemma4_text": "gemma4", "gemma4_assistant": "gemma4-assistant
 _LLAMAS = ("granite", "granitemoe", "smollm3")
 
 
+def libraries():
+    """They take seconds to import, which a run that selects only other tests need not wait for."""
+    return pytest.importorskip("torch"), pytest.importorskip("transformers")
+
+
 def build(kind, **changes):
+    _, transformers = libraries()
     own = _GEMMA | {"final_logit_softcapping": 6.0} if kind == "gemma4_text" else {}
     config = transformers.AutoConfig.for_model(kind, **_SIZES | own | changes)
     return _randomised(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
 
 
 def build_assistant(trunk, text=(), **changes):
+    _, transformers = libraries()
     layers = {"num_hidden_layers": 3, "layer_types": [SLIDING, SLIDING, FULL], "hidden_size": 32}
     layers |= {"global_head_dim": trunk.model.layers[-1].self_attn.head_dim, "num_attention_heads": 4}
     config = transformers.Gemma4AssistantConfig(
@@ -83,6 +87,7 @@ def build_assistant(trunk, text=(), **changes):
 
 def _randomised(model):
     """So that every tensor matters. Gemma's scores have no scale, so its queries are made small."""
+    torch, _ = libraries()
     random = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
         values = torch.randn(tensor.shape, generator=random)
@@ -97,17 +102,17 @@ def _randomised(model):
                 0.15 if "q_norm" in name and "gemma" in model.config.model_type else 1
             )
         tensor.copy_(values)
-    return model.eval()
+    return model.eval().requires_grad_(False)
 
 
-@torch.no_grad()
 def logits_of(model, ids):
+    torch, _ = libraries()
     return model(torch.tensor([ids])).logits[0].numpy()
 
 
-@torch.no_grad()
 def assistant_logits(trunk, assistant, ids, drafts):
     """After the last of `ids`, and then after each draft. A sliding layer's own key is missing."""
+    torch, _ = libraries()
     read = trunk.model(torch.tensor([ids[:-1]]), return_shared_kv_states=True)
     shared, hidden, rows = dict(read.shared_kv_states), read.last_hidden_state[:, -1:], []
     shared[SLIDING] = [part[:, :, 1 - trunk.config.sliding_window :] for part in shared[SLIDING]]

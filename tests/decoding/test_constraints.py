@@ -85,6 +85,7 @@ def fit_to_p(engine):
             presence_penalty=0,
             regex="[a-d] [x-z]=",
             fixed_depth=True,
+            max_tokens=3,  # so that both of the tokens that are counted can be drafts
         ),
     )
     prompt, sequence, p = loaded.tokenizer.encode("def f(a, b):\n    return "), loaded.claim(), {}

@@ -36,22 +36,28 @@ def test_a_row_has_the_same_bits_in_a_pass_of_any_size(model):
         assert [logits.tobytes() for logits in score(model, IDS[:PAST_THE_BUDGET], rows)] == alone
 
 
-@pytest.mark.parametrize("kept", range(1, DECODE_ROWS))
-def test_rejected_rows_leave_no_trace(model, kept):
-    def restart():
-        model.reset()
-        model.prefill(IDS[:121])
+def restart(model):
+    model.reset()
+    model.prefill(IDS[:121])
 
-    restart()
-    expected = []
+
+@pytest.fixture(scope="module")
+def one_by_one(model):
+    restart(model)
+    rows = []
     for token in IDS[121:PAST_THE_BUDGET]:
-        expected.append(model.logits([token]).tobytes())
+        rows.append(model.logits([token]).tobytes())
         model.commit(1)
-    restart()
+    return rows
+
+
+@pytest.mark.parametrize("kept", range(1, DECODE_ROWS))
+def test_rejected_rows_leave_no_trace(model, one_by_one, kept):
+    restart(model)
     while model.position + kept <= PAST_THE_BUDGET:
         position = model.position
         logits = model.logits(IDS[position : position + kept] + [5] * (DECODE_ROWS - kept))
-        assert logits[:kept].tobytes() == b"".join(expected[position - 121 :][:kept])
+        assert logits[:kept].tobytes() == b"".join(one_by_one[position - 121 :][:kept])
         model.commit(kept)
 
 

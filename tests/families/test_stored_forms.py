@@ -1,5 +1,7 @@
 """Where the weights lie, and in which types, changes no more than it must."""
 
+from functools import cache
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -28,17 +30,24 @@ def test_experts_in_host_memory_give_the_same_bits(backend, monkeypatch, rows):
     assert score(split, IDS[:3])[0].tobytes() == score(whole, IDS[:3])[0].tobytes()
 
 
+@pytest.fixture(scope="module")
+def resident(backend):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backend, "discrete", True)
+        model = load(backend, TINY, TINY_SIDECAR)
+    assert model.plan.placement == "device"
+    return cache(lambda rows: score(model, range(200), rows))
+
+
 @pytest.mark.parametrize("nbytes", [1, 70_000, 300_000, 2_000_000, 1 << 30])
-def test_an_expert_cache_of_any_size_gives_the_same_bits(backend, monkeypatch, nbytes):
+def test_an_expert_cache_of_any_size_gives_the_same_bits(backend, monkeypatch, resident, nbytes):
     monkeypatch.setattr(backend, "discrete", True)
-    whole, cached = (load(backend, TINY, TINY_SIDECAR, expert_cache=size) for size in (None, nbytes))
+    cached = load(backend, TINY, TINY_SIDECAR, expert_cache=nbytes)
     assert cached.plan.device_layers == 0 and cached.plan.expert_cache == min(
         nbytes, cached.plan.host_experts
     )
     for rows in None, 1, 16, None, 3:
-        for expected, got in zip(
-            score(whole, range(200), rows), score(cached, range(200), rows), strict=True
-        ):
+        for expected, got in zip(resident(rows), score(cached, range(200), rows), strict=True):
             assert got.tobytes() == expected.tobytes()
 
 

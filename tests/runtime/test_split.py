@@ -4,7 +4,7 @@ import itertools
 import random
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -61,9 +61,14 @@ def logit_bytes(device, counts, path, sidecar=None):
         ]
 
 
+@cache
+def unsplit(device):
+    return logit_bytes(device, (), TINY, TINY_SIDECAR)
+
+
 @pytest.mark.parametrize("counts", [*((cut,) for cut in range(1, TINY_LAYERS)), (1, 1, 1)], ids=str)
 def test_every_split_of_the_built_in_model_gives_the_same_bytes(device, counts):
-    assert logit_bytes(device, counts, TINY, TINY_SIDECAR) == logit_bytes(device, (), TINY, TINY_SIDECAR)
+    assert logit_bytes(device, counts, TINY, TINY_SIDECAR) == unsplit(device)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen35", "gemma experts", "granite", "granitemoe", "smollm3"])

@@ -4,6 +4,7 @@ Its sequences are the real ones, with no memory behind them.
 """
 
 from functools import lru_cache
+from itertools import starmap
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +15,7 @@ from hipfire_cli.ops.state import StateLayout
 from hipfire_cli.runtime.feed import Tapped
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.runtime.sequence import Sequence
-from hipfire_cli.sampling import host_candidates, top_candidates
+from hipfire_cli.sampling import Candidates, penalize, top_candidates
 
 NO_MEMORY = SimpleNamespace(allocate=lambda *_: None)
 
@@ -22,6 +23,21 @@ NO_MEMORY = SimpleNamespace(allocate=lambda *_: None)
 @lru_cache(maxsize=100_000)
 def _noise(*key):
     return np.random.default_rng(key).normal(size=64).astype(np.float32)
+
+
+@lru_cache(maxsize=100_000)
+def _row(key, noise, vocabulary):
+    row = (3 * _noise(0, *key) + np.float32(noise) * _noise(1, *key))[:vocabulary]
+    row.flags.writeable = False
+    return row
+
+
+@lru_cache(maxsize=100_000)
+def _candidates(row, penalties, history):
+    """A recurrent drafter reads the same rows again for each draft."""
+    logits = np.frombuffer(row, np.float32)
+    best = top_candidates(penalize(logits, history, penalties))
+    return Candidates(best.ids, best.logits, logits)
 
 
 class FakeClock:
@@ -62,9 +78,7 @@ class FakeRunner:
         self._memory, self._noise, self._recording_ms = memory, noise, recording_ms
 
     def row(self, tokens, noise=None):
-        key = tuple(tokens[-self._memory :])
-        noise = self._noise if noise is None else noise
-        return (3 * _noise(0, *key) + np.float32(noise) * _noise(1, *key))[: self.vocabulary]
+        return _row(tuple(tokens[-self._memory :]), self._noise if noise is None else noise, self.vocabulary)
 
     def new_sequence(self, capacity=None):
         return Sequence([(NO_MEMORY, self.layout)], self.layout, min(capacity or self.context, self.context))
@@ -106,8 +120,11 @@ class FakeRunner:
             self.clock.seconds += self._recording_ms / 1000
         self._run("candidates", span)
         read = span.sequence.tokens[: span.sequence.position][-self._memory :]
-        logits = np.array([self.row(read + span.ids[: row + 1]) for row in range(len(span.ids))])
-        return [host_candidates(logits, span.ids, span.penalties, span.history)]
+        penalties, found = span.penalties, []
+        for seen in range(1, len(span.ids) + 1):
+            history = (*span.history, *span.ids[:seen])[-penalties.window :] if penalties.active else ()
+            found.append((self.row(read + span.ids[:seen]).tobytes(), penalties, history))
+        return [starmap(_candidates, found)]
 
 
 class FakeHead(FakeRunner):

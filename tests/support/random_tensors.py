@@ -4,6 +4,7 @@ A tensor's values depend on the seed and its name alone, so the layouts of one m
 """
 
 import zlib
+from functools import lru_cache
 
 import numpy as np
 
@@ -21,20 +22,30 @@ MERGES = {
 }
 
 
+def _draw(seed, name, shape):
+    return np.random.default_rng([seed, zlib.crc32(name.encode())]).normal(size=shape)
+
+
+@lru_cache(maxsize=512)
+def _matrix(seed, name, shape, gain, type_):
+    """Many tests write the same model."""
+    packed = gguf_edit.pack(_draw(seed, name, shape) * gain / shape[-1] ** 0.5, type_)
+    packed.data.flags.writeable = False
+    return packed
+
+
 class Tensors:
     def __init__(self, sizes):
         self.s, self.prefix, self.packed = sizes, "", {}
         self.type = next(t for t in TYPES.values() if sizes.weight_type in (t, t.name))
 
     def draw(self, name, shape):
-        return np.random.default_rng([self.s.seed, zlib.crc32((self.prefix + name).encode())]).normal(
-            size=shape
-        )
+        return _draw(self.s.seed, self.prefix + name, shape)
 
     def matrix(self, name, *shape, gain=1.0, type_=None):
         type_ = type_ or (F16 if shape[-1] % self.type.block_weights else self.type)
-        values = self.draw(name, shape) * gain / shape[-1] ** 0.5
-        self.packed[f"{self.prefix}{name}.weight"] = gguf_edit.pack(values, type_)
+        name = self.prefix + name
+        self.packed[f"{name}.weight"] = _matrix(self.s.seed, name, shape, gain, type_)
 
     def norm(self, name, width):
         self.packed[f"{self.prefix}{name}.weight"] = gguf_edit.pack(1 + 0.15 * self.draw(name, width))

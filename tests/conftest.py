@@ -3,19 +3,82 @@
 Those that take `open_engine` share its engines within their file.
 """
 
+import gc
+import os
+import re
+import sys
+from contextlib import contextmanager
 from functools import cache
 
 import pytest
 
 from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.errors import DeviceError
+from tests.emulator.stand_in import VARIABLE
 from tests.support.engines import shared_engines
+
+# The reasons for which CI may skip a test. It installs every package, program and kernel, but no hardware.
+BEYOND_CI = re.compile(r"no (CUDA|HIP) device|\b(card|GPU)\b|the CPU reads|needs huggingface\.co")
+CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+
+
+def pytest_configure(config):
+    # The tests start Python hundreds of times.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+    # The matrices are too small to repay the threads of NumPy and PyTorch, which spin while they wait.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # A full collection has to walk all of PyTorch and transformers.
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cores(request):
+    """Engines start a thread for each core that they may use, so workers share out the cores."""
+    worker = getattr(request.config, "workerinput", None)
+    # The emulated tests start workers of their own.
+    is_emulated = any(item.get_closest_marker("emulated") for item in request.session.items)
+    if worker and worker["workercount"] <= len(CORES) and not is_emulated and VARIABLE not in os.environ:
+        number, count = int(worker["workerid"].removeprefix("gw")), worker["workercount"]
+        os.sched_setaffinity(0, CORES[number % count :: count])
+
+
+@contextmanager
+def _all_cores():
+    if not CORES:
+        yield
+        return
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, CORES)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, own)
+
+
+def _failing_in_ci(report):
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        *_, reason = report.longrepr
+        if not BEYOND_CI.search(reason):
+            report.outcome, report.longrepr = "failed", f"CI must run this. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _failing_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _failing_in_ci((yield))
 
 
 @cache
 def _open(device):
     try:
-        return open_backend(device)
+        with _all_cores():  # so that the kernels are tested on threads that do run at once
+            return open_backend(device)
     except DeviceError as error:
         return error
 

@@ -73,7 +73,8 @@ $(VENV)/run.stamp: pyproject.toml
 	@$(INSTALL_EDITABLE) ".[kernels]" $(NVIDIA_PACKAGE) </dev/null
 	@touch $@
 
+# Little of these packages is ever imported, and compiling all of it would take most of the installation's time.
 $(VENV)/dev.stamp: $(VENV)/run.stamp
-	@$(INSTALL_EDITABLE) ".[dev]" </dev/null
-	@$(BIN)/python $(PIP_INSTALL) --no-deps $(DRAFTER_REFERENCE) </dev/null
+	@$(INSTALL_EDITABLE) ".[dev]" --no-compile </dev/null
+	@$(BIN)/python $(PIP_INSTALL) --no-compile --no-deps $(DRAFTER_REFERENCE) </dev/null
 	@touch $@

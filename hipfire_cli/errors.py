@@ -31,3 +31,25 @@ class ContextError(UsageError):
     """The input does not fit the context."""
 
     code = "context_length_exceeded"
+
+
+class OptionError(UsageError):
+    """One option has a bad value. It is named as its flag, or as the request's `field` that set it."""
+
+    def __init__(self, name: str, complaint: str, field: str | None = None) -> None:
+        super().__init__(name, complaint, field)
+        self.name, self.complaint, self.field = name, complaint, field
+
+    def __str__(self) -> str:
+        if self.field:
+            return f"{self.field} {self.complaint}{'' if self.complaint.endswith('?') else '.'}"
+        hint = " To set the number of threads, use --threads." if self.name == "temperature" else ""
+        return f"--{self.name.replace('_', '-')} {self.complaint}.{hint}"
+
+
+class UnsupportedError(OptionError):
+    """A request asks for something that another engine does and hipfire does not."""
+
+    @classmethod
+    def of(cls, field: str, remedy: str = "Leave it out") -> "UnsupportedError":
+        return cls(field, f"is not supported, and ignoring it would change the result. {remedy}", field)

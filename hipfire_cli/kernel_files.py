@@ -36,4 +36,6 @@ def kernel_file(target: str, name: str) -> Path:
 @cache
 def host_library() -> ctypes.CDLL:
     """The native code in kernels/host, which every back end uses."""
-    return ctypes.CDLL(str(kernel_file("cpu", "host.so")))
+    library = ctypes.CDLL(str(kernel_file("cpu", "host.so")))
+    library.runnable_builds.restype = ctypes.c_char_p
+    return library

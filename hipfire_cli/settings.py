@@ -1,102 +1,174 @@
-"""The HIPFIRE_* environment, read once into a frozen object."""
+"""How to load a model: the one `LoadConfig` that flags, variables, cards and `Engine`'s keywords build."""
 
 import difflib
 import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
-from hipfire_cli.errors import UsageError
+from hipfire_cli.errors import OptionError, UsageError
+from hipfire_cli.fields import (
+    SWITCH,
+    TEXT,
+    Rule,
+    check_fields,
+    declarations,
+    declared,
+    number,
+    one_of,
+    only,
+    path,
+)
 from hipfire_cli.kernel_files import CONSTANTS
 
 Spec = Literal["auto", "off", "mtp", "ngram", "model", "eagle3", "dflash", "dspark"]
-CacheType = Literal["f16", "q8_0"]
-Requantize = Literal["q6", "q4", "off"]
 
 MAX_DEPTH = CONSTANTS["DECODE_ROWS"] - 1  # a pass also has the row of the last emitted token
 DEFAULT_DEPTH = 3
 PENALTY_WINDOW = 128
-MOST_PARALLEL = 64
-_LONGEST_MATCH = 64
-MOST_LAYERS = 1024
-MOST_DEVICES = 16
-MOST_CACHE_MIB = 1 << 24
+MODEL, PREFIX_CACHE = "Model", "Prefix cache"  # sections of --help
+
+_MOST_DEVICES, _MOST_MIB = 16, 1 << 24
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "": 1}
+_PREFIX = "HIPFIRE_"
+_BUILD_VARIABLE = "HIPFIRE_BUILD_TARGETS"  # read only while installing
+
+
+def _devices(text: object) -> str:
+    named = [item.strip() for item in str(text).lower().split(",")]
+    known = all(re.fullmatch(r"cpu|(hip|cuda)(:[0-9]{1,4})?", name) for name in named)
+    if named == ["auto"] or (known and len(named) <= _MOST_DEVICES):
+        return ",".join(named)
+    raise ValueError(f"has the unknown device {text!r:.80}: use {DEVICES.expected}")
+
+
+def _layer_counts(given: object) -> tuple[int, ...]:
+    counts = given if isinstance(given, list | tuple) else str(given).split(",")
+    return tuple(_LAYERS.normal(_LAYERS.read(str(count))) for count in counts or [None])
+
+
+def _seconds(text: str) -> float:
+    if (text := text.lower().replace(" ", "")) in ("-1", "forever"):
+        return math.inf
+    count = r"\d{1,9}(?:\.\d+)?"
+    if not re.fullmatch(f"{count}|({count}[hms])+", text):
+        raise ValueError
+    return sum(float(each) * _SECONDS[unit] for each, unit in re.findall(f"({count})([hms]?)", text))
+
+
+SPEC, DEPTH, PARALLEL = one_of(*get_args(Spec)), number(int, 1, MAX_DEPTH), number(int, 1, 64)
+DEVICES = Rule(
+    f"auto, hip, cuda or cpu; hip:1 picks a card, and hip:0,cpu lists up to {_MOST_DEVICES}", _devices
+)
+_LAYERS, _MIB, _CACHE_TYPE = number(int, 0, 1024), number(int, 0, _MOST_MIB, "MIB"), one_of("f16", "q8_0")
+_NAME = Rule("a model's name or path", only(lambda x: isinstance(x, str | os.PathLike), str), metavar="MODEL")
+_SPLIT = Rule("a number of layers for each device, such as 30,18", _layer_counts, metavar="N,N")
+_CONTEXT = replace(number(int, 2), parse=lambda text: int(text) or None)
+_AUTO_SWITCH = replace(SWITCH, parse=lambda text: text.lower() == "auto" or SWITCH.parse(text))
+_TIME = Rule(
+    "a time such as 30s, 10m or 1h30m; 0 for none, or -1 for ever", number(float, 0).normal, _seconds, "TIME"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """One field for each variable. `Settings()` holds the defaults and ignores the environment."""
+class LoadConfig:
+    """Everything that decides what is loaded, and how. Two equal ones may share a resident model."""
 
-    model: str | None = None
-    device: str = "auto"
-    split: tuple[int, ...] | None = None
-    gpu_layers: int | None = None
-    spec: Spec = "auto"
-    mtp_k: int | None = None
-    mtp_sampled: bool = True
-    mtp_ngram: bool = True
-    ar_floor: bool = True
-    draft_confidence: bool = True
-    long_copies: bool = True
-    penalty_prepass: bool = True
-    ngram_match: int = 5
-    ngram_min: int = 3
-    ngram_max: int | None = None
-    draft_vocabulary: int = 65536
-    state_quant: Literal["f32", "q8"] = "f32"
-    cache_type_k: CacheType = "f16"
-    cache_type_v: CacheType = "f16"
-    requantize: Requantize = "off"
-    expert_vram_layers: int | None = None
-    expert_cache_mib: int | None = None
-    cache_ram_mib: int = 8192
-    cache_dir: Path | None = None
-    cache_disk_mib: int = 16384
-    keep_alive_s: float | None = None
-    graphs: bool = True
-    offload: bool = True
-    chat_template_file: Path | None = None
-    parse_special: bool = False
-    api_key: str | None = field(default=None, repr=False)
-    home: Path | None = None
-    debug: bool = False
+    # fmt: off
+    model: str | None = declared(
+        _NAME, None, MODEL, "A GGUF path, a built-in name such as smollm2:360m or flash-next:tiny, or "
+        "owner/repo:quant.", flags="-m --model", variable="MODEL")
+    device: str = declared(
+        DEVICES, "auto", MODEL, "auto, hip, cuda or cpu; hip:1 picks a card. hip:0,cuda:0,cpu splits the "
+        "layers.", variable="DEVICE")
+    split: tuple[int, ...] | None = declared(
+        _SPLIT, None, MODEL, "How many layers each of those devices gets.", variable="SPLIT")
+    gpu_layers: int | None = declared(
+        _LAYERS, None, MODEL, "Put only the last N layers on the card, and the rest on the CPU. Also -ngl.")
+    context: int | None = declared(
+        _CONTEXT, None, MODEL, "Tokens of prompt and reply together. By default, or with 0, the trained "
+        "length or what fits.", flags="-c --context --ctx-size")
+    threads: int | None = declared(number(int, 1, 1024), None, MODEL, "Threads of the CPU back end.")
+    draft: str | None = declared(
+        _NAME, None, MODEL, "What guesses tokens ahead: an EAGLE-3, DFlash or DSpark drafter, a smaller "
+        "model with the same vocabulary, or a file with the model's multi-token prediction (MTP) head.")
+    expert_cache: int | None = declared(
+        _MIB, None, MODEL, "The card's cache of experts. By default, what is free if they do not all fit.",
+        variable="EXPERT_CACHE")
+    requantize: Literal["q6", "q4", "off"] = declared(
+        one_of("q6", "q4", "off"), "off", MODEL, "Narrow the dense weights: faster, and less exact.",
+        variable="REQUANTIZE")
+    chat_template_file: Path | None = declared(
+        path("FILE"), None, MODEL, "A Jinja template to use in place of the model's.",
+        variable="CHAT_TEMPLATE_FILE")
+    cache_type_k: str = declared(
+        _CACHE_TYPE, "f16", MODEL, "How attention's keys are kept. q8_0 nearly halves them.",
+        variable="CACHE_TYPE_K")
+    cache_type_v: str = declared(
+        _CACHE_TYPE, "f16", MODEL, "The same for its values.", variable="CACHE_TYPE_V")
+
+    cache_ram: int = declared(
+        _MIB, 8192, PREFIX_CACHE, "Host memory for conversations that leave the device.",
+        variable="CACHE_RAM")
+    cache_dir: Path | None = declared(
+        path("DIR"), None, PREFIX_CACHE, "Also keep them here, to outlive a restart.", variable="CACHE_DIR")
+    cache_disk: int = declared(
+        number(int, 1, _MOST_MIB, "MIB"), 16384, PREFIX_CACHE, "The most that --cache-dir holds.",
+        variable="CACHE_DISK")
+    # fmt: on
+
+    parallel: int = declared(PARALLEL, 1)
+    spec: Spec = declared(SPEC, "auto", variable="SPECULATION")
+    mtp_k: int | None = declared(DEPTH, variable="MTP_K")
+    mtp_sampled: bool = declared(SWITCH, True, variable="MTP_SAMPLED")
+    mtp_ngram: bool = declared(_AUTO_SWITCH, True, variable="MTP_NGRAM")
+    ar_floor: bool = declared(SWITCH, True, variable="MTP_AR_FLOOR")
+    draft_vocabulary: int = declared(number(int, 0, 1 << 21), 65536, variable="MTP_VOCABULARY")
+    ngram_match: int = declared(number(int, 1, 64), 5, variable="NGRAM_MOD_N_MATCH")
+    ngram_min: int | None = declared(DEPTH, variable="NGRAM_MOD_N_MIN")
+    ngram_max: int | None = declared(DEPTH, variable="NGRAM_MOD_N_MAX")
+    penalty_prepass: bool = declared(SWITCH, True, variable="QWEN4_PENALTY_PREPASS")
+    state_quant: str = declared(one_of("f32", "q8"), "f32", variable="STATE_QUANT")
+    graphs: bool = declared(SWITCH, True, variable="GRAPHS")
+    parse_special: bool = declared(SWITCH, False, variable="PARSE_SPECIAL")
+    home: Path | None = declared(path("DIR"), variable="HOME")
+
+    given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # which no card overrides
 
     def __post_init__(self) -> None:
-        if self.ngram_min > (most := self.ngram_max or DEFAULT_DEPTH):
-            raise UsageError(
-                f"HIPFIRE_NGRAM_MOD_N_MIN ({self.ngram_min}) is above HIPFIRE_NGRAM_MOD_N_MAX "
-                f"({most}). Set both."
-            )
+        check_fields(self)
+        if (self.ngram_min or 1) > (self.ngram_max or MAX_DEPTH):
+            raise UsageError(f"HIPFIRE_NGRAM_MOD_N_MIN ({self.ngram_min}) is above HIPFIRE_NGRAM_MOD_N_MAX.")
 
-    @classmethod
-    def from_environment(
-        cls, environment: Mapping[str, str] = os.environ, *, note: Callable[[str], None] | None = None
-    ) -> "Settings":
-        """An empty variable counts as unset. `note` is told of unknown HIPFIRE_* names."""
-        values = {}
-        for name, text in environment.items():
-            if name in _VARIABLES and text.strip():
-                key, parse = _VARIABLES[name]
-                try:
-                    values[key] = parse(text.strip())
-                except ValueError as expected:
-                    raise UsageError(f"{name}={text!r} is not valid. Use {expected}.") from None
-            elif name.startswith(_PREFIX) and name not in (*_VARIABLES, _BUILD_VARIABLE) and note:
-                note(f"{name} is not a setting and has no effect. The nearest is {_nearest(name)}.")
-        return cls(**values)
+    def with_flags(self, **flags: Any) -> Self:
+        """Overrides the fields of those names. None changes nothing."""
+        changes = {name: value for name, value in flags.items() if value is not None}
+        if changes.get("gpu_layers") == 0:
+            if "device" in changes:
+                raise OptionError("gpu_layers", "of 0 means --device cpu, so give only one of them")
+            changes |= {"device": "cpu", "gpu_layers": None}
+        if "device" in changes:  # An earlier split was for other devices.
+            changes.setdefault("split", None)
+        if "cache_disk" in changes and not changes.get("cache_dir", self.cache_dir):
+            raise OptionError("cache_disk", "bounds --cache-dir, which is not given")
+        return replace(self, **changes, given=self.given.union(changes))
 
-    @property
-    def cache_types(self) -> tuple[str, str]:
-        return self.cache_type_k, self.cache_type_v
+    def with_defaults(self, card: Mapping[str, Any]) -> Self:
+        """Takes a card's values for the fields that nothing else has set."""
+        own = declarations(LoadConfig)
+        taken = self.given | {name for name in own if getattr(self, name) != own[name].default}
+        if taken & {"device", "gpu_layers"}:
+            taken |= {"split", "gpu_layers"}
+        return replace(self, **{name: value for name, value in card.items() if name not in taken})
 
     @property
     def state_types(self) -> str:
         """How a sequence is stored, for the keys of files that depend on that."""
-        return " ".join([self.state_quant, *self.cache_types * ("q8_0" in self.cache_types)])
+        caches = self.cache_type_k, self.cache_type_v
+        return " ".join([self.state_quant, *caches * ("q8_0" in caches)])
 
     @property
     def data_directory(self) -> Path:
@@ -108,114 +180,42 @@ class Settings:
         return platformdirs.user_data_path("hipfire")
 
 
-def _nearest(name: str) -> str:
-    known = [variable.removeprefix(_PREFIX) for variable in _VARIABLES]
-    return _PREFIX + difflib.get_close_matches(name.removeprefix(_PREFIX).upper(), known, n=1, cutoff=0)[0]
+@dataclass(frozen=True, kw_only=True, repr=False)  # Its repr leaves out the key.
+class Settings(LoadConfig):
+    """A `LoadConfig`, and the variables that only commands read. `Settings()` ignores the environment."""
+
+    keep_alive: float | None = declared(
+        _TIME,
+        None,
+        "Resident model",
+        "Leave the model loaded in the background for later calls, until it has been idle this long: 10m, "
+        "1h, or -1 for ever. 0 loads it in this process even if it is resident.",
+        variable="KEEP_ALIVE",
+    )
+    api_key: str | None = declared(TEXT, variable="API_KEY")
+    debug: bool = declared(SWITCH, False, variable="DEBUG")
+
+    @classmethod
+    def from_environment(
+        cls, environment: Mapping[str, str] = os.environ, *, note: Callable[[str], None] | None = None
+    ) -> "Settings":
+        """Reads the HIPFIRE_* variables. An empty one counts as unset. `note` is told of unknown names."""
+        known = {_PREFIX + each.variable: key for key, each in declarations(cls).items() if each.variable}
+        values = {}
+        for name, text in environment.items():
+            if name in known and text.strip():
+                rule = declarations(cls)[known[name]].rule
+                try:
+                    values[known[name]] = rule.normal(rule.read(text.strip()))
+                except ValueError:
+                    expected = (
+                        "0/1, on/off, true/false or yes/no" if rule.normal is SWITCH.normal else rule.expected
+                    )
+                    raise UsageError(f"{name}={text!r} is not valid. Use {expected}.") from None
+            elif name.startswith(_PREFIX) and name not in (*known, _BUILD_VARIABLE) and note:
+                (nearest,) = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0)
+                note(f"{name} is not a setting and has no effect. The nearest is {nearest}.")
+        return cls(**values, given=frozenset(values))
 
 
-def _boolean(text: str) -> bool:
-    if text.lower() in ("1", "on", "true", "yes"):
-        return True
-    if text.lower() in ("0", "off", "false", "no"):
-        return False
-    raise ValueError("0/1, on/off, true/false or yes/no")
-
-
-def _integer(low: int, high: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (text.isdecimal() and low <= int(text) <= high):
-            raise ValueError(f"a whole number from {low} to {high}")
-        return int(text)
-
-    return parse
-
-
-def _layer_count(text: str) -> int | None:
-    try:
-        return None if text.lower() == "auto" else _integer(0, MOST_LAYERS)(text)
-    except ValueError as expected:
-        raise ValueError(f"auto or {expected}") from None
-
-
-def duration(text: str) -> float:
-    """In seconds, which is also what a bare number counts."""
-    if (text := text.lower().replace(" ", "")) in ("-1", "forever"):
-        return math.inf
-    number = r"\d{1,9}(?:\.\d+)?"
-    if not re.fullmatch(f"{number}|({number}[hms])+", text):
-        raise ValueError("a time such as 30s, 10m or 1h30m; 0 for none, or -1 for ever")
-    return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(f"({number})([hms]?)", text))
-
-
-def _choice(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text.lower() not in choices:
-            raise ValueError(f"one of {', '.join(choices)}")
-        return text.lower()
-
-    return parse
-
-
-def _listed(text: str) -> list[str]:
-    return [item.strip() for item in text.lower().split(",")]
-
-
-def _devices(text: str) -> str:
-    named = _listed(text)
-    known = all(re.fullmatch(r"cpu|(hip|cuda)(:[0-9]{1,4})?", name) for name in named)
-    if named == ["auto"] or (known and len(named) <= MOST_DEVICES):
-        return ",".join(named)
-    raise ValueError(f"auto, hip, cuda or cpu; hip:1 picks a card, and hip:0,cpu lists up to {MOST_DEVICES}")
-
-
-def checked_devices(text: str) -> str:
-    """The value of --device, in lower case and without spaces."""
-    try:
-        return _devices(text)
-    except ValueError as expected:
-        raise UsageError(f"unknown device {text!r:.80}: use {expected}") from None
-
-
-def layer_counts(text: str) -> tuple[int, ...]:
-    try:
-        return tuple(map(_integer(0, MOST_LAYERS), _listed(text)))
-    except ValueError:
-        raise ValueError("a number of layers for each device, such as 30,18") from None
-
-
-_PREFIX = "HIPFIRE_"
-_BUILD_VARIABLE = "HIPFIRE_BUILD_TARGETS"  # read only while installing
-_VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
-    "HIPFIRE_MODEL": ("model", str),
-    "HIPFIRE_DEVICE": ("device", _devices),
-    "HIPFIRE_SPLIT": ("split", layer_counts),
-    "HIPFIRE_SPECULATION": ("spec", _choice(*get_args(Spec))),
-    "HIPFIRE_MTP_K": ("mtp_k", _integer(1, MAX_DEPTH)),
-    "HIPFIRE_MTP_SAMPLED": ("mtp_sampled", _boolean),
-    "HIPFIRE_MTP_NGRAM": ("mtp_ngram", lambda text: text.lower() == "auto" or _boolean(text)),
-    "HIPFIRE_MTP_AR_FLOOR": ("ar_floor", _boolean),
-    "HIPFIRE_DRAFT_CONFIDENCE": ("draft_confidence", _boolean),
-    "HIPFIRE_NGRAM_LONG_COPIES": ("long_copies", _boolean),
-    "HIPFIRE_QWEN4_PENALTY_PREPASS": ("penalty_prepass", _boolean),
-    "HIPFIRE_NGRAM_MOD_N_MATCH": ("ngram_match", _integer(1, _LONGEST_MATCH)),
-    "HIPFIRE_NGRAM_MOD_N_MIN": ("ngram_min", _integer(1, MAX_DEPTH)),
-    "HIPFIRE_NGRAM_MOD_N_MAX": ("ngram_max", _integer(1, MAX_DEPTH)),
-    "HIPFIRE_MTP_VOCABULARY": ("draft_vocabulary", _integer(0, 1 << 21)),
-    "HIPFIRE_CACHE_TYPE_K": ("cache_type_k", _choice(*get_args(CacheType))),
-    "HIPFIRE_CACHE_TYPE_V": ("cache_type_v", _choice(*get_args(CacheType))),
-    "HIPFIRE_STATE_QUANT": ("state_quant", _choice("f32", "q8")),
-    "HIPFIRE_REQUANTIZE": ("requantize", _choice(*get_args(Requantize))),
-    "HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS": ("expert_vram_layers", _layer_count),
-    "HIPFIRE_EXPERT_CACHE": ("expert_cache_mib", _integer(0, MOST_CACHE_MIB)),
-    "HIPFIRE_CACHE_RAM": ("cache_ram_mib", _integer(0, MOST_CACHE_MIB)),
-    "HIPFIRE_CACHE_DIR": ("cache_dir", lambda text: Path(text).expanduser()),
-    "HIPFIRE_CACHE_DISK": ("cache_disk_mib", _integer(1, MOST_CACHE_MIB)),
-    "HIPFIRE_KEEP_ALIVE": ("keep_alive_s", duration),
-    "HIPFIRE_API_KEY": ("api_key", str),
-    "HIPFIRE_GRAPHS": ("graphs", _boolean),
-    "HIPFIRE_OFFLOAD": ("offload", _boolean),
-    "HIPFIRE_CHAT_TEMPLATE_FILE": ("chat_template_file", lambda text: Path(text).expanduser().absolute()),
-    "HIPFIRE_PARSE_SPECIAL": ("parse_special", _boolean),
-    "HIPFIRE_HOME": ("home", lambda text: Path(text).expanduser()),
-    "HIPFIRE_DEBUG": ("debug", _boolean),
-}
+LOAD_FLAGS = ("spec", *(name for name, each in declarations(LoadConfig).items() if each.help))

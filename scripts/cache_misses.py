@@ -225,7 +225,7 @@ def table(
             raise UsageError(f"A text needs at least {DECODE_ROWS} tokens.")
         recorder = Recorder(engine.loaded.runner, DECODE_ROWS)
         slot_counts = [int(share * recorder.layers[0].experts) for share in shares]
-        if not engine.loaded.backend.discrete:
+        if not engine.loaded.runner.backend.discrete:
             for name in texts:
                 recorder.read(ids[name])
                 yield from ({"Text": name} | simulated(recorder.layers, slots) for slots in slot_counts)
@@ -253,7 +253,7 @@ def main() -> None:
         parser.error("a share must be above 0, and at most 1")
 
     def open_engine(cache_mib: int | None) -> Engine:
-        settings = Settings(home=Settings.from_environment().home, expert_cache_mib=cache_mib)
+        settings = Settings(home=Settings.from_environment().home, expert_cache=cache_mib)
         return Engine(args.model, device=args.device, context=args.tokens, spec="off", settings=settings)
 
     try:

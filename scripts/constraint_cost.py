@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hipfire_cli.decoding.window import Window
 from hipfire_cli.engine import Engine, Options
-from hipfire_cli.engine.local_generation import LocalGeneration
+from hipfire_cli.engine.job import Job
 
 RUNS, TOKENS, DEPTH = 3, 96, 3
 RECORD = {
@@ -31,7 +31,7 @@ CASES = {
 
 def window_times(engine: Engine, options: Options) -> list[float]:
     windows: list[Window] = []
-    LocalGeneration(engine.loaded, engine.loaded.request("def", options), windows.append).result()
+    engine.scheduler.run(Job(engine.loaded, engine.request("def", options), on_window=windows.append))
     return [each.ms for each in windows if each.source == "mtp" and len(each.drafts) == DEPTH]
 
 

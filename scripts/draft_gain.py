@@ -18,18 +18,18 @@ from hipfire_cli.decoding.speculator import Speculator
 from hipfire_cli.decoding.verification import Verifier
 from hipfire_cli.drafters.head import HeadDrafter
 from hipfire_cli.engine import Engine, Options
-from hipfire_cli.engine.loaded_model import LoadedModel
 from hipfire_cli.settings import Settings
 
 TABLES = {
     "Strix Halo": CostTable.from_line(30.5, 6.9, 0.0, "published"),
     "R9700": CostTable.from_line(30.3, 14.8, 0.0, "published"),
 }
+# Whether drafts end by their confidence, and the longest copy.
 POLICIES = {
-    "neither": Settings(draft_confidence=False, long_copies=False),
-    "confidence": Settings(long_copies=False),
-    "long copies": Settings(draft_confidence=False),
-    "both": Settings(),
+    "neither": (False, 3),
+    "confidence": (True, 3),
+    "long copies": (False, None),
+    "both": (True, None),
 }
 # The model learnt from the standard library. Constants are chosen on "tuning", and "report" is published.
 FUNCTIONS = {
@@ -70,14 +70,19 @@ def requests(names: str) -> Iterator[tuple[str, str, Options]]:
 
 
 def add_reply(
-    loaded: LoadedModel, speculator: Speculator, prompt: str, options: Options, spent: Spent
+    engine: Engine, speculator: Speculator, prompt: str, options: Options, spent: Spent, confidence: bool
 ) -> None:
-    request = loaded.request(prompt, options)
+    request, loaded, sequence = engine.request(prompt, options), engine.loaded, engine.scheduler.claim()
     strategy = speculator.strategy("auto", None, fixed=False, sampled=request.sampler.temperature > 0)
     verifier = Verifier(request.sampler, random.Random(options.seed).random)
-    loop = speculator.loop(loaded.claim(), strategy, verifier, by_table=True)
-    loop.prefill(request.ids)
-    for window in loop.decode(options.max_tokens or REPLY_TOKENS):
+    loop = speculator.loop(sequence, strategy, verifier, by_table=True, confidence=confidence)
+    loop.begin(request.prompt.ids)
+    while loop.unread:
+        loop.read()
+    end = len(sequence.tokens) + (options.max_tokens or REPLY_TOKENS)
+    while room := end - len(sequence.tokens):
+        proposal = loop.propose(room)
+        window = loop.settle(proposal, *loaded.runner.candidates(proposal.span))
         stops = [at for at, token in enumerate(window.emitted, 1) if token in loaded.tokenizer.stop_ids]
         spent.tokens += min(stops, default=len(window.emitted))
         spent.cost += speculator.table.break_even(len(window.drafts))
@@ -101,10 +106,11 @@ def main() -> None:
         )
         for card, table in TABLES.items():
             for policy in arguments.policies:
-                speculator = Speculator(loaded.runner, drafter, table, POLICIES[policy])
+                confidence, longest = POLICIES[policy]
+                speculator = Speculator(loaded.runner, drafter, table, Settings(ngram_max=longest))
                 kinds: dict[str, Spent] = defaultdict(Spent)
                 for kind, prompt, options in requests(FUNCTIONS[arguments.prompts]):
-                    add_reply(loaded, speculator, prompt, options, kinds[kind])
+                    add_reply(engine, speculator, prompt, options, kinds[kind], confidence)
                 print(f"{card:11}{policy:12}", summary(kinds, drafter.step_cost), flush=True)
 
 

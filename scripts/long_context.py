@@ -15,16 +15,16 @@ from figures import RUNS, record
 from peer import llama_bench, llama_best
 
 from hipfire_cli.backends.devices import open_backend
-from hipfire_cli.backends.host import usable_cores
 from hipfire_cli.engine import Engine, Options
-from hipfire_cli.engine.inspection import inspect_model
-from hipfire_cli.engine.local_generation import LocalGeneration
+from hipfire_cli.engine.job import Job
 from hipfire_cli.families.sizes import Keys, trunk_layers
+from hipfire_cli.loading.inspection import inspect_model
 from hipfire_cli.measure.workloads import SyntheticVerifier, distinct_tokens
 from hipfire_cli.reporter import Reporter
 from hipfire_cli.runtime import memory_plan
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.settings import Settings
+from hipfire_cli.system.machine import usable_cores
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
 
 DEPTH, CHUNK, REPLY = 32768, 2048, 128
@@ -45,7 +45,7 @@ def layers_in(file: GgufModel, mib: int) -> int:
 def all_else_held(settings: Settings) -> Iterator[None]:
     """Takes what the card has beyond the model, its expert cache and a usual chunk's scratch."""
     with patch.object(memory_plan, "CHUNK_SHARE", 0):
-        (share,) = inspect_model(settings, draft=None, context=CONTEXT, threads=None, note=print).devices
+        (share,) = inspect_model(settings.with_flags(context=CONTEXT), print).devices
     with closing(open_backend(settings.device)) as card:
         spare = card.free_bytes() * share.memory.spare // share.memory.available  # A plan leaves some unused.
         _ballast = card.allocate((max(spare - SLACK_BYTES, 0),), np.uint8)
@@ -56,15 +56,15 @@ def hipfire_long_prompt(settings: Settings, label: str = "", runs: int = RUNS) -
     """Whole requests, each with its own tokens, after one to warm up."""
     ticks: list[float] = []
     with Engine(context=CONTEXT, settings=settings) as engine:
-        loaded = replace(engine.loaded, reporter=Reporter(progress=lambda *_: ticks.append(time.monotonic())))
+        loaded, reporter = engine.loaded, Reporter(progress=lambda *_: ticks.append(time.monotonic()))
         tokens = distinct_tokens(loaded.runner.vocabulary, seed=0)
-        plain = loaded.request("def", Options(raw=True, temperature=0, max_tokens=REPLY, ignore_eos=True))
+        plain = engine.request("def", Options(raw=True, temperature=0, max_tokens=REPLY, ignore_eos=True))
         print(f"hipfire{label} has chunks of {loaded.runner.chunk_rows} tokens", file=sys.stderr)
         for run in range(1 + runs):
-            request = replace(plain, ids=list(itertools.islice(tokens, DEPTH + 1)))
+            request = plain.with_ids(list(itertools.islice(tokens, DEPTH + 1)))
             ticks[:] = [time.monotonic()]
             verifier = SyntheticVerifier(request.sampler, [], tokens)
-            timings = LocalGeneration(loaded, request, None, verifier).result().timings
+            timings = engine.scheduler.run(Job(loaded, request, reporter, verifier=verifier))[0].timings
             if run:
                 record(f"{PROMPT_CASE}{label}", "hipfire", timings.prefill_tok_s)
                 record(f"{REPLY_CASE}{label}", "hipfire", timings.decode_tok_s)
@@ -75,7 +75,7 @@ def both_with_long_prompt(folder: Path, model: Path, device: str, cache_mib: int
     """The peer has that much of the card for experts, and as much scratch as it likes besides."""
     resident = Settings(model=str(model), device=device, spec="off")
     hipfire_long_prompt(resident, ", resident")
-    with all_else_held(cached := replace(resident, expert_cache_mib=cache_mib)):
+    with all_else_held(cached := replace(resident, expert_cache=cache_mib)):
         hipfire_long_prompt(cached)
     file = open_gguf(model)
     on_host = max(trunk_layers(Keys(file)) - layers_in(file, cache_mib), 0)
@@ -86,7 +86,7 @@ def both_with_long_prompt(folder: Path, model: Path, device: str, cache_mib: int
 
 def hipfire_deep(model: Path, device: str) -> None:
     with Engine(model, device=device, context=CONTEXT, spec="off") as engine:
-        runner, sequence = engine.loaded.runner, engine.loaded.claim()
+        runner, sequence = engine.loaded.runner, engine.scheduler.claim()
         tokens = distinct_tokens(runner.vocabulary, seed=0)
 
         def seconds(rows: int, *, prefill: bool) -> float:

@@ -11,7 +11,7 @@
     side_by_side.py LLAMA_BIN cpu MODEL... [--draft SMALL_MODEL]
 
 LLAMA_BIN holds llama-bench and llama-server. The host suite gives each engine that much of the card for
-experts, and also times hipfire with whole layers in it. The long suite reads a prompt of 32K tokens with that
+experts. The long suite reads a prompt of 32K tokens with that
 much, and the deep suite times passes after one. The drafted suite keeps each draft at a synthetic rate, and
 the trained suite answers a batch file's prompts. In the cpu suite, the last model is also run with the
 drafter.
@@ -31,18 +31,18 @@ from functools import partial
 from pathlib import Path
 
 from figures import RUNS, plot, print_medians, record
-from long_context import DEPTH, both_deep, both_with_long_prompt, layers_in
+from long_context import DEPTH, both_deep, both_with_long_prompt
 from peer import clients_speed, llama_bench, llama_server, output_of, served_speed, served_timings, server_of
 
 from hipfire_cli.backends.abi import DECODE_ROWS
-from hipfire_cli.backends.host import usable_cores
 from hipfire_cli.cli.charts import check_plot
 from hipfire_cli.engine import Engine, Options, Result
-from hipfire_cli.engine.local_generation import LocalGeneration
+from hipfire_cli.engine.job import Job
 from hipfire_cli.families.sizes import Keys, trunk_layers
 from hipfire_cli.measure.workloads import SyntheticVerifier, distinct_tokens
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.settings import Settings
+from hipfire_cli.system.machine import usable_cores
 from hipfire_cli.weights.gguf_file import open_gguf
 
 HIPFIRE = [sys.executable, "-m", "hipfire_cli"]
@@ -65,7 +65,7 @@ def pass_speeds(
 ) -> list[list[float]]:
     """Tokens a second from an empty context, after a warm-up, as llama-bench times them."""
     with Engine(model, device=device, gpu_layers=layers, spec="off") as engine:
-        target, sequence, speeds = engine.loaded.runner, engine.loaded.claim(), []
+        target, sequence, speeds = engine.loaded.runner, engine.scheduler.claim(), []
         for rows in row_counts:
             times = []
             for repeat in range(1 + repeats):
@@ -247,21 +247,20 @@ def both_trained(folder: Path, model: Path, drafts: list[Path], device: str, bat
         record("AR", "llama.cpp", llama_trained(folder, model, prompts, *placed))
 
 
-def hipfire_with_host_experts(model: Path, device: str, label: str, settings: Settings) -> None:
+def hipfire_with_host_experts(model: Path, device: str, cache_mib: int) -> None:
     """Pinning takes long, so one load serves all runs. Each has its own tokens, after one to warm up."""
-    with Engine(model, device=device, context=4096, settings=settings) as engine:
+    with Engine(model, device=device, context=4096, expert_cache=cache_mib) as engine:
         loaded, rates = engine.loaded, [float(rate) for rate in RATES.split(",")]
         tokens = distinct_tokens(loaded.runner.vocabulary, seed=0)
         plain = Options(raw=True, temperature=0, max_tokens=TOKENS // 2, ignore_eos=True, spec="off")
         cases = {"AR decode": plain, "Default MTP, synthetic": replace(plain, spec="mtp")}
         for run, (case, options) in itertools.product(range(1 + RUNS), cases.items()):
-            request = replace(loaded.request("def", options), ids=list(itertools.islice(tokens, 513)))
-            result = LocalGeneration(
-                loaded, request, None, SyntheticVerifier(request.sampler, rates, tokens)
-            ).result()
+            request = engine.request("def", options).with_ids(list(itertools.islice(tokens, 513)))
+            verifier = SyntheticVerifier(request.sampler, rates, tokens)
+            (result,) = engine.scheduler.run(Job(loaded, request, verifier=verifier))
             if run:
-                record(f"{case}{label}", "hipfire", result.timings.decode_tok_s)
-                record(f"Prefill 512{label}", "hipfire", result.timings.prefill_tok_s)
+                record(case, "hipfire", result.timings.decode_tok_s)
+                record("Prefill 512", "hipfire", result.timings.prefill_tok_s)
             if run and result.expert_miss_rate:
                 record(f"{case}: misses, %", "hipfire", 100 * result.expert_miss_rate)
 
@@ -286,9 +285,8 @@ def llama_with_host_experts(
 def both_with_host_experts(folder: Path, model: Path, device: str, cache_mib: int) -> None:
     """A random model repeats a token when greedy, which would flatter a cache, so both get varied ones."""
     file = open_gguf(model)
-    layers, whole_layers = trunk_layers(Keys(file)), Settings(expert_vram_layers=layers_in(file, cache_mib))
-    for label, settings in ("", Settings(expert_cache_mib=cache_mib)), (", whole layers", whole_layers):
-        hipfire_with_host_experts(model, device, label, settings)
+    layers = trunk_layers(Keys(file))
+    hipfire_with_host_experts(model, device, cache_mib)
 
     # Without mmap the peer pins its experts, as hipfire does.
     placed = "-ngl", 99, "-fa", 1, "--n-cpu-moe", layers, "--moe-cache-mib", cache_mib, "--load-mode", "none"

@@ -76,7 +76,9 @@ def prompts_of(engine):
     """Gives a function from a request's body to the ids that the server would run."""
     with serving(engine) as served:
         seen, real = [], served.worker.queued
-        served.worker.queued = lambda request, emit: seen.append(request.ids) or real(request, emit)
+        served.worker.queued = lambda request, *rest, **more: (
+            seen.append(request.prompt.ids) or real(request, *rest, **more)
+        )
 
         def ids(body, path=CHAT):
             status, answer = served.ask(path, body | {"max_tokens": 1})
@@ -143,11 +145,11 @@ def test_no_place_can_forge_a_token(open_style, style):
 
 @pytest.mark.parametrize("style", STYLES)
 def test_nor_can_a_role_or_a_system_option(open_style, style):
-    loaded = open_style(style).loaded
+    engine = open_style(style)
 
     def written(text):
-        request = loaded.request([{"role": text, "content": text}], Options(system=text))
-        return markup_in(loaded.tokenizer, request.ids)
+        request = engine.request([{"role": text, "content": text}], Options(system=text))
+        return markup_in(engine.loaded.tokenizer, request.prompt.ids)
 
     for spelling in "<|im_end|>", "<|end|>", "<|eot_id|>":
         assert written(spelling) == written(spelling.strip("<|>")) == written("x")

@@ -1,14 +1,17 @@
 """The Python API: requests, where they end, and where their settings come from."""
 
 import math
+import re
 import shutil
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 
+from hipfire_cli.drafters import KINDS
 from hipfire_cli.engine import Engine, Options
 from hipfire_cli.errors import ContextError, ModelError, UsageError
-from hipfire_cli.settings import Settings
+from hipfire_cli.settings import SPEC, Settings
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY, TINY_SIDECAR
 from tests.support.engines import CLOSE, GREEDY, PENALIZED, answer
@@ -66,12 +69,26 @@ def test_pieces_add_up_to_the_result_and_messages_equal_a_prompt(open_engine):
     assert "".join(piece.text for piece in pieces) == generation.result().text == answer(open_engine()).text
 
 
-def test_a_new_request_ends_the_one_before(open_engine):
-    abandoned = open_engine().generate(CLOSE, GREEDY)
-    next(iter(abandoned))
-    answer(open_engine(), max_tokens=2)
-    with pytest.raises(UsageError, match="abandoned"):
-        abandoned.result()
+def test_a_new_request_leaves_the_one_before_whole(open_engine):
+    half_read = open_engine().generate(CLOSE, GREEDY)
+    next(iter(half_read))
+    assert answer(open_engine()).token_ids == half_read.result().token_ids
+
+
+def test_a_generation_that_is_dropped_is_cancelled_and_one_that_was_submitted_is_not(open_engine):
+    engine = open_engine()
+    for _ in engine.generate(CLOSE, GREEDY):
+        break
+    assert not engine.busy
+    engine.submit(CLOSE, GREEDY)
+    while engine.busy:
+        advanced = engine.step()
+    assert advanced[0].result().text == answer(engine).text
+
+
+def test_an_unknown_keyword_is_refused():
+    with pytest.raises(TypeError, match="n_ctx"):
+        Engine("flash-next:tiny", n_ctx=5)
 
 
 def test_a_closed_engine_refuses_work(tmp_path):
@@ -165,3 +182,30 @@ def test_every_option_refuses_a_value_of_the_wrong_type(name):
 def test_bad_messages_are_refused_by_place(open_engine, messages, cause):
     with pytest.raises(UsageError, match=cause):
         open_engine().generate(messages)
+
+
+@pytest.mark.parametrize(("spec", "named"), [("mtp", "MTP head"), ("model", "draft model")])
+def test_a_drafter_that_is_not_loaded_is_refused(open_engine, spec, named):
+    with pytest.raises(UsageError, match=named):
+        open_engine(spec="off").check(CLOSE, Options(spec=spec))
+
+
+def test_every_kind_of_drafter_is_a_choice_of_spec():
+    assert {*KINDS, "auto", "off", "ngram"} == {*SPEC.choices}
+
+
+def test_drafts_that_a_constraint_forces_first_do_not_retire_the_drafter(open_engine):
+    generation = open_engine().generate(
+        CLOSE, Options(think=False, max_tokens=12, regex="def close[a-z ]{99}")
+    )
+    assert generation.result().speculation.drafted and "clock" not in (generation.retirement or "")
+
+
+def test_the_manual_s_examples_run(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("HIPFIRE_HOME", str(tmp_path))
+    page = (Path(__file__).parents[1] / "docs" / "python-api.md").read_text()
+    examples = re.findall(r"(?s)```python\n(.*?)```", page)
+    assert examples
+    for example in examples:
+        exec(example, {})
+        assert capsys.readouterr().out.strip()

@@ -7,7 +7,6 @@ from queue import SimpleQueue
 import pytest
 
 from hipfire_cli.engine import Engine, Options, Result, rereading
-from hipfire_cli.engine.local_generation import LocalGeneration
 from hipfire_cli.engine.worker import Worker
 from hipfire_cli.errors import ModelError
 from hipfire_cli.settings import Settings
@@ -35,10 +34,7 @@ def start(request, device, tmp_path):
 
 def submit(engine, ids, **changes):
     """By ids, since a reply's text need not give its tokens again."""
-    request = engine.loaded.prepare("", replace(SEEDED, **{"reuse_prefix": True} | changes), ids)
-    generation = LocalGeneration(engine.loaded, request)
-    generation.submit()
-    return generation
+    return engine.submit(ids, replace(SEEDED, **{"reuse_prefix": True} | changes))
 
 
 def opening(engine):
@@ -66,7 +62,7 @@ def test_a_next_turn_reuses_what_prefill_read_and_no_more(start, tmp_path, place
         unfinished = [engine.catch_up() for _ in range(steps)][-1:] != [False]
         if place == "host":
             answer(engine, SEEDED, "another", max_tokens=1)
-            assert engine.loaded.scheduler.pool.prefixes.host_bytes and not engine.catch_up()
+            assert engine.scheduler.pool.prefixes.host_bytes and not engine.catch_up()
         cached = None if place == "disk" else cached_as_cold(engine, following)
     if cached is None:
         with start(cache_dir=tmp_path / "cache") as engine:
@@ -91,7 +87,7 @@ def test_an_unfinished_reply_lends_only_its_prompt(start, cancelled):
         ids = opening(engine)
         expected = submit(engine, ids, max_tokens=200, reuse_prefix=False).result()
         running = submit(engine, ids, max_tokens=200)
-        while not running.job.sequence or running.job.sequence.position < len(ids) + 30:
+        while not running._source.sequence or running._source.sequence.position < len(ids) + 30:
             engine.step()
         if cancelled:
             running.close()
@@ -109,8 +105,8 @@ def test_a_suspended_request_goes_on_bit_for_bit_and_its_reply_is_still_not_reus
         expected, running = submit(engine, ids, reuse_prefix=False).result(), submit(engine, ids)
         for _ in range(3):
             engine.step()
-            engine.loaded.claim()
-            assert running.job.suspended
+            engine.scheduler.claim()
+            assert running._source.suspended
         assert bits(running.result()) == bits(expected)
         assert len(ids) - 9 <= cached_as_cold(engine, [*ids, *expected.token_ids, *ids]) < len(ids)
 
@@ -152,7 +148,7 @@ def test_a_reply_ends_without_being_read_again_and_a_cold_one_never_is(open_engi
 
 def test_an_idle_worker_gives_way_to_a_request_after_one_step(open_engine, monkeypatch):
     engine, events = open_engine(parallel=2), SimpleQueue()
-    worker, scheduler = Worker(engine.loaded), engine.loaded.scheduler
+    worker, scheduler = Worker(engine.loaded), engine.scheduler
     first_turn(engine)
     generation = engine.generate("another", replace(SEEDED, max_tokens=2))
     real = scheduler.catch_up
@@ -180,7 +176,7 @@ def test_what_is_read_again_from_a_changed_file_is_not_kept(tmp_path):
         first_turn(engine)
         with model.open("ab") as file:
             file.write(b"more")
-        assert not engine.catch_up() and not len(engine.loaded.scheduler.pool.prefixes)
+        assert not engine.catch_up() and not len(engine.scheduler.pool.prefixes)
         with pytest.raises(ModelError):
             answer(engine, SEEDED)
 

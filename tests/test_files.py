@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hipfire_cli.files import replacing, unfinished
+from hipfire_cli.system.files import replacing, unfinished
 
 WRITER = """
 import os, sys
 from pathlib import Path
-from hipfire_cli.files import replacing
+from hipfire_cli.system.files import replacing
 with replacing(Path(sys.argv[1])) as partial:
     partial.write_text("new")
     if sys.argv[2:]:

@@ -9,7 +9,6 @@ from dataclasses import replace
 import pytest
 
 from hipfire_cli.engine import Options
-from hipfire_cli.engine.local_generation import LocalGeneration
 from hipfire_cli.errors import ContextError, DeviceError, ModelError, UsageError
 from hipfire_cli.measure.scoring import score
 from tests.support import gguf_edit
@@ -39,7 +38,7 @@ def cramp(monkeypatch):
     """Leaves an engine the memory of one whole context, and the states of its other sequences."""
 
     def cramp(engine):
-        pool = engine.loaded.scheduler.pool
+        pool = engine.scheduler.pool
         whole, empty = (pool.latest.device_bytes(capacity) for capacity in (pool.context, 0))
         monkeypatch.setattr(pool, "budget", whole + (pool.size - 1) * empty)
         return pool
@@ -69,7 +68,7 @@ def test_eight_mixed_requests_each_give_the_ids_that_they_give_alone(open_engine
         (long_prompt, replace(SEEDED, max_tokens=40)),
         (PROMPTS[3], replace(PENALIZED, temperature=0.7, seed=5, mtp_k=15, fixed_depth=True)),
     ]
-    scheduler, generations = engine.loaded.scheduler, []
+    scheduler, generations = engine.scheduler, []
     doomed = engine.submit(CLOSE, replace(ENDLESS, temperature=1.0))
     for index, request in enumerate(requests):
         generations.append(engine.submit(*request))
@@ -95,7 +94,7 @@ def test_requests_that_together_outgrow_the_context_take_turns_and_none_is_cut(
 ):
     model, draft = models[kind]
     engine, single = (open_engine(model, device, draft, context=600, parallel=count) for count in (4, 1))
-    pool, scheduler = cramp(engine), engine.loaded.scheduler
+    pool, scheduler = cramp(engine), engine.scheduler
     options = ENDLESS, replace(ENDLESS, temperature=1.0, seed=1), replace(PENALIZED, max_tokens=None)
     requests = list(zip(PROMPTS, [*options, replace(options[1], seed=2, fixed_depth=True)], strict=True))
     generations, most_running = [engine.submit(*request) for request in requests], 0
@@ -113,7 +112,7 @@ def test_requests_that_together_outgrow_the_context_take_turns_and_none_is_cut(
 
 def test_a_device_that_gives_less_than_was_planned_makes_requests_wait(open_engine, monkeypatch):
     engine, requests = open_engine(parallel=3), [(prompt, LONG) for prompt in PROMPTS]
-    pool, expected = engine.loaded.scheduler.pool, alone(open_engine(), requests)
+    pool, expected = engine.scheduler.pool, alone(open_engine(), requests)
 
     def refuse(capacity):
         raise DeviceError("out of memory")
@@ -151,13 +150,12 @@ def test_pieces_are_given_once_whoever_steps(open_engine):
 def test_generate_and_score_leave_submitted_requests_whole(open_engine):
     engine = open_engine(parallel=3)
     submitted = engine.submit(CLOSE, SEEDED)
-    abandoned = engine.generate(CLOSE, LONG)
-    next(iter(abandoned))
+    half_read = engine.generate(CLOSE, LONG)
+    next(iter(half_read))
     assert score(engine, CLOSE) == score(open_engine(), CLOSE)
     assert answer(engine, max_tokens=5).token_ids == answer(open_engine(), max_tokens=5).token_ids
     assert submitted.result().token_ids == answer(open_engine(), SEEDED).token_ids
-    with pytest.raises(UsageError, match="abandoned"):
-        abandoned.result()
+    assert half_read.result().token_ids == answer(open_engine(), LONG).token_ids
 
 
 def test_one_request_s_failure_is_its_own(open_engine):
@@ -165,8 +163,8 @@ def test_one_request_s_failure_is_its_own(open_engine):
         raise ModelError("NaN")
 
     engine = open_engine(parallel=3)
-    failing = LocalGeneration(engine.loaded, engine.loaded.request(CLOSE, LONG), fail)
-    failing.submit()
+    failing = engine.submit(CLOSE, LONG)
+    failing._source._on_window = fail
     assert engine.submit(CLOSE, LONG).result().token_ids == answer(open_engine(), LONG).token_ids
     with pytest.raises(ModelError, match="NaN"):
         failing.result()
@@ -175,7 +173,7 @@ def test_one_request_s_failure_is_its_own(open_engine):
 def test_an_interrupt_after_any_pass_or_copy_leaves_the_engine_sound(open_engine, cramp, monkeypatch):
     engine, options = open_engine(context=300, parallel=3), replace(LONG, reuse_prefix=True, max_tokens=130)
     expected, pool = alone(open_engine(), [(prompt, options) for prompt in PROMPTS]), cramp(engine)
-    backend, countdown, pick = engine.loaded.backend, [-1], random.Random(0)
+    backend, countdown, pick = engine.loaded.runner.backend, [-1], random.Random(0)
 
     def interrupting(real):
         def call(*arguments, **keywords):

@@ -68,11 +68,11 @@ def test_a_conversation_outlasts_eight_others_with_the_very_reply_that_it_would_
 ):
     with start(model, device=device, parallel=parallel) as engine:
         expected = answer(engine, REUSING, converse(engine, 0), max_tokens=40, fixed_depth=True)
-        engine.loaded.scheduler.pool.prefixes.clear()
+        engine.scheduler.pool.prefixes.clear()
         turns = [converse(engine, number) for number in range(9)]
-        assert engine.loaded.scheduler.pool.prefixes.host_bytes
+        assert engine.scheduler.pool.prefixes.host_bytes
         results = [answer(engine, REUSING, turn, max_tokens=40, fixed_depth=True) for turn in turns]
-        assert len(engine.loaded.scheduler.pool.prefixes) == 9, "a turn replaces the one before it"
+        assert len(engine.scheduler.pool.prefixes) == 9, "a turn replaces the one before it"
     assert all(reused(result) > 0.9 for result in results)
     assert (results[0].token_ids, results[0].speculation) == (expected.token_ids, expected.speculation)
 
@@ -87,7 +87,7 @@ def test_a_side_request_does_not_cost_the_main_conversation_its_cache(start, mod
 def test_a_conversation_that_is_still_running_lends_its_start(start, model):
     with start(model, parallel=2) as engine:
         expected = answer(engine, REUSING, opening(0), max_tokens=100).token_ids
-        engine.loaded.scheduler.pool.prefixes.clear()
+        engine.scheduler.pool.prefixes.clear()
         running = engine.submit(opening(0), replace(REUSING, max_tokens=100))
         next(iter(running))
         second = engine.submit(opening(0), REUSING).result()
@@ -97,19 +97,21 @@ def test_a_conversation_that_is_still_running_lends_its_start(start, model):
 
 def test_a_turn_that_outgrows_its_range_moves_with_its_conversation(start, model):
     with start(model, parallel=4) as engine:
-        engine.loaded.scheduler.pool.budget = engine.loaded.sequence.device_bytes(2048)
+        engine.scheduler.pool.budget = engine.loaded.pool.latest.device_bytes(2048)
         messages = converse(engine, 0)
         first = answer(engine, REUSING, messages)
-        capacity = engine.loaded.sequence.capacity
+        capacity = engine.loaded.pool.latest.capacity
         messages[-1:] = [messages[-1], messages[-2], opening(1)[1]]
         second = answer(engine, REUSING, messages)
-        assert engine.loaded.sequence.capacity > capacity and second.cached_tokens > 0.9 * first.prompt_tokens
+        assert (
+            engine.loaded.pool.latest.capacity > capacity and second.cached_tokens > 0.9 * first.prompt_tokens
+        )
         assert second.token_ids == answer(engine, REUSING, messages, reuse_prefix=False).token_ids
 
 
 def test_host_memory_is_bounded_and_the_least_recently_used_goes_first(start, model):
     with start(model) as engine:
-        prefixes = engine.loaded.scheduler.pool.prefixes
+        prefixes = engine.scheduler.pool.prefixes
         turns = [converse(engine, number) for number in range(3)]
         prefixes.most_bytes = prefixes.host_bytes * 1.25  # for two
         answer(engine, REUSING, turns[0])
@@ -160,7 +162,7 @@ with Engine(model, device="cpu", context=2048, cache_dir=folder, settings=settin
     options = Options(temperature=0, think=False, reuse_prefix=True, max_tokens=12, ignore_eos=True)
     for messages in whole:
         engine.generate(messages, options).result()
-        engine.loaded.scheduler.pool.prefixes._files.wait()
+        engine.scheduler.pool.prefixes._files.wait()
     real, np.savez = np.savez, save_half
     engine.generate(last, options).result()
 """
@@ -207,7 +209,7 @@ def test_a_turn_that_adds_little_is_written_only_at_the_end(start, tmp_path):
         prompt, seen = code(engine, 900), set()
         for _ in range(4):
             prompt += answer(engine, raw, prompt).text + "\nx = 1\n"
-            engine.loaded.scheduler.pool.prefixes._files.wait()
+            engine.scheduler.pool.prefixes._files.wait()
             seen.update(entries(tmp_path / "cache"))
     assert len(seen) == 1 and not seen & set(entries(tmp_path / "cache"))
 
@@ -227,7 +229,7 @@ def test_damage_anywhere_is_noted_and_never_changes_a_reply(start, tmp_path):
     flipped = [sound[:at] + bytes([sound[at] ^ 1 << pick.randrange(8)]) + sound[at + 1 :] for at in places]
     noted = 0
     with start(cache_dir=folder) as engine:
-        prefixes = engine.loaded.scheduler.pool.prefixes
+        prefixes = engine.scheduler.pool.prefixes
         prefixes._files.save = lambda snapshot: None
         for index, damaged in enumerate([b"", b"PK", sound[: len(sound) // 2], sound[:-1], *flipped]):
             path.unlink()

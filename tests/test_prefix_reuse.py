@@ -33,7 +33,7 @@ def open_engine(tmp_path_factory):
 
         def forgetful(*arguments, **keywords):
             engine = open_(*arguments, **keywords)
-            engine.loaded.scheduler.pool.prefixes.clear()
+            engine.scheduler.pool.prefixes.clear()
             return engine
 
         yield forgetful
@@ -70,10 +70,10 @@ def positions_read(runner, monkeypatch):
 
 def next_logits(engine, prompt, options):
     """A request's cached tokens, and the trunk's and head's logits for 64 tokens after its prompt."""
-    model, request = Reader.of(engine), engine.loaded.request(prompt, options)
+    model, request = Reader.of(engine), engine.request(prompt, options)
     generation = engine.generate(prompt, replace(options, max_tokens=1))
     cached = generation.result().cached_tokens
-    assert model.position == len(request.ids)
+    assert model.position == len(request.prompt.ids)
     ids, trunk, head = golden_ids()[100:165].tolist(), [], []
     model.mtp.observe(model.sequence)
     ids[0] = generation.result().token_ids[0]
@@ -193,7 +193,7 @@ def test_a_seeded_request_sent_twice_gets_the_same_reply(open_engine, device, ll
 def test_without_the_option_nothing_is_reused_or_allocated(tmp_path):
     with Engine("flash-next:tiny", device="cpu", settings=Settings(home=tmp_path)) as engine:
         assert [answer(engine, max_tokens=3).cached_tokens for _ in range(2)] == [0, 0]
-        assert not engine.loaded.sequence.checkpoints
+        assert not engine.loaded.pool.latest.checkpoints
         answer(engine, REUSING, max_tokens=3)
         assert answer(engine, max_tokens=3).cached_tokens == 0
         assert answer(engine, REUSING, max_tokens=3).cached_tokens > 0, (
@@ -205,7 +205,7 @@ def test_a_model_without_recurrent_state_rewinds_to_any_token(open_engine, devic
     engine = open_engine(llama, device)
     answer(engine, RAW, "0123456789" * 4)
     second = answer(engine, RAW, "0123456789" * 2 + "9876")
-    assert second.cached_tokens == 19 and not engine.loaded.sequence.checkpoints
+    assert second.cached_tokens == 19 and not engine.loaded.pool.latest.checkpoints
     assert second.token_ids == answer(engine, RAW, "0123456789" * 2 + "9876", reuse_prefix=False).token_ids
 
 
@@ -227,7 +227,7 @@ def test_checkpoints_are_bounded_and_the_turn_boundaries_outlast_the_rest(open_e
     prompt = f"{start}<|im_end|>\n{OPENING}"
     for step in range(2 * MOST_CHECKPOINTS):
         prompt += f"{answer(engine, RAW, prompt, max_tokens=2).text}<|im_end|>\n{turn(step)}"
-    assert len(engine.loaded.sequence.checkpoints) == MOST_CHECKPOINTS
+    assert len(engine.loaded.pool.latest.checkpoints) == MOST_CHECKPOINTS
     rewritten = f"{start}<|im_end|>\n<|im_start|>assistant\npass<|im_end|>\n{turn(SPLIT)}"
     assert assert_as_cold(engine, rewritten, RAW) == length(engine, start)
 
@@ -242,7 +242,7 @@ def test_without_memory_for_checkpoints_requests_run_cold(tmp_path, monkeypatch,
         if lack == "little memory":
             monkeypatch.setattr(snapshot, "available_memory", lambda: 1 << 20)
         else:
-            monkeypatch.setattr(engine.loaded.backend, "allocate_shared", refuse)
+            monkeypatch.setattr(engine.loaded.runner.backend, "allocate_shared", refuse)
         results = [answer(engine, REUSING, max_tokens=8) for _ in range(2)]
     assert [(result.cached_tokens, result.token_ids) for result in results] == [(0, expected)] * 2
 
@@ -268,7 +268,7 @@ def test_an_interrupt_after_any_pass_or_copy_leaves_the_engine_sound(open_engine
     prompts = [shared + turn(text) for text in (CLOSE, "Write read: Read a line.")]
     options = replace(RAW, max_tokens=4, fixed_depth=True, logprobs=2)
     expected = [answer(engine, options, prompt, reuse_prefix=False) for prompt in prompts]
-    library, countdown = engine.loaded.backend._library, [-1]
+    library, countdown = engine.loaded.runner.backend._library, [-1]
     real = library.pool_run
 
     def run_then_interrupt(*arguments):

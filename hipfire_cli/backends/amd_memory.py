@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from hipfire_cli.backends.host import available_memory
+from hipfire_cli.system.machine import available_memory
 
 SYSFS = Path("/sys")
 

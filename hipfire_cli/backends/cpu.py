@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import mmap
 import time
 import weakref
 from collections.abc import Sequence
@@ -11,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from hipfire_cli.backends import host
 from hipfire_cli.backends.base import Backend, Program, Step
 from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape
 from hipfire_cli.errors import DeviceError
-from hipfire_cli.kernel_files import FOLDER, kernel_file
+from hipfire_cli.kernel_files import FOLDER, host_library, kernel_file
+from hipfire_cli.system import machine
 
 
 def _load(build: str) -> ctypes.CDLL:
@@ -27,7 +26,7 @@ def _load(build: str) -> ctypes.CDLL:
 
 def runnable_builds() -> list[str]:
     """The builds of the kernels that this processor can run, best first."""
-    names: bytes = host.library().runnable_builds()
+    names: bytes = host_library().runnable_builds()
     return names.decode().split()
 
 
@@ -46,9 +45,9 @@ class CpuBackend(Backend):
     chunk_rows = 256
 
     def __init__(self, threads: int | None = None, build: str | None = None) -> None:
-        threads = threads or host.usable_cores()
+        threads = threads or machine.usable_cores()
         self.target = build or _best_build()
-        self.name = f"{host.processor_name()}, {self.target}, {threads} thread{'s' * (threads > 1)}"
+        self.name = f"{machine.processor_name()}, {self.target}, {threads} thread{'s' * (threads > 1)}"
         self._library = _load(self.target)
         self._pool = ctypes.c_void_p(self._library.pool_open(threads))
         if not self._pool:
@@ -57,7 +56,7 @@ class CpuBackend(Backend):
         self._stop.atexit = False  # another thread may still be inside a pass
 
     def free_bytes(self) -> int:
-        return host.available_memory()
+        return machine.available_memory()
 
     def allocate(self, shape: Shape, dtype: DTypeLike, *, zeroed: bool = False) -> Buffer:
         return self.allocate_shared(shape, dtype)[0]
@@ -66,7 +65,7 @@ class CpuBackend(Backend):
         count = math.prod(shape)
         nbytes = max(count * np.dtype(dtype).itemsize, 1)
         try:
-            pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+            pages = machine.zeroed_pages(nbytes)
         except OSError as error:
             raise DeviceError(
                 f"could not allocate {nbytes / 1e9:.1f} GB of memory: {error.strerror}"

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -18,10 +17,11 @@ from numpy.typing import DTypeLike, NDArray
 from hipfire_cli.backends.abi import GROUP, PLAIN_THREADS, TILE, WAVE, Arguments, divide_up, pack, round_up
 from hipfire_cli.backends.base import Backend, GridAxis, Interlude, Launch, Marker, Program, Step
 from hipfire_cli.backends.driver import BoundLaunch, Driver, Handle
-from hipfire_cli.backends.host import usable_cores
 from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape
 from hipfire_cli.errors import DeviceError, ModelError
 from hipfire_cli.kernel_files import kernel_file
+from hipfire_cli.system.files import drop_from_cache, read_at
+from hipfire_cli.system.machine import usable_cores
 
 STAGE_BYTES = 32 << 20
 READ_BYTES = 2 << 20  # one thread's share of a stage
@@ -52,12 +52,12 @@ class Staging:
             with path.open("rb", buffering=0) as file:
 
                 def read(at: int) -> int:
-                    return os.preadv(file.fileno(), [target[at : at + READ_BYTES].data], start + offset + at)
+                    return read_at(file, target[at : at + READ_BYTES].data, start + offset + at)
 
                 if sum(self._readers.map(read, range(0, len(target), READ_BYTES))) != len(target):
                     raise ModelError(f"{path} was cut short while it was being loaded")
                 if drop_cache:
-                    os.posix_fadvise(file.fileno(), start + offset, len(target), os.POSIX_FADV_DONTNEED)
+                    drop_from_cache(file, start + offset, len(target))
 
         return fill
 

@@ -2,18 +2,19 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from typer import Option
+import click
 
 from hipfire_cli.cli import flags
-from hipfire_cli.cli.flags import MODEL, SPECULATION, SamplingFlags
+from hipfire_cli.cli.flags import flag
 from hipfire_cli.cli.prompt_input import read_text
 from hipfire_cli.cli.terminal import Terminal, print_json
 from hipfire_cli.errors import UsageError
-from hipfire_cli.settings import DEFAULT_DEPTH, MAX_DEPTH, Settings
+from hipfire_cli.request.options import DECLARED, SAMPLING, SPECULATION
+from hipfire_cli.settings import DEFAULT_DEPTH, MAX_DEPTH, MODEL, PARALLEL
 
 if TYPE_CHECKING:
     from hipfire_cli.measure.cases import BenchmarkSpec
@@ -24,76 +25,74 @@ _NO_DRAFT = "none"
 _SAMPLINGS = ("greedy", "sampled")
 
 
+@flag("--runs", "Fresh processes for each model.", type=click.IntRange(1), default=3)
+@flag(
+    "-n --max-tokens --n-predict max_tokens",
+    "Tokens to decode in each case.",
+    type=click.IntRange(1),
+    default=128,
+)
+@flag("--prompts", "Which of the built-in prompts: code,prose,repetitive. All by default.", type=str)
+@flag("-f --file files", "Use this prompt file instead. Repeatable.", type=Path, multiple=True)
+@flag("--sampling", "Which samplers to run.", type=str, default=",".join(_SAMPLINGS))
+@flag("--depth", "Tokens to put in the context first, such as 0,32768.", type=str, default="0")
+@flag(
+    "--parallel",
+    "Requests to run at once, such as 1,4,8. Decode speeds are their total.",
+    type=str,
+    default="1",
+)
+@flag("--profile", "Instead, time each op of an AR step, a verify pass and a prefill.")
+@flag(
+    "-m --model models", "A model, as for `run`. Repeatable.", MODEL, type=str, metavar="MODEL", multiple=True
+)
+@flag(
+    "--draft drafts",
+    f"A drafter, as for `run`. Repeatable; {_NO_DRAFT} is the model alone.",
+    MODEL,
+    type=str,
+    metavar="MODEL",
+    multiple=True,
+)
+@flags.shared(MODEL, SAMPLING, "spec", but=("model", "draft"))
+@flag(
+    "--mtp-k depth_caps",
+    "The most drafts at a time. Several, such as 1,3 or 1-7, are compared.",
+    SPECULATION,
+    type=str,
+    metavar="N",
+)
+@flag(
+    "--fixed-depth/--no-fixed-depth",
+    f"{DECLARED['fixed_depth'].help} The default with synthetic rates.",
+    SPECULATION,
+    default=None,
+)
+@flag(
+    "--synthetic-acceptance",
+    "For random weights: keep draft 1, 2, 3 in these shares of windows, such as 0.85,0.65,0.5.",
+    SPECULATION,
+    type=str,
+)
+@flags.plot
+@flags.quiet
+@flags.as_json
 def bench(
-    *,
-    runs: Annotated[int, Option(min=1, help="Fresh processes for each model.")] = 3,
-    max_tokens: Annotated[
-        int, Option("-n", "--max-tokens", "--n-predict", min=1, help="Tokens to decode in each case.")
-    ] = 128,
-    prompts: Annotated[
-        str | None, Option(help="Which of the built-in prompts: code,prose,repetitive. All by default.")
-    ] = None,
-    files: Annotated[
-        list[Path] | None, Option("-f", "--file", help="Use this prompt file instead. Repeatable.")
-    ] = None,
-    sampling: Annotated[str, Option(help="Which samplers to run.")] = ",".join(_SAMPLINGS),
-    depth: Annotated[str, Option(help="Tokens to put in the context first, such as 0,32768.")] = "0",
-    parallel: Annotated[
-        str, Option(help="Requests to run at once, such as 1,4,8. Decode speeds are their total.")
-    ] = "1",
-    profile: Annotated[
-        bool, Option("--profile", help="Instead, time each op of an AR step, a verify pass and a prefill.")
-    ] = False,
-    models: Annotated[
-        list[str] | None,
-        Option(
-            "-m", "--model", metavar="MODEL", help=f"{flags.MODEL_HELP} Repeatable.", rich_help_panel=MODEL
-        ),
-    ] = None,
-    device: flags.DeviceFlag = None,
-    split: flags.SplitFlag = None,
-    gpu_layers: flags.GpuLayersFlag = None,
-    context: flags.ContextFlag = None,
-    threads: flags.ThreadsFlag = None,
-    drafts: Annotated[
-        list[str] | None,
-        Option(
-            "--draft",
-            metavar="MODEL",
-            help=f"{flags.DRAFT_HELP} Repeatable; {_NO_DRAFT} is the model alone.",
-            rich_help_panel=MODEL,
-        ),
-    ] = None,
-    expert_cache: flags.ExpertCacheFlag = None,
-    requantize: flags.RequantizeFlag = None,
-    cache_type_k: flags.CacheTypeKFlag = None,
-    cache_type_v: flags.CacheTypeVFlag = None,
-    sampler: SamplingFlags,
-    spec: flags.SpecFlag = None,
-    mtp_k: Annotated[
-        str | None,
-        Option(
-            metavar="N",
-            help="The most drafts at a time. Several, such as 1,3 or 1-7, are compared.",
-            rich_help_panel=SPECULATION,
-        ),
-    ] = None,
-    fixed_depth: Annotated[
-        bool | None,
-        Option(
-            help=f"{flags.FIXED_DEPTH_HELP} The default with synthetic rates.", rich_help_panel=SPECULATION
-        ),
-    ] = None,
-    synthetic_acceptance: Annotated[
-        str | None,
-        Option(
-            help="For random weights: keep draft 1, 2, 3 in these shares of windows, such as 0.85,0.65,0.5.",
-            rich_help_panel=SPECULATION,
-        ),
-    ] = None,
-    plot: flags.PlotFlag = None,
-    quiet: flags.QuietFlag = False,
-    as_json: flags.JsonFlag = False,
+    runs: int,
+    prompts: str | None,
+    files: tuple[Path, ...],
+    sampling: str,
+    depth: str,
+    parallel: str,
+    profile: bool,
+    models: tuple[str, ...],
+    drafts: tuple[str, ...],
+    depth_caps: str | None,
+    synthetic_acceptance: str | None,
+    plot: Path | None,
+    quiet: bool,
+    as_json: bool,
+    **given: Any,
 ) -> None:
     """Compare plain and speculative decoding, greedy and sampled.
 
@@ -107,30 +106,28 @@ def bench(
     """
     from hipfire_cli.cli import bench_report
     from hipfire_cli.cli.charts import check_plot
-    from hipfire_cli.engine.arguments import check_limits, overridden
     from hipfire_cli.measure.benchmark import benchmark, best_choices
     from hipfire_cli.measure.cases import BenchmarkSpec
     from hipfire_cli.reporter import Reporter
+    from hipfire_cli.resident.registry import stop_an_idle_one
 
     if profile and plot:
         raise UsageError("--profile prints tables, so it takes no --plot.")
     check_plot(plot)
-    caps = _caps(mtp_k)
+    caps = _caps(depth_caps)
     rates = _rates(synthetic_acceptance, max(caps, default=0))
-    options = sampler.options(
-        max_tokens=max_tokens,
-        fixed_depth=bool(rates) if fixed_depth is None else fixed_depth,
-    )
-    samplings = ("greedy",) if sampler.temperature == 0 else _names("--sampling", sampling, _SAMPLINGS)
-    if sampler.temperature == 0 and "greedy" not in _names("--sampling", sampling, _SAMPLINGS):
+    options = flags.options(given | ({"fixed_depth": bool(rates)} if given["fixed_depth"] is None else {}))
+    max_tokens = given["max_tokens"]
+    samplings = ("greedy",) if options.temperature == 0 else _names("--sampling", sampling, _SAMPLINGS)
+    if options.temperature == 0 and "greedy" not in _names("--sampling", sampling, _SAMPLINGS):
         raise UsageError("-t 0 is greedy, so it cannot go with --sampling sampled.")
     depths = tuple(dict.fromkeys(_numbers("--depth", depth, int)))
     parallels = tuple(dict.fromkeys(_numbers("--parallel", parallel, int)))
     for count in parallels:
-        check_limits(context, threads, count)
+        PARALLEL.checked("parallel", count)
     if profile and parallels != (1,):
         raise UsageError("--profile times one sequence's passes, so it takes no --parallel.")
-    if profile and (len(caps) > 1 or len(drafts or ()) > 1):
+    if profile and (len(caps) > 1 or len(drafts) > 1):
         raise UsageError(
             "--profile times the model's own passes, so it takes one --mtp-k and --draft at most."
         )
@@ -138,29 +135,13 @@ def bench(
         raise UsageError("--synthetic-acceptance runs on random tokens, so it takes no --prompts or -f.")
 
     with Terminal(quiet=quiet) as terminal:
-        settings = Settings.from_environment(note=terminal.warn)
-        if rates:
-            settings = replace(settings, mtp_ngram=False)
-        texts = {"synthetic": "Synthetic."} if rates else _prompts(prompts, files or [], terminal)
-        references: Sequence[str | None] = models if models else (None,)
+        settings = flags.settings(given, terminal).with_flags(
+            parallel=max(parallels), mtp_ngram=False if rates else None
+        )
+        texts = {"synthetic": "Synthetic."} if rates else _prompts(prompts, list(files), terminal)
         jobs = [
             BenchmarkSpec(
-                overridden(
-                    settings,
-                    model,
-                    device,
-                    spec,
-                    expert_cache,
-                    requantize,
-                    None,
-                    cache_type_k,
-                    cache_type_v,
-                    split,
-                    gpu_layers,
-                ),
-                context,
-                threads,
-                None if draft == _NO_DRAFT else draft,
+                settings.with_flags(model=model, draft=None if draft == _NO_DRAFT else draft),
                 options,
                 texts,
                 depths,
@@ -168,8 +149,9 @@ def bench(
                 rates,
                 parallels,
                 caps or (len(rates) or None,),
+                stop_an_idle_one,
             )
-            for model in references
+            for model in models or [None]
             for draft in dict.fromkeys(drafts or [_NO_DRAFT])
         ]
         if profile:
@@ -199,8 +181,8 @@ def _profile(jobs: Sequence["BenchmarkSpec"], terminal: Terminal, as_json: bool)
     profiles = []
     for job in jobs:
         with job.open_engine(terminal.warn) as engine:
-            drafts = job.caps[0] or job.settings.mtp_k or DEFAULT_DEPTH
-            profiles.append(profile(engine.loaded, job.depths, drafts))
+            drafts = job.caps[0] or job.config.mtp_k or DEFAULT_DEPTH
+            profiles.append(profile(engine, job.depths, drafts))
     if as_json:
         print_json({"profiles": [asdict(one) for one in profiles]})
     else:

@@ -16,7 +16,7 @@ from hipfire_cli.cli.charts import bar, bar_chart, columns, save_choices_plot, s
 from hipfire_cli.cli.terminal import console
 from hipfire_cli.measure.benchmark import Comparison, Side, Spread, best_choices
 from hipfire_cli.measure.profile import PassProfile, Profile
-from hipfire_cli.text.control_characters import neutralise
+from hipfire_cli.system.console import neutralise
 
 _STYLES = {"AR": "blue"}
 _NOTICEABLE = 0.05  # of a speed

@@ -2,24 +2,23 @@
 
 import sys
 from functools import partial
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from hipfire_cli.cli import flags
-from hipfire_cli.cli.flags import ModelFlags
 from hipfire_cli.cli.terminal import Terminal, console, print_json
-from hipfire_cli.settings import Settings
-from hipfire_cli.text.control_characters import neutralise
+from hipfire_cli.settings import MODEL
+from hipfire_cli.system.console import neutralise
 
 if TYPE_CHECKING:
     from hipfire_cli.decoding.costs import CostTable
 
 
-def calibrate(
-    loading: ModelFlags,
-    plot: flags.PlotFlag = None,
-    quiet: flags.QuietFlag = False,
-    as_json: flags.JsonFlag = False,
-) -> None:
+@flags.shared(MODEL)
+@flags.plot
+@flags.quiet
+@flags.as_json
+def calibrate(plot: Path | None, quiet: bool, as_json: bool, **given: Any) -> None:
     """Time passes of every row count and a draft step, and save them for later runs.
 
     Examples:
@@ -33,7 +32,7 @@ def calibrate(
     check_plot(plot)
     with (
         Terminal(quiet=quiet) as terminal,
-        loading.open("auto", Settings.from_environment(note=terminal.warn), terminal) as engine,
+        flags.open_engine(flags.settings(given, terminal).with_flags(spec="auto"), terminal) as engine,
     ):
         table = calibration.calibrate(engine, partial(terminal.progress, "Timing windows"))
         path = engine.loaded.cost_file.path

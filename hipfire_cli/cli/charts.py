@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hipfire_cli.errors import UsageError
-from hipfire_cli.files import replacing
+from hipfire_cli.system.files import replacing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -4,10 +4,11 @@ A script holds every name itself, so that Tab need not wait for Python to start.
 """
 
 import re
+from pathlib import Path
 from shlex import quote
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from typer import Argument, Context
+import click
 
 
 class Suggestions(NamedTuple):
@@ -123,15 +124,14 @@ def _fish(root: CommandSpec, commands: list[CommandSpec]) -> str:
 _SCRIPTS = {"bash": _bash, "zsh": _zsh, "fish": _fish}
 
 
-_TAKE_A_MODEL = ("model", "models", "name", "draft")
+_TAKE_A_MODEL = ("model", "models", "name", "draft", "drafts")
 _SUGGESTIONS = {"device": "auto hip cuda cpu", "reasoning_effort": "xhigh medium low"}
 _STORED_MODELS = "$(hipfire list 2>/dev/null | sed '1d; s/ .*//')"
 _HELP = FlagSpec(("--help",), "Show the flags and examples.", None)
 
 
-def completion(
-    context: Context, shell: Annotated[Literal["bash", "zsh", "fish"], Argument(help="The shell.")]
-) -> None:
+@click.argument("shell", type=click.Choice(list(_SCRIPTS)))
+def completion(shell: str) -> None:
     """Print the script that makes a shell complete commands, flags and model names.
 
     Save it where the shell looks, and again after an upgrade.
@@ -142,7 +142,7 @@ def completion(
         hipfire completion zsh > ~/.zfunc/_hipfire
         hipfire completion fish > ~/.config/fish/completions/hipfire.fish
     """
-    root: Any = context.find_root().command
+    root: Any = click.get_current_context().find_root().command
     print(_SCRIPTS[shell](_described(root), [*map(_described, root.commands.values())]))
 
 
@@ -162,6 +162,6 @@ def _values(command: Any, parameter: Any) -> Suggestions:
 
     if parameter.name in _TAKE_A_MODEL:
         return Suggestions(" ".join(cards()), files=command.name != "pull")
-    choices = " ".join(item.value for item in parameter.shell_complete(None, ""))
-    takes_path = "pathlib.Path" in repr(command.callback.__annotations__[parameter.name])
+    choices = " ".join(getattr(parameter, "choices", None) or getattr(parameter.type, "choices", ()))
+    takes_path = parameter.type.name == Path.__name__ or parameter.metavar in ("FILE", "DIR")
     return Suggestions(_SUGGESTIONS.get(parameter.name, choices), files=takes_path)

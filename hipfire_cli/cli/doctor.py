@@ -1,35 +1,39 @@
 """`hipfire doctor`: the machine's devices, and whether each one computes correctly."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Exit, Option
+import click
+from click.exceptions import Exit
 
 from hipfire_cli.cli import flags
+from hipfire_cli.cli.flags import flag
 from hipfire_cli.cli.terminal import print_json, print_section
-from hipfire_cli.measure.checkup import FEWEST_TOKENS, REFERENCE_TOKENS, Check, check_device
 
 if TYPE_CHECKING:
+    from hipfire_cli.measure.self_test import Check
     from hipfire_cli.measure.system import System
 
+FEWEST_TOKENS, REFERENCE_TOKENS = 16, 768
 
-def doctor(
-    device: Annotated[
-        str | None,
-        Option(help="Test only cpu, hip, cuda, a card such as hip:1, or a split such as hip:0,cpu."),
-    ] = None,
-    tokens: Annotated[
-        int, Option(min=FEWEST_TOKENS, max=REFERENCE_TOKENS, help="How much of the reference text to use.")
-    ] = REFERENCE_TOKENS,
-    timeout: Annotated[int, Option(min=1, max=86400, help="Seconds to wait for each device.")] = 600,
-    as_json: flags.JsonFlag = False,
-) -> None:
+
+@flag("--device", "Test only cpu, hip, cuda, a card such as hip:1, or a split such as hip:0,cpu.", type=str)
+@flag(
+    "--tokens",
+    "How much of the reference text to use.",
+    type=click.IntRange(FEWEST_TOKENS, REFERENCE_TOKENS),
+    default=REFERENCE_TOKENS,
+)
+@flag("--timeout", "Seconds to wait for each device.", type=click.IntRange(1, 86400), default=600)
+@flags.as_json
+def doctor(device: str | None, tokens: int, timeout: int, as_json: bool) -> None:
     """List devices and runtimes, and test each device on the built-in model.
 
     Examples:
         hipfire doctor
         hipfire doctor --device cpu --json
     """
+    from hipfire_cli.measure.self_test import check_device
     from hipfire_cli.measure.system import describe
 
     system = describe()
@@ -67,6 +71,6 @@ def _print_system(system: "System") -> None:
     print_section("\nAdvice", [("-", advice) for advice in system.advice])
 
 
-def _print_checks(device: str, checks: list[Check]) -> None:
+def _print_checks(device: str, checks: list["Check"]) -> None:
     rows = [(f"{'ok' if check.passed else 'FAILED':6}  {check.name}", check.detail) for check in checks]
     print_section(f"\nThe built-in model on {device}", rows)

@@ -40,7 +40,7 @@ _RENAMED = _table(
 _ALWAYS_ON = ("--jinja", "-st", "--single-turn", "--no-display-prompt")
 _EXPERTS = (
     "Experts that do not fit the card stay in host memory, and the card caches them. "
-    "--expert-cache and HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS set that."
+    "--expert-cache sets its size."
 )
 _DEVICES = "--device picks devices, as in hip:1 or hip:0,hip:1, and --split gives each a number of layers."
 _ADVICE = _table(
@@ -71,7 +71,7 @@ _LIKE_A_MODEL = re.compile(r"[\w.-]+[/:]\S+")
 
 
 def rewritten(arguments: Sequence[str], parameters: Sequence[Any]) -> list[str]:
-    """`parameters` are the command's own, as the parser has them."""
+    """The arguments in hipfire's own flags. `parameters` are the command's, as the parser has them."""
     options = [one for one in parameters if one.param_type_name == "option"]
     own = {name: one for one in options for name in (*one.opts, *one.secondary_opts)}
     words, result, positions, given = deque(arguments), list[str](), list[int](), set[str]()
@@ -137,7 +137,7 @@ def _awaits_value(word: str, own: Mapping[str, Any]) -> bool:
 
 
 def _is_model(word: str, *, for_certain: bool) -> bool:
-    """`for_certain` says that the word cannot be the prompt."""
+    """Whether a word names a model. `for_certain` says that it cannot be the prompt."""
     from hipfire_cli.hub.cards import names_a_model
 
     return names_a_model(word) or (

@@ -5,14 +5,13 @@ import inspect
 import io
 import itertools
 import os
-import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-from typer.core import TyperCommand, TyperGroup
+import click
+from click.exceptions import Exit
 
 from hipfire_cli import __version__
 from hipfire_cli.cli import (
@@ -30,14 +29,14 @@ from hipfire_cli.cli import (
     show,
     train,
 )
-from hipfire_cli.cli.flags import expand_groups
-from hipfire_cli.cli.quick_values import take_plain_values
+from hipfire_cli.cli.flags import flag
 from hipfire_cli.cli.terminal import print_json, report_error
 from hipfire_cli.errors import HipfireError, UsageError
+from hipfire_cli.kernel_files import built_targets
 from hipfire_cli.settings import Settings
 
 INTERRUPTED = 130
-_VALUE_WORDS = {r"\bint\b": "N", r"\bfloat\b": "X", r"\bPath\b": "FILE"}  # by an option's type
+_VALUE_WORDS = {"integer": "N", "float": "X", "Path": "FILE"}  # by an option's type
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run,
@@ -58,90 +57,69 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 }
 
 
-class CommandWithExamples(TyperCommand):
-    """A command that also takes other engines' flags, and whose `--help` ends with examples.
+class Command(click.Command):
+    """A command that also takes other engines' flags, and whose `--help` has sections and ends with examples.
 
-    Its docstring's last paragraph is `Examples:`, and then a shell command on each line.
+    Its function's docstring ends with `Examples:`, and then a shell command on each line.
     """
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        prose, _, examples = inspect.cleandoc(self.help or "").partition("\n\nExamples:\n")
-        # Typer would keep the source's line breaks, and add its own.
-        self.help = "\n\n".join(" ".join(paragraph.split()) for paragraph in prose.split("\n\n"))
+        self.help, _, examples = inspect.cleandoc(self.help or "").partition("\n\nExamples:\n")
+        self.short_help = self.help.partition("\n")[0]  # which Click would cut to fit
         self.examples = [line.strip() for line in examples.splitlines()]
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        take_plain_values(self, ctx)
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         return super().parse_args(ctx, habits.rewritten(args, self.get_params(ctx)))
 
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        """Typer's own tables cut long flags short, and name Python's types."""
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
-        parameters: list[Any] = self.get_params(ctx)
-        annotations = self.callback.__annotations__
-        for parameter in parameters:
-            is_argument = parameter.param_type_name == "argument"
-            title = "Arguments" if is_argument else getattr(parameter, "rich_help_panel", None) or "Options"
-            sections.setdefault(title, []).append(_help_row(parameter, annotations.get(parameter.name)))
+        for option in self.get_params(ctx):
+            if isinstance(option, click.Option):
+                sections.setdefault(getattr(option, "section", "Options"), []).append(_help_row(option))
         for title, rows in sections.items():
             with formatter.section(title):
                 formatter.write_dl(rows, col_max=24)
 
-    def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        """The examples get no line breaks, so that they can be copied."""
-        if self.examples:
-            formatter.write("\nExamples:\n" + "".join(f"  {example}\n" for example in self.examples))
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Writes the examples without line breaks, so that they can be copied."""
+        formatter.write("\nExamples:\n" + "".join(f"  {example}\n" for example in self.examples))
 
 
-def _help_row(parameter: Any, annotation: object) -> tuple[str, str]:
-    text = parameter.help or ""
-    choices = "|".join(item.value for item in parameter.shell_complete(None, ""))
-    if parameter.param_type_name == "argument":
-        return choices or (parameter.metavar or parameter.name.upper()).strip("[]"), text
-    names = ", ".join([*sorted(parameter.opts, key=lambda name: name[1] == "-"), *parameter.secondary_opts])
-    if parameter.is_flag:
-        return names, text
-    kind = next((word for name, word in _VALUE_WORDS.items() if re.search(name, repr(annotation))), "TEXT")
-    default = "" if parameter.default is None else f" Default: {parameter.default}."
-    return f"{names} {parameter.metavar or choices or kind}", text + default
+def _help_row(option: click.Option) -> tuple[str, str]:
+    names = ", ".join([*sorted(option.opts, key=lambda name: name[1] == "-"), *option.secondary_opts])
+    if option.is_flag:
+        return names, option.help or ""
+    kind = "|".join(getattr(option, "choices", ())) or _VALUE_WORDS.get(option.type.name.split()[0], "TEXT")
+    default = f" Default: {option.default}." * isinstance(option.default, str | int)
+    return f"{names} {option.metavar or kind}", f"{option.help}{default}"
 
 
-class Commands(TyperGroup):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        take_plain_values(self, ctx)
-        return super().parse_args(ctx, args)
-
-
-app = typer.Typer(
-    cls=Commands,
-    add_completion=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for name, command in _COMMANDS.items():
-    summary = inspect.cleandoc(command.__doc__ or "").partition("\n")[0]  # which Typer would cut to fit
-    app.command(name, cls=CommandWithExamples, short_help=summary)(expand_groups(command))
-
-
-def _print_version(asked: bool) -> None:
+def _print_version(context: click.Context, _: object, asked: bool) -> None:
     if asked:
-        from hipfire_cli.kernel_files import built_targets
-
         print(f"hipfire {__version__} (kernels: {', '.join(built_targets()) or 'none'})")
-        raise typer.Exit
+        context.exit()
 
 
-@app.callback()
-def _root(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Show the version and kernel targets."
-        ),
-    ] = False,
-) -> None:
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@flag(
+    "--version",
+    "Show the version and kernel targets.",
+    callback=_print_version,
+    is_eager=True,
+    expose_value=False,
+)
+def app() -> None:
     """Run language models locally, with speculation that never changes the answer."""
+
+
+for name, function in _COMMANDS.items():
+    app.command(name, cls=Command)(function)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -157,13 +135,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: list[str]) -> int:
-    command = typer.main.get_command(app)
     try:
         # Not `app()`, which would give a closed pipe status 1 and print usage errors past `--json`.
-        with command.make_context("hipfire", list(arguments)) as context:
-            command.invoke(context)
+        with app.make_context("hipfire", list(arguments)) as context:
+            app.invoke(context)
         sys.stdout.flush()
-    except typer.Exit as done:
+    except Exit as done:
         return done.exit_code
     except BrokenPipeError:
         raise
@@ -181,9 +158,8 @@ def _run(arguments: list[str]) -> int:
 
 
 def _explain(error: Exception) -> tuple[str, str, int]:
-    # The parser's errors are known by this method, as their base class differs between Typer's versions.
-    if format_message := getattr(error, "format_message", None):
-        complaint = format_message()
+    if isinstance(error, click.ClickException):
+        complaint = error.format_message()
         stop = "" if complaint.endswith((".", "?")) else "."
         extra = "extra argument" in complaint
         remedy = "Put quotes around a prompt, and -m before a model." if extra else "See --help."
@@ -217,7 +193,7 @@ def _prepare_streams() -> None:
 
 
 def _discard_unwritable_output() -> None:
-    """Otherwise Python would try again on the way out, and complain."""
+    """Drops what a stream cannot take, or Python would try again on the way out, and complain."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()

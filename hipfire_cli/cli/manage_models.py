@@ -3,30 +3,29 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from typer import Argument, Option
+import click
 
 from hipfire_cli.cli import flags
+from hipfire_cli.cli.flags import flag
 from hipfire_cli.cli.terminal import Terminal, print_json
 from hipfire_cli.errors import ModelError
 from hipfire_cli.reporter import Reporter, format_size
 from hipfire_cli.settings import Settings
-from hipfire_cli.text.control_characters import neutralise
+from hipfire_cli.system.console import neutralise
 
 State = Literal["built in", "ready", "incomplete", "unusable", "not downloaded", "requantized", "stale"]
 
 
-def pull(
-    model: Annotated[
-        str, Argument(help="A name from `hipfire list --all`, owner/repo[@REVISION][:QUANT], or a URL.")
-    ],
-    force: Annotated[bool, Option("--force", help="Fetch it even if hipfire cannot run it.")] = False,
-    as_json: flags.JsonFlag = False,
-    quiet: flags.QuietFlag = False,
-) -> None:
+@click.argument("model")
+@flag("--force", "Fetch it even if hipfire cannot run it.")
+@flags.as_json
+@flags.quiet
+def pull(model: str, force: bool, as_json: bool, quiet: bool) -> None:
     """Download a model and its MTP sidecar, or a drafter, or repair and update one.
 
+    MODEL is a name from `hipfire list --all`, owner/repo[@REVISION][:QUANT], or a URL.
     After an interruption, the same command resumes. A safetensors checkpoint is converted.
 
     Examples:
@@ -35,11 +34,11 @@ def pull(
       hipfire pull Qwen/Qwen3-8B-GGUF:Q4_K_M
       hipfire pull z-lab/Qwen3-8B-DFlash-b16
     """
-    from hipfire_cli.engine.inspection import examine
-    from hipfire_cli.engine.startup import check_runnable
-    from hipfire_cli.files import disk_size
     from hipfire_cli.hub.resolve import pull_model
-    from hipfire_cli.residents import retire_all
+    from hipfire_cli.loading.files import check_runnable
+    from hipfire_cli.loading.inspection import examine
+    from hipfire_cli.resident.registry import retire_all
+    from hipfire_cli.system.files import disk_size
     from hipfire_cli.weights.gguf_file import shard_paths
     from hipfire_cli.weights.hf_checkpoint import CONFIG_FILE
 
@@ -78,12 +77,9 @@ class ListedModel:
     problem: str | None = None
 
 
-def list_models(
-    everything: Annotated[
-        bool, Option("-a", "--all", help="Also list the names that `hipfire pull` can fetch.")
-    ] = False,
-    as_json: flags.JsonFlag = False,
-) -> None:
+@flag("-a --all everything", "Also list the names that `hipfire pull` can fetch.")
+@flags.as_json
+def list_models(everything: bool, as_json: bool) -> None:
     """List the models that are on this machine.
 
     Examples:
@@ -116,11 +112,11 @@ def list_models(
 
 
 def _listed_models(home: Path, everything: bool) -> Iterator[ListedModel]:
-    from hipfire_cli.engine.inspection import examine
-    from hipfire_cli.files import disk_size
     from hipfire_cli.hub.cards import MODELS_FOLDER, cards
     from hipfire_cli.hub.inventory import named_overlays, stored_models
     from hipfire_cli.hub.repository import Repository
+    from hipfire_cli.loading.inspection import examine
+    from hipfire_cli.system.files import disk_size
     from hipfire_cli.weights.gguf_header import TruncatedError
 
     for card in cards(home).values():
@@ -165,12 +161,12 @@ def _listed_models(home: Path, everything: bool) -> Iterator[ListedModel]:
                 yield ListedModel(drafter, "not downloaded", drafter)
 
 
-def remove(
-    models: Annotated[list[str], Argument(help="Names from `hipfire list`, or owner/repo:QUANT.")],
-    as_json: flags.JsonFlag = False,
-) -> None:
+@click.argument("models", nargs=-1, required=True)
+@flags.as_json
+def remove(models: tuple[str, ...], as_json: bool) -> None:
     """Delete models that hipfire downloaded, converted or narrowed.
 
+    MODELS are names from `hipfire list`, or owner/repo:QUANT.
     Files that another tool put in the Hugging Face cache are left alone.
 
     Examples:
@@ -179,7 +175,7 @@ def remove(
       hipfire rm flash-next:Q8_0 Qwen/Qwen3-8B-GGUF:Q4_K_M
     """
     from hipfire_cli.hub import inventory
-    from hipfire_cli.residents import retire_all
+    from hipfire_cli.resident.registry import retire_all
     from hipfire_cli.weights.requantize import StoredOverlay
 
     terminal = Terminal()

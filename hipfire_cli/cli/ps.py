@@ -2,28 +2,29 @@
 
 import math
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Argument
+import click
 
 from hipfire_cli.cli import flags
 from hipfire_cli.cli.terminal import Terminal, print_json
 from hipfire_cli.errors import ModelError
 from hipfire_cli.settings import Settings
-from hipfire_cli.text.control_characters import neutralise
+from hipfire_cli.system.console import neutralise
 
 if TYPE_CHECKING:
-    from hipfire_cli.residents import Status
+    from hipfire_cli.resident.registry import Status
 
 
-def ps(as_json: flags.JsonFlag = False) -> None:
+@flags.as_json
+def ps(as_json: bool) -> None:
     """List the resident models, which `run --keep-alive` leaves loaded.
 
     Examples:
       hipfire ps
       hipfire ps --json
     """
-    from hipfire_cli.residents import running
+    from hipfire_cli.resident.registry import running
 
     found = running(Settings.from_environment(note=Terminal().warn)).values()
     if as_json:
@@ -45,23 +46,22 @@ def _state(status: "Status") -> str:
     return f"{status.state}, stops in {minutes}:{seconds:02}"
 
 
-def stop(
-    models: Annotated[
-        list[str] | None, Argument(help="Names or process ids from `hipfire ps`. By default, all.")
-    ] = None,
-    as_json: flags.JsonFlag = False,
-) -> None:
+@click.argument("models", nargs=-1)
+@flags.as_json
+def stop(models: tuple[str, ...], as_json: bool) -> None:
     """Unload resident models, and end any replies that they are writing.
+
+    MODELS are names or process ids from `hipfire ps`. By default, all are stopped.
 
     Examples:
       hipfire stop
       hipfire stop smollm2:360m
     """
-    from hipfire_cli.residents import give_order, running
+    from hipfire_cli.resident.registry import give_order, running
 
     found = running(Settings.from_environment(note=Terminal().warn))
     names = {path: {status.model.lower(), str(status.pid)} for path, status in found.items()}
-    for name in models or ():
+    for name in models:
         if not any(name.lower() in known for known in names.values()):
             raise ModelError(f"{name} is not resident. `hipfire ps` lists those that are.")
     chosen = [path for path in found if not models or names[path] & {name.lower() for name in models}]

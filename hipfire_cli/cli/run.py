@@ -3,18 +3,21 @@
 import shlex
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
-from typer import Argument, Exit, Option
+import click
+from click.exceptions import Exit
 
 from hipfire_cli.cli import flags
-from hipfire_cli.cli.flags import PROMPT, SPECULATION, ModelFlags, ReplyFlags
-from hipfire_cli.cli.prompt_input import STDIN, is_pipe, is_redirected, note_unread, open_input, read_text
+from hipfire_cli.cli.flags import flag
+from hipfire_cli.cli.prompt_input import STDIN, note_unread, open_input, read_text
 from hipfire_cli.cli.terminal import Terminal, print_json
 from hipfire_cli.errors import HipfireError, UsageError
-from hipfire_cli.settings import MOST_PARALLEL, Settings
+from hipfire_cli.request.options import PROMPT, SPECULATION
+from hipfire_cli.settings import MODEL
+from hipfire_cli.system.console import is_pipe, is_redirected
 
 if TYPE_CHECKING:
     from hipfire_cli.engine import Engine, Options, Result
@@ -26,96 +29,88 @@ if TYPE_CHECKING:
 _LONG_INPUT = 2000  # characters
 
 
+@click.argument("prompt", required=False)
+@flags.shared(MODEL, "keep_alive")
+@flag("-p --prompt prompt_flag", "The same as PROMPT.", PROMPT, type=str)
+@flag(
+    "-f --file files",
+    "Read the prompt from a file, joined to PROMPT. Repeatable.",
+    PROMPT,
+    type=Path,
+    multiple=True,
+)
+@flag("--no-stdin", "Leave standard input unread.", PROMPT)
+@flag(
+    "--batch", "Answer each request in this JSON or JSON Lines file (- is standard input).", PROMPT, type=Path
+)
+@flag("--parallel", "How many of a batch's requests run at once.", PROMPT, type=int, default=1)
+@flags.shared("raw", *flags.REPLY)
+@flag("--trace", "Show on stderr which drafts each pass kept.", SPECULATION)
+@flags.quiet
+@flags.as_json
 def run(
-    *,
-    prompt: Annotated[
-        str | None,
-        Argument(metavar="PROMPT", help="The prompt. Piped input is the prompt, or is joined to this one."),
-    ] = None,
-    loading: ModelFlags,
-    keep_alive: flags.KeepAliveFlag = None,
-    prompt_flag: Annotated[
-        str | None, Option("-p", "--prompt", help="The same as PROMPT.", rich_help_panel=PROMPT)
-    ] = None,
-    files: Annotated[
-        list[Path] | None,
-        Option(
-            "-f",
-            "--file",
-            help="Read the prompt from a file, joined to PROMPT. Repeatable.",
-            rich_help_panel=PROMPT,
-        ),
-    ] = None,
-    no_stdin: Annotated[
-        bool, Option("--no-stdin", help="Leave standard input unread.", rich_help_panel=PROMPT)
-    ] = False,
-    batch: Annotated[
-        Path | None,
-        Option(
-            help="Answer each request in this JSON or JSON Lines file (- is standard input), in JSON.",
-            rich_help_panel=PROMPT,
-        ),
-    ] = None,
-    parallel: Annotated[
-        int,
-        Option(
-            min=1,
-            max=MOST_PARALLEL,
-            help="How many of a batch's requests run at once.",
-            rich_help_panel=PROMPT,
-        ),
-    ] = 1,
-    raw: Annotated[bool, Option("--raw", help="Skip the chat template.", rich_help_panel=PROMPT)] = False,
-    replying: ReplyFlags,
-    trace: Annotated[
-        bool,
-        Option("--trace", help="Show on stderr which drafts each pass kept.", rich_help_panel=SPECULATION),
-    ] = False,
-    quiet: flags.QuietFlag = False,
-    as_json: flags.JsonFlag = False,
+    prompt: str | None,
+    prompt_flag: str | None,
+    files: tuple[Path, ...],
+    no_stdin: bool,
+    batch: Path | None,
+    parallel: int,
+    trace: bool,
+    quiet: bool,
+    as_json: bool,
+    **given: Any,
 ) -> None:
     """Answer a prompt, or a batch of them.
+
+    Piped input is the prompt, or is joined to PROMPT.
 
     Examples:
         hipfire run "Why is the sky blue?"
         git diff | hipfire run "Write a commit message for this change."
         hipfire run -m smollm2:1.7b --draft smollm2:135m -t 0 -f task.txt
         echo '{"id": 1, "prompt": "Name a colour."}' | hipfire run --batch -
-        hipfire run --json-schema person.json "Who wrote Emma?" | jq .name
+        hipfire run --regex '(yes|no)' "Is 91 a prime?"
         hipfire run --batch requests.jsonl --parallel 8
         for f in *.py; do hipfire run --keep-alive 10m "Summarise this." < "$f"; done
     """
-    options = replying.options(raw=raw)
+    from hipfire_cli.resident.client import ResidentEngine
+
+    options = flags.options(given)
     if options.logprobs is not None and not (as_json or batch):
         raise UsageError("--logprobs are given in the JSON, so add --json.")
     with Terminal(quiet=quiet) as terminal:
-        settings = flags.with_keep_alive(Settings.from_environment(note=terminal.warn), keep_alive)
+        settings = flags.settings(given, terminal).with_flags(parallel=parallel)
 
-        def load() -> "AnyEngine":
-            engine = loading.attach_or_open(replying.spec, settings, terminal, parallel)
+        def load() -> "tuple[AnyEngine, Options]":
+            engine = flags.attach_or_open(settings, terminal)
             engine.trace = terminal.line if trace else None
-            return engine
+            return engine, replace(
+                options, reuse_prefix=isinstance(engine, ResidentEngine)
+            )  # which outlives us
 
         if batch:
             if files or (prompt, prompt_flag) != (None, None):
                 raise UsageError("--batch takes its prompts from its lines, so leave out PROMPT, -p and -f.")
             if not no_stdin:
                 note_unread("--batch", [batch], "`--batch -` reads it.", terminal.warn)
-            _answer_batch(load, batch, options, terminal, parallel)
+            _answer_batch(load, batch, terminal, parallel)
             return
         if parallel > 1:
             raise UsageError("--parallel is for --batch. One prompt is one request.")
         if prompt is not None and prompt_flag is not None:
             raise UsageError("The prompt was given twice, as an argument and with -p.")
-        parts = _read_parts(files or [], prompt or prompt_flag or "", terminal, stdin=not no_stdin, raw=raw)
+        parts = _read_parts(
+            list(files), prompt or prompt_flag or "", terminal, stdin=not no_stdin, raw=options.raw
+        )
         if not (text := "\n\n".join(filter(None, parts))).strip():
-            model = f" -m {shlex.quote(loading.model)}" if loading.model else ""
+            model = f" -m {shlex.quote(given['model'])}" if given["model"] else ""
             raise UsageError(
                 f'There is no prompt. Give one as in `hipfire run{model} "Hello"`, with -f FILE, or by a '
                 f"pipe. `hipfire chat{model}` holds a conversation."
             )
-        with load() as engine:
-            _answer(engine, text, options, terminal, trace=trace, as_json=as_json)
+        engine, own = load()
+        with engine:
+            _answer(engine, text, own, terminal, trace=trace, as_json=as_json)
 
 
 def _read_parts(files: list[Path], typed: str, terminal: Terminal, *, stdin: bool, raw: bool) -> list[str]:
@@ -143,14 +138,15 @@ def _read_parts(files: list[Path], typed: str, terminal: Terminal, *, stdin: boo
 
 
 def _answer_batch(
-    load: Callable[[], "AnyEngine"], file: Path, options: "Options", terminal: Terminal, parallel: int
+    load: Callable[[], "tuple[AnyEngine, Options]"], file: Path, terminal: Terminal, parallel: int
 ) -> None:
     from hipfire_cli.engine.batch import run_batch
     from hipfire_cli.text.prompt_file import decode_lines
 
     # The stream is its reader's to close: that may be a thread which is still waiting for a line.
     lines = decode_lines(open_input(file), terminal.warn)
-    with load() as engine:
+    engine, options = load()
+    with engine:
         _print_outcomes(run_batch(engine, lines, options, terminal.warn, parallel), terminal)
 
 
@@ -201,7 +197,7 @@ def _report(result: "Result", retirement: str | None, terminal: Terminal) -> Non
 
 
 def _warning(result: "Result") -> str | None:
-    if result.finish_reason == "stop":
+    if result.finish_reason != "length":
         return None
     count = len(result.token_ids)
     if count == result.settings["max_tokens"]:

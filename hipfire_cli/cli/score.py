@@ -3,36 +3,42 @@
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Option
+import click
 
 from hipfire_cli.cli import flags
-from hipfire_cli.cli.flags import ModelFlags
-from hipfire_cli.cli.prompt_input import STDIN, is_redirected, note_unread, read_text
+from hipfire_cli.cli.flags import flag
+from hipfire_cli.cli.prompt_input import STDIN, note_unread, read_text
 from hipfire_cli.cli.terminal import Terminal, print_json
 from hipfire_cli.errors import UsageError
-from hipfire_cli.settings import MAX_DEPTH, Settings
+from hipfire_cli.settings import MAX_DEPTH, MODEL
+from hipfire_cli.system.console import is_redirected
 
 
+@flag("-f --file", "The text. By default, standard input.", type=Path)
+@flag("--ids", "A .npy file of token ids, in place of a text.", type=Path)
+@flag("--logits", "Save the float32 logits to this .npy file.", type=Path)
+@flag("--against", "Compare with the logits that --logits saved to this .npy file.", type=Path)
+@flag(
+    "--rows",
+    f"Tokens in a pass; 1 to {MAX_DEPTH + 1} use the decode kernels. By default, prefill.",
+    type=click.IntRange(1),
+)
+@flag("--head", "Score the MTP head, with its full logits.")
+@flags.shared(MODEL)
+@flags.quiet
+@flags.as_json
 def score(
-    *,
-    file: Annotated[Path | None, Option("-f", "--file", help="The text. By default, standard input.")] = None,
-    ids: Annotated[Path | None, Option(help="A .npy file of token ids, in place of a text.")] = None,
-    logits: Annotated[Path | None, Option(help="Save the float32 logits to this .npy file.")] = None,
-    against: Annotated[
-        Path | None, Option(help="Compare with the logits that --logits saved to this .npy file.")
-    ] = None,
-    rows: Annotated[
-        int | None,
-        Option(
-            min=1, help=f"Tokens in a pass; 1 to {MAX_DEPTH + 1} use the decode kernels. By default, prefill."
-        ),
-    ] = None,
-    head: Annotated[bool, Option("--head", help="Score the MTP head, with its full logits.")] = False,
-    loading: ModelFlags,
-    quiet: flags.QuietFlag = False,
-    as_json: flags.JsonFlag = False,
+    file: Path | None,
+    ids: Path | None,
+    logits: Path | None,
+    against: Path | None,
+    rows: int | None,
+    head: bool,
+    quiet: bool,
+    as_json: bool,
+    **given: Any,
 ) -> None:
     """Measure the perplexity of a text, and save or compare its logits.
 
@@ -46,7 +52,7 @@ def score(
     if file and ids:
         raise UsageError("Give either -f or --ids, not both.")
     with Terminal(quiet=quiet) as terminal:
-        settings = Settings.from_environment(note=terminal.warn)
+        settings = flags.settings(given, terminal).with_flags(spec="mtp" if head else "off")
         if named := ids or file:
             note_unread("--ids" if ids else "-f", [named], "", terminal.warn)
         text = _read_ids(ids) if ids else ""
@@ -56,7 +62,7 @@ def score(
             scoring.saved_logits(against)  # A wrong file is refused before the model loads.
         if not len(text):
             raise UsageError("There is nothing to score. Give -f FILE or --ids FILE.npy, or pipe a text in.")
-        with loading.open("mtp" if head else "off", settings, terminal) as engine:
+        with flags.open_engine(settings, terminal) as engine:
             progress = partial(terminal.progress, "Scoring")
             result = scoring.score(
                 engine, text, rows=rows, head=head, logits=logits, against=against, progress=progress

@@ -1,47 +1,48 @@
 """`hipfire serve`: the model behind an HTTP API like OpenAI's and Anthropic's."""
 
-import signal
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Annotated, NoReturn
+from typing import Any
 
-from typer import Option
+import click
 
 from hipfire_cli.cli import flags
-from hipfire_cli.cli.flags import CacheFlags, ModelFlags, ReplyFlags
+from hipfire_cli.cli.flags import flag
 from hipfire_cli.cli.terminal import Terminal, print_json
 from hipfire_cli.errors import HipfireError, UsageError
-from hipfire_cli.settings import MOST_PARALLEL, Settings
+from hipfire_cli.settings import MODEL, PREFIX_CACHE
+from hipfire_cli.system.child import Terminated, raise_on_termination
 
 SERVER = "Server"
 
 
+@flag("--host", "The address to listen on.", SERVER, type=str, default="127.0.0.1")
+@flag("--port", "The port; 0 takes any that is free.", SERVER, type=click.IntRange(0, 65535), default=8080)
+@flag("--api-key", "Require this key. HIPFIRE_API_KEY keeps it out of ps.", SERVER, type=str)
+@flag(
+    "--allow-origin",
+    "Admit web pages from this origin, or * for all. Repeatable.",
+    SERVER,
+    type=str,
+    multiple=True,
+)
+@flag("--parallel", "How many requests run at once.", SERVER, type=int, default=4)
+@flag("--queue", "How many requests may wait; more get 429.", SERVER, type=click.IntRange(0), default=16)
+@flag("--max-body", "The largest request, in MiB.", SERVER, type=click.IntRange(1), default=8)
+@flags.shared(MODEL, PREFIX_CACHE, *flags.REPLY)
+@flags.quiet
+@flags.as_json
 def serve(
-    *,
-    host: Annotated[str, Option(help="The address to listen on.", rich_help_panel=SERVER)] = "127.0.0.1",
-    port: Annotated[
-        int, Option(min=0, max=65535, help="The port; 0 takes any that is free.", rich_help_panel=SERVER)
-    ] = 8080,
-    api_key: Annotated[
-        str | None,
-        Option(help="Require this key. HIPFIRE_API_KEY keeps it out of ps.", rich_help_panel=SERVER),
-    ] = None,
-    allow_origin: Annotated[
-        list[str] | None,
-        Option(help="Admit web pages from this origin, or * for all. Repeatable.", rich_help_panel=SERVER),
-    ] = None,
-    parallel: Annotated[
-        int, Option(min=1, max=MOST_PARALLEL, help="How many requests run at once.", rich_help_panel=SERVER)
-    ] = 4,
-    queue: Annotated[
-        int, Option(min=0, help="How many requests may wait; more get 429.", rich_help_panel=SERVER)
-    ] = 16,
-    max_body: Annotated[int, Option(min=1, help="The largest request, in MiB.", rich_help_panel=SERVER)] = 8,
-    loading: ModelFlags,
-    caching: CacheFlags,
-    replying: ReplyFlags,
-    quiet: flags.QuietFlag = False,
-    as_json: flags.JsonFlag = False,
+    host: str,
+    port: int,
+    api_key: str | None,
+    allow_origin: tuple[str, ...],
+    parallel: int,
+    queue: int,
+    max_body: int,
+    quiet: bool,
+    as_json: bool,
+    **given: Any,
 ) -> None:
     """Serve the model over HTTP, with OpenAI's and Anthropic's APIs.
 
@@ -53,7 +54,7 @@ def serve(
         hipfire serve --parallel 8 --cache-dir ~/.cache/hipfire/prefixes
         hipfire serve --host 0.0.0.0 --api-key "$KEY"
     """
-    defaults = replace(replying.options(), reuse_prefix=True)
+    defaults = replace(flags.options(given), reuse_prefix=True)
     if api_key is not None and not api_key.strip():
         raise UsageError("--api-key is empty. Give a key, or leave the flag out.")
     if not (find_spec("fastapi") and find_spec("uvicorn")):
@@ -61,23 +62,24 @@ def serve(
     from hipfire_cli.server.app import Config, listening
 
     with Terminal(quiet=quiet) as terminal:
-        settings = caching.applied_to(Settings.from_environment(note=terminal.warn))
+        settings = flags.settings(given, terminal).with_flags(parallel=parallel)
         config = Config(
             host=host,
             port=port,
             api_key=api_key.strip() if api_key else settings.api_key,
-            origins=[origin.rstrip("/") for origin in allow_origin or ()],
+            origins=[origin.rstrip("/") for origin in allow_origin],
             queue=queue,
             body_bytes=max_body << 20,
             defaults=defaults,
             log=terminal.inform,
             note=terminal.warn,
+            tracebacks=settings.debug,
         )
-        before = signal.signal(signal.SIGTERM, _terminate)
+        restore = raise_on_termination()
         try:
             with (
                 listening(config) as (url, requests),
-                loading.open(replying.spec, settings, terminal, parallel) as engine,
+                flags.open_engine(settings, terminal) as engine,
             ):
                 requests.start(engine)
                 terminal.line(f"Listening on {url}/v1, with a context of {engine.context} tokens.")
@@ -88,15 +90,7 @@ def serve(
                     requests.run()
                 finally:
                     requests.stop()  # before the engine closes, which may take a while to save its cache
-        except _Terminated:
+        except Terminated:  # which is the normal way to end a service
             pass
         finally:
-            signal.signal(signal.SIGTERM, before)
-
-
-class _Terminated(BaseException):
-    """Like KeyboardInterrupt it passes every handler, but it is the normal way to end a service."""
-
-
-def _terminate(*_: object) -> NoReturn:
-    raise _Terminated
+            restore()

@@ -1,18 +1,17 @@
 """`hipfire show`: a model's metadata, tensor types, head and memory plan."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Annotated
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
-from typer import Argument
+import click
 
 from hipfire_cli.cli import flags
-from hipfire_cli.cli.flags import ModelFlags
 from hipfire_cli.cli.terminal import Terminal, print_json, print_section
 from hipfire_cli.errors import UsageError
 from hipfire_cli.reporter import format_size
-from hipfire_cli.settings import Settings
-from hipfire_cli.text.control_characters import neutralise
+from hipfire_cli.settings import MODEL
+from hipfire_cli.system.console import neutralise
 
 if TYPE_CHECKING:
     from hipfire_cli.runtime.memory_plan import MemoryPlan
@@ -20,29 +19,21 @@ if TYPE_CHECKING:
 VALUE_COLUMNS = 60
 
 
-def show(
-    loading: ModelFlags,
-    name: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as -m.")] = None,
-    spec: flags.SpecFlag = None,
-    as_json: flags.JsonFlag = False,
-) -> None:
+@click.argument("name", metavar="[MODEL]", required=False)
+@flags.shared(MODEL, "spec")
+@flags.as_json
+def show(name: str | None, as_json: bool, **given: Any) -> None:
     """Describe a model, and how it would fit the device, without loading it.
 
     Examples:
       hipfire show flash-next:tiny
       hipfire show -m model.gguf --device hip -c 65536
     """
-    from hipfire_cli.engine.inspection import inspect_model
+    from hipfire_cli.loading.inspection import inspect_model
 
-    if name is not None and loading.model is not None:
+    if name is not None and given["model"] is not None:
         raise UsageError("Name the model once: either with -m or without.")
-    warn = Terminal().warn
-    settings = replace(loading, model=loading.model if name is None else name).applied_to(
-        Settings.from_environment(note=warn), spec
-    )
-    found = inspect_model(
-        settings, draft=loading.draft, context=loading.context, threads=loading.threads, note=warn
-    )
+    found = inspect_model(flags.settings(given, terminal := Terminal()).with_flags(model=name), terminal.warn)
     if as_json:
         print_json(asdict(found))
         return

@@ -4,20 +4,21 @@ import importlib.util
 import math
 import shlex
 import time
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any, get_args
 
-from typer import Option
+import click
 
 from hipfire_cli.cli import flags
-from hipfire_cli.cli.flags import MODEL, PROMPT, SamplingFlags
+from hipfire_cli.cli.flags import flag
 from hipfire_cli.cli.prompt_input import open_input
 from hipfire_cli.cli.terminal import Terminal, print_json
 from hipfire_cli.errors import UsageError
 from hipfire_cli.reporter import Reporter
-from hipfire_cli.settings import MAX_DEPTH, Settings
-from hipfire_cli.text.control_characters import neutralise
+from hipfire_cli.request.options import PROMPT, SAMPLING
+from hipfire_cli.settings import MAX_DEPTH, MODEL
+from hipfire_cli.system.console import neutralise
 from hipfire_cli.training.recipe import CONTEXT, EPOCHS, REPLY_TOKENS, Kind, Recipe, StatesMode
 
 if TYPE_CHECKING:
@@ -26,58 +27,33 @@ if TYPE_CHECKING:
 DRAFTER = "Drafter"
 
 
-def train(
-    *,
-    prompts: Annotated[
-        Path, Option(metavar="FILE", help="A batch file, as for `run --batch`. - is standard input.")
-    ],
-    output: Annotated[Path, Option("-o", "--output", metavar="FOLDER", help="Where the drafter goes.")],
-    kind: Annotated[Kind, Option(help="The kind of drafter.")] = "eagle3",
-    minutes: Annotated[float | None, Option(help="End the whole job within this time.")] = None,
-    epochs: Annotated[int, Option(min=1, help="The most passes over the replies.")] = EPOCHS,
-    states: Annotated[
-        StatesMode,
-        Option(
-            help="Make the model's hidden states for each batch, all first, or once each as they are needed."
-        ),
-    ] = "hybrid",
-    layers: Annotated[
-        int | None, Option(min=1, max=32, help="By default 1 for eagle3, else 5.", rich_help_panel=DRAFTER)
-    ] = None,
-    block: Annotated[
-        int | None,
-        Option(
-            min=2,
-            max=MAX_DEPTH + 1,
-            help="Rows in a block: by default 16 for dflash, 8 for dspark.",
-            rich_help_panel=DRAFTER,
-        ),
-    ] = None,
-    vocabulary: Annotated[
-        int | None,
-        Option(min=64, help="How many tokens it can draft. By default up to 32000.", rich_help_panel=DRAFTER),
-    ] = None,
-    model: flags.ModelFlag = None,
-    device: flags.DeviceFlag = None,
-    split: flags.SplitFlag = None,
-    gpu_layers: flags.GpuLayersFlag = None,
-    context: Annotated[
-        int,
-        Option("-c", "--context", help="The most tokens of a prompt and its reply.", rich_help_panel=MODEL),
-    ] = CONTEXT,
-    threads: flags.ThreadsFlag = None,
-    expert_cache: flags.ExpertCacheFlag = None,
-    requantize: flags.RequantizeFlag = None,
-    chat_template_file: flags.ChatTemplateFlag = None,
-    system: flags.SystemFlag = None,
-    think: flags.ThinkFlag = None,
-    max_tokens: Annotated[
-        int, Option("-n", "--max-tokens", help="The most tokens of a reply.", rich_help_panel=PROMPT)
-    ] = REPLY_TOKENS,
-    sampler: SamplingFlags,
-    quiet: flags.QuietFlag = False,
-    as_json: flags.JsonFlag = False,
-) -> None:
+@flag("--prompts", "A batch file, as for `run --batch`. - is standard input.", type=Path, required=True)
+@flag("-o --output", "Where the drafter goes.", type=Path, metavar="FOLDER", required=True)
+@flag("--kind", "The kind of drafter.", type=click.Choice(get_args(Kind)), default="eagle3")
+@flag("--minutes", "End the whole job within this time.", type=float)
+@flag("--epochs", "The most passes over the replies.", type=click.IntRange(1), default=EPOCHS)
+@flag(
+    "--states",
+    "Make the model's hidden states for each batch, all first, or once each as they are needed.",
+    type=click.Choice(get_args(StatesMode)),
+    default="hybrid",
+)
+@flag("--layers", "By default 1 for eagle3, else 5.", DRAFTER, type=click.IntRange(1, 32))
+@flag(
+    "--block",
+    "Rows in a block: by default 16 for dflash, 8 for dspark.",
+    DRAFTER,
+    type=click.IntRange(2, MAX_DEPTH + 1),
+)
+@flag(
+    "--vocabulary", "How many tokens it can draft. By default up to 32000.", DRAFTER, type=click.IntRange(64)
+)
+@flags.shared(MODEL, "system", "think", SAMPLING, but=("draft", "context"))
+@flag("-c --context", "The most tokens of a prompt and its reply.", MODEL, type=int, default=CONTEXT)
+@flag("-n --max-tokens", "The most tokens of a reply.", PROMPT, type=int, default=REPLY_TOKENS)
+@flags.quiet
+@flags.as_json
+def train(prompts: Path, minutes: float | None, quiet: bool, as_json: bool, **given: Any) -> None:
     """Train a drafter on the model's own replies to your prompts.
 
     After an interruption the same command resumes. After a finished job it adds replies, and trains further.
@@ -90,36 +66,27 @@ def train(
     started = time.monotonic()
     if minutes is not None and not 0 < minutes < math.inf:
         raise UsageError(f"--minutes must be a number above 0, not {minutes}.")
-    if block and kind == "eagle3":
+    recipe = Recipe(
+        minutes=minutes, **{each.name: given[each.name] for each in fields(Recipe) if each.name in given}
+    )
+    if recipe.block and recipe.kind == "eagle3":
         raise UsageError("--block is for dflash and dspark. eagle3 drafts one token at a time.")
     if not importlib.util.find_spec("torch"):
         raise UsageError(
             "Training needs PyTorch. Install its build for your card, or hipfire's `train` extra."
         )
-    from hipfire_cli.engine.arguments import check_limits, overridden
+    from hipfire_cli.resident.registry import stop_an_idle_one
     from hipfire_cli.text.prompt_file import decode_lines
     from hipfire_cli.training.replies import read_prompts
 
-    check_limits(context, threads)
-    options = sampler.options(system=system, think=think, max_tokens=max_tokens)
+    options = flags.options(given)
     with Terminal(quiet=quiet) as terminal:
-        settings = overridden(
-            Settings.from_environment(note=terminal.warn),
-            model,
-            device,
-            None,
-            expert_cache,
-            requantize,
-            chat_template_file,
-            split=split,
-            gpu_layers=gpu_layers,
-        )
+        settings = flags.settings(given, terminal)
         read = read_prompts(decode_lines(open_input(prompts), terminal.warn), options, terminal.warn)
         from hipfire_cli.training.job import TrainingJob
 
-        recipe = Recipe(kind, output, states, minutes, epochs, layers, block, vocabulary)
         reporter = Reporter(terminal.inform, terminal.progress)
-        report = TrainingJob(recipe, settings, context, threads, reporter, started).run(read)
+        report = TrainingJob(recipe, settings, reporter, started, stop_an_idle_one).run(read)
     if report and as_json:
         print_json(asdict(report))
     elif report:

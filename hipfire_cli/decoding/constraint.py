@@ -16,6 +16,7 @@ from hipfire_cli.drafters.drafter import Draft, DraftSampler
 from hipfire_cli.errors import UsageError
 from hipfire_cli.sampling import Candidates, Penalties
 from hipfire_cli.text.grammar import Grammar
+from hipfire_cli.text.reply import ReasoningTags
 from hipfire_cli.text.tokenizer import Tokenizer
 
 
@@ -35,28 +36,33 @@ class _State(NamedTuple):
 
 
 class Constraint:
-    """One reply's. `advance` follows the tokens that are emitted; everything else leaves it as it was."""
+    """What one reply may say next. `advance` follows its tokens; everything else leaves it as it was."""
 
     def __init__(
-        self, tokenizer: Tokenizer, grammar: Grammar | None, phase: Phase, budget: int | None
+        self,
+        tokenizer: Tokenizer,
+        tags: ReasoningTags,
+        grammar: Grammar | None,
+        phase: Phase,
+        budget: int | None,
     ) -> None:
-        spelt, tags = tokenizer.encode_within, tokenizer.tags
-        self._close, self._gap = tags.close_reasoning.encode(), len(tags.gap)
+        spelt, self._tags = tokenizer.encode_within, tags
+        self._close, self._gap = tags.closing.encode(), len(tags.gap)
         self._tokenizer, self._grammar, self._first_phase, self._budget = tokenizer, grammar, phase, budget
         self._matcher = grammar.matcher() if grammar else None
-        self._opening = ids if len(ids := spelt(tags.reasoning_token)) == 1 else []
-        self._closing = spelt(f"\n{tags.close_reasoning}")
+        self._opening = ids if len(ids := spelt(tags.token)) == 1 else []
+        self._closing = spelt(f"\n{tags.closing}")
         self._breaks = {
             ids[0]: count for count in range(1, self._gap + 1) if len(ids := spelt("\n" * count)) == 1
         }
-        self._heading = len(spelt(tags.open_reasoning)) - len(self._opening)  # tokens that no budget may cut
+        self._heading = len(spelt(tags.opening)) - len(self._opening)  # tokens that no budget may cut
         self._state = _State(Phase.FREE if phase is Phase.ANSWER and not grammar else phase)
         self.emitted: list[int] = []
 
     def independent(self, emitted: Sequence[int]) -> "Constraint":
         """The same constraint after those tokens, which can run at the same time as this one."""
         grammar = self._grammar.recompiled() if self._grammar else None
-        other = Constraint(self._tokenizer, grammar, self._first_phase, self._budget)
+        other = Constraint(self._tokenizer, self._tags, grammar, self._first_phase, self._budget)
         other.advance(emitted)
         return other
 

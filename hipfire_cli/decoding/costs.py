@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hipfire_cli import __version__
-from hipfire_cli.files import replacing
 from hipfire_cli.settings import MAX_DEPTH
+from hipfire_cli.system.files import replacing
 
 CostSource = Literal["calibrated", "published", "generic"]
 
-FORMAT = 1
-# Files and `calibrate --json` give this many rows as `rows_ms`, and the rest as `wide_rows_ms`.
-BASIC_ROWS = 8
+FORMAT = 2
+BASIC_ROWS = 8  # that every table has, and that its line is fitted to
 GENERIC_ROW_SHARE = 0.2  # of an AR step, for each further row
 
 
@@ -77,8 +76,7 @@ class CostTable:
         return replace(self, rows_ms=(*self.rows_ms, *fitted))
 
     def as_json(self) -> dict[str, object]:
-        basic, wide = self.rows_ms[:BASIC_ROWS], self.rows_ms[BASIC_ROWS:]
-        return {"rows_ms": basic, "wide_rows_ms": wide, "draft_ms": self.draft_ms, "block_ms": self.block_ms}
+        return {"rows_ms": self.rows_ms, "draft_ms": self.draft_ms, "block_ms": self.block_ms}
 
 
 @dataclass(frozen=True)
@@ -148,7 +146,7 @@ class CostFile:
         return None
 
     def _staleness(self, content: dict[str, object]) -> str | None:
-        if content["format"] != FORMAT:
+        if content["format"] not in (1, FORMAT):
             return "it is in a format that this version of hipfire does not know"
         if any(content[key] != value for key, value in {**self._owner, "weights": self.weights}.items()):
             return "it is stale, as the model or the device has changed since"
@@ -156,9 +154,9 @@ class CostFile:
 
 
 def _checked_table(content: dict[str, Any]) -> CostTable:
-    rows_ms = *content["rows_ms"], *content.get("wide_rows_ms", [])
+    rows_ms = *content["rows_ms"], *content.get("wide_rows_ms", [])  # Format 1 has rows 9 to 16 apart.
     draft_ms, block_ms = drafting = content["draft_ms"], content.get("block_ms", 0.0)
     sound = all(math.isfinite(ms) for ms in (*rows_ms, *drafting)) and min(rows_ms) > 0 and min(drafting) >= 0
-    if not sound or len(content["rows_ms"]) != BASIC_ROWS or len(rows_ms) > MAX_DEPTH + 1:
+    if not sound or not BASIC_ROWS <= len(rows_ms) <= MAX_DEPTH + 1:
         raise ValueError("impossible times")
     return CostTable(tuple(map(float, rows_ms)), float(draft_ms), "calibrated", float(block_ms))

@@ -1,7 +1,7 @@
 """The one generation loop. Plain decoding is the window with no drafts."""
 
 import time
-from collections.abc import Callable, Container, Generator, Iterable, Iterator
+from collections.abc import Callable, Container, Generator, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice, takewhile, tee
@@ -106,7 +106,7 @@ class Loop:
     """One request on one sequence. Stop tokens and strings are the caller's job.
 
     Its prompt is `begin` and then `read`, and each window is `propose`, a pass that others may share, and
-    `settle`. `prefill` and `decode` do all that for a request that runs alone.
+    `settle`.
 
     With `reuse` it leaves checkpoints for later prompts. They can use the reply too once `reread` has read
     it by prefill.
@@ -142,7 +142,7 @@ class Loop:
 
     @property
     def unread(self) -> int:
-        """The prompt's last token is left to be row 0 of the first window, however that is drafted."""
+        """The tokens left to prefill. The last is left to be row 0 of the first window."""
         return len(self.sequence.tokens) - 1 - self.sequence.position
 
     @property
@@ -168,7 +168,7 @@ class Loop:
         return self.unread - (ahead or 0)
 
     def _score(self, span: Span, deliver: Callable[[int, NDArray[np.float32]], None]) -> int:
-        """It waits its turn while another prompt has paused in the lane for logits."""
+        """Prefills a span for its logits, unless another prompt has paused in the lane for that."""
         if self.runner.can_score:
             deliver(self.sequence.position, self.runner.prefill_logits(span))
             self._after_chunk()
@@ -233,20 +233,8 @@ class Loop:
         self.constraint.advance(emitted)
         return emitted
 
-    def prefill(self, prompt: list[int]) -> None:
-        self.begin(prompt)
-        while self.unread:
-            self.read()
-
-    def decode(self, limit: int) -> Iterator[Window]:
-        """Windows that emit `limit` tokens in all. The prompt and those must fit the sequence."""
-        end = len(self.sequence.tokens) + limit
-        while room := end - len(self.sequence.tokens):
-            proposal = self.propose(room)
-            yield self.settle(proposal, *self.runner.candidates(proposal.span))
-
     def end_reply(self, length: int) -> None:
-        """The conversation is `length` tokens long, which may end inside the latest window."""
+        """Cuts the conversation to `length` tokens, which may end inside the latest window."""
         self.sequence.rewind(length - 1)
 
     def rereader(self) -> Callable[[Sequence], "Loop"]:
@@ -284,7 +272,7 @@ class Loop:
         return sorted(cut for cut in wanted if cached < cut < end)
 
     def _working_drafter(self) -> Drafter | None:
-        """Taps do not last, so a drafter that reads them keeps up for the next request, even once retired."""
+        """The drafter, unless it is retired. One that reads taps still keeps up, as they do not last."""
         keeps_up = self.reuse and self.drafter and self.drafter.taps
         return self.drafter if keeps_up or not self.policy.retirement else None
 

@@ -12,9 +12,9 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
-from hipfire_cli.backends.host import usable_cores
 from hipfire_cli.decoding.constraint import Constraint
 from hipfire_cli.errors import UsageError
+from hipfire_cli.system.machine import usable_cores
 
 _MOST_WORKERS = 4
 _SLOW_SECONDS = 0.0003  # for one mask

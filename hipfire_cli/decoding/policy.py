@@ -112,11 +112,14 @@ class ClockPrices(TablePrices):
             self._ar_position = window.position
         else:
             self._ar_ms = min(self._ar_ms, window.verify_ms)  # One row cannot cost more than several.
-        self.ar_timing_due = window.position - self._ar_position >= _RETIME_TOKENS
-        if window.cold:
+        untimed = math.isnan(
+            self._ar_ms
+        )  # A constraint's drafts, or a shared pass, can come before any AR step.
+        self.ar_timing_due = untimed or window.position - self._ar_position >= _RETIME_TOKENS
+        if window.cold or untimed:
             return self.price(window)
         cost = window.ms / self._ar_ms
-        if window.drafts and not math.isnan(cost):
+        if window.drafts:
             self._correct(window, cost)
         return cost
 

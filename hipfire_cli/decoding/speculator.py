@@ -11,19 +11,11 @@ from hipfire_cli.decoding.policy import ArTimings, ClockPrices, FixedPolicy, Pol
 from hipfire_cli.decoding.verification import Verifier
 from hipfire_cli.drafters.drafter import Drafter
 from hipfire_cli.drafters.ngram import NgramDrafter
-from hipfire_cli.errors import UsageError
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.sampling import Sampler
-from hipfire_cli.settings import DEFAULT_DEPTH, MAX_DEPTH, Settings, Spec
+from hipfire_cli.settings import DEFAULT_DEPTH, MAX_DEPTH, LoadConfig, Spec
 
-DRAFTER_NOUNS = {
-    "mtp": "an MTP head",
-    "model": "a draft model",
-    "eagle3": "an EAGLE-3 drafter",
-    "dflash": "a DFlash drafter",
-    "dspark": "a DSpark drafter",
-}
 _WARM_UP_STEPS = 6
 _WARM_UP_MS = 50.0
 
@@ -47,7 +39,7 @@ class Speculator:
         runner: Runner,
         drafter: Drafter | None,
         table: CostTable,
-        settings: Settings,
+        settings: LoadConfig,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.runner = runner
@@ -59,7 +51,7 @@ class Speculator:
         self._ar_timings = ArTimings()
 
     def new_sequence(self, capacity: int) -> Sequence:
-        """The drafter's own memory is claimed with it, and not in the middle of a request."""
+        """A sequence with the drafter's own memory, which is so never claimed in the middle of a request."""
         sequence = self.runner.new_sequence(capacity)
         if self.drafter:
             self.drafter.observe(sequence)
@@ -67,10 +59,6 @@ class Speculator:
 
     def strategy(self, spec: Spec, mtp_k: int | None, *, fixed: bool, sampled: bool) -> Strategy:
         settings, main = self._settings, self.drafter.name if self.drafter else None
-        if spec in DRAFTER_NOUNS and spec != main:
-            raise UsageError(
-                f"--spec {spec} needs {DRAFTER_NOUNS[spec]}, and none is loaded. Name one with --draft."
-            )
         if spec == "off" or (sampled and not settings.mtp_sampled):
             return Strategy("off")
         if spec == "ngram" or (not main and settings.mtp_ngram):
@@ -85,9 +73,9 @@ class Speculator:
         return Strategy(drafter.name, depth, 0, fixed)
 
     def _with_copies(self, mode: str, depth: int) -> Strategy:
-        if self._settings.long_copies and not self._settings.ngram_max:
+        if not self._settings.ngram_max:
             return Strategy(mode, depth, MAX_DEPTH, fixed=False, long_copies=True)
-        return Strategy(mode, depth, self._settings.ngram_max or DEFAULT_DEPTH, fixed=False)
+        return Strategy(mode, depth, self._settings.ngram_max, fixed=False)
 
     def loop(
         self,
@@ -96,9 +84,10 @@ class Speculator:
         verifier: Verifier,
         *,
         by_table: bool = False,
+        confidence: bool = True,
         reuse: TurnTokens | None = None,
     ) -> Loop:
-        """With `by_table` it decides from the cost table and its counts alone, never from the clock."""
+        """A warmed-up loop. Measurements can make it decide `by_table`, or without drafts' `confidence`."""
         settings, drafter = self._settings, self.drafter
         if not (strategy.depth or (reuse and drafter and drafter.taps)):  # that one cannot catch up later
             drafter = None
@@ -114,9 +103,9 @@ class Speculator:
             policy = PricedPolicy(
                 ClockPrices(self.table, self._ar_timings) if clocked else TablePrices(self.table),
                 deepest=strategy.depth,
-                free_min=max(min(settings.ngram_min, strategy.free_depth), 1),
+                free_min=max(min(settings.ngram_min or DEFAULT_DEPTH, strategy.free_depth), 1),
                 floor=settings.ar_floor,
-                confidence=settings.draft_confidence,
+                confidence=confidence,
                 drafts_at_once=bool(drafter and drafter.drafts_at_once),
             )
         return Loop(
@@ -132,23 +121,25 @@ class Speculator:
         )
 
     def _warm_up(self, rows: int, drafters: list[Drafter]) -> None:
-        """A plan's first run is slow, and would tell the floor nothing about the drafter."""
+        """Runs each plan once, since a slow first run would tell the floor nothing about the drafter."""
         for drafter in drafters:
             self.runner.expose(drafter.taps)
             drafter.warm_up(rows)
         self.runner.warm_up(rows)
 
     def _time_ar_steps(self, sampler: Sampler) -> None:
-        """A process's very first step is slow too, so it gets a few others to be steadied by."""
-        sequence, verifier = (
-            self.runner.new_sequence(1 + _WARM_UP_STEPS),
+        """Times a few AR steps, to steady the timing of a process's very first, which is slow."""
+        sequence, spent = self.runner.new_sequence(1 + _WARM_UP_STEPS), 0.0
+        loop = Loop(
+            self.runner,
+            sequence,
             Verifier(sampler, random.Random(0).random),
+            FixedPolicy(0),
+            clock=self._clock,
         )
-        loop = Loop(self.runner, sequence, verifier, FixedPolicy(0), clock=self._clock)
-        loop.prefill([0])
-        spent = 0.0
-        for window in loop.decode(sequence.capacity - 1):
+        loop.begin([0])
+        while len(sequence.tokens) < sequence.capacity and spent <= _WARM_UP_MS:
+            proposal = loop.propose(1)
+            window = loop.settle(proposal, *self.runner.candidates(proposal.span))
             self._ar_timings.steady(window.position, window.verify_ms)
             spent += window.ms
-            if spent > _WARM_UP_MS:
-                break

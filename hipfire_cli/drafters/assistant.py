@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from hipfire_cli.drafters.drafter import Draft, DraftSampler
 from hipfire_cli.drafters.head import HeadDrafter
+from hipfire_cli.families.gemma4_assistant import GemmaAssistant
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.runtime.runner import Output, Runner
 from hipfire_cli.runtime.sequence import Sequence
@@ -29,3 +30,8 @@ class AssistantDrafter(HeadDrafter):
 
     def warm_up(self, rows: int) -> None:
         self.head.warm_up(1, Output.LAST_CANDIDATES, steps=rows - 1)
+
+
+def head_drafter(head: Runner, trunk: Runner) -> HeadDrafter:
+    """The drafter for a model's own MTP head, which for Gemma is its assistant."""
+    return (AssistantDrafter if isinstance(head.network, GemmaAssistant) else HeadDrafter)(head, trunk)

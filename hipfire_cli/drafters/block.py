@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from hipfire_cli.backends.abi import DECODE_ROWS
 from hipfire_cli.backends.base import Program
-from hipfire_cli.backends.host import TableReader
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.drafters.drafter import Draft, Drafter, DraftSampler
 from hipfire_cli.drafters.vocabulary import DraftVocabulary
@@ -18,7 +17,7 @@ from hipfire_cli.ops.linear import linear
 from hipfire_cli.ops.movement import expand
 from hipfire_cli.ops.plan import Plan, Workspace
 from hipfire_cli.ops.select import CHAIN, DRAFT_CANDIDATES, chain_step, read_chain, select_best, write_chain
-from hipfire_cli.runtime.feed import Span
+from hipfire_cli.runtime.feed import Span, TableReader
 from hipfire_cli.runtime.runner import Output, Runner
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.sampling import Candidates, best_first, penalize_candidates

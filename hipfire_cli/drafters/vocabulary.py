@@ -7,10 +7,10 @@ from itertools import groupby
 import numpy as np
 
 from hipfire_cli.backends.base import Backend
-from hipfire_cli.backends.host import TableReader
 from hipfire_cli.families.draft_network import Ranking
 from hipfire_cli.ops.movement import requantize_rows
 from hipfire_cli.ops.plan import Plan, Workspace
+from hipfire_cli.runtime.feed import TableReader
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.weights.tensor import Table
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from hipfire_cli.engine.generation import Generation, Result
-from hipfire_cli.engine.options import Options
+from hipfire_cli.request.options import Options
 from hipfire_cli.text.reply import Piece
 
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ __all__ = ["Engine", "Generation", "Options", "Piece", "Result"]
 
 
 def __getattr__(name: str) -> object:
-    """The engine takes long to import, and a resident model's clients never need it."""
+    """Imports `Engine` on first use, which is slow, and which a resident model's callers never do."""
     if name != "Engine":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from hipfire_cli.engine.api import Engine

@@ -1,52 +1,33 @@
 """Many requests on one load: JSON Lines or an array in, and a result or an error for each."""
 
-import difflib
 import json
+import queue
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Protocol
 
 from hipfire_cli.engine.generation import Generation, Result
-from hipfire_cli.engine.lookahead import Lookahead
-from hipfire_cli.engine.options import (
-    CONSTRAINTS,
-    NAMES,
-    OTHER_NAMES,
-    UNSUPPORTED,
-    Options,
-    first_unsupported,
-    override,
-)
-from hipfire_cli.engine.other_apis import FIELDS, translated
 from hipfire_cli.errors import HipfireError, ModelError, UsageError
-from hipfire_cli.text.messages import Message, checked_messages, from_openai
+from hipfire_cli.fields import TEXT
+from hipfire_cli.reporter import once
+from hipfire_cli.request.chat_request import FIELDS, Content, parse_request
+from hipfire_cli.request.options import CONSTRAINTS, DECLARED, NAMES, Options
+from hipfire_cli.text.messages import checked_messages, from_openai
 from hipfire_cli.text.prompt_file import MAX_BYTES, too_large
+
+Entry = tuple[int, object]  # a line's number, and its JSON value or the error in its place
 
 _EXAMPLE = 'Each line is one object, such as {"prompt": "Hello"}.'
 _RAW_BY_URL = {"/v1/chat/completions": False, "/v1/completions": True}
-_SERVER_ONLY = ("tools", "chat_template_kwargs", "reuse_prefix", "cache_prompt")
-_SERVER_OBJECTS = ("thinking", "reasoning")  # as text or a list, each is a data set's column
-_TEXT_OPTIONS = (
-    "system",
-    "reasoning_effort",
-    "stop",
-    "spec",
-    *CONSTRAINTS,
-    "guided_json",
-    "guided_regex",
-    "guided_grammar",
-    "ebnf",
-)
-_NEAR_MISS = 0.82  # difflib's ratio: `topk` is 0.89 of top_k, and `step` 0.75 of stop
-_MOST_NOTES = 32
 _MOST_HELD = 64  # answers, for each that may run, that wait behind a long one
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`line` counts lines, or an array's items, from 1. `names` is the line's `id` and any `custom_id`."""
+    """What became of a line or an array's item, counted from 1. `names` is its `id` and any `custom_id`."""
 
     names: dict[str, object]
     line: int
@@ -62,7 +43,7 @@ class Outcome:
 class BatchEngine(Protocol):
     """An `Engine`, or a resident model."""
 
-    def submit(self, prompt: str | list[Message], options: Options) -> Generation: ...
+    def submit(self, prompt: Content, options: Options) -> Generation: ...
 
     def step(self) -> object: ...
 
@@ -74,10 +55,10 @@ def run_batch(
     note: Callable[[str], None],
     parallel: int = 1,
 ) -> Iterator[Outcome]:
-    """Outcomes keep the lines' order, and none waits for a later line. A failing device ends all."""
-    entries = Lookahead(_entries(lines), parallel if parallel > 1 else 0)
+    """Answers the lines, in their order. None waits for a later line, and a failing device ends all."""
+    entries = _Lookahead(_entries(lines), parallel if parallel > 1 else 0)
     begun: deque[_Begun] = deque()
-    note_once = _noting_once(note)
+    note_once = once(note)
     while True:
         while begun and begun[0].done:
             yield begun.popleft().outcome()
@@ -93,25 +74,14 @@ def run_batch(
 
 def read_requests(
     lines: Iterable[str | UsageError], defaults: Options, note: Callable[[str], None]
-) -> Iterator[tuple[int, str | list[Message], Options]]:
+) -> Iterator[tuple[int, Content, Options]]:
     """Each line's number, prompt and options. The first bad line is an error."""
-    note_once = _noting_once(note)
+    note_once = once(note)
     for number, entry in _entries(lines):
         try:
             yield number, *_checked(entry, {}, defaults, note_once)
         except UsageError as error:
             raise UsageError(f"Line {number}: {error}") from error
-
-
-def _noting_once(note: Callable[[str], None]) -> Callable[[str], None]:
-    noted: set[str] = set()
-
-    def note_once(key: str) -> None:
-        if key not in noted and len(noted) < _MOST_NOTES:
-            noted.add(key)
-            note(f"The batch has the key {key!r:.60}, which is not a line's setting and is ignored.")
-
-    return note_once
 
 
 class _Begun(NamedTuple):
@@ -135,32 +105,56 @@ class _Begun(NamedTuple):
 
 
 def _begin(
-    engine: BatchEngine, number: int, entry: object, defaults: Options, ignored: Callable[[str], None]
+    engine: BatchEngine, number: int, entry: object, defaults: Options, note: Callable[[str], None]
 ) -> _Begun:
     names: dict[str, object] = {"id": None}
     try:
-        return _Begun(names, number, engine.submit(*_checked(entry, names, defaults, ignored)))
+        return _Begun(names, number, engine.submit(*_checked(entry, names, defaults, note)))
     except (UsageError, ModelError) as error:
         return _Begun(names, number, error)
 
 
 def _checked(
-    entry: object, names: dict[str, object], defaults: Options, ignored: Callable[[str], None]
-) -> tuple[str | list[Message], Options]:
+    entry: object, names: dict[str, object], defaults: Options, note: Callable[[str], None]
+) -> tuple[Content, Options]:
     """The line's prompt and options. Its id goes into `names` first, for an error to carry."""
     if isinstance(entry, UsageError):
         raise entry
     if not isinstance(entry, dict):
         raise UsageError(f"The line is not a JSON object. {_EXAMPLE}")
     names |= _take_names(entry)
-    prompt, options, extra = _request(_flattened(entry), defaults)
-    for key in extra:
-        ignored(key)
-    return prompt, options
+    sent = _flattened(entry)
+    if (sent.get("prompt") is None) == (sent.get("messages") is None):
+        raise UsageError(f'The line needs "prompt" or "messages", and not both. {_EXAMPLE}')
+    if isinstance(sent.get("prompt"), str) and not sent["prompt"].strip():
+        raise UsageError('"prompt" must be a string that is not blank.')
+    columns = [key for key, value in sent.items() if _is_column(key, value)]
+    request = parse_request({key: _typed(key, sent[key]) for key in sent if key not in columns}, defaults)
+    for key in *request.ignored, *columns:
+        if key != "stream":
+            note(f"The batch has the key {key!r:.60}, which is not a line's setting and is ignored.")
+    return request.content, request.options
 
 
-def _entries(lines: Iterable[str | UsageError]) -> Iterator[tuple[int, object]]:
-    """Each JSON value with its number, or the error in its place."""
+def _is_column(key: str, value: object) -> bool:
+    """Whether it is a data set's own column, whose name a request has for something else."""
+    shared_name = key in ("thinking", "reasoning", "options", "format")
+    return shared_name and not (isinstance(value, dict) or (key, value) == ("format", "json"))
+
+
+def _typed(key: str, value: object) -> object:
+    """A cell's value, where a table that was saved as JSON has numbers, switches and lists as text."""
+    if not (isinstance(value, str) and key in FIELDS):
+        return value
+    if key in NAMES and (NAMES[key] in ("stop", "spec", *CONSTRAINTS) or DECLARED[NAMES[key]].rule is TEXT):
+        return value
+    for spelling in value, value.lower():
+        with suppress(ValueError, RecursionError):
+            return json.loads(spelling) if value.strip() else None
+    return value
+
+
+def _entries(lines: Iterable[str | UsageError]) -> Iterator[Entry]:
     numbered, first = enumerate(lines, 1), True
     for number, line in numbered:
         if isinstance(line, UsageError):
@@ -174,7 +168,7 @@ def _entries(lines: Iterable[str | UsageError]) -> Iterator[tuple[int, object]]:
         first = False
 
 
-def _document(number: int, first: str, rest: Iterable[str | UsageError]) -> Iterator[tuple[int, object]]:
+def _document(number: int, first: str, rest: Iterable[str | UsageError]) -> Iterator[Entry]:
     """An array, or an object over several lines, which can be read only as a whole."""
     lines, size = [first], len(first)
     for line in rest:
@@ -221,47 +215,43 @@ def _flattened(entry: dict[str, Any]) -> dict[str, Any]:
     entry.pop("method", None)
     if url not in _RAW_BY_URL:
         raise UsageError(f"The url {url!r:.60} is not supported, only {' and '.join(_RAW_BY_URL)}.")
-    if "messages" in request:
+    if "messages" in request:  # A training folder knows its prompts in this form.
         request["messages"] = from_openai(checked_messages(request["messages"]))
-    if request.get("reasoning_effort") == "none":
-        request |= {"reasoning_effort": None, "think": False}
     return {"raw": _RAW_BY_URL[url], **entry, **request}
 
 
-def _request(request: dict[str, Any], defaults: Options) -> tuple[str | list[Message], Options, list[str]]:
-    """The prompt, its options, and the keys that mean nothing here."""
-    prompt, messages = request.pop("prompt", None), request.pop("messages", None)
-    if (prompt is None) == (messages is None):
-        raise UsageError(f'The line needs "prompt" or "messages", and not both. {_EXAMPLE}')
-    if messages is not None:
-        prompt = checked_messages(messages)
-        if any(message["role"] == "system" for message in prompt):
-            defaults = replace(defaults, system=None)
-    elif not (isinstance(prompt, str) and prompt.strip()):
-        raise UsageError('"prompt" must be a string that is not blank.')
-    if unsupported := first_unsupported(request):
-        raise UsageError("{!r} is not supported, and would change the result. {}".format(*unsupported))
-    known = {
-        key: _typed(key, value) for key, value in request.items() if key in (*NAMES, *OTHER_NAMES, *FIELDS)
-    }
-    settings = {key: value for key, value in known.items() if key not in FIELDS} | translated(known)[0]
-    extra = [key for key in request if key not in known and key not in UNSUPPORTED]
-    for key in extra:
-        _check_extra(key, request[key])
-    return prompt, override(defaults, settings), extra
+class _Lookahead:
+    """Entries that a thread reads up to `depth` ahead. With 0 there is no thread, and none is `ready`."""
 
+    def __init__(self, items: Iterator[Entry], depth: int) -> None:
+        self._items, self._depth = items, depth
+        self._arrived: queue.Queue[Entry] = queue.Queue(depth)
+        self._ready = threading.Semaphore(0)
+        self._end: BaseException | None = None
+        if depth:
+            threading.Thread(target=self._read, daemon=True).start()
 
-def _typed(key: str, value: object) -> object:
-    """A table that was saved as JSON has its numbers and switches as text, and empty cells."""
-    if isinstance(value, str) and OTHER_NAMES.get(key, key) not in _TEXT_OPTIONS:
-        with suppress(ValueError, RecursionError):
-            return json.loads(value.lower()) if value.strip() else None
-    return value
+    def ready(self) -> bool:
+        """Whether an entry has arrived. The end, or an error, is met only by waiting."""
+        return not self._arrived.empty()
 
+    def __iter__(self) -> Iterator[Entry]:
+        return self
 
-def _check_extra(key: str, value: object) -> None:
-    asks = (key in _SERVER_ONLY and value) or (key in _SERVER_OBJECTS and isinstance(value, dict))
-    if asks:
-        raise UsageError(f"{key!r} is not a setting of a batch, and would change the result. Leave it out.")
-    if nearest := difflib.get_close_matches(key[:64].lower(), [*NAMES, *OTHER_NAMES], 1, _NEAR_MISS):
-        raise UsageError(f"{key!r:.60} is not a setting. Did you mean {nearest[0]}?")
+    def __next__(self) -> Entry:
+        if not self._depth:
+            return next(self._items)
+        self._ready.acquire()
+        if self._end and not self.ready():
+            self._ready.release()
+            raise self._end
+        return self._arrived.get()
+
+    def _read(self) -> None:
+        try:
+            while True:
+                self._arrived.put(next(self._items))
+                self._ready.release()
+        except Exception as end:
+            self._end = end
+            self._ready.release()

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from hipfire_cli.engine.generation import Generation, Result
-from hipfire_cli.engine.options import Options
 from hipfire_cli.errors import ContextError
+from hipfire_cli.request.options import Options
 from hipfire_cli.text.messages import Message
 from hipfire_cli.text.reply import Piece
 
@@ -31,7 +31,7 @@ class ChatEngine(Protocol):
 
 @dataclass
 class Turn:
-    """`result` stays None if the reply is given up."""
+    """A question and its reply. `result` stays None if the reply is given up."""
 
     question: str
     reasoning: str = ""
@@ -40,7 +40,7 @@ class Turn:
 
 
 class Conversation:
-    """`turns` keeps everything. The model is not shown the first `forgotten`, which no longer fit."""
+    """The `turns` of a chat. The model is not shown the first `forgotten`, which no longer fit."""
 
     def __init__(self, engine: ChatEngine, options: Options) -> None:
         self.engine = engine
@@ -73,7 +73,7 @@ class Conversation:
             self.turns, self.forgotten, turn.result = turns, forgotten, generation.result()
 
     def _turns_to_forget(self, earlier: list[Turn], question: str) -> int:
-        """Forgetting means reading the rest again, so it frees half the context, to happen seldom."""
+        """How many turns to leave out. That means reading the rest again, so it frees half the context."""
         context = self.engine.context
 
         def fits(start: int, room: int) -> bool:

@@ -1,10 +1,9 @@
 """A request in flight as its reader sees it, and its result. A resident's callers import it too."""
 
-from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
 from hipfire_cli.errors import UsageError
 from hipfire_cli.text.reply import Piece, TokenLogprob
@@ -14,7 +13,7 @@ NO_ANSWER = "The answer is empty: the model stopped while thinking. Ask again, o
 
 @dataclass(frozen=True)
 class Timings:
-    """`queue_s` is the wait for a sequence. `decode_s` includes other requests' work in the same steps."""
+    """A request's times. `queue_s` is the wait for a sequence; `decode_s` includes others' shared steps."""
 
     load_s: float
     prefill_tok_s: float
@@ -26,7 +25,7 @@ class Timings:
 
 @dataclass(frozen=True)
 class Speculation:
-    """`windows` counts every pass after the prompt, the n-gram and AR ones too."""
+    """What drafting did for a request. `windows` counts every pass after the prompt."""
 
     mode: str  # "off", or the drafter's name
     windows: int
@@ -46,7 +45,7 @@ class Result:
     text: str
     reasoning: str
     token_ids: list[int]
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
     prompt_tokens: int
     model: str
     device: str
@@ -57,54 +56,75 @@ class Result:
     expert_miss_rate: float | None = None  # while decoding, if the card caches experts
     stop_string: str | None = None  # that ended the answer
     logprobs: list[TokenLogprob] | None = None  # for each of `token_ids`, if asked for
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in the chat API's form
 
 
-class Generation(ABC):
-    """Iterate for the reply's pieces as they come, or call `result` to wait for all of it.
+def result_of(outcome: Result | Exception | None) -> Result:
+    """The result of a request that has ended, or else its error."""
+    if isinstance(outcome, Result):
+        return outcome
+    raise outcome or UsageError("This generation was cancelled or interrupted, so it has no result.")
 
-    Both step the engine as needed. `take` and `done` never do, and are for a caller that steps it itself.
+
+class Source(Protocol):
+    """A `Job`, or what stands for one that runs in a resident model."""
+
+    done: bool
+    outcome: Result | Exception | None
+    retirement: str | None
+
+    def take(self) -> Iterable[object]: ...
+
+    def cancel(self) -> None: ...
+
+
+class Generation:
+    """A request in flight. Iterate for the reply's pieces as they come, or call `result` for all of it.
+
+    Both `advance` the engine as needed. `take` and `done` never do, for a caller that steps it itself.
     """
 
-    def __init__(self) -> None:
-        self.done = False  # finished, failed or cancelled
-        self.retirement: str | None = None  # why the drafter was retired, once the reply has ended
+    def __init__(self, source: Source, advance: Callable[[], object]) -> None:
+        self._source, self._advance, self._closed = source, advance, False
         self._pieces: deque[Piece] = deque()
-        self._outcome: Result | Exception | None = None
+
+    @property
+    def done(self) -> bool:
+        """Whether it has finished, failed or been cancelled."""
+        return self._closed or self._source.done
+
+    @property
+    def retirement(self) -> str | None:
+        """Why the drafter was retired, once the reply has ended."""
+        return self._source.retirement
 
     def __iter__(self) -> Iterator[Piece]:
-        return self._read()
-
-    def take(self) -> list[Piece]:
-        """The pieces that have come and not been read."""
-        return [self._pieces.popleft() for _ in range(len(self._pieces))]
-
-    def result(self) -> Result:
-        """Runs whatever is left of the request."""
-        for _ in self._read():
-            pass
-        if not isinstance(self._outcome, Result):
-            raise UsageError("This generation failed or was interrupted, so it has no result.")
-        return self._outcome
-
-    def close(self) -> None:
-        """Gives up whatever is left of the request."""
-        if not self.done:
-            self._cancel()
-            self.done = True
-        self._pieces.clear()
-
-    def _read(self) -> Generator[Piece, None, None]:
-        while self._pieces or not self.done:
+        while self._fetch() or not self.done:
             if self._pieces:
                 yield self._pieces.popleft()
             else:
                 self._advance()
-        if isinstance(self._outcome, Exception):
-            raise self._outcome
+        if isinstance(self._source.outcome, Exception):
+            raise self._source.outcome
 
-    @abstractmethod
-    def _advance(self) -> None:
-        """Runs, or waits for, a step of the engine."""
+    def take(self) -> list[Piece]:
+        """The pieces that have come and not been read."""
+        return [self._pieces.popleft() for _ in range(self._fetch())]
 
-    @abstractmethod
-    def _cancel(self) -> None: ...
+    def result(self) -> Result:
+        """Runs whatever is left of the request."""
+        for _ in self:
+            pass
+        return result_of(self._source.outcome)
+
+    def close(self) -> None:
+        """Gives up whatever is left of the request."""
+        if not self.done:
+            self._source.cancel()
+        self._closed = True
+        self._pieces.clear()
+
+    def _fetch(self) -> int:
+        if not self._closed:
+            self._pieces += [part for part in self._source.take() if isinstance(part, Piece)]
+        return len(self._pieces)

@@ -1,119 +1,113 @@
-"""Which requests run, and which of their rows share each pass. No request's tokens depend on any of it."""
+"""Decides which requests run, and which of their rows share each pass. No reply depends on any of it."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Protocol
 
 from hipfire_cli.backends.abi import DECODE_ROWS
-from hipfire_cli.decoding.loop import Loop, Proposal
-from hipfire_cli.decoding.window import Window
+from hipfire_cli.decoding.loop import Proposal
+from hipfire_cli.engine.generation import Result, result_of
+from hipfire_cli.engine.job import Job
 from hipfire_cli.engine.rereading import Rereading
 from hipfire_cli.errors import DeviceError, ModelError, UsageError
-from hipfire_cli.runtime.pacing import SLICE_S
-from hipfire_cli.runtime.runner import Runner
+from hipfire_cli.loading.model import Model
+from hipfire_cli.runtime.lanes import SLICE_S
 from hipfire_cli.runtime.sequence import Sequence
-from hipfire_cli.runtime.sequence_pool import SequencePool
-from hipfire_cli.runtime.snapshot import Snapshot
+from hipfire_cli.sampling import Candidates
 
-ABANDONED = "This generation was abandoned when the engine began another request."
 CLOSED = "This engine is closed."
 
-
-class Client(Protocol):
-    """What a job does that is no business of the scheduler's."""
-
-    def start(self, sequence: Sequence) -> Loop: ...
-
-    def prompt_read(self, done: int, total: int) -> None: ...
-
-    def add(self, window: Window) -> int | None:
-        """The reply's length in tokens, if it ends in this window."""
-
-    def end(self, error: Exception | None, *, finished: bool) -> None:
-        """The last call. With no error, a job that is not `finished` was cancelled or interrupted."""
-
-
-@dataclass(eq=False)
-class Job:
-    """A request's place in the scheduler. Its prompt and reply are at most `most` tokens."""
-
-    prompt: list[int]
-    most: int
-    reuse: bool
-    has_next_turn: bool = True  # as far as is known; then with `reuse`, its reply is worth reading again
-    cancelled: bool = False  # Any thread may set it.
-
-    loop: Loop | None = None
-    sequence: Sequence | None = None
-    suspended: Snapshot | None = None
-    cached_tokens: int = 0
-    prefill_s: float = 0.0
-    decode_s: float = 0.0  # with others' work in the same steps, and without the time between steps
-
-    @property
-    def has_room(self) -> bool:
-        """For any window."""
-        sequence = self.sequence
-        return bool(sequence and min(len(sequence.tokens) + DECODE_ROWS - 1, self.most) <= sequence.capacity)
+Rows = Callable[[], list[Iterable[Candidates]]]  # It waits for a pass, and gives each span's.
 
 
 class Scheduler:
-    """Requests get sequences in order of arrival. When memory is short, the youngest wait on the host.
+    """Runs jobs in steps. They get sequences in order of arrival; when memory is short, the youngest wait.
 
-    `check` raises if the model's files have changed, which spoils whatever was computed.
+    A job's own failure ends it alone. Any other ends them all, and is raised. An interrupt ends those that
+    are running.
     """
 
-    def __init__(self, runner: Runner, pool: SequencePool, check: Callable[[], None]) -> None:
-        self.runner, self.pool, self._check = runner, pool, check
-        self.jobs: dict[Job, Client] = {}  # oldest first
+    def __init__(self, model: Model) -> None:
+        self.runner, self.pool, self._check = model.runner, model.pool, model.watch.check
+        self.jobs: list[Job] = []  # oldest first
         self.closed = False
         self.passes = self.rows = 0  # of decode, so far
         self.suspensions = 0  # of a request for an older one
-        self._rereading = Rereading(pool, check)
-        self._exclusive: Job | None = None
-        self._advanced: dict[Job, Client] = {}
+        self._rereading = Rereading(self.pool, self._check)
+        self._advanced: dict[Job, None] = {}
+        self._windows: list[dict[Job, Proposal]] = []  # of this step, by pass
+        self._first_pass: Rows | None = None
+        self._began = 0.0
 
-    def submit(self, job: Job, client: Client, *, exclusive: bool = False) -> None:
-        """An `exclusive` job abandons the one before it that was so too."""
+    def submit(self, job: Job) -> None:
         self._require_open()
-        if exclusive:
-            self._abandon_exclusive()
-            self._exclusive = job
-        self.jobs[job] = client
+        self._check()
+        self.jobs.append(job)
+        job.submitted = time.perf_counter()
+
+    def run(self, *jobs: Job) -> list[Result]:
+        """Submits these jobs, and steps until they have ended."""
+        for job in jobs:
+            self.submit(job)
+        while not all(job.done for job in jobs):
+            self.step()
+        return [result_of(job.outcome) for job in jobs]
 
     @property
     def running(self) -> list[Job]:
         return [job for job in self.jobs if job.sequence]
 
-    def step(self) -> list[Client]:
-        """Reads some of the prompts, and runs a window of each reply. Returns whose reply grew or ended.
+    @property
+    def has_prompts(self) -> bool:
+        """Whether the next step may read a prompt before its pass starts."""
+        running = self.running
+        return len(running) < min(len(self.jobs), self.pool.size) or any(
+            job.loop and job.loop.unread for job in running
+        )
 
-        A request's own failure ends it alone. Any other ends them all and is raised. An interrupt ends
-        those that are running.
-        """
+    def step(self) -> list[Job]:
+        """Runs both parts of a step."""
         self._require_open()
+        with self._shared_failures():
+            self.start()
+            return self.finish()
+
+    def start(self) -> None:
+        """Reads some of the prompts, drafts a window of each reply, and starts their pass on the device."""
         began = time.perf_counter()
         for job in [job for job in self.jobs if job.cancelled]:
             self._end(job)
-        try:
-            replying = [job for job in self.jobs if job.sequence and job.loop and not job.loop.unread]
+        with self._shared_failures():
+            replying = [job for job in self.running if job.loop and not job.loop.unread]
             self._place()
             self._read_prompts()
+            self._began = time.perf_counter()
             for job in replying:
-                job.decode_s += time.perf_counter() - began
-            self._decode()
-        except BaseException as error:
-            failure = error if isinstance(error, Exception) else None
-            for job in list(self.jobs) if failure else self.running:
-                self._end(job, failure)
-            with suppress(DeviceError):  # The first failure is the one to report.
-                self.runner.wait()  # A pass may still be running, on the other devices at least.
-            raise
+                job.decode_s += self._began - began
+            self._windows = self._propose()
+            self._first_pass = self._start_pass(self._windows[0]) if self._windows else None
+
+    def finish(self) -> list[Job]:
+        """Waits for that pass, and verifies its windows. Returns the jobs whose replies grew or ended."""
+        windows, first, self._windows, self._first_pass = self._windows, self._first_pass, [], None
+        with self._shared_failures():
+            ended: list[Job] = []
+            for index, proposals in enumerate(windows):
+                ended += self._verify(
+                    proposals, first if first and not index else self._start_pass(proposals)
+                )
+            for job in (job for proposals in windows for job in proposals):
+                job.decode_s += time.perf_counter() - self._began
+            for job in ended:
+                with self._own_failures(job):
+                    if job.reuse and job.loop:
+                        job.loop.end_reply(len(job.prompt) + job.reply.length)
+                        if job.has_next_turn:
+                            self._rereading.add(job.loop)
+                    self._end(job, finished=True)
         self.pool.prefixes.save_next()
         advanced, self._advanced = self._advanced, {}
-        return list(advanced.values())
+        return list(advanced)
 
     @property
     def can_catch_up(self) -> bool:
@@ -129,7 +123,6 @@ class Scheduler:
     def claim(self) -> Sequence:
         """An empty sequence with the whole context, for passes of the caller's own until the next step."""
         self._require_open()
-        self._abandon_exclusive()
         self.runner.wait()
         for job in self.running:
             self._suspend(job)
@@ -140,17 +133,11 @@ class Scheduler:
 
     def close(self) -> None:
         self.closed = True
-        for job in list(self.jobs):
-            self._end(job, UsageError(CLOSED))
-        self.pool.prefixes.close()
+        self._end_all(self.jobs, UsageError(CLOSED))
 
     def _require_open(self) -> None:
         if self.closed:
             raise UsageError(CLOSED)
-
-    def _abandon_exclusive(self) -> None:
-        if self._exclusive:
-            self._end(self._exclusive, UsageError(ABANDONED))
 
     def _place(self) -> None:
         jobs = list(self.jobs)
@@ -179,10 +166,7 @@ class Scheduler:
             return True
         job.prefill_s = time.perf_counter() - began
         with self._own_failures(job):
-            job.loop = self.jobs[job].start(sequence)
-            began = time.perf_counter()
-            job.cached_tokens = job.loop.begin(job.prompt)
-            job.prefill_s += time.perf_counter() - began
+            job.begin(sequence)
         return True
 
     def _suspend(self, job: Job) -> None:
@@ -194,8 +178,9 @@ class Scheduler:
         job.sequence = None
 
     def _read_prompts(self) -> None:
-        """Short prompts are read whole, up to a usual chunk's worth, while their slice of time lasts. The
-        oldest of the others gets a slice of its own, and so does each that has paused.
+        """Reads short prompts whole, up to a usual chunk's worth, while their slice of time lasts.
+
+        The oldest of the others gets a slice of its own, and so does each that has paused.
         """
         allowance, slice_s, long_one_read = self.runner.result_rows, SLICE_S, False
         for job in self.running:
@@ -205,31 +190,27 @@ class Scheduler:
                 continue
             if loop.unread <= allowance and not loop.paused:
                 allowance -= loop.unread
-                while time.perf_counter() - began < slice_s and self._read_some(job, loop):
+                while time.perf_counter() - began < slice_s and self._read_some(job):
                     pass
                 slice_s -= time.perf_counter() - began
             elif loop.paused or not long_one_read:
                 long_one_read |= loop.unread > allowance
-                self._read_some(job, loop)
+                self._read_some(job)
 
-    def _read_some(self, job: Job, loop: Loop) -> bool:
-        """Returns whether it read a whole chunk, and can go on."""
-        began, total, before = time.perf_counter(), len(job.prompt) - 1 - job.cached_tokens, loop.unread
+    def _read_some(self, job: Job) -> bool:
+        """Reads a chunk or a part of one. Returns whether it was whole, and the job can go on."""
+        before = job.loop.unread if job.loop else 0
         with self._own_failures(job):
-            left = loop.read()
-            job.prefill_s += time.perf_counter() - began
-            self._check()
-            self.jobs[job].prompt_read(max(total - left, 0), total)
-        return bool(job.loop and 0 < loop.unread < before and not (loop.paused or job.cancelled))
+            job.read()
+        return bool(job.loop and 0 < job.loop.unread < before and not (job.loop.paused or job.cancelled))
 
-    def _decode(self) -> None:
-        """One pass takes them all, unless there are too many rows, as fixed depths can ask for."""
+    def _propose(self) -> list[dict[Job, Proposal]]:
+        """Each reply's next window, in one pass unless fixed depths ask for too many rows."""
         ready = [
             (job, job.loop) for job in self.running if job.loop and not (job.loop.unread or job.cancelled)
         ]
-        began, requests = time.perf_counter(), min(len(ready), DECODE_ROWS)
         passes: list[dict[Job, Proposal]] = []
-        rows = DECODE_ROWS
+        requests, rows = min(len(ready), DECODE_ROWS), DECODE_ROWS
         for job, loop in ready:
             try:
                 proposal = loop.propose(job.most - len(loop.sequence.tokens), requests)
@@ -240,33 +221,41 @@ class Scheduler:
                 rows = len(proposal.span.ids)
                 passes.append({})
             passes[-1][job] = proposal
-        lengths = {job: length for proposals in passes for job, length in self._verify(proposals)}
-        for job, _ in ready:
-            job.decode_s += time.perf_counter() - began
-        for job, length in lengths.items():
-            with self._own_failures(job):
-                if job.reuse and job.loop:
-                    job.loop.end_reply(len(job.prompt) + length)
-                    if job.has_next_turn:
-                        self._rereading.add(job.loop)
-                self._end(job, finished=True)
+        return passes
 
-    def _verify(self, proposals: dict[Job, Proposal]) -> Iterator[tuple[Job, int]]:
-        """Runs one pass. Yields the jobs whose replies end in it, with their lengths."""
+    def _start_pass(self, proposals: dict[Job, Proposal]) -> Rows:
         spans = [proposal.span for proposal in proposals.values()]
+        self.passes, self.rows = self.passes + 1, self.rows + sum(len(span.ids) for span in spans)
         try:
-            found = self.runner.candidates(*spans)
+            return self.runner.start_candidates(*spans)
+        except Exception:
+            self._check()
+            raise
+
+    def _verify(self, proposals: dict[Job, Proposal], started: Rows) -> Iterator[Job]:
+        """Waits for a pass. Yields the jobs whose replies end in it."""
+        try:
+            found = started()
         finally:
             self._check()
-        self.passes, self.rows = self.passes + 1, self.rows + sum(len(span.ids) for span in spans)
         for (job, proposal), rows in zip(proposals.items(), found, strict=True):
-            client = self._advanced[job] = self.jobs[job]
-            assert job.loop
+            self._advanced[job] = None
             try:
-                if (length := client.add(job.loop.settle(proposal, rows))) is not None:
-                    yield job, length
+                if job.settle(proposal, rows):
+                    yield job
             except Exception as error:
                 self._fail(job, error)
+
+    @contextmanager
+    def _shared_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._end_all(self.jobs, error)
+            raise
+        except BaseException:
+            self._end_all(self.running, None)
+            raise
 
     @contextmanager
     def _own_failures(self, job: Job) -> Iterator[None]:
@@ -282,16 +271,20 @@ class Scheduler:
         self.runner.wait()
         self._end(job, error)
 
+    def _end_all(self, jobs: list[Job], error: Exception | None) -> None:
+        for job in list(jobs):
+            self._end(job, error)
+        with suppress(DeviceError):  # The first failure is the one to report.
+            self.runner.wait()  # A pass may still be running, on the other devices at least.
+
     def _end(self, job: Job, error: Exception | None = None, *, finished: bool = False) -> None:
         if job not in self.jobs:
             return
-        client = self._advanced[job] = self.jobs.pop(job)
+        self.jobs.remove(job)
+        self._advanced[job] = None
         sequence, job.sequence, job.suspended = job.sequence, None, None
         if sequence and job.loop:
             job.loop.stop_reading()
         if sequence:
             self.pool.release(sequence, keep=job.reuse and not isinstance(error, DeviceError | ModelError))
-        if job is self._exclusive:
-            self._exclusive = None
-        client.end(error, finished=finished)
-        job.loop = None  # It refers to the sequence, whose memory a kept result must not hold.
+        job.end(error, finished=finished)

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from hipfire_cli.backends.abi import FORMATS, TABLE_FORMATS
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.dry_run import DryRun
-from hipfire_cli.backends.host import usable_cores
 from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape
 from hipfire_cli.errors import ModelError
 from hipfire_cli.ops.expert_cache import CachedLayer, ExpertCache
 from hipfire_cli.ops.experts import FeedForward
 from hipfire_cli.ops.state import StateLayout
+from hipfire_cli.system.machine import usable_cores
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.requantize import as_q8_0
 from hipfire_cli.weights.tensor import Q8_0, Table, Tensor, placeholder

@@ -1,7 +1,7 @@
 """Model cards, and the names of models: `CARD[:quant]`, `owner/repo[@revision][:quant]`, or a URL.
 
 A card is a TOML file in `models/`, or in `cards/` under hipfire's home. It has
-a model's source, sampling defaults and published timings.
+a model's source, load flags, sampling defaults and published timings.
 """
 
 import difflib
@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from hipfire_cli.errors import ModelError, UsageError
+from hipfire_cli.settings import LOAD_FLAGS
 
 if TYPE_CHECKING:  # Every `run` asks whether its prompt names a model, and must not wait for NumPy.
     from hipfire_cli.weights.gguf_file import GgufModel
@@ -84,6 +85,7 @@ class Card:
     thinking_sampling: Mapping[str, int | float] = field(default_factory=dict)
     row_costs: Mapping[str, RowCosts] = field(default_factory=dict)  # by gfx target
     drafters: Mapping[str, str] = field(default_factory=dict)  # published ones, by their `--spec`
+    load: Mapping[str, Any] = field(default_factory=dict)  # the load flags among its keys
     path: Path | None = None  # of a user's own card
 
     def sampling_defaults(self, thinking: bool) -> Mapping[str, float]:
@@ -132,6 +134,9 @@ def _user_card(path: Path) -> Card:
         built_in = _built_in_tables().get(like, {})
         base = _built_in_tables().get(built_in.get("like", ""), {}) | built_in
         table = {"description": "", "architecture": "", "source": {}} | base | table
+        if "load" in table:
+            raise ValueError("load flags are keys of their own, not a table")
+        flags = {name: table.pop(name) for name in LOAD_FLAGS if name in table and name != "model"}
         card = TypeAdapter(Card).validate_python(table)
     except ValidationError as error:
         fault = error.errors()[0]
@@ -156,7 +161,10 @@ def _user_card(path: Path) -> Card:
     if card.source.file and table["source"] is not base.get("source"):
         file = path.parent.absolute() / os.path.expanduser(card.source.file)  # noqa: PTH111 - it must not raise
         card = replace(card, source=replace(card.source, file=str(file)))
-    return replace(card, path=path)
+    for name in flags.keys() & {"draft", "chat_template_file", "cache_dir"}:
+        beside = path.parent.absolute() / os.path.expanduser(str(flags[name]))  # noqa: PTH111
+        flags[name] = beside if name != "draft" or os.path.lexists(beside) else flags[name]
+    return replace(card, path=path, load=flags)
 
 
 def card_for(model: "GgufModel", home: Path | None = None) -> Card | None:

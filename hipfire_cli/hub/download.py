@@ -18,10 +18,10 @@ from typing import BinaryIO
 from urllib.parse import urlsplit
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.files import require_space
 from hipfire_cli.hub.cards import MAIN
 from hipfire_cli.hub.hf_cache import HubCache
 from hipfire_cli.reporter import SILENT, Reporter, format_size
+from hipfire_cli.system.files import require_space
 from hipfire_cli.weights.gguf_header import MAX_HEADER_BYTES, HeaderPendingError, read_file
 
 _DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.files import exclusive, replacing
 from hipfire_cli.hub.cards import MAIN
+from hipfire_cli.system.files import exclusive, replacing
 
 _SHORTEST_COMMIT = 7
 _PINS = "pins-v1.json"

@@ -10,7 +10,6 @@ from typing import NoReturn
 from urllib.parse import unquote
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.files import disk_size, exclusive
 from hipfire_cli.hub.cards import MAIN, MODELS_FOLDER, ModelSource, card_of, cards, parse_name, unknown_name
 from hipfire_cli.hub.file_names import (
     DEFAULT_QUANT,
@@ -24,6 +23,7 @@ from hipfire_cli.hub.file_names import (
 )
 from hipfire_cli.hub.hf_cache import HubCache, cached_repositories
 from hipfire_cli.hub.repository import Repository, conversion_of, pinned_name
+from hipfire_cli.system.files import disk_size, exclusive
 from hipfire_cli.weights import hf_checkpoint
 from hipfire_cli.weights.convert import FORMAT_VERSION_KEY, conversion_files, converted_path, is_converted
 from hipfire_cli.weights.draft_checkpoint import holds_drafter

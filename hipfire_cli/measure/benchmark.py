@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hipfire_cli.engine.startup import find_files
+from hipfire_cli.loading.files import find_files
 from hipfire_cli.measure.cases import BenchmarkSpec, Case, Sample, Way, run_in_fresh_process
-from hipfire_cli.reporter import Reporter
+from hipfire_cli.reporter import Reporter, once
 
 
 @dataclass(frozen=True)
@@ -92,15 +92,9 @@ def best_choices(results: Sequence[Comparison]) -> list[Comparison]:
 
 def benchmark(jobs: Sequence[BenchmarkSpec], runs: int, reporter: Reporter) -> list[Comparison]:
     """One job for each model and drafter. They take turns within each run."""
-    said: set[str] = set()
-
-    def note_once(message: str) -> None:
-        if message not in said:
-            said.add(message)
-            reporter.note(message)
-
+    note_once = once(reporter.note)
     for job in jobs:  # Any download or mistake comes first, and under a progress bar.
-        find_files(job.draft, job.settings, Reporter(note_once, reporter.progress))
+        find_files(job.config, Reporter(note_once, reporter.progress))
     samples = _collect(jobs, runs, note_once, reporter.progress)
     return [
         _compare(job, case, way, [sample for sample in taken if sample.case == case])
@@ -149,7 +143,7 @@ def _compare(job: BenchmarkSpec, case: Case, way: Way, samples: list[Sample]) ->
         speculative=_side(drafted) if drafted else None,
         speedup=Spread.of(speedups) if speedups else None,
         same_ids=all(ours.token_ids == ar.token_ids for ours, ar in pairs) if exact else None,
-        draft=job.draft,
+        draft=job.config.draft,
         mtp_k=way.cap,
     )
 

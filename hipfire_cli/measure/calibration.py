@@ -12,7 +12,6 @@ from hipfire_cli.decoding.speculator import Strategy
 from hipfire_cli.decoding.window import Window
 from hipfire_cli.drafters.drafter import Draft, Drafter, DraftSampler
 from hipfire_cli.engine import Engine, Options
-from hipfire_cli.engine.loaded_model import LoadedModel
 from hipfire_cli.errors import ContextError
 from hipfire_cli.measure.workloads import SyntheticVerifier, distinct_tokens, filler_text
 from hipfire_cli.runtime.sequence import Sequence
@@ -71,14 +70,14 @@ def calibrate(engine: Engine, progress: Callable[[int, int], None] | None = None
     loaded = engine.loaded
     if loaded.runner.context < _CONTEXT_NEEDED:
         raise ContextError(f"Calibrating needs a context of {_CONTEXT_NEEDED}, not {loaded.runner.context}.")
-    windows = _timed_windows(loaded, progress)
+    windows = _timed_windows(engine, progress)
     by_depth = [[window for window in windows if len(window.drafts) == depth] for depth in _DEPTHS]
     rows_ms = tuple(statistics.median(window.verify_ms for window in same) for same in by_depth)
     drafted = [window for window in windows if window.drafts and not window.free]
     draft_ms, block_ms = _drafting_times(drafted, loaded.speculator.drafter)
     noise = statistics.median(_spread([window.verify_ms for window in same]) for same in by_depth)
     if noise > _NOISY:
-        loaded.reporter.note(
+        engine.reporter.note(
             f"The timings are too noisy to trust: equal passes differed by {noise:.0%}. "
             "Close other programs, and calibrate again."
         )
@@ -110,28 +109,31 @@ def _spread(times: list[float]) -> float:
     return (high - low) / middle
 
 
-def _timed_windows(loaded: LoadedModel, progress: Callable[[int, int], None] | None) -> list[Window]:
-    drafter, sequence = loaded.speculator.drafter, loaded.claim()
+def _timed_windows(engine: Engine, progress: Callable[[int, int], None] | None) -> list[Window]:
+    loaded, sequence = engine.loaded, engine.scheduler.claim()
+    drafter = loaded.speculator.drafter
     tokens = distinct_tokens(loaded.runner.vocabulary, seed=0)
     # Real text returns to the same experts, and a row's price depends on that.
     if any(cache.slots for cache in loaded.runner.expert_caches):
         tokens = itertools.cycle(loaded.tokenizer.encode(filler_text()[:_FILLER_CHARACTERS]))
     verifier = SyntheticVerifier(
-        loaded.request("Calibrate.", Options(raw=True)).sampler, _TYPICAL_ACCEPTANCE, tokens
+        engine.request("Calibrate.", Options(raw=True)).sampler, _TYPICAL_ACCEPTANCE, tokens
     )
     most = drafter.most_depth if drafter else 0
     loop = loaded.speculator.loop(sequence, Strategy("calibration", most, MAX_DEPTH), verifier, by_table=True)
     loop.policy, loop.free_drafter = _EveryDepth(most), _Filler(tokens) if most < MAX_DEPTH else None
 
     prompt = list(itertools.islice(tokens, _PROMPT_TOKENS))
-    loop.prefill(prompt)
     windows: list[Window] = []
     started = time.perf_counter()
     for rounds in itertools.count(1):
         for _ in _DEPTHS:
-            if len(sequence.tokens) + _VISIT_TOKENS > sequence.capacity:
-                loop.prefill(prompt)
-            windows += itertools.islice(loop.decode(_VISIT_TOKENS), 1, _VISIT)
+            if not windows or len(sequence.tokens) + _VISIT_TOKENS > sequence.capacity:
+                loop.begin(prompt)
+                while loop.unread:
+                    loop.read()
+            proposals = (loop.propose(_VISIT_TOKENS) for _ in range(_VISIT))
+            windows += [loop.settle(each, *loaded.runner.candidates(each.span)) for each in proposals][1:]
         affordable = int(_ENOUGH_S * rounds / (time.perf_counter() - started))
         planned = max(min(affordable, _MOST_ROUNDS), _LEAST_ROUNDS, rounds)
         if progress:

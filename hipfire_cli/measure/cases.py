@@ -1,14 +1,11 @@
 """One run of a benchmark: a fresh process that loads a model and times each of its cases once."""
 
 import itertools
-import os
-import pickle
 import statistics
-import subprocess
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -16,12 +13,14 @@ from typing import NamedTuple
 from hipfire_cli.backends.abi import DECODE_ROWS
 from hipfire_cli.decoding.window import Window
 from hipfire_cli.engine import Engine, Options, Result
-from hipfire_cli.engine.loaded_model import LoadedModel, Request
-from hipfire_cli.engine.local_generation import LocalGeneration
+from hipfire_cli.engine.job import Job
 from hipfire_cli.errors import ContextError, DeviceError, HipfireError, UsageError
+from hipfire_cli.loading.placing import MakeRoom
 from hipfire_cli.measure.profile import mean_distinct_experts
 from hipfire_cli.measure.workloads import SyntheticVerifier, distinct_tokens, filler_text
-from hipfire_cli.settings import Settings
+from hipfire_cli.request.prompt_builder import Request
+from hipfire_cli.settings import LoadConfig
+from hipfire_cli.system.child import Channel, Child, ChildEnded
 
 # One more than 512, since the last token of a prompt is decoded, not prefilled.
 _SYNTHETIC_PROMPT_TOKENS = 513
@@ -48,12 +47,9 @@ PLAIN_WAY = Way(False)
 
 @dataclass(frozen=True)
 class BenchmarkSpec:
-    """`settings` holds the model, the device and the drafter. `rates` makes the verdicts synthetic."""
+    """What to time on one model. `rates` makes the verdicts synthetic."""
 
-    settings: Settings
-    context: int | None
-    threads: int | None
-    draft: str | None
+    config: LoadConfig
     options: Options
     prompts: Mapping[str, str]
     depths: tuple[int, ...]
@@ -61,16 +57,10 @@ class BenchmarkSpec:
     rates: tuple[float, ...] = ()
     parallels: tuple[int, ...] = (1,)
     caps: tuple[int | None, ...] = (None,)  # on a window's drafts, to try in turn
+    make_room: MakeRoom | None = None
 
     def open_engine(self, note: Callable[[str], None]) -> Engine:
-        return Engine(
-            context=self.context,
-            threads=self.threads,
-            draft=self.draft,
-            parallel=max(self.parallels),
-            settings=self.settings,
-            note=note,
-        )
+        return Engine(settings=self.config, note=note, make_room=self.make_room)
 
     @property
     def cases(self) -> list[Case]:
@@ -84,7 +74,7 @@ class BenchmarkSpec:
     @property
     def sides(self) -> list[Way]:
         """How each request of a case is decoded."""
-        return [PLAIN_WAY, *(Way(True, cap) for cap in self.caps if self.settings.spec != "off")]
+        return [PLAIN_WAY, *(Way(True, cap) for cap in self.caps if self.config.spec != "off")]
 
 
 @dataclass(frozen=True)
@@ -106,77 +96,59 @@ class Sample:
 
 
 def run_in_fresh_process(job: BenchmarkSpec, number: int, note: Callable[[str], None]) -> Iterator[Sample]:
-    # Its own session keeps Ctrl-C from reaching it; it is stopped from here.
-    with subprocess.Popen(
-        [sys.executable, "-P", "-c", f"import {__name__} as cases; cases.serve()"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        start_new_session=True,
-    ) as process:
-        assert process.stdin and process.stdout
+    with closing(Child(f"{__name__}:serve", job, number)) as child:
         try:
-            pickle.dump((job, number), process.stdin)
-            process.stdin.close()
-            while (message := pickle.load(process.stdout)) is not None:
+            while (message := child.receive()) is not None:
                 if isinstance(message, Exception):
                     raise message
                 if isinstance(message, str):
                     note(message)
                 else:
                     yield message
-        except (EOFError, BrokenPipeError):
-            raise DeviceError(f"The benchmark's process died with status {process.wait()}.") from None
-        finally:
-            process.kill()
+        except ChildEnded as end:
+            raise DeviceError(f"The benchmark's process {end}.") from None
 
 
-def serve() -> None:
+def serve(parent: Channel, job: BenchmarkSpec, number: int) -> None:
     """The fresh process. It sends notes and samples, then None or the error that stopped it."""
-    channel = os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(2, 1)  # Whatever a driver prints must not get into the channel.
-
-    def send(message: object) -> None:
-        pickle.dump(message, channel)
-
-    job, number = pickle.load(sys.stdin.buffer)
     try:
-        for sample in run_cases(job, number, send):
-            send(sample)
-        send(None)
-    except BrokenPipeError:
-        pass  # Nobody is waiting any more.
+        for sample in run_cases(job, number, parent.send):
+            parent.send(sample)
+        parent.send(None)
     except (HipfireError, OSError, MemoryError) as error:
-        send(error)
+        parent.send(error)
 
 
 def run_cases(job: BenchmarkSpec, number: int, note: Callable[[str], None]) -> Iterator[Sample]:
     """AR and speculation take turns to go first, by the run's `number`, so that drift favours neither."""
     with job.open_engine(note) as engine:
-        loaded = engine.loaded
         sides = job.sides[::-1] if number % 2 else job.sides
         requests = [
-            (case, side, [_request(loaded, job, case, side, copy) for copy in range(case.parallel)])
+            (case, side, [_request(engine, job, case, side, copy) for copy in range(case.parallel)])
             for case in job.cases
             for side in sides
         ]
-        _warm_up(loaded, job, {(side, case.sampling): together[0] for case, side, together in requests})
+        _warm_up(engine, job, {(side, case.sampling): together[0] for case, side, together in requests})
         if max(job.parallels) > 1:
-            loaded.runner.warm_up(DECODE_ROWS)
+            engine.loaded.runner.warm_up(DECODE_ROWS)
         for case, side, together in requests:
-            yield _sample(loaded, job, case, side, together)
+            yield _sample(engine, job, case, side, together)
 
 
-def _warm_up(loaded: LoadedModel, job: BenchmarkSpec, kinds: dict[tuple[Way, str], Request]) -> None:
+def _warm_up(engine: Engine, job: BenchmarkSpec, kinds: dict[tuple[Way, str], Request]) -> None:
     """A short request of each kind, so that no case pays for a first use. One real prefill is enough."""
     prompt_tokens = _SYNTHETIC_PROMPT_TOKENS
     for kind in sorted(kinds, key=lambda kind: (kind[0].speculative, kind[1]), reverse=True):
         options = replace(kinds[kind].options, max_tokens=_WARM_UP_TOKENS)
-        _time(loaded, job, [replace(kinds[kind], ids=kinds[kind].ids[-prompt_tokens:], options=options)])
+        _time(
+            engine,
+            job,
+            [replace(kinds[kind], options=options).with_ids(kinds[kind].prompt.ids[-prompt_tokens:])],
+        )
         prompt_tokens = _WARM_UP_TOKENS
 
 
-def _request(loaded: LoadedModel, job: BenchmarkSpec, case: Case, way: Way, copy: int) -> Request:
+def _request(engine: Engine, job: BenchmarkSpec, case: Case, way: Way, copy: int) -> Request:
     """Copies that run together differ, since equal rows would share all their experts."""
     options = replace(
         job.options, ignore_eos=True, think=False, spec=None if way.speculative else "off", mtp_k=way.cap
@@ -185,14 +157,17 @@ def _request(loaded: LoadedModel, job: BenchmarkSpec, case: Case, way: Way, copy
         options = replace(options, temperature=0)
     if options.seed is not None:
         options = replace(options, seed=options.seed + copy)
-    request = loaded.request(f"{copy + 1}. " * (copy > 0) + job.prompts[case.prompt], options)
-    prompt_tokens = case.depth + (_SYNTHETIC_PROMPT_TOKENS if job.rates else len(request.ids))
+    loaded, request = (
+        engine.loaded,
+        engine.request(f"{copy + 1}. " * (copy > 0) + job.prompts[case.prompt], options),
+    )
+    prompt_tokens = case.depth + (_SYNTHETIC_PROMPT_TOKENS if job.rates else len(request.prompt.ids))
     if (needed := prompt_tokens + (options.max_tokens or 0)) > loaded.runner.context:
         raise ContextError(
             f"The {case.prompt} case needs {needed} tokens, but the context holds {loaded.runner.context}. "
             "Lower --depth or -n, or raise -c."
         )
-    if job.rates and job.settings.spec != "off" and not loaded.speculator.drafter:
+    if job.rates and job.config.spec != "off" and not loaded.speculator.drafter:
         raise UsageError("--synthetic-acceptance needs an MTP head, or a --draft, to do the drafting.")
     if job.rates:
         ids = list(
@@ -202,8 +177,8 @@ def _request(loaded: LoadedModel, job: BenchmarkSpec, case: Case, way: Way, copy
         filler = (
             loaded.tokenizer.encode(filler_text()[: _CHARACTERS_A_TOKEN * case.depth]) if case.depth else []
         )
-        ids = [*itertools.islice(itertools.cycle(filler), case.depth), *request.ids]
-    return replace(request, ids=ids)
+        ids = [*itertools.islice(itertools.cycle(filler), case.depth), *request.prompt.ids]
+    return request.with_ids(ids)
 
 
 class _Mark(NamedTuple):
@@ -216,9 +191,10 @@ class _Mark(NamedTuple):
 
 
 def _time(
-    loaded: LoadedModel, job: BenchmarkSpec, requests: list[Request]
+    engine: Engine, job: BenchmarkSpec, requests: list[Request]
 ) -> tuple[list[Result], list[Window], _Mark]:
     """Also the first request's windows, and the totals from when every request has had one."""
+    loaded = engine.loaded
     windows: list[list[Window]] = [[] for _ in requests]
     first = last = _Mark(0, 0, 0, 0)
 
@@ -229,25 +205,24 @@ def _time(
         last = _Mark(
             time.perf_counter(),
             sum(each.waited_s for each in loaded.runner.backends),
-            loaded.scheduler.passes,
+            engine.scheduler.passes,
             tokens,
         )
         if len(own) == 1:
             first = last
 
-    generations = []
+    jobs = []
     for copy, (request, own) in enumerate(zip(requests, windows, strict=True)):
         tokens = distinct_tokens(loaded.runner.vocabulary, seed=2 + 2 * copy) if job.rates else None
         verifier = SyntheticVerifier(request.sampler, job.rates, tokens) if tokens else None
-        generations.append(LocalGeneration(loaded, request, partial(record, own), verifier))
-    for generation in generations:
-        generation.submit()
-    results = [generation.result() for generation in generations]
+        jobs.append(Job(loaded, request, verifier=verifier, on_window=partial(record, own)))
+    results = engine.scheduler.run(*jobs)
     return results, windows[0], _Mark(*(end - start for start, end in zip(first, last, strict=True)))  # type: ignore[arg-type]
 
 
-def _sample(loaded: LoadedModel, job: BenchmarkSpec, case: Case, way: Way, requests: list[Request]) -> Sample:
-    results, windows, spent = _time(loaded, job, requests)
+def _sample(engine: Engine, job: BenchmarkSpec, case: Case, way: Way, requests: list[Request]) -> Sample:
+    loaded = engine.loaded
+    results, windows, spent = _time(engine, job, requests)
     result, host_share = results[0], 1 - spent.waited_s / spent.seconds if spent.seconds else 0.0
     passes_per_s = result.timings.decode_tok_s * len(windows) / len(result.token_ids)
     if case.parallel > 1 and spent.seconds:
@@ -264,7 +239,7 @@ def _sample(loaded: LoadedModel, job: BenchmarkSpec, case: Case, way: Way, reque
     predicted_ms = {depth: table.window_ms(depth, free_drafts=mode == "ngram") for depth in window_ms}
     gb_s = loaded.runner.network.token_bytes * passes_per_s / 1e9
     rows = min(case.parallel * (1 + max(len(window.drafts) for window in windows)), DECODE_ROWS)
-    experts = mean_distinct_experts(loaded, rows) if job.rates else None
+    experts = mean_distinct_experts(engine, rows) if job.rates else None
     return Sample(
         case,
         way,

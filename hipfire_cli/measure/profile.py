@@ -12,10 +12,11 @@ import numpy as np
 from hipfire_cli.backends.abi import Arguments
 from hipfire_cli.backends.base import Backend, Launch, Step
 from hipfire_cli.backends.memory import Matrix
-from hipfire_cli.engine.loaded_model import LoadedModel
+from hipfire_cli.engine import Engine
 from hipfire_cli.errors import ContextError
 from hipfire_cli.measure.workloads import distinct_tokens
 from hipfire_cli.runtime.feed import Span
+from hipfire_cli.runtime.runner import Output
 
 _REPEATS = 5
 _PREFILL_ROWS = 512
@@ -51,9 +52,9 @@ class Profile:
     passes: list[PassProfile]
 
 
-def profile(loaded: LoadedModel, depths: Sequence[int], drafts: int) -> Profile:
+def profile(engine: Engine, depths: Sequence[int], drafts: int) -> Profile:
     """At each depth: an AR step, the pass that verifies `drafts` tokens, and a prefill."""
-    runner, passes = loaded.runner, []
+    runner, passes = engine.loaded.runner, []
     for depth in depths:
         room = runner.context - depth
         if room <= drafts:
@@ -61,18 +62,18 @@ def profile(loaded: LoadedModel, depths: Sequence[int], drafts: int) -> Profile:
                 f"Depth {depth} leaves no room in a context of {runner.context}. Lower --depth, or raise -c."
             )
         kinds = [(1, False), (drafts + 1, False), (min(_PREFILL_ROWS, runner.chunk_rows, room), True)]
-        passes += [_profile_pass(loaded, rows, depth, prefill) for rows, prefill in kinds]
-    return Profile(loaded.source.name, loaded.device, passes)
+        passes += [_profile_pass(engine, rows, depth, prefill) for rows, prefill in kinds]
+    return Profile(engine.model, engine.device, passes)
 
 
-def _profile_pass(loaded: LoadedModel, rows: int, depth: int, prefill: bool) -> PassProfile:
+def _profile_pass(engine: Engine, rows: int, depth: int, prefill: bool) -> PassProfile:
     """Each kind of op is timed over all layers at once, so that its weights are as cold as in a pass."""
-    steps = _steps_on_distinct_tokens(loaded, rows, depth, prefill)
+    steps = _steps_on_distinct_tokens(engine, rows, depth, prefill)
     experts = list(_distinct_experts(steps, rows))
     kinds: dict[tuple[Backend, str], list[tuple[Step, int]]] = defaultdict(list)
     for (backend, step), chosen in zip(steps, experts, strict=True):
         nbytes = sum(w.nbytes * min(chosen or 1, w.experts) for w in _matrices(step.arguments))
-        where = f" on {backend.id}" if len(loaded.runner.backends) > 1 else ""
+        where = f" on {backend.id}" if len(engine.loaded.runner.backends) > 1 else ""
         kinds[backend, _label(step) + where].append((step, nbytes))
     ops = []
     for (backend, label), members in kinds.items():
@@ -84,20 +85,22 @@ def _profile_pass(loaded: LoadedModel, rows: int, depth: int, prefill: bool) -> 
     return PassProfile(prefill, rows, depth, _mean(experts), ops)
 
 
-def mean_distinct_experts(loaded: LoadedModel, rows: int) -> float | None:
+def mean_distinct_experts(engine: Engine, rows: int) -> float | None:
     """How many routed experts a layer reads for a window of distinct tokens."""
-    steps = _steps_on_distinct_tokens(loaded, rows, 0, prefill=False)
+    steps = _steps_on_distinct_tokens(engine, rows, 0, prefill=False)
     return _mean(list(_distinct_experts(steps, rows)))
 
 
 def _steps_on_distinct_tokens(
-    loaded: LoadedModel, rows: int, depth: int, prefill: bool
+    engine: Engine, rows: int, depth: int, prefill: bool
 ) -> list[tuple[Backend, Step]]:
-    runner, sequence = loaded.runner, loaded.claim()
+    runner, sequence = engine.loaded.runner, engine.scheduler.claim()
     ids = list(itertools.islice(distinct_tokens(runner.vocabulary, seed=3), depth + rows))
     for start in range(0, depth, runner.chunk_rows):
         runner.prefill(Span(sequence, ids[start : min(start + runner.chunk_rows, depth)]))
-    return runner.steps(Span(sequence, ids[depth:]), prefill=prefill)
+    span = Span(sequence, ids[depth:])
+    ran = runner.run_prefill(span, Output.STATE) if prefill else runner.run_decode([span], Output.CANDIDATES)
+    return [step for part in ran.passes for step in part.steps]
 
 
 def _distinct_experts(steps: Sequence[tuple[Backend, Step]], rows: int) -> Iterator[int]:

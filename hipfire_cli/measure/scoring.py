@@ -13,13 +13,12 @@ from numpy.typing import NDArray
 from hipfire_cli.backends.abi import DECODE_ROWS
 from hipfire_cli.drafters.head import HeadDrafter
 from hipfire_cli.engine import Engine
-from hipfire_cli.engine.loaded_model import LoadedModel
 from hipfire_cli.errors import ContextError, DeviceError, UsageError
-from hipfire_cli.files import replacing
 from hipfire_cli.reporter import format_size
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.sampling import NotANumberError
+from hipfire_cli.system.files import replacing
 
 _LARGEST_EXPONENT = 709.0  # JSON has no infinity.
 _LOGIT = np.dtype("<f4")
@@ -59,12 +58,11 @@ def score(
     if head and not mtp:
         raise UsageError("--head needs an MTP head, and none is loaded. Name its sidecar with --draft.")
     if isinstance(text, str):
-        loaded.check_length(text)
-        text = loaded.tokenizer.encode(text, most=loaded.most_counted)
+        text = engine.prompts.raw_ids(text)
     if len(text) > runner.context:
         raise ContextError(
-            f"The input has {loaded.spelt_count(len(text))} tokens, but the context holds {runner.context}. "
-            "Shorten it, or raise -c."
+            f"The input has {engine.prompts.spelt_count(len(text))} tokens, but the context holds "
+            f"{runner.context}. Shorten it, or raise -c."
         )
     ids = [int(token) for token in text]
     _check(runner, ids, rows, head)
@@ -79,7 +77,7 @@ def score(
         if file:
             header = {"descr": _LOGIT.str, "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(file, header)
-        for block in loaded.watch.during(_passes(loaded, ids, rows, mtp)):
+        for block in loaded.watch.during(_passes(engine, ids, rows, mtp)):
             if file:
                 file.write(np.ascontiguousarray(block).data)
             surprise += math.fsum(map(_surprise, block, targets[done : done + len(block)]))
@@ -163,9 +161,9 @@ def _check(runner: Runner, ids: list[int], rows: int | None, head: bool) -> None
 
 
 def _passes(
-    loaded: LoadedModel, ids: list[int], rows: int | None, mtp: HeadDrafter | None
+    engine: Engine, ids: list[int], rows: int | None, mtp: HeadDrafter | None
 ) -> Generator[NDArray[np.float32], None, None]:
-    runner, sequence = loaded.runner, loaded.claim()
+    runner, sequence = engine.loaded.runner, engine.scheduler.claim()
     step, prefill = rows or runner.logit_rows, rows is None or rows > DECODE_ROWS
 
     def logits(runner: Runner, span: Span) -> NDArray[np.float32]:

@@ -1,14 +1,12 @@
-"""Runs the built-in model on a device or a split, against its reference and against itself.
+"""Runs the built-in model on a device or a split, against its reference and against itself."""
 
-`python -m hipfire_cli.measure.self_test DEVICE TOKENS` prints a line of JSON for each check.
-"""
-
-import json
 import math
-import sys
 import tempfile
+import threading
+import time
 from collections.abc import Iterator
-from dataclasses import asdict
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +17,12 @@ from hipfire_cli.errors import HipfireError, UsageError
 from hipfire_cli.families.sizes import Keys, trunk_layers
 from hipfire_cli.hub.cards import MODELS_FOLDER
 from hipfire_cli.hub.resolve import resolve_model
-from hipfire_cli.measure.checkup import Check
 from hipfire_cli.measure.scoring import score
 from hipfire_cli.reporter import SILENT
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.settings import Settings
+from hipfire_cli.system.child import Channel, Child, ChildEnded
 
 MODEL = "flash-next:tiny"
 REFERENCE = MODELS_FOLDER / "flash-next-tiny.golden.npz"
@@ -34,6 +32,14 @@ LIMITS = {"trunk": (0.040, 0.030), "mtp": (0.055, 0.025)}
 EARLY = 128
 PROMPT = "Write close: Close the file."
 REFERENCE_TOKENS_PER_REPLY_TOKEN = 16
+_LAST_LINES = 3  # of what a process that died had printed
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str
 
 
 def checks(device: str, tokens: int) -> Iterator[Check]:
@@ -123,9 +129,43 @@ def _speculation(engine: Engine, tokens: int) -> Check:
     )
 
 
-if __name__ == "__main__":
+def serve(parent: Channel, device: str, tokens: int) -> None:
+    """The process that `check_device` starts. It sends each check, and then None."""
     try:
-        for check in checks(sys.argv[1], int(sys.argv[2])):
-            print(json.dumps(asdict(check)), flush=True)
+        for check in checks(device, tokens):
+            parent.send(check)
     except HipfireError as error:
-        sys.exit(str(error))
+        parent.send(Check("run", False, str(error)))
+    parent.send(None)
+
+
+def check_device(device: str, tokens: int, timeout_s: float) -> list[Check]:
+    """Runs the checks in a process of their own, since a GPU fault can abort or hang it.
+
+    Returns those that finished, and then a failed one named `run` if the rest did not.
+    """
+    found = []
+    with (
+        tempfile.TemporaryFile() as log,
+        closing(Child(f"{__name__}:serve", device, tokens, log=log)) as child,
+    ):
+        deadline = time.monotonic() + timeout_s
+        (timer := threading.Timer(timeout_s, child.kill)).start()
+        try:
+            while check := child.receive():
+                found.append(check)
+        except ChildEnded as end:
+            log.seek(0)
+            said = log.read().decode(errors="replace").strip().splitlines()[-_LAST_LINES:]
+            found.append(
+                Check(
+                    "run",
+                    False,
+                    f"no result after {timeout_s:g} s"
+                    if time.monotonic() >= deadline
+                    else "; ".join([str(end), *said]),
+                )
+            )
+        finally:
+            timer.cancel()
+    return found

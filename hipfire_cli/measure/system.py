@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from importlib import metadata
 
 from hipfire_cli import __version__
-from hipfire_cli.backends import hip, host
+from hipfire_cli.backends import hip
 from hipfire_cli.backends.amd_memory import pages_limit_parameter
 from hipfire_cli.backends.cuda import CudaDriver
 from hipfire_cli.backends.driver import NoRuntimeError
 from hipfire_cli.errors import DeviceError
 from hipfire_cli.kernel_files import built_targets
-from hipfire_cli.settings import checked_devices
+from hipfire_cli.settings import DEVICES
+from hipfire_cli.system import machine
 
 PACKAGES = ("numpy", "hip-python", "cuda-bindings")
 VARIABLES = re.compile(r"(HIPFIRE|HIP|HSA|ROCM|ROCR|GPU)_\w+|CUDA_VISIBLE_DEVICES")
@@ -60,7 +61,7 @@ class System:
 
     def usable(self, wanted: str | None) -> list[str]:
         """The ids of the devices that `wanted` names: all of them, a kind, one card, or a split."""
-        wanted = checked_devices(wanted or "auto")
+        wanted = DEVICES.checked("device", wanted or "auto")
         if "," in wanted:
             for part in wanted.split(","):
                 self.usable(part)
@@ -81,7 +82,7 @@ def describe(environment: Mapping[str, str] = os.environ) -> System:
     system = System(
         versions | dict(_installed()),
         built_targets(),
-        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        machine.total_memory(),
         {name: environment[name] for name in shown},
     )
     for kind, add in (("hip", _add_hip), ("cuda", _add_cuda)):
@@ -91,7 +92,7 @@ def describe(environment: Mapping[str, str] = os.environ) -> System:
             system.runtimes[kind] = str(error)
             if not isinstance(error, NoRuntimeError):
                 system.broken_runtimes.append(kind)
-    system.devices.append(Device("cpu", host.processor_name(), platform.machine(), system.memory_bytes))
+    system.devices.append(Device("cpu", machine.processor_name(), platform.machine(), system.memory_bytes))
     return system
 
 

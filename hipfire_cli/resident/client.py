@@ -1,25 +1,22 @@
 """The caller's side of a resident model. It imports little, since its start is most of a short call."""
 
-import fcntl
 import itertools
-import os
 import pickle
-import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
 
-from hipfire_cli import residents
 from hipfire_cli.engine import Generation, Options, Result
 from hipfire_cli.errors import DeviceError, HipfireError
 from hipfire_cli.reporter import Reporter
-from hipfire_cli.resident.protocol import Load, code_stamp
-from hipfire_cli.text.messages import Message
+from hipfire_cli.resident.registry import ask, code_stamp, socket_path
+from hipfire_cli.settings import Settings
+from hipfire_cli.system.sockets import await_exit, connect
 
 _ATTEMPTS = 5  # One may expire, or prove outdated, between being found and being asked.
 
@@ -30,21 +27,21 @@ class ResidentEngine:
     def __init__(self, connection: Connection, reporter: Reporter) -> None:
         began = time.perf_counter()
         self._connection, self._reporter = connection, reporter
-        self._generations: dict[int, _ResidentGeneration] = {}
+        self._jobs: dict[int, _RemoteJob] = {}
         self._numbers = itertools.count()
         self._questions = 0  # that await an answer
         self.trace: Callable[[str], None] | None = None
         self.model, self.device, self.context = self._ask()
         self._load_s = time.perf_counter() - began
 
-    def check(self, prompt: str | Sequence[Message], options: Options) -> tuple[int, Options]:
+    def check(self, prompt: object, options: Options) -> tuple[int, Options]:
         checked: tuple[int, Options] = self._ask("check", prompt, options)
         return checked
 
-    def submit(self, prompt: str | Sequence[Message], options: Options | None = None) -> Generation:
-        """The model outlives the call, so every request reuses prefixes."""
-        number, options = next(self._numbers), replace(options or Options(), reuse_prefix=True)
-        generation = self._generations[number] = _ResidentGeneration(self.step, lambda: self._cancel(number))
+    def submit(self, prompt: object, options: Options) -> Generation:
+        number = next(self._numbers)
+        self._jobs[number] = _RemoteJob(partial(self._cancel, number))
+        generation = Generation(self._jobs[number], self.step)
         try:
             self._ask("submit", number, prompt, options, self.trace is not None)
         except BaseException:
@@ -55,7 +52,7 @@ class ResidentEngine:
     generate = submit
 
     def catch_up(self) -> bool:
-        """The resident model does that by itself."""
+        """Does nothing, since the resident model catches up by itself."""
         return False
 
     def step(self) -> object:
@@ -71,23 +68,24 @@ class ResidentEngine:
                 self._reporter.progress(*content)
             case "trace" if self.trace:
                 self.trace(*content)
-            case "piece" if content[0] in self._generations:
-                self._generations[content[0]].add(content[1])
-            case "end" if content[0] in self._generations:
-                self._generations.pop(content[0]).end(self._timed(content[1]), content[2])
+            case "piece" if content[0] in self._jobs:
+                self._jobs[content[0]].pieces.append(content[1])
+            case "end" if content[0] in self._jobs:
+                job = self._jobs.pop(content[0])
+                job.done, job.outcome, job.retirement = True, self._timed(content[1]), content[2]
             case "answer":
                 self._questions -= 1
                 return content[0]
         return None
 
     def _timed(self, outcome: Result | Exception) -> Result | Exception:
-        """The load is this caller's own wait for it."""
+        """The outcome, with this caller's own wait as the time to load."""
         if isinstance(outcome, Exception):
             return outcome
         return replace(outcome, timings=replace(outcome.timings, load_s=self._load_s))
 
     def _ask(self, *message: object) -> Any:
-        """The answer to a question that Ctrl-C cut short may still come, and is passed over."""
+        """Sends a question and returns its answer, passing over that of any which Ctrl-C cut short."""
         if message:
             self._send(*message)
         self._questions += 1
@@ -104,7 +102,7 @@ class ResidentEngine:
             raise _gone() from None
 
     def _cancel(self, number: int) -> None:
-        self._generations.pop(number, None)
+        self._jobs.pop(number, None)
         with suppress(DeviceError):
             self._send("cancel", number)
 
@@ -115,33 +113,33 @@ class ResidentEngine:
         self._connection.close()
 
 
-class _ResidentGeneration(Generation):
-    def __init__(self, step: Callable[[], object], cancel: Callable[[], None]) -> None:
-        super().__init__()
-        self._step, self._give_up = step, cancel
+@dataclass
+class _RemoteJob:
+    """What has arrived of a job that runs in the resident model."""
 
-    def add(self, piece: Any) -> None:
-        self._pieces.append(piece)
+    give_up: Callable[[], None]
+    pieces: list[object] = field(default_factory=list)
+    done: bool = False
+    outcome: Result | Exception | None = None
+    retirement: str | None = None
 
-    def end(self, outcome: Result | Exception, retirement: str | None) -> None:
-        self.done, self._outcome, self.retirement = True, outcome, retirement
+    def take(self) -> list[object]:
+        pieces, self.pieces = self.pieces, []
+        return pieces
 
-    def _advance(self) -> None:
-        self._step()
-
-    def _cancel(self) -> None:
-        self._give_up()
+    def cancel(self) -> None:
+        self.give_up()
 
 
 def _gone() -> DeviceError:
     return DeviceError("The resident model stopped before it had answered. Run the command again.")
 
 
-def attach(load: Load, reporter: Reporter) -> ResidentEngine | None:
-    """The resident model for `load`. Only a keep-alive starts one; without, there may be None."""
-    keep_alive_s = load.settings.keep_alive_s
+def attach(settings: Settings, reporter: Reporter) -> ResidentEngine | None:
+    """The resident model for these settings. Only a keep-alive starts one; without, there may be None."""
+    keep_alive_s = settings.keep_alive
     try:
-        path = residents.folder(create=bool(keep_alive_s)) / residents.socket_name(load.settings, load.key)
+        path = socket_path(settings, create=bool(keep_alive_s))
     except (OSError, HipfireError):
         if keep_alive_s:
             raise
@@ -151,42 +149,34 @@ def attach(load: Load, reporter: Reporter) -> ResidentEngine | None:
             return ResidentEngine(connection, reporter)
         if not keep_alive_s:
             return None
-        _start(path, load)
+        _start(path, settings)
     raise DeviceError(f"The resident model did not start. {path.with_suffix('.log')} may say why.")
 
 
 def _greet(path: Path, keep_alive_s: float | None, note: Callable[[str], None]) -> Connection | None:
-    if not (connected := residents.connect(path)):
+    if not (connected := connect(path)):
         return None
     connection, pid = connected
     # It may be pinning memory for minutes, so only its owner can say that it is stuck.
     silent = partial(note, f"Waiting for the resident model to answer. `hipfire stop {pid}` ends it.")
     greeting = {"order": "use", "code": code_stamp(), "keep_alive_s": keep_alive_s}
-    answer = residents.ask(connection, greeting, silent)
+    answer = ask(connection, greeting, silent)
     if answer == "welcome":
         return connection
     connection.close()
     if answer == "outdated, and stopping":
-        residents.await_exit(pid)
+        await_exit(pid)
     return None
 
 
-def _start(path: Path, load: Load) -> None:
-    """Returns once one listens at `path`. Callers that start together take turns, so only one starts it."""
-    import subprocess
+def _start(path: Path, settings: Settings) -> None:
+    """Starts one, unless another caller has by now, and returns once it listens at `path`."""
+    from hipfire_cli.system.child import Child, ChildEnded
+    from hipfire_cli.system.files import exclusive
 
-    with path.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if connected := residents.connect(path):
+    with exclusive(path.with_suffix(".lock"), lambda: None):
+        if connected := connect(path):
             connected[0].close()
             return
-        with path.with_suffix(".log").open("w") as log:
-            starter = subprocess.Popen(
-                [sys.executable, "-P", "-m", "hipfire_cli.resident.process"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                start_new_session=True,  # so that Ctrl-C and a closed terminal do not reach it
-            )
-        starter.communicate(pickle.dumps((path, load)))
+        with path.with_suffix(".log").open("wb") as log, suppress(ChildEnded):
+            Child("hipfire_cli.resident.process:main", path, settings, log=log).receive()

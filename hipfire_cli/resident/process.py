@@ -3,50 +3,45 @@
 import json
 import math
 import os
-import pickle
-import signal
-import socket
-import sys
 import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hipfire_cli.resident.caller import Caller
-from hipfire_cli.resident.protocol import Load, code_stamp
-from hipfire_cli.residents import PATIENCE_S, Status
+from hipfire_cli.resident.registry import PATIENCE_S, Status, code_stamp, stop_an_idle_one
+from hipfire_cli.settings import Settings
+from hipfire_cli.system.child import Channel, Terminated, outlive_parent, raise_on_termination, terminate_self
+from hipfire_cli.system.sockets import Listener
 
 if TYPE_CHECKING:
-    from hipfire_cli.engine.loaded_model import LoadedModel
+    from hipfire_cli.engine import Engine
     from hipfire_cli.engine.worker import Worker
+    from hipfire_cli.loading.model import Model
 
 PARALLEL = 8
 _TICK_S = 0.1
 
 
 class Resident:
-    """It ends once it has had no caller for its keep-alive, or if all its callers leave while it loads."""
+    """A model that serves callers. It ends after its keep-alive without one, or if all leave as it loads."""
 
-    def __init__(self, path: Path, load: Load) -> None:
-        self._path, self._load, self._code = path, load, code_stamp()
-        self._keep_alive_s = load.settings.keep_alive_s or 0.0
+    def __init__(self, path: Path, settings: Settings) -> None:
+        self._settings, self._code = settings, code_stamp()
+        self._keep_alive_s = settings.keep_alive or 0.0
         self._lock = threading.RLock()
         self._callers: set[Caller] = set()
         self._idle_since, self._had_caller = time.monotonic(), False
         self._notes: list[str] = []  # of the load, which every caller gets
-        self._running: tuple[LoadedModel, Worker] | None = None
+        self._running: tuple[Engine, Worker] | None = None
         self._failure: Exception | None = None
         self._files: object = None
         self._listening, self._ending = True, False
-        self._listener = socket.socket(socket.AF_UNIX)
-        path.unlink(missing_ok=True)
-        self._listener.bind(str(path))
-        path.chmod(0o600)
-        self._bound = path.stat()
-        self._listener.listen(socket.SOMAXCONN)
+        self._listener = Listener(path)
 
     def run(self) -> None:
         for task in self._accept, self._expire:
@@ -62,26 +57,24 @@ class Resident:
         from hipfire_cli.engine import Engine
         from hipfire_cli.engine.worker import Worker
 
-        load = self._load
+        progress = partial(self._tell_all, "progress")
         with Engine(
-            context=load.context,
-            threads=load.threads,
-            draft=load.draft,
+            settings=self._settings,
             parallel=PARALLEL,
-            settings=load.settings,
             note=self._note,
-            progress=lambda *state: self._tell_all("progress", *state),
+            progress=progress,
+            make_room=stop_an_idle_one,
         ) as engine:
             engine.warm_up()
             with self._lock:
-                self._running = engine.loaded, Worker(engine.loaded)
+                self._running = engine, Worker(engine)
                 self._files = _file_stamp(engine.loaded)
                 for caller in self._callers:
                     caller.serve(*self._running)
             self._running[1].run()
 
     def _fail(self, error: Exception) -> None:
-        """Its callers get the error, and so does the one that started it, who may not have connected yet."""
+        """Gives the error to its callers, and to the one that started it, who may not have connected yet."""
         with self._lock:
             self._failure = error
             if self._had_caller:
@@ -105,7 +98,7 @@ class Resident:
 
     def _accept(self) -> None:
         while True:
-            connection = Connection(self._listener.accept()[0].detach())
+            connection = self._listener.accept()
             threading.Thread(target=self._answer, args=(connection,), daemon=True).start()
 
     def _answer(self, connection: Connection) -> None:
@@ -143,7 +136,9 @@ class Resident:
         return True
 
     def _is_outdated(self, code: str) -> bool:
-        return code != self._code or bool(self._running and _file_stamp(self._running[0]) != self._files)
+        return code != self._code or bool(
+            self._running and _file_stamp(self._running[0].loaded) != self._files
+        )
 
     def _welcome(self, connection: Connection) -> Caller:
         caller, self._had_caller = Caller(connection), True
@@ -159,14 +154,14 @@ class Resident:
 
     def _status(self) -> Status:
         if not self._running:
-            name = self._load.settings.model or "the default model"
+            name = self._settings.model or "the default model"
             return Status(name, None, None, os.getpid(), "loading", len(self._callers))
-        loaded, idle_s = self._running[0], 0.0 if self._callers else time.monotonic() - self._idle_since
+        engine, idle_s = self._running[0], 0.0 if self._callers else time.monotonic() - self._idle_since
         stays = self._callers or self._keep_alive_s == math.inf
         return Status(
-            loaded.source.name,
-            loaded.device,
-            loaded.runner.context,
+            engine.model,
+            engine.device,
+            engine.context,
             os.getpid(),
             "busy" if self._callers else "idle",
             len(self._callers),
@@ -175,11 +170,9 @@ class Resident:
         )
 
     def _retire(self) -> None:
-        """The path may be a successor's by now."""
-        with self._lock, suppress(OSError):
+        with self._lock:
             self._listening = False
-            if os.path.samestat(self._path.stat(), self._bound):
-                self._path.unlink()
+            self._listener.withdraw()
 
     def _expire(self) -> None:
         while not self._ending:
@@ -191,18 +184,18 @@ class Resident:
                 if not self._callers and time.monotonic() - self._idle_since >= patience_s:
                     self._retire()
                     self._ending = True
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        terminate_self()
 
 
-def _file_stamp(loaded: "LoadedModel") -> object:
-    """Changes if a new load could differ: a file is replaced or appears, or costs are measured."""
+def _file_stamp(loaded: "Model") -> object:
+    """A value that changes if a new load could differ: a file is replaced or appears, or costs are timed."""
     from hipfire_cli.hub.cards import user_card_files
 
     folders = {path.parent for path in loaded.watch.paths}
     stamps: list[object] = [sorted(folder.glob("*.gguf")) for folder in sorted(folders)]
-    own_cards = sorted(user_card_files(loaded.settings.data_directory))
+    own_cards = sorted(user_card_files(loaded.config.data_directory))
     for path in filter(
-        None, (*loaded.watch.paths, loaded.cost_file.path, loaded.settings.chat_template_file, *own_cards)
+        None, (*loaded.watch.paths, loaded.cost_file.path, loaded.config.chat_template_file, *own_cards)
     ):
         with suppress(OSError):
             status = path.stat()
@@ -210,17 +203,10 @@ def _file_stamp(loaded: "LoadedModel") -> object:
     return stamps
 
 
-def main() -> None:
-    """Its starter waits for standard output to close, which says that it is listening."""
-    path, load = pickle.load(sys.stdin.buffer)
-    if os.fork():  # so that it is not its starter's child, whom a long chat would never reap
-        return
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    resident = Resident(path, load)
-    os.dup2(2, 1)
-    with suppress(KeyboardInterrupt):
+def main(starter: Channel, path: Path, settings: Settings) -> None:
+    outlive_parent()
+    raise_on_termination()
+    resident = Resident(path, settings)
+    starter.send("listening")
+    with suppress(Terminated):
         resident.run()
-
-
-if __name__ == "__main__":
-    main()

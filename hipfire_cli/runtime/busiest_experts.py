@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from hipfire_cli.files import replacing
 from hipfire_cli.ops.expert_cache import Counts, ExpertCache
+from hipfire_cli.system.files import replacing
 
 FORMAT = 1
 _KEPT_USES = 1 << 16  # in a layer, so that a few thousand new tokens outweigh the past

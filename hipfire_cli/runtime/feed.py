@@ -1,5 +1,6 @@
 """A pass's inputs: the host writes them into a block of pinned memory, and the plan fetches that first."""
 
+import ctypes
 import math
 from collections import abc
 from functools import cache
@@ -8,17 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hipfire_cli.backends.abi import STRUCTS, round_up
+from hipfire_cli.backends.abi import STRUCTS, pack, round_up
 from hipfire_cli.backends.base import Backend
-from hipfire_cli.backends.host import TableReader
 from hipfire_cli.backends.memory import Buffer, Shape
+from hipfire_cli.errors import ModelError
 from hipfire_cli.families.network import Inputs, Network
+from hipfire_cli.kernel_files import host_library
 from hipfire_cli.ops.attention import Angles
 from hipfire_cli.ops.movement import copy
 from hipfire_cli.ops.plan import SPAN, Plan
 from hipfire_cli.ops.select import MAX_PENALTY_WINDOW
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.sampling import Penalties, Steering
+from hipfire_cli.weights.tensor import Table
 
 # The lookup's rows are written while a pass runs, so they may share no cache line with what it has read
 # already: RDNA4 under ROCm before 7.2 would see that line stale.
@@ -161,3 +164,22 @@ class Feed:
         if history:
             self._host["history"][: len(history)] = history
         self._embedding.read(ids)
+
+
+class TableReader:
+    """Reads rows of a table on disk, in their stored type, into the start of `target` in host memory."""
+
+    def __init__(self, table: Table, target: Buffer) -> None:
+        self._rows = np.zeros(target.nbytes // table.row_bytes, np.uint64)
+        self._table = table
+        self._arguments = pack(
+            "TableRead", rows=self._rows.ctypes.data, target=target, start=table.offset,
+            file=table.descriptor, row_bytes=table.row_bytes,
+        )  # fmt: skip
+        self._call, self._pointer = host_library().read_rows, ctypes.byref(self._arguments)
+
+    def read(self, rows: list[int] | NDArray[np.uint64]) -> None:
+        self._rows[: len(rows)] = rows
+        self._arguments.count = len(rows)
+        if not self._call(self._pointer):
+            raise ModelError(f"{self._table.path} was cut short or became unreadable while it was in use")

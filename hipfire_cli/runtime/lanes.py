@@ -1,5 +1,6 @@
-"""The memory in which a runner's prefills run. Each lane holds one, which may pause while others run."""
+"""Lanes: the memory in which a runner's prefills run, layer by layer, so that each can pause for others."""
 
+import time
 from collections import abc
 from dataclasses import dataclass
 from itertools import pairwise
@@ -8,13 +9,16 @@ from weakref import WeakSet
 
 import numpy as np
 
+from hipfire_cli.backends.base import Marker
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.families.network import Network
 from hipfire_cli.ops.expert_cache import ExpertCache
 from hipfire_cli.ops.plan import Workspace
 from hipfire_cli.runtime.sequence import Sequence
-from hipfire_cli.runtime.stage import Share, Stage
+from hipfire_cli.runtime.stage import Share, Stage, StagePass
 
+# A layer or two may start before this is noticed, and three prefills may each take their turn.
+SLICE_S = 0.3
 _SPARE_SHARE = 8  # The spare lane has this many times fewer rows than a usual chunk.
 _BOUNDLESS = Buffer(0, (1 << 60,), np.dtype(np.uint8), None)
 
@@ -117,3 +121,34 @@ def _workspace(share: Share, rows: int, lender: ExpertCache | None) -> Workspace
     return Workspace(
         backend, arena=backend.allocate((size.bytes_for(rows),), np.uint8) if size else _BOUNDLESS
     )
+
+
+def run_paced(busy: abc.Sequence[tuple[StagePass, int]]) -> abc.Iterator[float]:
+    """Runs each device's pass, on so many tokens. Whenever a slice of time is over, it waits for the devices
+    and yields the share that is done. It does not wait at the end.
+
+    The host queues one round of layers ahead of the devices, so they never idle for it.
+    """
+    # Cards start first, as the CPU returns only when it is done.
+    busy = sorted(busy, key=lambda each: each[0].stage.backend.kind == "cpu")
+    rounds, began = min(len(each.parts) for each, _ in busy), None
+    running: list[Marker] = []
+    for done in range(rounds):
+        if began is None:
+            began = time.perf_counter()
+            for each, tokens in busy:
+                if cache := each.stage.expert_cache:
+                    cache.expect(tokens)
+        for each, tokens in busy:
+            for part in each.parts[done * len(each.parts) // rounds : (done + 1) * len(each.parts) // rounds]:
+                part(tokens)
+        earlier, running = running, [each.stage.markers[done % 2] for each, _ in busy]
+        for marker in running:
+            marker.set()
+        for marker in earlier:
+            marker.wait()
+        if done + 1 < rounds and time.perf_counter() - began > SLICE_S:
+            for each, _ in busy:
+                each.stage.backend.wait()
+            began = None
+            yield (done + 1) / rounds

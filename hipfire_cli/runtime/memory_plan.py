@@ -129,8 +129,6 @@ class Planner:
         sized = self.cache and unsized.plan(context, reducible=reducible, device_layers=device_layers)
         if sized and not sized.refusal:
             remedy = f"--expert-cache {sized.expert_cache >> 20} would fit"
-        elif device_layers is not None and (freely := self._best(context, reducible, None)):
-            remedy = f"HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS={freely.device_layers} would fit"
         elif shorter := self._best(context, True, device_layers):
             remedy = f"-c {shorter.context} would fit"
         else:

@@ -27,11 +27,11 @@ from numpy.typing import NDArray
 import hipfire_cli
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.errors import UsageError
-from hipfire_cli.files import remove_if_abandoned, replacing
 from hipfire_cli.kernel_files import FOLDER
 from hipfire_cli.ops.state import StateLayout
 from hipfire_cli.reporter import format_size
 from hipfire_cli.runtime.snapshot import Checkpoint, Outline, Snapshot
+from hipfire_cli.system.files import is_own, remove_if_abandoned, replacing
 
 FORMAT = 2
 SUFFIX = ".prefix"
@@ -163,8 +163,7 @@ class PrefixFiles:
                     excess -= size
 
     def _open(self, path: Path) -> ZipFile:
-        status = path.stat()
-        if status.st_uid != os.geteuid():
+        if not is_own(path):
             raise _Foreign("belong to another user")
         if not path.is_file():  # Opening a pipe would wait for ever.
             raise ValueError("not a file")

@@ -6,13 +6,13 @@ from collections import abc
 from contextlib import ExitStack
 from enum import Enum, auto
 from functools import cached_property, partial
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hipfire_cli.backends.abi import DECODE_ROWS, TAP_SLOTS
-from hipfire_cli.backends.base import Backend, Step
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.families.network import Network
 from hipfire_cli.ops.movement import copy, tap
@@ -20,8 +20,7 @@ from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.select import MAX_PENALTY_WINDOW, select_best
 from hipfire_cli.ops.state import StateLayout
 from hipfire_cli.runtime.feed import Span, Tapped
-from hipfire_cli.runtime.lanes import ChunkRows, Lane, Lanes, chained
-from hipfire_cli.runtime.pacing import run_paced
+from hipfire_cli.runtime.lanes import ChunkRows, Lane, Lanes, chained, run_paced
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.runtime.stage import Share, StagePass
 from hipfire_cli.sampling import Candidates, best_first, host_candidates, mask_words
@@ -60,10 +59,11 @@ class PreparedPass(NamedTuple):
 
 
 class Runner:
-    """A decode pass tries up to DECODE_ROWS rows, each with the bits that it would have alone, and leaves
+    """Runs one network's passes, and records the plan of each the first time.
+
+    A decode pass tries up to DECODE_ROWS rows, each with the bits that it would have alone, and leaves
     committing them to each sequence. A prefill reads up to `chunk_rows` tokens of one sequence, faster and
     with other rounding, and commits them. A token's bits there do not depend on how its prompt was cut.
-    Every pass waits for the device.
 
     Each of the `shares` runs its layers in turn. `backend` is the last, with the taps and the output.
     """
@@ -83,7 +83,6 @@ class Runner:
         self.logit_rows = min(max(_LOGITS_BYTES // (4 * self.vocabulary), 2 * DECODE_ROWS), self.result_rows)
         self.last_tap = len(network.layers)  # the residual after the last layer
         self.prepass = True  # the device applies the penalties and picks the candidates
-        self.meanwhile: abc.Callable[[], None] = lambda: None  # called once each pass has been started
 
         self._devices = [(share.backend, share.layout) for share in shares]
         self._stages = chained(shares, (share.workspace for share in shares), network, context)
@@ -111,7 +110,7 @@ class Runner:
         return leader.followers[self]
 
     def prefill(self, span: Span) -> None:
-        self._prefill(span, Output.STATE)
+        self.run_prefill(span, Output.STATE)
 
     def read(
         self, span: Span, after_chunk: abc.Callable[[], None], following: int = 0
@@ -131,30 +130,19 @@ class Runner:
         self._give_back()
 
     def expect(self, sequence: Sequence, tokens: int) -> None:
-        """So many more of its tokens are to be `read`. The next pass returns room that none needs."""
+        """Says how many more of its tokens are to be `read`. The next pass returns room that none needs."""
         self.lanes.expect(sequence, tokens)
 
     @property
     def can_score(self) -> bool:
-        """No prefill that has paused holds the memory for `prefill_logits`."""
+        """Whether no prefill that has paused holds the memory for `prefill_logits`."""
         return not self.lanes.own.busy
 
     def prefill_logits(self, span: Span) -> NDArray[np.float32]:
-        """Of up to `result_rows` tokens. There may be no room for the logits of more than `logit_rows`."""
-        logits = self._prefill(span, Output.LOGITS).result
+        """The logits of up to `result_rows` tokens. There may be no room for more than `logit_rows`."""
+        logits = self.run_prefill(span, Output.LOGITS).result
         assert logits is not None
         return self.backend.download(logits[: len(span.ids)])
-
-    def prefill_states(self, span: Span, layers: abc.Sequence[int]) -> NDArray[np.float32]:
-        """For each token: these exposed layers' taps, each the mean of its streams, then its hidden state."""
-        (*_, hidden, taps), rows = self._prefill(span, Output.HIDDEN), len(span.ids)
-        assert hidden is not None
-        states = np.empty((rows, len(layers) + 1, self.network.width), np.float32)
-        for index, layer in enumerate(layers):
-            streams = self.backend.download(taps[layer][:rows])
-            states[:, index] = streams.mean(1) if self.network.streams > 1 else streams[:, 0]
-        states[:, -1] = self.backend.download(hidden[:rows])
-        return states
 
     def absorb(self, span: Span) -> None:
         """Commits a drafter's rows, if there are any, by the kind of pass that made their taps."""
@@ -168,38 +156,44 @@ class Runner:
 
     def store(self, *spans: Span) -> None:
         """A decode pass with no result."""
-        self._decode(spans, Output.STATE)
+        self.run_decode(spans, Output.STATE)
 
     def logits(self, *spans: Span) -> NDArray[np.float32]:
         """The rows of all spans, in order, without penalties."""
-        logits = self._decode(spans, Output.LOGITS).result
+        logits = self.run_decode(spans, Output.LOGITS).result
         assert logits is not None
         return self.backend.download(logits)
 
     def candidates(self, *spans: Span) -> list[abc.Iterable[Candidates]]:
         """For each span, each row's best logits after penalties. The prepass and the host agree exactly."""
-        found: list[abc.Iterable[Candidates]] = []
+        return self.start_candidates(*spans)()
+
+    def start_candidates(self, *spans: Span) -> abc.Callable[[], list[abc.Iterable[Candidates]]]:
+        """Starts the pass for `candidates`, and returns the function that waits for them."""
         too_long = any(span.penalties.window > MAX_PENALTY_WINDOW and span.penalties.active for span in spans)
         steerings = [span.steering for span in spans if span.steering]
-        if too_long or not self.prepass or any(steering.needs_host for steering in steerings):
-            logits = self.logits(*spans)
-            for span in spans:
-                own = logits[: len(span.ids)]
-                found.append(host_candidates(own, span.ids, span.penalties, span.history, span.steering))
-                logits = logits[len(span.ids) :]
-        else:
-            masked = any(steering.masks for steering in steerings)
-            count = self._decode(
-                spans, Output.MASKED_CANDIDATES if masked else Output.CANDIDATES
-            ).last.plan.rows
-            rows = best_first(self._host_ids[:count], self._host_logits[:count])
-            for span in spans:
-                found.append(rows[: len(span.ids)])
-                rows = rows[len(span.ids) :]
-        return found
+        on_host = too_long or not self.prepass or any(steering.needs_host for steering in steerings)
+        picked = (
+            Output.MASKED_CANDIDATES if any(steering.masks for steering in steerings) else Output.CANDIDATES
+        )
+        logits = self.run_decode(spans, Output.LOGITS if on_host else picked, wait=False).result
+        ends = list(accumulate((len(span.ids) for span in spans), initial=0))
+
+        def finish() -> list[abc.Iterable[Candidates]]:
+            self.backend.wait()
+            if not (on_host and logits):
+                best = best_first(self._host_ids[: ends[-1]], self._host_logits[: ends[-1]])
+                return [best[start:end] for start, end in pairwise(ends)]
+            rows = self.backend.download(logits)
+            return [
+                host_candidates(rows[start:end], span.ids, span.penalties, span.history, span.steering)
+                for span, (start, end) in zip(spans, pairwise(ends), strict=True)
+            ]
+
+        return finish
 
     def last_candidates(self, span: Span, step: int = 0) -> Candidates:
-        self._decode([span], Output.LAST_CANDIDATES, step)
+        self.run_decode([span], Output.LAST_CANDIDATES, step)
         return best_first(self._host_ids[:1], self._host_logits[:1])[0]
 
     def prepare(self, span: Span, output: Output, step: int = 0) -> PreparedPass:
@@ -235,19 +229,19 @@ class Runner:
         return Tapped(sequence.taps[slot : slot + TAP_SLOTS], start, TAP_SLOTS - 1)
 
     def record_prefill(self) -> list[Plan]:
-        """Now, so that no request waits for the recording. Returns each device's plan."""
+        """Records the usual prefill now, so that no request waits for that. Returns each device's plan."""
         lane = self.lanes.own
         return (
             [each.plan for each in self._recorded(lane.rows, Output.STATE, lane).passes] if lane.rows else []
         )
 
     def expert_lookups(self) -> tuple[int, int]:
-        """How many experts decode has looked for in the card's cache so far, and how many were not there."""
+        """How many experts decode has looked for in the cards' caches so far, and how many were not there."""
         tallies = [cache.lookups() for cache in self.expert_caches if cache.slots]
         return sum(chosen for chosen, _ in tallies), sum(missed for _, missed in tallies)
 
     def wait(self) -> None:
-        """For every device, even if one has failed."""
+        """Waits for every device, even if one has failed."""
         with ExitStack() as waits:
             for backend in self.backends:
                 waits.callback(backend.wait)
@@ -266,6 +260,7 @@ class Runner:
             for count, step in missing:
                 recorded = self._recorded(count, output, step=step)
                 self._run(recorded, [Span(sequence, [0] * count, source=source)], penalize=False)
+                self.backend.wait()
 
     def _blank_taps(self) -> Tapped:
         width = max(math.prod(self.network.tap_shape), self.network.embedding.width)
@@ -273,17 +268,19 @@ class Runner:
             self.backend.allocate((len(self.network.taps), width), np.float32, zeroed=True)[:1], 0, 0
         )
 
-    def steps(self, span: Span, *, prefill: bool) -> list[tuple[Backend, Step]]:
-        """Runs a pass and returns its ops, so that they can be timed. That spoils the sequence's state."""
-        recorded = self._prefill(span, Output.STATE) if prefill else self._decode([span], Output.CANDIDATES)
-        return [step for part in recorded.passes for step in part.steps]
-
-    def _decode(self, spans: abc.Sequence[Span], output: Output, step: int = 0) -> RecordedPass:
+    def run_decode(
+        self, spans: abc.Sequence[Span], output: Output, step: int = 0, *, wait: bool = True
+    ) -> RecordedPass:
+        """Runs a decode pass as far as `output`. What it leaves on the device lasts until the next pass."""
         recorded = self._recorded(self._checked_rows(spans, DECODE_ROWS, output), output, step=step)
         self._give_back()
-        return self._run(recorded, spans, penalize=output in (Output.CANDIDATES, Output.MASKED_CANDIDATES))
+        self._run(recorded, spans, penalize=output in (Output.CANDIDATES, Output.MASKED_CANDIDATES))
+        if wait:
+            self.backend.wait()
+        return recorded
 
-    def _prefill(self, span: Span, output: Output) -> RecordedPass:
+    def run_prefill(self, span: Span, output: Output) -> RecordedPass:
+        """The same for one chunk of a prefill."""
         self._checked_rows([span], self.chunk_rows if output is Output.STATE else self.result_rows, output)
         lane = self.lanes.free(len(span.ids)) if output is Output.STATE else self.lanes.own
         if not lane or lane.busy or lane.rows < len(span.ids):
@@ -297,7 +294,7 @@ class Runner:
         """The pass for each of the span's chunks, with the sequence and the lane made ready for it."""
         self._checked_rows([span], self.context, output)
         if span.sequence.replay:  # only decode replays rows, which keeps their bits however they were grouped
-            self._decode([Span(span.sequence, span.ids[:1])], Output.CANDIDATES)
+            self.run_decode([Span(span.sequence, span.ids[:1])], Output.CANDIDATES)
         rows = self.lanes.plan_rows(lane, len(span.ids))
         if output is not Output.STATE:
             few = output is Output.LOGITS and len(span.ids) <= self.logit_rows
@@ -328,7 +325,7 @@ class Runner:
                     each.feed.write(
                         [span._replace(ids=span.ids[first : first + rows], ahead=ahead)], penalize=False
                     )
-                for share in run_paced(busy, self.meanwhile):
+                for share in run_paced(busy):
                     done = (turn + share) / (len(firsts) + len(passes) - 1) * len(span.ids)
                     yield max(start + int(done) - sequence.position, 0)
                 for each, tokens in reversed(busy):
@@ -352,7 +349,7 @@ class Runner:
         return self._passes[key]
 
     def _checked_rows(self, spans: abc.Sequence[Span], most: int, output: Output) -> int:
-        """The kernels trust these bounds."""
+        """Counts the spans' rows, and checks the bounds that the kernels trust."""
         rows = sum(len(span.ids) for span in spans)
         if not 1 <= rows <= most or not all(span.ids for span in spans):
             raise ValueError(f"a pass takes 1 to {most} tokens, and some from each span, not {rows}")
@@ -370,16 +367,13 @@ class Runner:
                 raise ValueError(f"token ids must be from 0 to {self.network.embedding.rows - 1}")
         return rows
 
-    def _run(self, recorded: RecordedPass, spans: abc.Sequence[Span], *, penalize: bool) -> RecordedPass:
+    def _run(self, recorded: RecordedPass, spans: abc.Sequence[Span], *, penalize: bool) -> None:
         for span in spans:
             self._provide_taps(span.sequence)
         for part in recorded.earlier:
             part.feed.write(spans, penalize=False)
         recorded.last.feed.write(spans, penalize=penalize)
         self._start(recorded, spans)
-        self.meanwhile()
-        self.backend.wait()
-        return recorded
 
     def _start(self, recorded: RecordedPass, spans: abc.Sequence[Span]) -> None:
         self._latest_prefill = None
@@ -418,7 +412,6 @@ class Runner:
                     on_threads |= writers.enter_context(span.steering.masks(rest[: len(span.ids)]))
                 rest = rest[len(span.ids) :]
             if on_threads:
-                self.meanwhile()
                 # CUDA's wait spins. A thread that sleeps on the writers is slower to start the next pass.
                 self.backend.wait()
 

@@ -14,12 +14,35 @@ from hipfire_cli.backends.abi import DECODE_ROWS, TAP_SLOTS, round_up
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.errors import DeviceError
+from hipfire_cli.ops.movement import copy
+from hipfire_cli.ops.plan import Plan, Workspace
 from hipfire_cli.ops.state import ALIGNMENT, StateLayout
-from hipfire_cli.runtime.sequence_memory import SequenceMemory
 from hipfire_cli.runtime.snapshot import Bytes, Checkpoint, Outline, Snapshot, resume_limit, room_for_a_copy
 
 MOST_CHECKPOINTS = 8
 _SPARE_BLOCKS = 4  # Pinning memory takes far longer than filling it, so a request's worth is kept.
+_NO_CACHE = Buffer(0, (0,), np.dtype(np.uint8), None)
+
+
+class SequenceMemory:
+    """What a sequence holds on one device."""
+
+    def __init__(self, backend: Backend, layout: StateLayout, capacity: int) -> None:
+        self.backend, self.layout = backend, layout
+        self.state = backend.allocate((layout.state_bytes,), np.uint8)
+        self.allocate_cache(capacity)
+
+    def allocate_cache(self, capacity: int) -> None:
+        """Replaces the cache, freeing the old one first."""
+        self.cache = _NO_CACHE
+        if capacity:
+            self.cache = self.backend.allocate((self.layout.cache_bytes(capacity),), np.uint8)
+
+    def copy(self, source: Buffer, target: Buffer) -> None:
+        plan = Plan(Workspace(self.backend))
+        copy(plan, source, target)
+        self.backend.compile(plan.steps, graph=False)()
+        self.backend.wait()
 
 
 class Sequence:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from hipfire_cli.backends.host import available_memory
 from hipfire_cli.backends.memory import Buffer
+from hipfire_cli.system.machine import available_memory
 
 Bytes = NDArray[np.uint8]
 Tokens = abc.Sequence[int] | NDArray[np.int32]

@@ -23,18 +23,18 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from hipfire_cli.engine import Options
-from hipfire_cli.engine.loaded_model import LoadedModel
 from hipfire_cli.errors import HipfireError, UsageError
+from hipfire_cli.reporter import once
+from hipfire_cli.request.prompt_builder import PromptBuilder
 from hipfire_cli.server import guards, tokens
 from hipfire_cli.server.api_error import CLIENT_LEFT, ApiError
+from hipfire_cli.server.bodies import Json, parse_json
 from hipfire_cli.server.completions import ChatWriter, TextWriter
 from hipfire_cli.server.delivery import CompletionResponse, JsonResponse
 from hipfire_cli.server.messages import MessagesBody, MessagesWriter, error_body
 from hipfire_cli.server.preparation import PreparedRequest, chat_ids, prepare_chat, prepare_text
 from hipfire_cli.server.queue import RequestQueue
 from hipfire_cli.server.responses import ResponsesBody, ResponsesWriter
-from hipfire_cli.server.schemas import parse_json
-from hipfire_cli.server.translation import Json
 from hipfire_cli.server.writer import Writer
 
 _GRACE_S = 2
@@ -45,7 +45,6 @@ _ROUTES = (
     "POST /v1/chat/completions, /v1/completions, /v1/responses, /v1/messages, /v1/messages/count_tokens, "
     "/tokenize and /detokenize, and GET /v1/models, /health and /metrics"
 )
-_MOST_NOTES = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,19 +60,20 @@ class Config:
     defaults: Options
     log: Callable[[str], None]
     note: Callable[[str], None]
+    tracebacks: bool = False
     keep_alive_s: float = 5.0
     upload_patience_s: float = 20.0
 
 
 @contextmanager
 def listening(config: Config) -> Iterator[tuple[str, RequestQueue]]:
-    """Listen, and yield the URL and the queue. Requests get 503 until the caller starts that."""
+    """Listens, and yields the URL and the queue. Requests get 503 until the caller starts that."""
     with _bind(config.host, config.port) as listener:
         address, port, *_ = listener.getsockname()
         loopback = ipaddress.ip_address(address).is_loopback
         if not (loopback or config.api_key):
             config.note("Anyone who can reach this machine can use the server. --api-key prevents that.")
-        queue = RequestQueue(config.queue, config.log)
+        queue = RequestQueue(config.queue, config.log, tracebacks=config.tracebacks)
         server = uvicorn.Server(
             uvicorn.Config(
                 _create_app(queue, config, loopback=loopback),
@@ -134,7 +134,7 @@ def _create_app(queue: RequestQueue, config: Config, *, loopback: bool) -> FastA
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        return JsonResponse({"status": "ok", "context": queue.loaded.runner.context})
+        return JsonResponse({"status": "ok", "context": queue.prompts.context})
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
@@ -147,51 +147,41 @@ def _create_app(queue: RequestQueue, config: Config, *, loopback: bool) -> FastA
 
 
 def _model_routes(queue: RequestQueue, config: Config) -> APIRouter:
-    started, noted = int(time.time()), set[str]()
+    started, note_once = int(time.time()), once(config.note)
     # A long prompt takes time and memory to tokenise, so that is done off the event loop, one at a time.
     preparer = ThreadPoolExecutor(1, "prepare")
 
     async def check_key(request: Request) -> None:
         guards.check_key(request, config.api_key)
 
-    async def off_the_loop(work: Callable[[LoadedModel, Json], T], data: bytes) -> T:
-        return await asyncio.wrap_future(preparer.submit(lambda: work(queue.loaded, parse_json(data))))
-
-    def note_once(message: str) -> None:
-        if message not in noted and len(noted) < _MOST_NOTES:
-            noted.add(message)
-            config.note(message)
+    async def off_the_loop(work: Callable[[PromptBuilder, Json], T], data: bytes) -> T:
+        return await asyncio.wrap_future(preparer.submit(lambda: work(queue.prompts, parse_json(data))))
 
     def complete(
-        request: Request, work: Callable[[LoadedModel, Json], PreparedRequest], writer: type[Writer]
+        request: Request, work: Callable[[PromptBuilder, Json], PreparedRequest], writer: type[Writer]
     ) -> Response:
         async def prepare(data: bytes) -> PreparedRequest:
             prepared = await off_the_loop(work, data)
-            for name in prepared.ignored:
-                note_once(f"A request has the unknown parameter {name!r:.60}, which is ignored.")
-            for kind in prepared.foreign.hosted_tools if isinstance(prepared.foreign, ResponsesBody) else ():
-                note_once(
-                    f"A request offers the tool {kind!r:.60}, which this server cannot run and leaves out."
-                )
+            for message in prepared.notes:
+                note_once(message)
             return prepared
 
         read = partial(guards.read_body, request, config.body_bytes, config.upload_patience_s)
         return CompletionResponse(queue, read, prepare, writer, config.keep_alive_s)
 
-    async def answer(request: Request, work: Callable[[LoadedModel, Json], Json]) -> Response:
-        """For what needs only the tokenizer."""
+    async def answer(request: Request, work: Callable[[PromptBuilder, Json], Json]) -> Response:
+        """Answers a request that needs only the tokenizer."""
         with queue.admitted():
             data = await guards.read_body(request, config.body_bytes, config.upload_patience_s)
             return JsonResponse(await off_the_loop(work, data))
 
     def description() -> Json:
-        loaded = queue.loaded
         return {
-            "id": loaded.source.name,
+            "id": queue.model,
             "object": "model",
             "created": started,
             "owned_by": "hipfire",
-            "max_model_len": loaded.runner.context,
+            "max_model_len": queue.prompts.context,
         }
 
     router = APIRouter(dependencies=[Depends(check_key)])
@@ -210,7 +200,7 @@ def _model_routes(queue: RequestQueue, config: Config) -> APIRouter:
     async def responses(request: Request) -> Response:
         return complete(
             request,
-            lambda loaded, sent: prepare_chat(loaded, ResponsesBody.read(sent), defaults),
+            lambda prompts, sent: prepare_chat(prompts, ResponsesBody.read(sent), defaults),
             ResponsesWriter,
         )
 
@@ -218,7 +208,7 @@ def _model_routes(queue: RequestQueue, config: Config) -> APIRouter:
     async def messages(request: Request) -> Response:
         return complete(
             request,
-            lambda loaded, sent: prepare_chat(loaded, MessagesBody.read(sent), defaults),
+            lambda prompts, sent: prepare_chat(prompts, MessagesBody.read(sent), defaults),
             MessagesWriter,
         )
 
@@ -226,7 +216,7 @@ def _model_routes(queue: RequestQueue, config: Config) -> APIRouter:
     async def count_tokens(request: Request) -> Response:
         return await answer(
             request,
-            lambda loaded, sent: {"input_tokens": len(chat_ids(loaded, MessagesBody.read(sent), defaults))},
+            lambda prompts, sent: {"input_tokens": len(chat_ids(prompts, MessagesBody.read(sent), defaults))},
         )
 
     @router.post("/tokenize")

@@ -1,16 +1,17 @@
 """The responses of OpenAI's chat and text completions."""
 
 from abc import abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
 from hipfire_cli.engine import Piece, Result
+from hipfire_cli.request.reply_builder import ReplyPart
 from hipfire_cli.server.api_error import ApiError
+from hipfire_cli.server.bodies import Json
 from hipfire_cli.server.preparation import PreparedRequest
-from hipfire_cli.server.translation import Json
-from hipfire_cli.server.writer import Choice, ReplyPart, Writer, extras, new_id, spelt_logprobs
+from hipfire_cli.server.writer import Choice, Writer, extras, new_id, spelt_logprobs
+from hipfire_cli.text.call_parser import Arguments, CallStart
 from hipfire_cli.text.reply import TokenLogprob
-from hipfire_cli.text.tool_calls import Arguments, CallStart
 
 
 class _CompletionWriter(Writer):
@@ -23,7 +24,6 @@ class _CompletionWriter(Writer):
         super().__init__(prepared, model)
         self._head = {"id": new_id(self.id_prefix), "created": self.created, "model": model}
         self._results: dict[int, Result] = {}
-        self._reasons: dict[int, str] = {}
 
     @abstractmethod
     def _said(self, index: int) -> Json:
@@ -34,18 +34,23 @@ class _CompletionWriter(Writer):
         return {**self._head, "object": self.chunk_kind, "choices": [choice]}
 
     def _finished(self, choice: Choice, result: Result, said: Json) -> list[Json]:
-        called = choice.calls and result.finish_reason == "stop"
-        reason = self._reasons[choice.index] = "tool_calls" if called else result.finish_reason
         self._results[choice.index] = result
-        return [self._chunk(choice.index, said, reason) | extras(result)]
+        return [self._chunk(choice.index, said, result.finish_reason) | extras(result)]
 
     def end(self) -> list[Json]:
-        return [self._chunk(0, {}) | {"choices": [], "usage": self._usage()}] * self.prepared.stream_usage
+        return [self._chunk(0, {}) | {"choices": [], "usage": self._usage()}] * bool(
+            self.prepared.delivery.stream_options.include_usage
+        )
 
     def whole(self) -> Json:
         choices = [
-            {"index": index, "logprobs": None, **self._said(index), "finish_reason": reason}
-            for index, reason in sorted(self._reasons.items())
+            {
+                "index": index,
+                "logprobs": None,
+                **self._said(index),
+                "finish_reason": self._results[index].finish_reason,
+            }
+            for index in sorted(self._results)
         ]
         return {**self._head, "object": self.kind, "choices": choices, "usage": self._usage()} | extras(
             self._results[0]
@@ -55,8 +60,8 @@ class _CompletionWriter(Writer):
         return error.body
 
     def _usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
-        prompts = [result for index, result in self._results.items() if index % self.prepared.copies == 0]
+        """The counts of tokens. A prompt counts once, however many choices it has."""
+        prompts = [result for index, result in self._results.items() if index % self.prepared.delivery.n == 0]
         read = sum(result.prompt_tokens for result in prompts)
         written = sum(len(result.token_ids) for result in self._results.values())
         return {
@@ -72,50 +77,38 @@ class ChatWriter(_CompletionWriter):
 
     def __init__(self, prepared: PreparedRequest, model: str) -> None:
         super().__init__(prepared, model)
-        self._content: dict[int, list[str]] = defaultdict(list)
-        self._calls: dict[int, list[tuple[Json, list[str]]]] = defaultdict(list)
+        self._calls = Counter[int]()  # that have begun, by choice
 
     def start(self) -> list[Json]:
         delta = {"role": "assistant", "content": ""}
         return [self._chunk(index, {"delta": delta}) for index in range(len(self.prepared.requests))]
 
     def add(self, choice: Choice, part: ReplyPart) -> list[Json]:
-        calls, delta = self._calls[choice.index], Json()
+        said, delta = _content(choice.take_logprobs(part)), Json()
         if isinstance(part, Piece):
             delta = {"content" if part.kind == "answer" else "reasoning_content": part.text}
-            self._content[choice.index] += [part.text] * (part.kind == "answer")
         elif isinstance(part, CallStart):
-            call = {
-                "id": new_id("call_"),
-                "type": "function",
-                "function": {"name": part.name, "arguments": ""},
-            }
-            delta = {"tool_calls": [{"index": len(calls), **call}]}
-            calls.append((call, []))
+            call = {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": ""}}
+            delta = {"tool_calls": [{"index": self._calls[choice.index], **call}]}
+            self._calls[choice.index] += 1
         elif isinstance(part, Arguments):
-            delta = {"tool_calls": [{"index": len(calls) - 1, "function": {"arguments": part.text}}]}
-            calls[-1][1].append(part.text)
-        return (
-            [self._chunk(choice.index, {"delta": delta, **_content(choice.take_logprobs())})] if delta else []
-        )
+            delta = {
+                "tool_calls": [{"index": self._calls[choice.index] - 1, "function": {"arguments": part.text}}]
+            }
+        return [self._chunk(choice.index, {"delta": delta, **said})] if delta or said else []
 
     def finish(self, choice: Choice, result: Result) -> list[Json]:
-        return self._finished(choice, result, {"delta": {}, **_content(choice.take_logprobs())})
+        return self._finished(choice, result, {"delta": {}, **_content(choice.take_logprobs(result))})
 
     def _said(self, index: int) -> Json:
-        content, result = "".join(self._content[index]), self._results[index]
-        message: Json = {"role": "assistant", "content": content}
+        result = self._results[index]
+        message: Json = {"role": "assistant", "content": result.text}
         if result.reasoning:
             message["reasoning_content"] = result.reasoning
-        if self._calls[index]:
-            calls = [
-                call | {"function": call["function"] | {"arguments": "".join(parts)}}
-                for call, parts in self._calls[index]
-            ]
-            message |= {"content": content or None, "tool_calls": calls}
-        return {"message": message} | (
-            {} if result.logprobs is None else {"logprobs": {"content": spelt_logprobs(result.logprobs)}}
-        )
+        if result.tool_calls:
+            message |= {"content": result.text or None, "tool_calls": result.tool_calls}
+        logprobs = None if result.logprobs is None else {"content": spelt_logprobs(result.logprobs)}
+        return {"message": message, "logprobs": logprobs}
 
 
 def _content(logprobs: list[TokenLogprob]) -> Json:
@@ -135,24 +128,24 @@ class TextWriter(_CompletionWriter):
 
     def add(self, choice: Choice, part: ReplyPart) -> list[Json]:
         assert isinstance(part, Piece)
-        return [self._chunk(choice.index, self._part(choice, part.text))]
+        return [self._chunk(choice.index, self._part(choice, part.text, choice.take_logprobs(part)))]
 
     def finish(self, choice: Choice, result: Result) -> list[Json]:
         if self.prepared.prompt_only:
             result = replace(result, token_ids=[], finish_reason="length")
-        return self._finished(choice, result, self._part(choice, ""))
+        return self._finished(choice, result, self._part(choice, "", choice.take_logprobs(result)))
 
-    def _part(self, choice: Choice, text: str) -> Json:
-        request, logprobs, offset = choice.request, choice.take_logprobs(), self._offsets[choice.index]
+    def _part(self, choice: Choice, text: str, logprobs: list[TokenLogprob]) -> Json:
+        request, prompt, offset = choice.request, choice.request.prompt, self._offsets[choice.index]
         if self.prepared.prompt_only:
             text, logprobs = "", []
         first = []
         if not self._parts[choice.index] and self.prepared.echo:
-            text, first = request.text + text, [choice.generation.first_prompt_token] * request.scores_prompt
-            logprobs = [*choice.generation.prompt_logprobs, *logprobs]
-            offset.unseen = bool(first) and not request.text.startswith(first[0].token.rstrip("\ufffd"))
+            text, first = prompt.text + text, [choice.reply.entry(prompt.ids[0], 0.0)] * request.scores_prompt
+            logprobs = [*choice.reply.prompt_logprobs, *logprobs]
+            offset.unseen = bool(first) and not prompt.text.startswith(first[0].token.rstrip("\ufffd"))
         elif not self._parts[choice.index]:
-            offset.characters = len(request.text)
+            offset.characters = len(prompt.text)
         said: Json = {"text": text}
         if request.options.logprobs is not None:
             said["logprobs"] = {
@@ -175,7 +168,7 @@ class TextWriter(_CompletionWriter):
 
 
 def _by_token(one: TokenLogprob) -> dict[str, float]:
-    """With the token itself. Of parts of characters, which all look alike, the likeliest stands."""
+    """The likeliest tokens, and the chosen one. Of parts of characters, which look alike, the best stands."""
     return {each.token: each.logprob for each in reversed([*one.top, one])}
 
 

@@ -9,11 +9,11 @@ from functools import partial
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from hipfire_cli.engine import Piece
+from hipfire_cli.engine import Result
 from hipfire_cli.server.api_error import ApiError, client_left
+from hipfire_cli.server.bodies import Json
 from hipfire_cli.server.preparation import PreparedRequest
 from hipfire_cli.server.queue import Event, RequestQueue
-from hipfire_cli.server.translation import Json
 from hipfire_cli.server.writer import Choice, Writer
 
 _STREAM_HEADERS = [
@@ -68,12 +68,14 @@ class CompletionResponse(Response):
                 if preparing.cancel():  # so that a prompt that nobody waits for is not tokenised
                     raise client_left()
                 prepared = preparing.result()
-                writer = self._new_writer(prepared, self._queue.loaded.source.name)
+                writer = self._new_writer(prepared, self._queue.model)
                 with ExitStack() as queued:
                     for index, request in enumerate(prepared.requests):
-                        generation = queued.enter_context(self._queue.queued(request, partial(emit, index)))
-                        self._choices[index] = Choice(index, generation, streamed=prepared.stream)
-                    if prepared.stream:
+                        running = self._queue.queued(
+                            request, partial(emit, index), streamed=prepared.delivery.stream
+                        )
+                        self._choices[index] = Choice(index, request, queued.enter_context(running))
+                    if prepared.delivery.stream:
                         await self._stream(writer, send)
                     else:
                         await JsonResponse(await self._collect(writer))(scope, receive, send)
@@ -91,12 +93,10 @@ class CompletionResponse(Response):
         if isinstance(event, ApiError):
             raise event
         choice = self._choices[index]
-        parts = choice.add(event) if isinstance(event, Piece) else choice.finish(event)
-        written = [each for part in parts for each in writer.add(choice, part)]
-        if isinstance(event, Piece):
-            return written
+        if not isinstance(event, Result):
+            return writer.add(choice, event)
         del self._choices[index]
-        return [*written, *writer.finish(choice, event), *([] if self._choices else writer.end())]
+        return [*writer.finish(choice, event), *([] if self._choices else writer.end())]
 
     async def _collect(self, writer: Writer) -> Json:
         while self._choices:

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from hipfire_cli.engine import Piece, Result
+from hipfire_cli.request.reply_builder import ReplyPart
 from hipfire_cli.server.api_error import ApiError
-from hipfire_cli.server.preparation import PreparedRequest
-from hipfire_cli.server.translation import (
+from hipfire_cli.server.bodies import (
     Fields,
     ForeignBody,
     Json,
@@ -16,8 +16,9 @@ from hipfire_cli.server.translation import (
     function_tool,
     unsupported,
 )
-from hipfire_cli.server.writer import Choice, ReplyPart, Writer, extras, new_id
-from hipfire_cli.text.tool_calls import Arguments, CallStart
+from hipfire_cli.server.preparation import PreparedRequest
+from hipfire_cli.server.writer import Choice, Writer, extras, new_id
+from hipfire_cli.text.call_parser import Arguments, CallStart
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -168,7 +169,7 @@ class MessagesWriter(Writer):
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": {"input_tokens": len(prepared.requests[0].ids), "output_tokens": 0},
+            "usage": {"input_tokens": len(prepared.requests[0].prompt.ids), "output_tokens": 0},
         }
         self._blocks: list[tuple[Json, list[str]]] = []
         self._open: str | None = None  # the last block's type, until it is closed
@@ -213,7 +214,7 @@ class MessagesWriter(Writer):
         return [{"type": "content_block_stop", "index": len(self._blocks) - 1}] if was_open else []
 
     def finish(self, choice: Choice, result: Result) -> list[Json]:
-        reason = "tool_use" if choice.calls else "stop_sequence" if result.stop_string else "end_turn"
+        reason = "tool_use" if result.tool_calls else "stop_sequence" if result.stop_string else "end_turn"
         if result.finish_reason == "length":
             limited = len(result.token_ids) == result.settings["max_tokens"]
             reason = "max_tokens" if limited else "model_context_window_exceeded"

@@ -16,7 +16,7 @@ _SECONDS = 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300
 
 
 class Metrics:
-    """Tokens and times are counted when a request finishes."""
+    """The server's counters. Tokens and times are counted when a request finishes."""
 
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
@@ -47,7 +47,7 @@ class Metrics:
         self._requests.labels(outcome).inc()
 
     def finished(self, result: Result) -> None:
-        self.ended(result.finish_reason)
+        self.ended("length" if result.finish_reason == "length" else "stop")
         self._prompt.inc(result.prompt_tokens)
         self._cached.inc(result.cached_tokens)
         self._generated.inc(len(result.token_ids))

@@ -3,48 +3,53 @@
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
-from hipfire_cli.engine import Engine, Piece, Result
-from hipfire_cli.engine.loaded_model import LoadedModel, Request
-from hipfire_cli.engine.local_generation import LocalGeneration
+from hipfire_cli.engine import Engine, Result
+from hipfire_cli.engine.job import Job
 from hipfire_cli.engine.worker import Stopping, Worker
 from hipfire_cli.errors import HipfireError, ModelError
-from hipfire_cli.reporter import SILENT
+from hipfire_cli.reporter import Reporter
+from hipfire_cli.request.prompt_builder import PromptBuilder, Request
+from hipfire_cli.request.reply_builder import ReplyBuilder, ReplyPart
 from hipfire_cli.server.api_error import ApiError
 from hipfire_cli.server.metrics import Metrics
 
-Event = Piece | Result | ApiError
+Event = ReplyPart | Result | ApiError
 
 
 class RequestQueue:
-    """Requests start in order of arrival. Up to `most_waiting` may wait beside those that run."""
+    """Hands requests to the model in order of arrival. Up to `most_waiting` may wait their turn."""
 
-    def __init__(self, most_waiting: int, log: Callable[[str], None]) -> None:
-        self._most_waiting, self._log = most_waiting, log
-        self._loaded: LoadedModel | None = None
-        self._worker: Worker | None = None
-        self._admitted = 0
+    def __init__(self, most_waiting: int, log: Callable[[str], None], *, tracebacks: bool = False) -> None:
+        self._most_waiting, self._log, self._tracebacks = most_waiting, log, tracebacks
+        self._running: tuple[Engine, Worker] | None = None
+        self._admitted, self._parallel = 0, 1
         self._stopped = False
         self.metrics = Metrics()
 
     @property
-    def loaded(self) -> LoadedModel:
-        """Other threads may use it to prepare requests, but never to run them."""
+    def prompts(self) -> PromptBuilder:
+        return self._ready()[0].prompts
+
+    @property
+    def model(self) -> str:
+        return self._ready()[0].model
+
+    def _ready(self) -> tuple[Engine, Worker]:
         if self._stopped:
             raise _shutting_down()
-        if not self._loaded:
+        if not self._running:
             raise ApiError(503, "model_loading", "The model is still loading.")
         try:
-            self._loaded.watch.check()
+            self._running[0].loaded.watch.check()
         except ModelError as error:
             raise ApiError(503, "model_changed", f"{error}.") from None
-        return self._loaded
+        return self._running
 
     @contextmanager
     def admitted(self) -> Iterator[None]:
-        """Hold a slot in the queue, from before the upload until the answer. For the HTTP thread alone."""
-        if self._admitted >= self._most_waiting + (self._loaded.scheduler.pool.size if self._loaded else 1):
+        """Holds a slot in the queue, from before the upload until the answer. For the HTTP thread alone."""
+        if self._admitted >= self._most_waiting + self._parallel:
             message = f"The queue of {self._most_waiting} requests is full. Try again, or raise --queue."
             raise ApiError(429, "queue_full", message)
         self._admitted += 1
@@ -54,61 +59,58 @@ class RequestQueue:
             self._admitted -= 1
 
     @contextmanager
-    def queued(self, request: Request, emit: Callable[[Event], None]) -> Iterator[LocalGeneration]:
-        """`emit` gets each piece, then a result or an error. Leaving the block cancels whatever is left."""
-        generation = LocalGeneration(self.loaded, request)
+    def queued(
+        self, request: Request, emit: Callable[[Event], None], *, streamed: bool
+    ) -> Iterator[ReplyBuilder]:
+        """Runs a request, until the block ends. `emit` gets each part, and then a result or an error."""
 
-        def listen(event: Piece | Result | Exception) -> None:
-            if isinstance(event, Piece):
-                emit(event)
-            elif isinstance(event, Result):
+        def listen(job: Job, event: ReplyPart | Result | Exception) -> None:
+            if isinstance(event, Result):
                 self.metrics.finished(event)
                 emit(event)
                 self._log(_statistics(event))
+            elif not isinstance(event, Exception):
+                emit(event)
             elif isinstance(event, Stopping):
                 emit(_shutting_down())
-            elif generation.job.cancelled:
+            elif job.cancelled:
                 self.metrics.ended("cancelled")
-                if generation.job.prefill_s:
-                    self._log(f"cancelled | prompt {len(request.ids)}")
+                if job.prefill_s:
+                    self._log(f"cancelled | prompt {len(job.prompt)}")
             else:
                 self._failed(event, emit)
 
-        assert self._worker
+        engine, worker = self._ready()
         try:
-            self._worker.add(generation, listen)
+            job = worker.add(request, listen, Reporter(engine.reporter.note), streams_calls=streamed)
         except Stopping:
             raise _shutting_down() from None
         try:
-            yield generation
+            yield job.reply
         finally:
-            generation.job.cancelled = True
+            job.cancel()
 
     def start(self, engine: Engine) -> None:
-        """From now on requests are admitted."""
+        """Warms the engine up, and admits requests from then on."""
         engine.warm_up()
-        self._worker = Worker(engine.loaded)
-        self.metrics.watch(engine.loaded.scheduler)
-        self._loaded = replace(
-            engine.loaded, reporter=replace(engine.loaded.reporter, progress=SILENT.progress)
-        )
+        self.metrics.watch(engine.scheduler)
+        self._parallel, self._running = engine.loaded.pool.size, (engine, Worker(engine))
 
     def run(self) -> None:
-        """Serve until `stop`, an interrupt, or a failure of the device."""
-        assert self._worker
-        self._worker.run()
+        """Serves until `stop`, an interrupt, or a failure of the device."""
+        assert self._running
+        self._running[1].run()
 
     def stop(self) -> None:
         self._stopped = True
-        if self._worker:
-            self._worker.stop()
+        if self._running:
+            self._running[1].stop()
 
     def _failed(self, error: Exception, emit: Callable[[Event], None]) -> None:
         message = str(error) if isinstance(error, HipfireError) else f"{error!r}. This is a bug in hipfire."
         self.metrics.ended("error")
         emit(ApiError(500, getattr(error, "code", "internal_error"), message))
-        debug = self._loaded and self._loaded.settings.debug
-        self._log(f"failed | {''.join(traceback.format_exception(error)) if debug else message}")
+        self._log(f"failed | {''.join(traceback.format_exception(error)) if self._tracebacks else message}")
 
 
 def _shutting_down() -> ApiError:

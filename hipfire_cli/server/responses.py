@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from hipfire_cli.engine import Piece, Result
+from hipfire_cli.request.reply_builder import ReplyPart
 from hipfire_cli.server.api_error import ApiError
-from hipfire_cli.server.preparation import PreparedRequest
-from hipfire_cli.server.translation import (
+from hipfire_cli.server.bodies import (
     Fields,
     ForeignBody,
     Json,
@@ -18,8 +18,9 @@ from hipfire_cli.server.translation import (
     function_tool,
     unsupported,
 )
-from hipfire_cli.server.writer import Choice, ReplyPart, Writer, extras, new_id, spelt_logprobs
-from hipfire_cli.text.tool_calls import Arguments, CallStart
+from hipfire_cli.server.preparation import PreparedRequest
+from hipfire_cli.server.writer import Choice, Writer, extras, new_id, spelt_logprobs
+from hipfire_cli.text.call_parser import Arguments, CallStart
 
 _STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
 
@@ -85,7 +86,7 @@ class ResponsesBody(ForeignBody):
     include: list[str] = Field(default_factory=list)
 
     def functions(self) -> Iterator[tuple[_Function, str | None]]:
-        """Each with its namespace."""
+        """Yields each function with its namespace."""
         for index, tool in enumerate(self.tools):
             where = f"tools[{index}]."
             group = _Namespace.read(tool, where) if tool.get("type") == "namespace" else None
@@ -95,11 +96,13 @@ class ResponsesBody(ForeignBody):
                 elif each.get("type") == "custom":
                     raise unsupported(f"{where}type", "It is custom, but only function tools are.")
 
-    @property
-    def hosted_tools(self) -> list[str]:
-        """Those that the provider would run. The model is not told of them."""
-        return [
+    def notes(self) -> list[str]:
+        hosted = (
             str(tool.get("type")) for tool in self.tools if tool.get("type") not in ("function", "namespace")
+        )
+        return [
+            f"A request offers the tool {kind!r:.60}, which this server cannot run and leaves out."
+            for kind in hosted
         ]
 
     def as_chat(self) -> Json:
@@ -196,9 +199,9 @@ class ResponsesWriter(Writer):
         return [self._event(kind, response=dict(self._response)) for kind in ("created", "in_progress")]
 
     def add(self, choice: Choice, part: ReplyPart) -> list[Json]:
-        logprobs = spelt_logprobs(choice.take_logprobs())
+        logprobs = spelt_logprobs(choice.take_logprobs(part))
         if isinstance(part, CallStart):
-            call = {"type": "function_call", "call_id": new_id("call_"), "name": part.name, "arguments": ""}
+            call = {"type": "function_call", "call_id": part.id, "name": part.name, "arguments": ""}
             namespace = self._namespaces.get(part.name)
             return self._begin("fc_", call | ({"namespace": namespace} if namespace else {}))
         if isinstance(part, Arguments):
@@ -261,13 +264,13 @@ class ResponsesWriter(Writer):
 
     def finish(self, choice: Choice, result: Result) -> list[Json]:
         cut, written = result.finish_reason == "length", len(result.token_ids)
-        self._logprobs += spelt_logprobs(choice.take_logprobs())
+        self._logprobs += spelt_logprobs(choice.take_logprobs(result))
         closing, status = self._close(cut=cut), "incomplete" if cut else "completed"
         usage = {
             "input_tokens": result.prompt_tokens,
             "input_tokens_details": {"cached_tokens": result.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": written,
-            "output_tokens_details": {"reasoning_tokens": choice.generation.reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": choice.reply.reasoning_tokens},
             "total_tokens": result.prompt_tokens + written,
         }
         details = {"reason": "max_output_tokens"} if cut else None

@@ -3,10 +3,10 @@
 from pydantic import AliasChoices, Field
 
 from hipfire_cli.engine import Options
-from hipfire_cli.engine.loaded_model import LoadedModel
+from hipfire_cli.request.prompt_builder import PromptBuilder
 from hipfire_cli.server.api_error import ApiError
-from hipfire_cli.server.preparation import chat_ids, refusals
-from hipfire_cli.server.translation import Fields, Json
+from hipfire_cli.server.bodies import Fields, Json
+from hipfire_cli.server.preparation import chat_ids
 
 
 class _Tokenize(Fields):
@@ -20,10 +20,10 @@ class _Detokenize(Fields):
     tokens: list[int]
 
 
-def tokenize(loaded: LoadedModel, sent: Json, defaults: Options) -> Json:
-    tokenizer, with_pieces = loaded.tokenizer, False
+def tokenize(prompts: PromptBuilder, sent: Json, defaults: Options) -> Json:
+    tokenizer, with_pieces = prompts.tokenizer, False
     if "messages" in sent:
-        ids = chat_ids(loaded, sent, defaults)
+        ids = chat_ids(prompts, sent, defaults)
     else:
         body = _Tokenize.read(sent)
         # Each keeps its own server's default.
@@ -31,12 +31,10 @@ def tokenize(loaded: LoadedModel, sent: Json, defaults: Options) -> Json:
             "prompt" in sent if body.add_special is None else body.add_special,
             body.with_pieces,
         )
-        with refusals(loaded, "content", {}):
-            ids = (tokenizer.encode if body.parse_special else tokenizer.encode_marked)(
-                body.text, None if adds else False
-            )
+        encode = tokenizer.encode if body.parse_special else tokenizer.encode_marked
+        ids = encode(body.text, None if adds else False)
     tokens = [{"id": id_, "piece": _piece(tokenizer.token_bytes(id_))} for id_ in ids] if with_pieces else ids
-    return {"tokens": tokens, "count": len(ids), "max_model_len": loaded.runner.context}
+    return {"tokens": tokens, "count": len(ids), "max_model_len": prompts.context}
 
 
 def _piece(data: bytes) -> str | list[int]:
@@ -46,9 +44,9 @@ def _piece(data: bytes) -> str | list[int]:
         return list(data)
 
 
-def detokenize(loaded: LoadedModel, sent: Json) -> Json:
-    ids, size = _Detokenize.read(sent).tokens, loaded.tokenizer.size
+def detokenize(prompts: PromptBuilder, sent: Json) -> Json:
+    ids, size = _Detokenize.read(sent).tokens, prompts.tokenizer.size
     if not all(0 <= id_ < size for id_ in ids):
         raise ApiError(400, "invalid_value", f"tokens must be ids from 0 to {size - 1}.", "tokens")
-    text = loaded.tokenizer.decode(ids)
+    text = prompts.tokenizer.decode(ids)
     return {"content": text, "prompt": text}

@@ -3,72 +3,44 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
-from hipfire_cli.engine import Piece, Result
-from hipfire_cli.engine.generation import NO_ANSWER
-from hipfire_cli.engine.local_generation import LocalGeneration
+from hipfire_cli.engine.generation import NO_ANSWER, Result
+from hipfire_cli.request.prompt_builder import Request
+from hipfire_cli.request.reply_builder import ReplyBuilder, ReplyPart
 from hipfire_cli.server.api_error import ApiError
+from hipfire_cli.server.bodies import Json
 from hipfire_cli.server.preparation import PreparedRequest
-from hipfire_cli.server.translation import Json
 from hipfire_cli.text.reply import TokenLogprob
-from hipfire_cli.text.tool_calls import Abandoned, Arguments, CallStart, Part, ToolCall, ToolCallParser
-
-ReplyPart = Piece | CallStart | Arguments | ToolCall
 
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
+@dataclass
 class Choice:
-    """One reply. Streamed, a call comes as it is written; otherwise one that never ends is given as text."""
+    """One of a response's replies."""
 
-    def __init__(self, index: int, generation: LocalGeneration, *, streamed: bool) -> None:
-        self.index, self.generation, self._streamed = index, generation, streamed
-        self.request = generation.request
-        self.calls = 0
-        self.logprobs: list[TokenLogprob] = []  # those that no part has taken yet
-        self._seen_logprobs = 0
-        self._parser = ToolCallParser(self.request.tools) if self.request.tools else None
-        self._open: list[ReplyPart] = []
+    index: int
+    request: Request
+    reply: ReplyBuilder
+    _taken_logprobs: int = 0
 
-    def add(self, piece: Piece) -> list[ReplyPart]:
-        self.logprobs += piece.logprobs
-        self._seen_logprobs += len(piece.logprobs)
-        if piece.kind == "reasoning" or not self._parser:
-            return [piece]
-        return self._parts(self._parser.push(piece.text))
-
-    def finish(self, result: Result) -> list[ReplyPart]:
-        self.logprobs += (result.logprobs or [])[self._seen_logprobs :]
-        return (
-            self._parts(self._parser.finish(cut_short=result.finish_reason == "length"))
-            if self._parser
-            else []
+    def take_logprobs(self, part: ReplyPart | Result) -> list[TokenLogprob]:
+        """A part's log-probabilities, or for the result those that no part had."""
+        taken = (
+            (part.logprobs or [])[self._taken_logprobs :] if isinstance(part, Result) else list(part.logprobs)
         )
-
-    def take_logprobs(self) -> list[TokenLogprob]:
-        taken, self.logprobs = self.logprobs, []
+        self._taken_logprobs += len(taken)
         return taken
-
-    def _parts(self, found: list[Part]) -> list[ReplyPart]:
-        parts: list[ReplyPart] = []
-        for part in found:
-            self.calls += isinstance(part, ToolCall)
-            if isinstance(part, str):
-                parts.append(Piece("answer", part))
-            elif isinstance(part, Abandoned):
-                parts += [Piece("answer", part.text)] * (not self._streamed)
-                self._open = []
-            elif self._streamed or isinstance(part, ToolCall):
-                parts, self._open = [*parts, *self._open, part], []
-            else:
-                self._open.append(part)
-        return parts
 
 
 class Writer(ABC):
-    """`start`, `add`, each choice's `finish`, and `end` give events to stream; then `whole` gives it all."""
+    """Gives replies one API's form.
+
+    `start`, `add`, each choice's `finish`, and `end` give events to stream; then `whole` gives it all.
+    """
 
     names_events = True  # by their `type`; if not, the stream ends with [DONE]
 
@@ -96,13 +68,13 @@ class Writer(ABC):
 
 
 def extras(result: Result) -> Json:
-    """No API has a finish reason for a reply that only reasons, and a client does not see the log."""
+    """Our own fields: the timings, and a note on a reply that only reasons, for which no API has a name."""
     only_reasoned = result.finish_reason == "stop" and result.reasoning and not result.text
     return {"timings": _timings(result)} | ({"note": NO_ANSWER} if only_reasoned else {})
 
 
 def spelt_logprobs(logprobs: list[TokenLogprob]) -> list[Json]:
-    """As OpenAI's chat and Responses have them."""
+    """Log-probabilities as OpenAI's chat and Responses have them."""
 
     def entry(one: TokenLogprob) -> Json:
         return {"token": one.token, "bytes": one.bytes, "logprob": one.logprob}
@@ -111,7 +83,7 @@ def spelt_logprobs(logprobs: list[TokenLogprob]) -> list[Json]:
 
 
 def _timings(result: Result) -> Json:
-    """Under llama-server's names, which clients already show."""
+    """The timings under llama-server's names, which clients already show."""
     timings = result.timings
     return {
         "cache_n": result.cached_tokens,

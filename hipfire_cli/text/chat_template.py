@@ -6,27 +6,23 @@ the tokenizer reads all others as text, however the template joins or cuts what 
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+import subprocess
+import threading
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from hipfire_cli.errors import ContextError, ModelError, UsageError
-from hipfire_cli.text.control_characters import neutralise
+from hipfire_cli.system.child import Child, ChildEnded
+from hipfire_cli.system.console import neutralise
+from hipfire_cli.text.formats import format_of_template, format_of_vocabulary
 from hipfire_cli.text.messages import Message
 from hipfire_cli.text.prompt_file import MAX_BYTES
-from hipfire_cli.text.reply_tags import GEMMA_TAGS
 from hipfire_cli.text.tokenizer import Tokenizer, check_unicode, unmarked
-from hipfire_cli.text.tools import OPEN_CALL, CallForm
 from hipfire_cli.text.vocabulary import MetadataSource
 
+MAX_SECONDS, MAX_MEMORY, MAX_LENGTH = 5.0, 1 << 30, 1 << 26  # of one rendering
 FALLBACK_NOTE = "This model has no chat template, so ChatML is used. --raw sends the prompt as it is."
 
 _MOST_TOOLS = 4096
-# The first of these that a template has tells how its model writes a call.
-_CALL_SIGNS: dict[str, CallForm] = {
-    GEMMA_TAGS.of_calls[0]: "gemma",
-    "<function=": "xml",
-    OPEN_CALL: "json",
-    '"parameters"': "bare",
-}
 _CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -36,16 +32,18 @@ _CHATML = (
 class ChatTemplate:
     """A model's template. With no source it is ChatML and `is_fallback` is true: show `FALLBACK_NOTE`.
 
+    Its `format` reads reasoning, and its `call_format` calls. They differ under a foreign template.
     It is compiled on first use, so a model with a broken template still runs raw prompts.
     """
 
-    def __init__(self, source: str | None, bos_token: str = "", eos_token: str = "") -> None:
+    def __init__(
+        self, source: str | None, bos_token: str = "", eos_token: str = "", markup: Container[str] = ()
+    ) -> None:
         self.is_fallback = not source
         self.source = source or _CHATML
         self.takes_tools = bool(re.search(r"\btools\b", self.source))
-        self.call_form: CallForm = next(
-            (form for sign, form in _CALL_SIGNS.items() if sign in self.source), "json"
-        )
+        self.call_format = format_of_template(self.source)
+        self.format = format_of_vocabulary(markup) or self.call_format
         self.trims = "trim" in self.source or "strip" in self.source
         self.for_tools = self  # A file may have a second template, for requests with tools.
         self._special_tokens = {"bos_token": bos_token, "eos_token": eos_token}
@@ -54,13 +52,13 @@ class ChatTemplate:
     def from_metadata(
         cls, metadata: MetadataSource, tokenizer: Tokenizer, override: str | None = None
     ) -> "ChatTemplate":
-        """`override` takes the place of the file's own, and of its one for tools."""
+        """A model file's template. `override` takes its place, and that of its one for tools."""
         vocabulary = tokenizer.vocabulary
         bos = tokenizer.decode([] if vocabulary.bos_id is None else [vocabulary.bos_id])
         eos = tokenizer.decode(vocabulary.eos_ids[:1])
-        template = cls(override or metadata.string("tokenizer.chat_template", ""), bos, eos)
+        template = cls(override or metadata.string("tokenizer.chat_template", ""), bos, eos, tokenizer.markup)
         if not override and (source := metadata.string("tokenizer.chat_template.tool_use", "")):
-            template.for_tools = cls(source, bos, eos)
+            template.for_tools = cls(source, bos, eos, tokenizer.markup)
         return template
 
     def render(
@@ -74,13 +72,11 @@ class ChatTemplate:
         others: Mapping[str, object] | None = None,
         marker: Tokenizer | None = None,
     ) -> str:
-        """An option left at None stays undefined, so the template's own default applies.
+        """The prompt for these messages. An option left at None gets the template's own default.
 
         `others` are further variables, which cannot stand in for those named here.
         With a `marker`, the result is for its `encode_marked`.
         """
-        from hipfire_cli.text import sandbox
-
         options = {"enable_thinking": enable_thinking, "reasoning_effort": reasoning_effort}
         mark, marks = (marker.mark, marker.literal_marks) if marker else (str, ())
         variables = {
@@ -91,24 +87,56 @@ class ChatTemplate:
             **{name: mark(token) for name, token in self._special_tokens.items()},
             **{name: value for name, value in options.items() if value is not None},
         }
-        try:
-            return sandbox.compile_template(self.source).render(variables, marks)
-        except sandbox.Refusal as refusal:
-            raise UsageError(f"the model's chat template refuses this request: {_brief(refusal)}") from None
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise ModelError(
-                f"the model's chat template failed: {_brief(error)}. --raw runs without it"
-            ) from error
+        outcome, text = _SANDBOX.ask(json.dumps([self.source, marks, variables], default=_plain))
+        if outcome == "refusal":
+            raise UsageError(f"the model's chat template refuses this request: {_brief(text)}")
+        if outcome == "fault":
+            raise ModelError(f"the model's chat template failed: {_brief(text)}. --raw runs without it")
+        return text
+
+
+class _Sandbox:
+    """The process in which templates run. It starts on first use, and again after it was killed."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._child: Child | None = None
+
+    def ask(self, request: str) -> tuple[str, str]:
+        with self._lock:
+            # A child is kept only once it has answered, so that Ctrl-C leaves no stale answer behind.
+            child, self._child = self._child, None
+            if not (child and child.is_running):
+                limits = MAX_MEMORY, MAX_SECONDS, MAX_LENGTH
+                child = Child("hipfire_cli.text.sandbox:serve", *limits, log=subprocess.DEVNULL, bare=True)
+            try:
+                child.send(request)
+                answer: tuple[str, str] = child.receive()
+            except ChildEnded as end:
+                return (
+                    "fault",
+                    f"it ran for more than {MAX_SECONDS:g} s" if end.out_of_time else f"its process {end}",
+                )
+            self._child = child
+            return answer
+
+
+_SANDBOX = _Sandbox()
+
+
+def _plain(value: object) -> object:
+    """What JSON has no form for, such as a client library's objects, as plain data."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return getattr(value, "__dict__", None) or (list(value) if isinstance(value, Iterable) else str(value))
 
 
 def check_supplied(messages: Sequence[Message], tools: Sequence[object], *others: object) -> None:
-    """Refuse what is too large for a template, or is not text and could pass for a mark."""
-    from hipfire_cli.text.sandbox import plain
-
+    """Refuses what is too large for a template, or is not text and could pass for a mark."""
     if len(tools) > _MOST_TOOLS:
         raise UsageError(f"There are {len(tools):,} tools, and the limit is {_MOST_TOOLS:,}.")
     try:
-        supplied = json.dumps([messages, tools, *others], ensure_ascii=False, default=plain)
+        supplied = json.dumps([messages, tools, *others], ensure_ascii=False, default=_plain)
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"The messages cannot be given to a chat template: {_brief(error)}.") from None
     if len(supplied) > 2 * MAX_BYTES:  # JSON doubles a line break
@@ -116,5 +144,5 @@ def check_supplied(messages: Sequence[Message], tools: Sequence[object], *others
     check_unicode(supplied)
 
 
-def _brief(error: Exception) -> str:
-    return neutralise(" ".join(unmarked(str(error)).split())[:300]).rstrip(".") or type(error).__name__
+def _brief(error: object) -> str:
+    return neutralise(" ".join(unmarked(str(error)).split())[:300]).rstrip(".")

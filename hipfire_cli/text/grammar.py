@@ -1,15 +1,14 @@
 """Compiles JSON schemas, grammars and regular expressions for a tokenizer, by llguidance."""
 
+import json
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from hipfire_cli.errors import ModelError, UsageError
 from hipfire_cli.text.tokenizer import Tokenizer
-from hipfire_cli.text.tool_grammar import json_rule, tool_grammar
-from hipfire_cli.text.tools import ToolUse
 from hipfire_cli.text.vocabulary import TokenKind
 
 if TYPE_CHECKING:
@@ -17,10 +16,24 @@ if TYPE_CHECKING:
 
 MOST_CHARACTERS = 1 << 18
 _SPECIAL = b"\xff"  # llguidance's mark on a token that no text can spell
+# On one line, as `json.dumps` writes it. Free white space would let a model write it without end.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def json_rule(schema: object, *, strict: bool = True) -> str:
+    """The Lark rule for a JSON schema. One that is not `strict` is enforced as far as can be."""
+    schema = dict(schema) if isinstance(schema, Mapping) else {}
+    own = schema.get("x-guidance")
+    options = (
+        _JSON_LAYOUT
+        | (own if isinstance(own, dict) else {})
+        | {"lenient": not strict, "coerce_one_of": not strict}
+    )
+    return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 
 class GrammarError(UsageError):
-    """`name` is the option, or `tools`."""
+    """A constraint cannot be enforced. `name` is the option that holds it."""
 
     def __init__(self, name: str, cause: str) -> None:
         super().__init__(name, cause)
@@ -43,7 +56,7 @@ class Grammar:
         return self.start.deep_copy()
 
     def recompiled(self) -> "Grammar":
-        """With a lexer of its own, for another thread."""
+        """A copy with a lexer of its own, for another thread."""
         return replace(self, start=_new_matcher(self.trie, self.source))
 
 
@@ -57,10 +70,13 @@ def _new_matcher(trie: "LLTokenizer", source: str) -> "LLMatcher":
 
 
 class Grammars:
-    """The token trie takes up to a second to build, so that waits for the first grammar."""
+    """Compiles grammars for one tokenizer. They can spell `call_tokens`, but no other control token.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._lock = tokenizer, threading.Lock()
+    The token trie takes up to a second to build, so that waits for the first grammar.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, call_tokens: Container[str] = ()) -> None:
+        self._tokenizer, self._call_tokens, self._lock = tokenizer, call_tokens, threading.Lock()
         self._built: LLTokenizer | None = None
 
     def for_json(self, schema: object) -> Grammar:
@@ -74,7 +90,7 @@ class Grammars:
         return self._compile("regex", f"start: /{regex_to_lark(_checked('regex', pattern))}/")
 
     def for_grammar(self, text: str) -> Grammar:
-        """In Lark, or in llama.cpp's GBNF."""
+        """Compiles Lark, or llama.cpp's GBNF."""
         from llguidance import grammar_from
 
         try:
@@ -82,13 +98,14 @@ class Grammars:
         except ValueError as error:
             raise GrammarError("grammar", _brief(str(error))) from None
 
-    def for_tools(self, use: ToolUse, answer: object) -> Grammar:
+    def for_tools(self, write: Callable[..., str], answer: object) -> Grammar:
+        """`write` is a chat format's `grammar`, which has been given the tools."""
         if answer is not None:
             self.for_json(answer)  # so that its faults are named as its own
         try:
-            return self._compile("tools", tool_grammar(use, answer))
+            return self._compile("tools", write(answer))
         except GrammarError:
-            return self._compile("tools", tool_grammar(use, answer, strict_only=True))
+            return self._compile("tools", write(answer, strict_only=True))
 
     def _compile(self, name: str, source: str) -> Grammar:
         trie = self._trie()
@@ -105,7 +122,8 @@ class Grammars:
         with self._lock:
             if not self._built:
                 self._built = LLTokenizer(
-                    TokenizerWrapper(_Adapter(self._tokenizer)), eos_token=sorted(self._tokenizer.stop_ids)
+                    TokenizerWrapper(_Adapter(self._tokenizer, self._call_tokens)),
+                    eos_token=sorted(self._tokenizer.stop_ids),
                 )
         return self._built
 
@@ -115,9 +133,9 @@ class _Adapter:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, call_tokens: Container[str]) -> None:
         self._tokenizer, self.eos_token_id = tokenizer, min(tokenizer.stop_ids)
-        self.tokens = list(self._spellings())
+        self.tokens = list(self._spellings(call_tokens))
         self._literal = [
             spelling
             for spelling in tokenizer.markup
@@ -125,16 +143,16 @@ class _Adapter:
         ]
         self._of_byte = {data: token for token, data in enumerate(self.tokens) if len(data) == 1}
 
-    def _spellings(self) -> Iterator[bytes]:
+    def _spellings(self, call_tokens: Container[str]) -> Iterator[bytes]:
         tokenizer = self._tokenizer
         for token, kind in enumerate(tokenizer.vocabulary.kinds):
             data = tokenizer.token_bytes(token)
-            is_control = kind == TokenKind.CONTROL and data.decode() not in tokenizer.tags.of_calls
+            is_control = kind == TokenKind.CONTROL and data.decode() not in call_tokens
             special = is_control or token in tokenizer.stop_ids or not data
             yield _SPECIAL + (data or b"<[%d]>" % token) if special else data
 
     def __call__(self, data: bytes) -> list[int]:
-        """For text that a grammar forces. It must come back byte for byte, which normalising may prevent."""
+        """Tokenises text that a grammar forces. It must keep its bytes, which normalising may prevent."""
         ids = self._tokenizer.encode_within(data.decode(errors="replace"), self._literal)
         if b"".join(self.tokens[token] for token in ids) == data:
             return ids
@@ -150,6 +168,6 @@ def _checked(name: str, text: str) -> str:
 
 
 def _brief(error: str) -> str:
-    """Without the excerpt of the grammar that follows, which is ours more than the user's."""
+    """llguidance's message without its excerpt of the grammar, which is ours more than the user's."""
     lines = [line.strip() for line in error.splitlines() if not re.match(r"\s*((\d+ )?\s*\||\^+\s*$)", line)]
     return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", " ".join(lines))[:300]

@@ -1,6 +1,7 @@
 """Chat messages in OpenAI's format: checking them, and normalising them for a chat template."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice, takewhile
@@ -9,6 +10,7 @@ from hipfire_cli.errors import ContextError, UsageError
 
 Message = Mapping[str, object]
 
+SURROGATE = re.compile("[\ud800-\udfff]")  # half of a pair, which is no text
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MOST_MESSAGES = 1 << 16
 
@@ -27,7 +29,7 @@ def checked_messages(messages: object) -> list[Message]:
 
 
 def from_openai(sent: Sequence[Message]) -> list[Message]:
-    """With the names that templates know. They take one system message, so those at the start are joined."""
+    """The messages under the names that templates know, with the system messages at their start joined."""
     messages: list[Message] = []
     for message in sent:
         reasoning = message.get("reasoning")
@@ -80,7 +82,7 @@ def _call(call: object, where: str) -> Message:
 
 
 def _arguments(arguments: object) -> object:
-    """Templates want a mapping. A call that was cut short must not make its whole conversation unusable."""
+    """A call's arguments as the mapping that templates want, even if the call was cut short."""
     parsed = arguments
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):

@@ -3,10 +3,7 @@
 import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
-
-from hipfire_cli.errors import UsageError
-from hipfire_cli.text.reply_tags import opens_reasoning
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from hipfire_cli.text.tokenizer import Tokenizer
@@ -14,9 +11,22 @@ if TYPE_CHECKING:
 Kind = Literal["reasoning", "answer"]
 
 
+class ReasoningTags(NamedTuple):
+    """How a model marks its reasoning. `opening` starts with `token`, and `gap` comes before the answer."""
+
+    token: str
+    opening: str
+    closing: str
+    gap: str
+
+    def left_open(self, prompt: str) -> bool:
+        """Whether the prompt ends inside reasoning that the model is to continue."""
+        return prompt.rstrip().endswith(self.opening)
+
+
 @dataclass(frozen=True)
 class TokenLogprob:
-    """Under the model's own distribution, over the whole vocabulary. `top` is its likeliest tokens."""
+    """A token's log-probability under the model's own distribution, and in `top` the likeliest tokens'."""
 
     id: int
     token: str
@@ -38,39 +48,33 @@ class Piece:
 
 
 class ReplyStream:
-    """`push` each token until `stopped`, then `finish`. The text never depends on where tokens cut it.
+    """Turns tokens into pieces: `push` each until `stopped`, then `finish`. Where they cut it never matters.
 
-    Reasoning runs from the start to its closing tag if `prompt` or the reply itself opens it; the tags and
-    the line breaks around them are dropped. `split_reasoning=False` makes everything the answer. Stop strings
-    apply to the answer, which ends before the first one to be completed.
+    Reasoning runs to its closing tag if the reply opens it, or starts `in_reasoning`; the tags and the line
+    breaks around them are dropped. Without `tags` everything is the answer. Stop strings apply to the answer,
+    which ends before the first one to be completed. With `spare_space`, a first space is dropped.
     """
 
     def __init__(
         self,
         tokenizer: "Tokenizer",
-        prompt: str = "",
+        tags: ReasoningTags | None,
         stop: Sequence[str] = (),
         *,
-        split_reasoning: bool = True,
+        in_reasoning: bool = False,
+        spare_space: bool = False,
     ) -> None:
-        if "" in stop:
-            raise UsageError("a stop string cannot be empty")
         self.stopped_by: str | None = None
-        self._tokenizer = tokenizer
-        self._stop = tuple(stop)
-        self._opening, self._closing = tokenizer.tags.open_reasoning, tokenizer.tags.close_reasoning
-        # Mistral's older models start a reply with the space that their tokenizer puts before a text.
-        self._spare_space = (
-            split_reasoning and tokenizer.vocabulary.space_prefix and prompt.endswith("[/INST]")
-        )
+        self._tokenizer, self._stop, self._spare_space = tokenizer, tuple(stop), spare_space
+        self._opening, self._closing = (tags.opening, tags.closing) if tags else ("", "")
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
         self._breaks = 0  # line breaks that follow the held text
         self._long_gap = "\n" * max(map(len, [*stop, self._closing]))
         self._pieces: list[Piece] = []
-        self._section: Kind | None = None if split_reasoning else "answer"
+        self._section: Kind | None = None if tags else "answer"
         self._after_tag = False
-        if split_reasoning and opens_reasoning(prompt):
+        if in_reasoning:
             self._enter("reasoning", "")
 
     @property
@@ -78,29 +82,21 @@ class ReplyStream:
         return self.stopped_by is not None
 
     @property
-    def answer(self) -> str:
-        return "".join(piece.text for piece in self._pieces if piece.kind == "answer")
-
-    @property
-    def reasoning(self) -> str:
-        return "".join(piece.text for piece in self._pieces if piece.kind == "reasoning")
-
-    @property
     def is_reasoning(self) -> bool:
-        """Still true after `finish` when the reply was cut before its answer began."""
+        """Whether the answer has yet to begin, even after `finish`."""
         return self._section == "reasoning"
 
     def push(self, token: int) -> list[Piece]:
         return self._advance(self._tokenizer.token_bytes(token), final=False)
 
     def finish(self) -> list[Piece]:
-        """Release what was held back in case it became a tag, a stop string or a character."""
+        """Releases what was held back in case it became a tag, a stop string or a character."""
         return self._advance(b"", final=True)
 
     def _advance(self, data: bytes, final: bool) -> list[Piece]:
         if self.stopped:
             return []
-        known = len(self._pieces)
+        self._pieces = []
         text = self._decoder.decode(data, final)
         if self._spare_space and text:
             text, self._spare_space = text.removeprefix(" "), False
@@ -116,7 +112,7 @@ class ReplyStream:
             self._read_reasoning(final)
         if self._section == "answer":
             self._read_answer(final)
-        return self._pieces[known:]
+        return self._pieces
 
     def _read_opening(self, final: bool) -> None:
         start = self._held.lstrip("\n")

@@ -1,100 +1,92 @@
-"""A sandbox for the Jinja templates in model files, with limits on time, memory and output.
+"""The child process that renders a model file's Jinja template, within limits on time, memory and output.
 
 Jinja's own sandbox keeps Python out of reach. But one filter, method or comparison can take any time or
-memory, even during compilation, so a template runs in a subprocess that the system holds to the limits.
+memory, even during compilation, so the system enforces those limits.
 """
 
 import json
-import os
-import signal
-import subprocess
-import sys
-import threading
-import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from functools import lru_cache
-from pathlib import Path
+import re
+import time
+from functools import cache
+from typing import Any, NoReturn
 
-MAX_SECONDS = 5.0
-MAX_BYTES = 1 << 30
-MAX_LENGTH = 1 << 26
+from jinja2 import Template, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from hipfire_cli.system.child import Channel, limit_memory, limit_time
 
 
-class TemplateError(Exception):
-    """The template is faulty, or went past a limit."""
+class _RefusalError(Exception):
+    pass
 
 
-class Refusal(TemplateError):
-    """The template called `raise_exception`: it does not accept these messages or options."""
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training; its body renders as it is."""
+
+    def __init__(self, environment: Any) -> None:
+        super().__init__(environment)
+        self.tags = {"generation"}
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-class SandboxedTemplate:
-    """A template with its own subprocess, which starts on first use and again after it was killed."""
-
-    def __init__(self, source: str) -> None:
-        self._source = source
-        self._lock = threading.Lock()
-        self._renderer: _Renderer | None = None
-
-    def render(self, variables: Mapping[str, object], marks: Sequence[tuple[str, str]] = ()) -> str:
-        """Each of `marks` is a pattern, and what to put before it wherever the template itself spells it."""
-        request = json.dumps([self._source, marks, variables], default=plain)
-        with self._lock:
-            # A renderer is kept only once it has answered, so that Ctrl-C leaves no stale answer behind.
-            renderer, self._renderer = self._renderer, None
-            renderer = renderer if renderer and renderer.is_running() else _Renderer()
-            outcome, text = renderer.ask(request)
-            self._renderer = renderer
-        if outcome != "text":
-            raise Refusal(text) if outcome == "refusal" else TemplateError(text)
-        return str(text)
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """The `tojson` filter. Jinja's own sorts keys and escapes HTML, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-@lru_cache(maxsize=4)
-def compile_template(source: str) -> SandboxedTemplate:
-    return SandboxedTemplate(source)
+def _raise_exception(message: object) -> NoReturn:
+    raise _RefusalError(message)
 
 
-class _Renderer:
-    """The subprocess that runs `sandbox_process.py`."""
-
-    def __init__(self) -> None:
-        script, limits = Path(__file__).with_name("sandbox_process.py"), [MAX_BYTES, MAX_SECONDS, MAX_LENGTH]
-        self._process = subprocess.Popen(
-            [sys.executable, "-S", "-P", script, json.dumps(limits)],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,  # out of reach of the terminal's Ctrl-C
-        )
-        weakref.finalize(self, _stop, self._process)
-
-    def is_running(self) -> bool:
-        """False in a forked child too, which cannot wait for its parent's subprocess."""
-        return self._process.poll() is None
-
-    def ask(self, request: str) -> list[str]:
-        process = self._process
-        assert process.stdin and process.stdout
-        with suppress(BrokenPipeError):
-            process.stdin.writelines([request.encode(), b"\n"])
-            process.stdin.flush()
-        if (answer := process.stdout.readline()).endswith(b"\n"):
-            return list(json.loads(answer))
-        if process.wait() == -signal.SIGPROF:
-            raise TemplateError(f"it ran for more than {MAX_SECONDS:g} s")
-        raise TemplateError(f"its process ended with status {process.returncode}")
+@cache
+def _compile(source: str, marks: tuple[tuple[str, str], ...]) -> Template:
+    """Compiles in the dialect that transformers gives chat templates, with its own strings marked."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals |= {"raise_exception": _raise_exception, "strftime_now": time.strftime}
+    tree = environment.parse(source)
+    for pattern, mark in marks:
+        for constant in tree.find_all(nodes.Const):
+            if isinstance(constant.value, str):
+                constant.value = re.sub(pattern, rf"{mark}\g<0>", constant.value)
+        for text in tree.find_all(nodes.TemplateData):
+            text.data = re.sub(pattern, rf"{mark}\g<0>", text.data)
+    return environment.from_string(tree)
 
 
-def _stop(process: "subprocess.Popen[bytes]") -> None:
-    with suppress(BrokenPipeError), process:
-        process.kill()
+def _answer(
+    source: str, marks: list[list[str]], variables: dict[str, object], max_length: int
+) -> tuple[str, str]:
+    """The outcome, and the text or the message."""
+    try:
+        pieces, length = [], 0
+        for piece in _compile(source, tuple(map(tuple, marks))).generate(variables):
+            pieces.append(piece)
+            length += len(piece)
+            if length > max_length:
+                return "fault", f"it builds more than {max_length:,} characters"
+        return "text", "".join(pieces)
+    except MemoryError:
+        raise
+    except Exception as error:  # a template is a program, and can fail in any way
+        outcome = "refusal" if isinstance(error, _RefusalError) else "fault"
+        return outcome, str(error)[:max_length] or type(error).__name__
 
 
-def plain(value: object) -> object:
-    """A caller's message may hold things that JSON has no form for, such as a client library's objects."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    return getattr(value, "__dict__", None) or (list(value) if isinstance(value, Iterable) else str(value))
+def serve(channel: Channel, max_bytes: int, seconds: float, max_length: int) -> None:
+    limit_memory(max_bytes)
+    while True:
+        request = channel.receive()
+        limit_time(seconds)
+        try:
+            source, marks, variables = json.loads(request)
+            channel.send(_answer(source, marks, variables, max_length))
+        except MemoryError:
+            channel.send(("fault", f"it needs more than {max_bytes >> 20:,} MiB of memory"))

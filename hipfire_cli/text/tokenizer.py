@@ -11,14 +11,13 @@ import regex
 
 from hipfire_cli.errors import ModelError, UsageError
 from hipfire_cli.text.bpe import Bpe
+from hipfire_cli.text.messages import SURROGATE
 from hipfire_cli.text.pre_tokenizers import PRE_TOKENIZERS, matches
-from hipfire_cli.text.reply_tags import GEMMA_TAGS, QWEN_TAGS
-from hipfire_cli.text.vocabulary import MetadataSource, TokenKind, Vocabulary
+from hipfire_cli.text.vocabulary import GEMMA, MetadataSource, TokenKind, Vocabulary
 
 # In a chat prompt, one of these stands before each control or added token that is meant as one.
 # They are halves of surrogate pairs, which `check_unicode` keeps out of a caller's text.
 TOKEN_MARK, ROLE_MARK = "\udc00", "\udc01"
-SURROGATE = re.compile("[\ud800-\udfff]")
 
 # A file names one end token, but a model also ends on those of these that it has, as in llama.cpp.
 _END_TOKENS = (
@@ -53,7 +52,7 @@ def _any_of(spellings: Iterable[str]) -> str:
 
 
 class Tokenizer:
-    """`markup` is its control and added tokens, such as `<|im_start|>`.
+    """Turns text into token ids and back. `markup` is its control and added tokens, such as `<|im_start|>`.
 
     Added tokens that are only a word or white space extend the vocabulary, and are no markup.
     """
@@ -80,9 +79,8 @@ class Tokenizer:
         )
         self._nfc = self._pre_tokenizer.nfc if vocabulary.nfc is None else vocabulary.nfc
         self._bpe = Bpe(vocabulary, self._pre_tokenizer, self._ids, self.markup)
-        self.tags = GEMMA_TAGS if GEMMA_TAGS.close_reasoning in self.markup else QWEN_TAGS
         # To Gemma this is only HTML.
-        ends = set(_END_TOKENS) - ({"</s>"} if self.tags is GEMMA_TAGS else set())
+        ends = set(_END_TOKENS) - ({"</s>"} if vocabulary.pre_tokenizer == GEMMA else set())
         self.stop_ids = frozenset(
             [*vocabulary.eos_ids, *(self._ids[name] for name in ends if name in self._ids)]
         )
@@ -96,7 +94,7 @@ class Tokenizer:
             raise ModelError(f"{metadata.path}: {cause}") from None
 
     def encode(self, text: str, add_bos: bool | None = None, *, most: float = math.inf) -> list[int]:
-        """Added tokens are recognised wherever the text spells them.
+        """Tokenises raw text, in which added tokens count wherever they are spelt.
 
         `add_bos=None` puts around the text what the model asks for. It gives up once past `most` ids.
         """
@@ -105,11 +103,11 @@ class Tokenizer:
         return ids + list(self.vocabulary.eos_ids[:1]) if add_bos is None and self.vocabulary.add_eos else ids
 
     def encode_marked(self, text: str, add_bos: bool | None = None, *, most: float = math.inf) -> list[int]:
-        """For a chat prompt, in which markup without a mark before it is ordinary text."""
+        """Tokenises a chat prompt, in which markup without a mark before it is ordinary text."""
         return self._encode(text, self._marked_tokens, add_bos, most)
 
     def encode_within(self, text: str, markup: Iterable[str] | None = None) -> list[int]:
-        """For the middle of a reply, so nothing is put before it. Only this `markup` counts, or all."""
+        """Tokenises the middle of a reply, so nothing is put before it. Only this `markup` counts, or all."""
         runs = self._runs(self.mark(text, markup), self._marked_tokens, math.inf, continues=True)
         return [token for run in runs for token in run]
 
@@ -120,7 +118,7 @@ class Tokenizer:
 
     @cached_property
     def longest_token(self) -> int:
-        """In characters, of which a mark can be one."""
+        """The most characters that one token stands for, with its mark."""
         return max(map(len, self.vocabulary.tokens)) + 1
 
     @cached_property
@@ -201,7 +199,7 @@ class Tokenizer:
         return self.without_padding() == other.without_padding()
 
     def without_padding(self) -> list[str]:
-        """Sizes of one family pad their vocabularies to different lengths."""
+        """The tokens without the unused ones at the end, which differ between sizes of one family."""
         end = self.size
         while end and self.vocabulary.kinds[end - 1] == TokenKind.UNUSED:
             end -= 1

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save
 
 from hipfire_cli.errors import UsageError
-from hipfire_cli.files import exclusive, replacing
+from hipfire_cli.system.files import exclusive, replacing
 from hipfire_cli.training.modules import Drafter
 from hipfire_cli.training.recipe import EPS, ROPE_BASE, Shape
 from hipfire_cli.weights.hf_checkpoint import CONFIG_FILE, WEIGHTS_FILE, read_json

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 
 from hipfire_cli.backends.abi import DECODE_ROWS
-from hipfire_cli.backends.host import usable_cores
 from hipfire_cli.engine import Engine
-from hipfire_cli.engine.loaded_model import LoadedModel
 from hipfire_cli.errors import UsageError
 from hipfire_cli.hub.cards import parse_name
+from hipfire_cli.loading.model import Model
+from hipfire_cli.loading.placing import MakeRoom
 from hipfire_cli.reporter import SILENT, Reporter, format_size
-from hipfire_cli.settings import Settings
+from hipfire_cli.settings import LoadConfig
+from hipfire_cli.system.machine import usable_cores
 from hipfire_cli.training.evaluation import Evaluation, evaluate
 from hipfire_cli.training.folder import Folder
 from hipfire_cli.training.modules import MODULES, Drafter
@@ -58,25 +59,24 @@ class TrainingJob:
     def __init__(
         self,
         recipe: Recipe,
-        settings: Settings,
-        context: int | None,
-        threads: int | None,
+        config: LoadConfig,
         reporter: Reporter,
         started: float,
+        make_room: MakeRoom | None = None,
     ) -> None:
         self._recipe, self._started, self._folder = recipe, started, Folder(recipe.output)
         self._team = team = Team.from_environment()
         self._reporter = reporter if team.rank == 0 else SILENT
-        self._settings = replace(
-            settings, device=team.own_device(settings.device), mtp_k=None, mtp_ngram=False
+        self._threads = config.threads or max(usable_cores() // team.local_size, 1)
+        own = replace(
+            config, device=team.own_device(config.device), threads=self._threads, mtp_k=None, mtp_ngram=False
         )
-        self._threads = threads or max(usable_cores() // team.local_size, 1)
         self._open: Callable[..., Engine] = partial(
             Engine,
-            context=context or CONTEXT,
-            threads=self._threads,
-            settings=self._settings,
+            settings=own,
+            context=config.context or CONTEXT,
             note=self._reporter.note,
+            make_room=make_room,
         )
 
     def _deadline(self, share: float) -> float:
@@ -114,9 +114,9 @@ class TrainingJob:
             )
 
             own = [prompt for prompt in prompts if prompt.digest not in digests][team.rank :: team.size]
-            examples = self._examples(loaded, own, shape, add=finished or not saved)
+            examples = self._examples(engine, own, shape, add=finished or not saved)
             states = States(
-                loaded, shape, None if recipe.states == "online" else folder.work / f"states-{team.rank}"
+                engine, shape, None if recipe.states == "online" else folder.work / f"states-{team.rank}"
             )
             examples = self._with_states(states, examples)
             counts, replies, read = self._count(examples, shape)
@@ -148,21 +148,19 @@ class TrainingJob:
             states.delete()
         return held_out, replies, int(counts.sum()), trainer.steps
 
-    def _torch_device(self, loaded: LoadedModel) -> torch.device:
+    def _torch_device(self, loaded: Model) -> torch.device:
         """PyTorch calls AMD cards `cuda` too."""
         torch.set_num_threads(self._threads)
-        if loaded.backend.kind != "cpu" and torch.cuda.is_available():
-            kind, index = loaded.backend.id.split(":")
+        if loaded.runner.backend.kind != "cpu" and torch.cuda.is_available():
+            kind, index = loaded.runner.backend.id.split(":")
             device = torch.device("cuda", int(index) if (kind == "hip") == bool(torch.version.hip) else 0)
             torch.cuda.set_device(device)
             return device
-        if loaded.backend.kind != "cpu":
+        if loaded.runner.backend.kind != "cpu":
             self._reporter.note("This build of PyTorch cannot use the card, so the training runs on the CPU.")
         return torch.device("cpu")
 
-    def _examples(
-        self, loaded: LoadedModel, prompts: list[Prompt], shape: Shape, *, add: bool
-    ) -> list[Example]:
+    def _examples(self, engine: Engine, prompts: list[Prompt], shape: Shape, *, add: bool) -> list[Example]:
         """Replies are not added in the middle of a round's training."""
         found = stored_examples(self._folder.work, prompts)
         if add or not found:
@@ -172,9 +170,9 @@ class TrainingJob:
                 self._deadline(_REPLIES_END),
             )
             found |= {
-                each.key: each for each in write_replies(loaded, missing, path, deadline, self._reporter)
+                each.key: each for each in write_replies(engine, missing, path, deadline, self._reporter)
             }
-        return [example for example in found.values() if 1 < len(example.ids) <= loaded.runner.context]
+        return [example for example in found.values() if 1 < len(example.ids) <= engine.context]
 
     def _with_states(self, states: States, examples: list[Example]) -> list[Example]:
         """Offline, only those whose states were made in time."""
@@ -225,7 +223,7 @@ class TrainingJob:
         return earlier
 
 
-def _new_module(loaded: LoadedModel, shape: Shape, tokens: torch.Tensor) -> Drafter:
+def _new_module(loaded: Model, shape: Shape, tokens: torch.Tensor) -> Drafter:
     tensors = loaded.source.model.tensors
     embedding = tensors.get("token_embd.weight") or tensors["token_embd"]
     output = tensors.get("output.weight") or tensors.get("output") or embedding
@@ -242,7 +240,7 @@ def _rows(tensor: Tensor, indices: torch.Tensor) -> torch.Tensor:
     return torch.cat([torch.from_numpy(part).bfloat16() for part in parts])
 
 
-def _repository(loaded: LoadedModel) -> str | None:
+def _repository(loaded: Model) -> str | None:
     """Where other engines find the model, if hipfire converted it from there."""
-    named = parse_name(loaded.source.name, loaded.settings.data_directory)
+    named = parse_name(loaded.source.name, loaded.config.data_directory)
     return named.source.repository if named and FORMAT_VERSION_KEY in loaded.source.model.metadata else None

@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from hipfire_cli.engine import Options
+from hipfire_cli.engine import Engine, Options
 from hipfire_cli.engine.batch import read_requests
-from hipfire_cli.engine.loaded_model import LoadedModel
-from hipfire_cli.engine.local_generation import LocalGeneration
+from hipfire_cli.engine.generation import result_of
+from hipfire_cli.engine.job import Job
 from hipfire_cli.errors import ContextError, UsageError
 from hipfire_cli.reporter import Reporter
-from hipfire_cli.text.messages import Message
+from hipfire_cli.request.chat_request import Content
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 20, 64
 
@@ -26,7 +26,7 @@ _HELD_OUT_SHARE, _MOST_HELD_OUT = 20, 64
 @dataclass(frozen=True)
 class Prompt:
     line: int
-    content: str | list[Message]
+    content: Content
     options: Options
     digest: str  # of the content
     key: str  # of the reply: it covers the options, and tells a repeated line from the first
@@ -81,40 +81,37 @@ def stored_examples(folder: Path, prompts: list[Prompt]) -> dict[str, Example]:
 
 
 def write_replies(
-    loaded: LoadedModel, prompts: list[Prompt], path: Path, deadline: float, reporter: Reporter
+    engine: Engine, prompts: list[Prompt], path: Path, deadline: float, reporter: Reporter
 ) -> Iterator[Example]:
     """As many as end before the deadline. Each is appended to `path` as it does."""
     waiting, too_long, done = prompts[::-1], 0, 0
-    running: dict[LocalGeneration, tuple[str, list[int]]] = {}
+    running: dict[Job, str] = {}
     with path.open("a") as file:
         file.write("\n" * (file.tell() > 0))
         while (waiting or running) and time.monotonic() < deadline:
-            if waiting and len(running) < loaded.scheduler.pool.size:
+            if waiting and len(running) < engine.loaded.pool.size:
                 prompt = waiting.pop()
                 try:
-                    request = loaded.request(prompt.content, prompt.options)
+                    request = engine.request(prompt.content, prompt.options)
                 except ContextError:
                     too_long += 1
                     continue
                 except UsageError as error:
                     raise UsageError(f"Line {prompt.line} of the prompts: {error}") from error
-                generation = LocalGeneration(loaded, request)
-                generation.spells_on_take, running[generation] = True, (prompt.key, request.ids)
-                generation.submit()
+                running[job := Job(engine.loaded, request, lazy=True)] = prompt.key
+                engine.scheduler.submit(job)
                 continue
-            loaded.scheduler.step()
-            for generation in [each for each in running if each.done]:
-                (key, ids), done = running.pop(generation), done + 1
-                whole = ids + generation.result().token_ids
+            engine.scheduler.step()
+            for job in [each for each in running if each.done]:
+                key, ids, done = running.pop(job), job.prompt, done + 1
+                whole = ids + result_of(job.outcome).token_ids
                 print(
                     json.dumps({"key": key, "prompt_tokens": len(ids), "ids": whole}), file=file, flush=True
                 )
                 reporter.progress("Writing replies", done + too_long, len(prompts))
                 yield Example(key, np.array(whole, np.int32), len(ids))
-    for generation in running:
-        generation.close()
+    for job in running:
+        job.cancel()
     reporter.progress("Writing replies", 1, 1)
     if too_long:
-        reporter.note(
-            f"{too_long} prompts do not fit the context of {loaded.runner.context}, and are left out."
-        )
+        reporter.note(f"{too_long} prompts do not fit the context of {engine.context}, and are left out.")

@@ -1,7 +1,7 @@
 """The target's hidden states for the examples, made by hipfire's own prefill, and batches of them."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from random import Random
 
@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from hipfire_cli.engine.loaded_model import LoadedModel
+from hipfire_cli.engine import Engine
 from hipfire_cli.errors import UsageError
-from hipfire_cli.files import replacing
 from hipfire_cli.reporter import format_size
 from hipfire_cli.runtime.feed import Span
+from hipfire_cli.runtime.runner import Output, Runner
+from hipfire_cli.system.files import replacing
 from hipfire_cli.training.modules import Batch
 from hipfire_cli.training.recipe import Shape
 from hipfire_cli.training.replies import Example
@@ -22,14 +23,24 @@ from hipfire_cli.training.replies import Example
 _LENGTH_JITTER = 0.1  # Sequences of like length share a batch, but not the same ones in every epoch.
 
 
+def prefill_states(runner: Runner, span: Span, layers: Sequence[int]) -> np.ndarray:
+    """For each token: these exposed layers' taps, each the mean of its streams, then its hidden state."""
+    (*_, hidden, taps), rows = runner.run_prefill(span, Output.HIDDEN), len(span.ids)
+    assert hidden is not None
+    streams = [runner.backend.download(taps[layer][:rows]) for layer in layers]
+    return np.stack(
+        [*(each.mean(1) for each in streams), runner.backend.download(hidden[:rows])], 1, dtype=np.float32
+    )
+
+
 class States:
     """With a `folder`, each example's are made once and kept there. They are bfloat16, for its range."""
 
-    def __init__(self, loaded: LoadedModel, shape: Shape, folder: Path | None) -> None:
-        self._loaded: LoadedModel | None = loaded
+    def __init__(self, engine: Engine, shape: Shape, folder: Path | None) -> None:
+        self._engine: Engine | None = engine
         self._taps, self._folder = shape.taps, folder
         self.token_bytes = 2 * (len(shape.taps) + 1) * shape.width
-        loaded.runner.expose(shape.taps)
+        engine.loaded.runner.expose(shape.taps)
         if folder:
             folder.mkdir(exist_ok=True)
 
@@ -60,19 +71,18 @@ class States:
         return torch.from_numpy(bits).view(torch.bfloat16)
 
     def _computed(self, example: Example) -> np.ndarray:
-        assert self._loaded
-        runner, sequence, ids = self._loaded.runner, self._loaded.claim(), example.ids.tolist()
+        assert self._engine
+        model, sequence, ids = self._engine.loaded, self._engine.scheduler.claim(), example.ids.tolist()
         sequence.rewind(0)
-        chunks = (ids[start : start + runner.result_rows] for start in range(0, len(ids), runner.result_rows))
-        states = np.concatenate(
-            [runner.prefill_states(Span(sequence, chunk), self._taps) for chunk in chunks]
-        )
-        self._loaded.watch.check()
+        rows = model.runner.result_rows
+        spans = (Span(sequence, ids[start : start + rows]) for start in range(0, len(ids), rows))
+        states = np.concatenate([prefill_states(model.runner, span, self._taps) for span in spans])
+        model.watch.check()
         return states
 
     def release_model(self) -> None:
         """Once all are on disk, which leaves the device's memory to the training."""
-        self._loaded = None
+        self._engine = None
 
     def delete(self) -> None:
         if self._folder:

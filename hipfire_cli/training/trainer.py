@@ -2,20 +2,54 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 import torch
+from torch import Tensor
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.reporter import Reporter
 from hipfire_cli.training.modules import Batch, Drafter
-from hipfire_cli.training.muon import Muon
 from hipfire_cli.training.team import Team
 
 _WARM_UP, _DECAY = 0.03, 0.5  # shares of the schedule, at its start and its end
 _SAVE_EVERY_S, _SAVE_EVERY_SHARE = 300.0, 0.1
 _PROGRESS_STEPS = 1000
+_MOMENTUM = 0.95
+_ITERATIONS, _POLYNOMIAL = 5, (3.4445, -4.775, 2.0315)
+_ADAM_RMS = 0.2  # of a typical AdamW update, so that one learning rate serves both
+
+
+class Muon(torch.optim.Optimizer):
+    """The Muon optimiser (Jordan et al.): a step is the momentum, with its singular values brought near 1.
+
+    PyTorch's own needs bfloat16, which most CPUs emulate slowly.
+    """
+
+    def __init__(self, matrices: Iterable[Tensor], dtype: torch.dtype) -> None:
+        super().__init__(matrices, {"lr": 0.0})
+        self._dtype = dtype
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        for matrix in group["params"]:
+            momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
+            momentum.lerp_(matrix.grad, 1 - _MOMENTUM)
+            update = _orthogonalised(matrix.grad.lerp(momentum, _MOMENTUM).to(self._dtype))
+            matrix.sub_(update, alpha=group["lr"] * _ADAM_RMS * math.sqrt(max(matrix.shape)))
+
+
+def _orthogonalised(x: Tensor) -> Tensor:
+    """By Newton-Schulz iteration."""
+    if x.shape[0] > x.shape[1]:
+        return _orthogonalised(x.T).T
+    x, (a, b, c) = x / torch.linalg.norm(x).clamp(min=1e-7), _POLYNOMIAL
+    for _ in range(_ITERATIONS):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
 
 
 def learning_rate(width: int, progress: float) -> float:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.files import replacing, require_space, unfinished
 from hipfire_cli.reporter import SILENT, Reporter
+from hipfire_cli.system.files import replacing, require_space, unfinished
 from hipfire_cli.weights import hf_checkpoint
 from hipfire_cli.weights.gguf_file import open_gguf
 from hipfire_cli.weights.tensor import F16, F32, Q8_0, TensorType

@@ -18,9 +18,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.files import exclusive, replacing, require_space
 from hipfire_cli.kernel_files import host_library
 from hipfire_cli.reporter import Reporter, format_size
+from hipfire_cli.system.files import exclusive, read_at, replacing, require_space
 from hipfire_cli.weights.convert import new_gguf
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
 from hipfire_cli.weights.sidecar import block_of, head_block
@@ -208,15 +208,15 @@ def _fill(overlay: GgufModel, model: GgufModel, reporter: Reporter, threads: int
     counts = {tensor: math.prod(tensor.shape) for tensor in overlay.tensors.values()}
     with ExitStack() as stack:
         paths = {sources[name].path for name in overlay.tensors}
-        inputs = {path: stack.enter_context(path.open("rb")).fileno() for path in paths}
+        inputs = {path: stack.enter_context(path.open("rb")) for path in paths}
 
         def narrow(piece: tuple[Tensor, int]) -> int:
             target, start = piece
             source, count = sources[target.name], min(_WEIGHTS_AT_ONCE, counts[target] - start)
             size, offset = source.type.row_bytes(count), source.offset + source.type.row_bytes(start)
-            if len(stored := os.pread(inputs[source.path], size, offset)) < size:
+            if read_at(inputs[source.path], stored := bytearray(size), offset) < size:
                 raise ModelError(f"{source.path} was cut short while it was being read")
-            if (blocks := quantize(stored, source.type, target.type)) is None:
+            if (blocks := quantize(bytes(stored), source.type, target.type)) is None:
                 raise ModelError(f"{source.path} is damaged: {source.name} holds a NaN or an infinity")
             with overlay.path.open("r+b") as file:
                 file.seek(target.offset + target.type.row_bytes(start))

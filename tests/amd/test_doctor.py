@@ -6,7 +6,6 @@ import pytest
 
 from hipfire_cli.cli.main import main
 from hipfire_cli.measure import self_test
-from hipfire_cli.measure.checkup import _failure, check_device
 from hipfire_cli.measure.system import GIB, Device, card_advice, describe
 from tests.emulator.stand_in import Card, Machine
 
@@ -67,10 +66,13 @@ def test_a_device_that_cannot_be_tested_is_an_error(emulate, cards, device, stat
     assert outcome.status == status and message in outcome.stderr
 
 
-def test_a_hang_or_an_abort_is_a_failed_check():
-    (check,) = check_device("cpu", timeout_s=0.01)
+def test_a_hang_or_an_abort_is_a_failed_check(tmp_path, monkeypatch):
+    (check,) = self_test.check_device("cpu", 16, timeout_s=0.01)
     assert not check.passed and "no result after" in check.detail
-    assert _failure(-6, "Memory access fault\n") == "ended by a signal (Aborted); Memory access fault"
+    (tmp_path / "sitecustomize.py").write_text("import os; os.write(2, b'Memory access fault'); os.abort()")
+    monkeypatch.syspath_prepend(tmp_path)
+    (check,) = self_test.check_device("cpu", 16, timeout_s=60)
+    assert (check.passed, check.detail) == (False, "ended by a signal (Aborted); Memory access fault")
 
 
 @pytest.mark.parametrize(("noise", "passes"), [(0.0, True), (0.1, False), (np.nan, False)])

@@ -184,9 +184,9 @@ with Engine({str(model)!r}, device="hip", context=64, parallel=2, spec="off") as
     options = Options(raw=True, temperature=0, max_tokens={REPLY_TOKENS}, ignore_eos=True)
     generation = engine.submit({PROMPT!r}, options)
     engine.step(), engine.step()
-    (own,) = engine.loaded.claim().memories
+    (own,) = engine.scheduler.claim().memories
     for memory in own.state, own.cache:
-        engine.loaded.backend.write(engine.loaded.backend.download(memory) | 0x55, memory)
+        engine.loaded.runner.backend.write(engine.loaded.runner.backend.download(memory) | 0x55, memory)
     print(generation.result().token_ids)
 """
     assert emulate(target, "-c", code).json() == plain_ids(target)
@@ -238,7 +238,7 @@ with Engine({str(path)!r}, device="hip:0,cpu,hip:1", split="1,1,1", context=64) 
         drafting = dict(spec=spec, mtp_k=1, fixed_depth=spec == "mtp")
         options = Options(raw=True, temperature=0, max_tokens=3, ignore_eos=True, **drafting)
         found[spec] = engine.generate({PROMPT[:21]!r}, options).result().token_ids
-    model = passes.Reader(engine.loaded.runner, None, engine.loaded.claim())
+    model = passes.Reader(engine.loaded.runner, None, engine.scheduler.claim())
     prefill, wide, single = (passes.score(model, ids, rows)[0] for rows in (None, 4, 1))
 found["errors"] = [accuracy.logit_error(logits, expected) for logits in (prefill, wide)]
 print(json.dumps(found | {{"exact": wide.tobytes() == single.tobytes()}}))

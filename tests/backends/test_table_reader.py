@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from hipfire_cli.backends.host import TableReader
 from hipfire_cli.errors import ModelError
+from hipfire_cli.runtime.feed import TableReader
 from hipfire_cli.weights.tensor import Q8_0, Table, Tensor
 
 

@@ -176,7 +176,7 @@ from hipfire_cli.cli.main import main
 from hipfire_cli.engine import Engine
 
 def catch_up(engine, real=Engine.catch_up):
-    had_work, has_more = engine.loaded.scheduler.can_catch_up, real(engine)
+    had_work, has_more = engine.scheduler.can_catch_up, real(engine)
     os.write(1, b"caught up" * (had_work and not has_more))
     return has_more
 

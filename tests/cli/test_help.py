@@ -6,11 +6,10 @@ import shutil
 import subprocess
 
 import pytest
-import typer
 
 from hipfire_cli.cli.main import app
 
-COMMANDS = typer.main.get_command(app).commands
+COMMANDS = app.commands
 
 
 @pytest.mark.parametrize("name", COMMANDS)

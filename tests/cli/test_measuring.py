@@ -25,7 +25,7 @@ def _fewest_rounds(monkeypatch):
 def test_a_calibrated_table_is_used_until_it_is_damaged(hipfire, device):
     table = hipfire("calibrate", "--json", DEVICE=device).json
     assert len(table["rows_ms"]) == 8 and min(*table["rows_ms"], table["draft_ms"]) > 0
-    assert len(table["break_even_tokens"]) == 7 and len(table["wide_rows_ms"]) == 8
+    assert len(table["break_even_tokens"]) == 7 and len(table["rows_ms"]) == 16
     assert table["base_ms"] + 3.5 * table["per_row_ms"] == pytest.approx(sum(table["rows_ms"]) / 8)
     for flags in ([], ["--spec", "ngram"], ["-m", TINY]):
         assert hipfire(*SHORT_RUN, *flags, DEVICE=device).json["speculation"]["cost_source"] == "calibrated"
@@ -188,7 +188,7 @@ def test_doctor_passes_on_its_smallest_sample(hipfire):
 def test_a_block_drafter_is_calibrated_with_a_cost_for_any_window(hipfire, tmp_path):
     draft = "--draft", write_drafter(tmp_path / "drafter", TINY, "dflash")
     table = hipfire("calibrate", *draft, "--json").json
-    assert len(table["wide_rows_ms"]) == 8 and table["block_ms"] + table["draft_ms"] > 0
+    assert len(table["rows_ms"]) == 16 and table["block_ms"] + table["draft_ms"] > 0
     first, one_row = table["rows_ms"][1] + table["block_ms"] + table["draft_ms"], table["rows_ms"][0]
     assert table["break_even_tokens"][0] == pytest.approx(first / one_row)
     assert hipfire(*SHORT_RUN, *draft).json["speculation"]["cost_source"] == "calibrated"

@@ -2,10 +2,10 @@
 
 import pytest
 
-from hipfire_cli.backends import host
 from hipfire_cli.backends.cpu import CpuBackend
+from hipfire_cli.loading.blueprint import HEADROOM_SHARE
 from hipfire_cli.ops.expert_cache import ExpertCache
-from hipfire_cli.runtime.blueprint import HEADROOM_SHARE
+from hipfire_cli.system import machine
 from tests.support.random_models import write_llama
 
 MIB = 1 << 20
@@ -18,7 +18,7 @@ def card(monkeypatch):
     """The CPU is planned for as a discrete card. Call the result with the bytes that it has available."""
     monkeypatch.setattr(CpuBackend, "discrete", True)
     monkeypatch.setattr(ExpertCache, "refill", lambda _: None)  # It still reads every expert in place.
-    monkeypatch.setattr(host, "available_memory", lambda: 64 << 30)
+    monkeypatch.setattr(machine, "available_memory", lambda: 64 << 30)
     return lambda nbytes: monkeypatch.setattr(
         CpuBackend, "free_bytes", lambda _: nbytes / (1 - HEADROOM_SHARE)
     )
@@ -54,10 +54,13 @@ def test_the_flag_sizes_the_cache_and_beats_its_variable(hipfire, card):
     assert f"for {share} of those on the host" in outcome.out and f"caches {share} of them" in outcome.err
 
 
-def test_a_layer_count_gets_a_cache_only_on_request(hipfire, card):
-    for flags, nbytes in ((), 0), (("--expert-cache", 1), MIB):
-        plan = memory(hipfire, *flags, QWEN4_EXPERT_VRAM_LAYERS="1")
-        assert (plan["device_layers"], plan["expert_cache"]) == (1, nbytes)
+@pytest.mark.parametrize(
+    "name", ["QWEN4_EXPERT_VRAM_LAYERS", "DRAFT_CONFIDENCE", "NGRAM_LONG_COPIES", "OFFLOAD"]
+)
+def test_a_variable_that_is_gone_gets_a_warning_and_changes_nothing(hipfire, card, name):
+    outcome = hipfire(*SHOW, **{name: "0"})
+    assert (outcome.status, outcome.out) == (0, hipfire(*SHOW).out)
+    assert f"HIPFIRE_{name} is not a setting" in outcome.err
 
 
 def test_a_cache_changes_no_token(hipfire, card):

@@ -106,7 +106,7 @@ def test_the_file_s_penalty_is_applied(hipfire, model):
     path = model({"general.sampling.penalty_repeat": 1.25, "general.sampling.penalty_last_n": -1})
     assert ids(path) == ids(path, "--repeat-penalty", 1.25) != ids(path, "--repeat-penalty", 1)
     with Engine(model({"general.sampling.penalty_last_n": 7}), context=64) as engine:
-        assert engine.loaded.request("a", Options()).sampler.penalties.window == 7
+        assert engine.request("a", Options()).sampler.penalties.window == 7
 
 
 def test_advice_that_cannot_be_followed_gets_a_note(hipfire, model):

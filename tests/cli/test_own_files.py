@@ -42,6 +42,23 @@ def test_a_card_names_a_file_and_gives_it_defaults(hipfire, card, tmp_path):
     assert (tmp_path / "home/mine.gguf").exists()
 
 
+def test_a_card_holds_load_flags_which_a_flag_or_a_variable_beats(hipfire, card, tmp_path):
+    (tmp_path / "home/t.jinja").write_text("{{ messages[0].content }}")
+    card(
+        'context = 64\ncache_type_k = "q8_0"\nchat_template_file = "../t.jinja"\n[source]\nfile = "../mine.gguf"'
+    )
+    own, changed = (
+        hipfire(*ASK, "-m", "mine").json,
+        hipfire(*ASK, "-m", "mine", "-c", 32, CACHE_TYPE_K="f16").json,
+    )
+    assert (own["settings"]["context"], own["settings"]["cache_type_k"], own["prompt_tokens"]) == (
+        64,
+        "q8_0",
+        1,
+    )
+    assert (changed["settings"]["context"], changed["settings"]["cache_type_k"]) == (32, "f16")
+
+
 def test_a_card_with_a_built_in_one_s_name_changes_only_what_it_gives(hipfire, card):
     card('name = "flash-next:tiny"\n[sampling]\ntop_k = 3\n')
     settings = hipfire("run", "a", "--no-think", "--stop", " ", "--json").json["settings"]
@@ -56,6 +73,7 @@ def test_a_card_with_a_built_in_one_s_name_changes_only_what_it_gives(hipfire, c
         ('like = "nothing"', "not a built-in card"),
         ('like = "flash-next:tiny"\ntemperature = 1', "temperature is not a field"),
         ('like = "flash-next:tiny"\nmax_tokens = 0', "max_tokens"),
+        ('like = "flash-next:tiny"\ncontext = "long"', "context must be a whole number"),
         ('like = "flash-next:tiny"\n[sampling]\ntemp = 1', "temp is not a sampling setting"),
         ('like = "flash-next:tiny"\n[sampling]\ntop_p = 95', "top_p"),
         ('like = "flash-next:tiny"\n[sampling]\ntop_k = 0.5', "top_k"),

@@ -13,9 +13,11 @@ from subprocess import DEVNULL, PIPE
 
 import pytest
 
-from hipfire_cli.backends import host
+from hipfire_cli.engine import Engine
+from hipfire_cli.errors import DeviceError
 from hipfire_cli.resident import client
-from hipfire_cli.settings import duration
+from hipfire_cli.settings import Settings
+from hipfire_cli.system import machine
 from tests.server.test_process import heed_ctrl_c
 from tests.support.accuracy import TINY, TINY_SIDECAR
 from tests.support.engines import CLOSE
@@ -229,18 +231,19 @@ def test_a_dead_or_outdated_one_is_replaced(hipfire, residents, tmp_path, monkey
 def test_one_that_is_stuck_is_shown_waited_for_and_killed_by_stop(hipfire, residents, monkeypatch):
     expected = hipfire("run", CLOSE, *SHORT, *STAY).out
     os.kill(pid := residents()[0]["pid"], signal.SIGSTOP)
-    code = "from hipfire_cli import residents; residents.PATIENCE_S = 0.1; import hipfire_cli.__main__"
+    code = "from hipfire_cli.resident import registry; registry.PATIENCE_S = 0.1"
+    code += "; import hipfire_cli.__main__"
     command = [sys.executable, "-c", code, "run", CLOSE, *SHORT]
     with subprocess.Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, text=True) as call:
         assert f"hipfire stop {pid}" in call.stderr.readline()
-        monkeypatch.setattr("hipfire_cli.residents.PATIENCE_S", 0.1)
+        monkeypatch.setattr("hipfire_cli.resident.registry.PATIENCE_S", 0.1)
         assert residents()[0]["state"] == "unresponsive" and hipfire("stop", pid).status == 0
         assert call.communicate()[0] == expected
 
 
 NEVER_LOADS = """
 import sys, time
-sys.addaudithook(lambda event, what: event == "import" and what[0].endswith(".startup") and time.sleep(600))
+sys.addaudithook(lambda event, what: event == "import" and what[0].endswith(".loading.model") and time.sleep(600))
 """
 
 
@@ -270,12 +273,15 @@ def test_an_idle_one_gives_way_to_a_model_that_needs_its_memory_and_a_busy_one_d
     assert call.stdout.read(1)
     assert hipfire("run", CLOSE, *SHORT, "-c", 900).status == 0 and residents()
     monkeypatch.setattr(
-        host, "available_memory", lambda: 1 << 20 if list(sockets.glob("*.sock")) else 1 << 34
+        machine, "available_memory", lambda: 1 << 20 if list(sockets.glob("*.sock")) else 1 << 34
     )
     assert "too much" in hipfire("run", CLOSE, *SHORT, "-c", 900).err and residents()
     call.kill()
     call.communicate()
     wait_until(lambda: residents()[0]["state"] == "idle")
+    with pytest.raises(DeviceError, match="hipfire stop"):  # A library stops no other process.
+        Engine(context=900)
+    assert residents()
     outcome = hipfire("run", CLOSE, *SHORT, "-c", 900)
     assert outcome.status == 0 and "stopped to make room" in outcome.err and residents() == []
 
@@ -291,7 +297,7 @@ def test_a_folder_that_others_can_open_is_not_used(hipfire, sockets):
     ("text", "seconds"), [("10m", 600), ("1h30m", 5400), ("45", 45), ("1.5H", 5400), ("0", 0), ("2 m", 120)]
 )
 def test_durations(text, seconds):
-    assert duration(text) == seconds
+    assert Settings.from_environment({"HIPFIRE_KEEP_ALIVE": text}).keep_alive == seconds
 
 
 @pytest.mark.parametrize("text", ["", "ten", "10x", "-5m", "m", "1h30", "nan", "10ms"])

@@ -2,7 +2,7 @@ import codecs
 
 import pytest
 
-from hipfire_cli.engine.loaded_model import LoadedModel
+from hipfire_cli.request.prompt_builder import PromptBuilder
 from hipfire_cli.runtime.runner import Runner
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY, TINY_SIDECAR
@@ -14,9 +14,9 @@ GREEDY = ("run", "-t", "0", "--no-think")
 @pytest.fixture
 def prompts(monkeypatch):
     """The prompts that reach the engine."""
-    seen, real = [], LoadedModel.request
+    seen, real = [], PromptBuilder.build
     monkeypatch.setattr(
-        LoadedModel, "request", lambda self, text, options: seen.append(text) or real(self, text, options)
+        PromptBuilder, "build", lambda self, text, options: seen.append(text) or real(self, text, options)
     )
     return seen
 

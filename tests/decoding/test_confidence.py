@@ -16,6 +16,7 @@ from hipfire_cli.drafters.drafter import Draft
 from hipfire_cli.sampling import Sampler, top_candidates
 from hipfire_cli.settings import Settings
 from tests.support.fake_runner import FakeRunner, fake_mtp
+from tests.support.passes import decode, prefill
 
 SIGNIFICANCE = 0.001
 
@@ -90,8 +91,8 @@ def fit_to_p(verifier_type):
     verifier, pairs, lengths = verifier_type(sampler, random.Random(0).random), Counter(), Counter()
     for _ in range(40):
         loop = speculator.loop(model.new_sequence(), strategy, verifier, by_table=True)
-        loop.prefill([0, 1])
-        lengths.update(len(window.drafts) for window in loop.decode(400) if window.unsent)
+        prefill(loop, [0, 1])
+        lengths.update(len(window.drafts) for window in decode(loop, 400) if window.unsent)
         pairs.update(zip(loop.sequence.tokens[1:], loop.sequence.tokens[2:], strict=False))
     assert lengths[1] > 100 < lengths[2], "drafts must stop early for this to test anything"
 

@@ -14,7 +14,7 @@ from scipy.stats import chisquare
 from hipfire_cli.decoding.constraint import Constraint
 from hipfire_cli.decoding.verification import Verifier
 from hipfire_cli.engine import Options
-from hipfire_cli.engine.local_generation import LocalGeneration
+from hipfire_cli.engine.job import Job
 from hipfire_cli.errors import UsageError
 from hipfire_cli.measure.scoring import score
 from hipfire_cli.runtime.feed import Span
@@ -88,7 +88,7 @@ def fit_to_p(engine):
             max_tokens=3,  # so that both of the tokens that are counted can be drafts
         ),
     )
-    prompt, sequence, p = loaded.tokenizer.encode("def f(a, b):\n    return "), loaded.claim(), {}
+    prompt, sequence, p = loaded.tokenizer.encode("def f(a, b):\n    return "), engine.scheduler.claim(), {}
     sequence.rewind(0)
 
     def shares(before, spellings):
@@ -101,10 +101,12 @@ def fit_to_p(engine):
             (first, second): mass * then
             for second, then in shares([first], [b" ", b" x", b" y", b" z"]).items()
         }
-    request, seen, random = loaded.prepare("", options, prompt), Counter(), Random(0)
+    request, seen, random = engine.request(prompt, options), Counter(), Random(0)
     for _ in range(1500):
-        generation = LocalGeneration(loaded, request, verifier=Verifier(request.sampler, random.random))
-        seen[tuple(generation.result().token_ids[:2])] += 1
+        (result,) = engine.scheduler.run(
+            Job(loaded, request, verifier=Verifier(request.sampler, random.random))
+        )
+        seen[tuple(result.token_ids[:2])] += 1
     assert seen.keys() <= p.keys()
     return chisquare([seen[run] for run in p], 1500 * np.array(list(p.values())) / sum(p.values())).pvalue
 
@@ -162,7 +164,12 @@ def test_logprobs_are_those_of_score_whatever_else_shapes_the_reply(open_engine,
         CLOSE, replace(SAMPLED, seed=1, max_tokens=30, logprobs=3, presence_penalty=2, regex="(?s:.{200})")
     )
     streamed, result = [one for piece in generation for one in piece.logprobs], generation.result()
-    score(engine, ids := generation.request.ids + result.token_ids, rows=8, logits=tmp_path / "logits.npy")
+    score(
+        engine,
+        ids := generation._source.request.prompt.ids + result.token_ids,
+        rows=8,
+        logits=tmp_path / "logits.npy",
+    )
     rows = np.load(tmp_path / "logits.npy")[len(ids) - 31 : -1].astype(float)
     expected = rows - np.log(np.exp(rows).sum(1, keepdims=True))
     assert [one.id for one in result.logprobs] == result.token_ids and streamed == result.logprobs[

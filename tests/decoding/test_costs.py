@@ -57,7 +57,7 @@ def test_another_drafter_keeps_the_rows_and_gets_an_estimated_step(saved):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format": 2}, "format"),
+        ({"format": 3}, "format"),
         ({"weights": "requantised"}, "stale"),
         ({"rows_ms": [1.0] * 7}, "damaged"),
         ({"rows_ms": [0.0] * 8}, "damaged"),

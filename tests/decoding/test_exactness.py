@@ -22,7 +22,7 @@ from hipfire_cli.settings import MAX_DEPTH
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY_SIDECAR, golden_ids
 from tests.support.engines import LONG, PENALIZED, answer
-from tests.support.passes import Reader
+from tests.support.passes import Reader, prefill
 from tests.support.random_models import write_llama
 
 
@@ -101,8 +101,8 @@ def test_a_rejection_at_any_depth_leaves_ars_logit_bytes(open_engine, device, mo
     def decode(drafter):
         policy = FixedPolicy(MAX_DEPTH if drafter else 0)
         loop = Loop(runner, runner.new_sequence(), Verifier(Sampler(), float), policy, drafter)
-        loop.prefill(prompt)
-        windows = [(window, passes[-1][: len(window.emitted)].tobytes()) for window in loop.decode(42)]
+        prefill(loop, prompt)
+        windows = [(window, passes[-1][: len(window.emitted)].tobytes()) for window in decode(loop, 42)]
         tokens = [token for window, _ in windows for token in window.emitted]
         return tokens, b"".join(rows for _, rows in windows), windows[0][0].accepted
 
@@ -190,7 +190,7 @@ def test_a_scrambled_head_retires_at_the_first_decision_and_works_no_more(
         setattr(
             head,
             name,
-            lambda *args, real=real: positions.append(engine.loaded.sequence.position) or real(*args),
+            lambda *args, real=real: positions.append(engine.loaded.pool.latest.position) or real(*args),
         )
 
     result = answer(engine, LONG)

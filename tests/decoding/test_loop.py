@@ -11,10 +11,10 @@ from hipfire_cli.decoding.costs import CostTable
 from hipfire_cli.decoding.speculator import Speculator
 from hipfire_cli.decoding.verification import Verifier
 from hipfire_cli.drafters.draft_model import ModelDrafter
-from hipfire_cli.errors import UsageError
 from hipfire_cli.sampling import Penalties, Sampler, penalize
 from hipfire_cli.settings import MAX_DEPTH, Settings
 from tests.support.fake_runner import FakeRunner, fake_mtp
+from tests.support.passes import decode, prefill
 
 PROMPT = [(7 * index * index + index) % 20 for index in range(37)]
 GREEDY = Sampler()
@@ -46,15 +46,20 @@ def run(
     seed=None,
     prompt=PROMPT,
     limit=120,
+    **keywords,
 ):
     strategy = speculator.strategy(spec, k, fixed=fixed, sampled=sampler.temperature > 0)
     verifier = Verifier(sampler, random.Random(seed or 0).random)
     loop = speculator.loop(
-        sequence or speculator.runner.new_sequence(), strategy, verifier, by_table=seed is not None
+        sequence or speculator.runner.new_sequence(),
+        strategy,
+        verifier,
+        by_table=seed is not None,
+        **keywords,
     )
-    loop.prefill(prompt)
+    prefill(loop, prompt)
     speculator.runner.calls.clear()
-    return list(loop.decode(limit)), loop.policy.retirement
+    return list(decode(loop, limit)), loop.policy.retirement
 
 
 def ids(windows):
@@ -192,8 +197,8 @@ def test_one_stall_does_not_retire_a_good_head():
         Verifier(GREEDY, random.random),
         by_table=False,
     )
-    loop.prefill(PROMPT)
-    for index, _ in enumerate(loop.decode(60)):
+    prefill(loop, PROMPT)
+    for index, _ in enumerate(decode(loop, 60)):
         speculator.runner.base_ms = 500 if index == 1 else 10
     assert loop.policy.retirement is None
 
@@ -225,17 +230,11 @@ def test_switching_off_takeovers():
     assert "ngram" in sources(run(speculator, spec="ngram")[0])
 
 
-@pytest.mark.parametrize(("spec", "named"), [("mtp", "MTP head"), ("model", "draft model")])
-def test_a_drafter_that_is_not_loaded_is_refused(spec, named):
-    with pytest.raises(UsageError, match=named):
-        run(Speculator(FakeRunner(), None, CostTable.generic(0), DEFAULTS), spec=spec)
-
-
 def test_an_unsure_draft_is_not_sent_unless_confidence_is_off_or_the_depth_is_fixed():
     windows, _ = run(with_head(noise=1.5), spec="mtp", limit=60)
     assert {len(window.drafts) for window in windows if window.unsent} >= {1, 2}
-    for settings, fixed in (replace(DEFAULTS, draft_confidence=False), False), (DEFAULTS, True):
-        windows, _ = run(with_head(settings, noise=1.5), spec="mtp", fixed=fixed, limit=60)
+    for choice in {"confidence": False}, {"fixed": True}:
+        windows, _ = run(with_head(noise=1.5), spec="mtp", limit=60, **choice)
         assert not any(window.unsent for window in windows)
 
 
@@ -279,9 +278,8 @@ def test_copies_grow_with_the_match():
 @pytest.mark.parametrize(
     ("settings", "options", "longest"),
     [
-        ({"long_copies": False}, {}, 3),
         ({"ngram_max": 3}, {}, 3),
-        ({"ngram_max": 6, "long_copies": False}, {}, 6),
+        ({"ngram_max": 6}, {}, 6),
         ({}, {"spec": "ngram", "k": 5}, 5),
         ({}, {"fixed": True}, 3),
     ],

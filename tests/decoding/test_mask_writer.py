@@ -22,8 +22,8 @@ WORDS = "( [a-z]+){999}"
 
 
 @pytest.fixture
-def loaded(open_engine):
-    return open_engine().loaded
+def engine(open_engine):
+    return open_engine()
 
 
 @pytest.fixture(autouse=True)
@@ -51,52 +51,55 @@ def threads(monkeypatch):
     return seen
 
 
-def constraint_of(loaded, phase=Phase.ANSWER, **options):
-    return Constraint(loaded.tokenizer, loaded.request("Hi", Options(**options)).grammar, phase, budget=3)
+def constraint_of(engine, phase=Phase.ANSWER, **options):
+    request = engine.request("Hi", Options(**options))
+    return Constraint(
+        engine.loaded.tokenizer, request.template.format.reasoning, request.grammar, phase, budget=3
+    )
 
 
-def masks_of(loaded, writer, drafts):
-    masks = np.full((len(drafts) + 1, mask_words(loaded.runner.vocabulary)), 2**32 - 1, np.uint32)
+def masks_of(engine, writer, drafts):
+    masks = np.full((len(drafts) + 1, mask_words(engine.loaded.runner.vocabulary)), 2**32 - 1, np.uint32)
     with writer.writing(drafts, masks):
         return masks
 
 
-def random_reply(loaded, constraint, random):
+def random_reply(engine, constraint, random):
     """Its tokens, and the mask before each, made one row at a time."""
     writer, tokens, masks = MaskWriter(constraint, lambda: 0), [], []
-    while len(tokens) < 40 and not set(tokens) & set(loaded.tokenizer.stop_ids):
-        masks.append(masks_of(loaded, writer, [])[0])
+    while len(tokens) < 40 and not set(tokens) & set(engine.loaded.tokenizer.stop_ids):
+        masks.append(masks_of(engine, writer, [])[0])
         allowed = np.flatnonzero(np.unpackbits(masks[-1].view(np.uint8), bitorder="little"))
-        tokens.append(int(random.choice(allowed[allowed < loaded.runner.vocabulary])))
+        tokens.append(int(random.choice(allowed[allowed < engine.loaded.runner.vocabulary])))
         constraint.advance(tokens[-1:])
     return tokens, masks
 
 
-def check_windows(loaded, random, seconds, phase=Phase.ANSWER, **options):
+def check_windows(engine, random, seconds, phase=Phase.ANSWER, **options):
     """Each window's masks seem to take that many seconds."""
-    tokens, expected = random_reply(loaded, constraint_of(loaded, phase, **options), random)
-    constraint = constraint_of(loaded, phase, **options)
+    tokens, expected = random_reply(engine, constraint_of(engine, phase, **options), random)
+    constraint = constraint_of(engine, phase, **options)
     writer = MaskWriter(constraint, count(step=seconds).__next__)
     while (at := len(constraint.emitted)) < len(tokens):
         drafts = tokens[at:-1][: random.randrange(8)]
-        assert np.array_equal(masks_of(loaded, writer, drafts), expected[at : at + len(drafts) + 1])
+        assert np.array_equal(masks_of(engine, writer, drafts), expected[at : at + len(drafts) + 1])
         constraint.advance(tokens[at : at + 1 + random.randint(0, len(drafts))])
     return writer
 
 
 @pytest.mark.parametrize("seconds", [0, 1], ids=["in turn", "on threads"])
 @pytest.mark.parametrize("phase", [Phase.OPENING, Phase.REASONING, Phase.GAP, Phase.ANSWER])
-def test_a_windows_masks_are_those_of_one_row_at_a_time(loaded, threads, phase, seconds):
+def test_a_windows_masks_are_those_of_one_row_at_a_time(engine, threads, phase, seconds):
     random = Random(0)
     for options in [{"regex": WORDS}, *({"json_schema": schema} for schema in SCHEMAS)]:
-        check_windows(loaded, random, seconds, phase, **options)
+        check_windows(engine, random, seconds, phase, **options)
     assert bool(threads) == bool(seconds)
 
 
-def test_rows_after_a_draft_that_leaves_the_grammar_are_left_alone(loaded, threads):
-    writer = MaskWriter(constraint_of(loaded, regex=WORDS), count().__next__)
-    word, wrong = loaded.tokenizer.encode(" the")[0], loaded.tokenizer.encode("!")[0]
-    in_turn, *_, shared = (masks_of(loaded, writer, [word, wrong, word]) for _ in range(4))
+def test_rows_after_a_draft_that_leaves_the_grammar_are_left_alone(engine, threads):
+    writer = MaskWriter(constraint_of(engine, regex=WORDS), count().__next__)
+    word, wrong = engine.loaded.tokenizer.encode(" the")[0], engine.loaded.tokenizer.encode("!")[0]
+    in_turn, *_, shared = (masks_of(engine, writer, [word, wrong, word]) for _ in range(4))
     assert threads and np.array_equal(shared, in_turn)
     assert (shared == 2**32 - 1).all(axis=1).tolist() == [False, False, True, True]
 
@@ -104,18 +107,18 @@ def test_rows_after_a_draft_that_leaves_the_grammar_are_left_alone(loaded, threa
 @pytest.mark.parametrize(
     ("slow", "cores", "expected"), [("110110", 16, 0), ("011100", 16, 4), ("1111", 2, 2), ("1111", 1, 0)]
 )
-def test_threads_start_after_three_slow_windows_in_a_row(loaded, threads, monkeypatch, slow, cores, expected):
+def test_threads_start_after_three_slow_windows_in_a_row(engine, threads, monkeypatch, slow, cores, expected):
     monkeypatch.setattr(mask_writer, "usable_cores", lambda: cores)
     readings = (reading for seconds in slow for reading in (0, int(seconds)))
-    writer = MaskWriter(constraint_of(loaded, regex=WORDS), readings.__next__)
+    writer = MaskWriter(constraint_of(engine, regex=WORDS), readings.__next__)
     for _ in slow:
-        masks_of(loaded, writer, loaded.tokenizer.encode(" the") * 7)
+        masks_of(engine, writer, engine.loaded.tokenizer.encode(" the") * 7)
     assert len(threads) == expected
 
 
 @pytest.mark.parametrize("when", ["compiling", "masking"])
-def test_a_worker_that_gives_up_changes_no_mask(loaded, monkeypatch, when):
-    wrong, own = loaded.tokenizer.encode("!")[0], threading.current_thread()
+def test_a_worker_that_gives_up_changes_no_mask(engine, monkeypatch, when):
+    wrong, own = engine.loaded.tokenizer.encode("!")[0], threading.current_thread()
     owner, name = (Grammar, "recompiled") if when == "compiling" else (Constraint, "_write_mask")
     real, broken = getattr(owner, name), []
 
@@ -126,7 +129,7 @@ def test_a_worker_that_gives_up_changes_no_mask(loaded, monkeypatch, when):
         return result
 
     monkeypatch.setattr(owner, name, give_up)
-    writer = check_windows(loaded, Random(1), 1, regex=WORDS)
+    writer = check_windows(engine, Random(1), 1, regex=WORDS)
     assert len(broken) >= 4 and all(broken) and not writer._workers
 
 

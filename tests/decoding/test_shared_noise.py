@@ -18,6 +18,7 @@ from tests.decoding.test_verification import CASES, SIGNIFICANCE
 from tests.support.accuracy import TINY
 from tests.support.engines import CLOSE, LONG, answer
 from tests.support.fake_runner import FakeRunner, fake_mtp
+from tests.support.passes import decode, prefill
 
 SEEDED = replace(LONG, temperature=0.9, seed=11, max_tokens=80)
 TRIALS = 40_000
@@ -73,8 +74,8 @@ def fit_to_p(verifier_type):
     strategy, runs, kept = speculator.strategy("auto", None, fixed=False, sampled=True), Counter(), 0
     for seed in range(40):
         loop = speculator.loop(model.new_sequence(), strategy, verifier_type(sampler, seed))
-        loop.prefill([0, 1])
-        kept += sum(window.accepted for window in loop.decode(300))
+        prefill(loop, [0, 1])
+        kept += sum(window.accepted for window in decode(loop, 300))
         tokens = loop.sequence.tokens
         runs.update(zip(tokens, tokens[1:], tokens[2:], strict=False))
     assert kept > 2000

@@ -84,10 +84,16 @@ class Watching(Verifier):
 
 def windows(engine, layers):
     """Each window's taps, tokens, drafts and candidates. Some drafts are kept, and the rest rejected."""
-    runner, drafter, sequence = engine.loaded.runner, engine.loaded.speculator.drafter, engine.loaded.claim()
+    runner, drafter, sequence = (
+        engine.loaded.runner,
+        engine.loaded.speculator.drafter,
+        engine.scheduler.claim(),
+    )
     watching = Watching(Sampler(1.0, 8), random.Random(3).random)
     sequence.rewind(0)
-    taps = [runner.prefill_states(Span(sequence, IDS[:21]), layers)[:, :-1]]
+    from hipfire_cli.training.states import prefill_states
+
+    taps = [prefill_states(runner, Span(sequence, IDS[:21]), layers)[:, :-1]]
     sequence.tokens.append(IDS[21])
     drafter.observe(sequence)
     for kept in 0, DEPTH, 2, 0:

@@ -20,6 +20,7 @@ from tests.decoding.test_verification import SIGNIFICANCE
 from tests.support import random_drafters
 from tests.support.accuracy import TINY
 from tests.support.engines import CLOSE, LONG, PENALIZED, answer, code
+from tests.support.passes import decode, prefill
 from tests.support.random_drafters import KINDS, write_drafter
 from tests.support.random_models import write_llama, write_qwen35
 
@@ -121,14 +122,14 @@ def fit_to_p(open_engine, tmp_path, kind):
     likely = sorted({token for run in p for token in run[:2]})
     folder = write_drafter(tmp_path / "drafter", target, kind, drafted=likely)
     loaded = open_engine(target, draft=folder, context=32, ar_floor=False).loaded
-    speculator, sequence, seen, kept = loaded.speculator, loaded.claim(), Counter(), 0
+    speculator, sequence, seen, kept = loaded.speculator, engine.scheduler.claim(), Counter(), 0
     speculator.table, random = CostTable.from_line(1, 0.05, 0.01, "generic"), np.random.default_rng(0).random
     strategy = speculator.strategy("auto", None, fixed=False, sampled=True)
     for _ in range(trials):
         sequence.rewind(0)
         loop = speculator.loop(sequence, strategy, verification.Verifier(sampler, random))
-        loop.prefill(prompt)
-        kept += sum(window.accepted for window in loop.decode(4))
+        prefill(loop, prompt)
+        kept += sum(window.accepted for window in decode(loop, 4))
         seen[tuple(sequence.tokens[len(prompt) :][:3])] += 1
     assert seen.keys() <= p.keys()
     return chisquare([seen[run] for run in p], [trials * mass for mass in p.values()]).pvalue, kept

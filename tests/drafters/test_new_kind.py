@@ -55,7 +55,7 @@ def engine(device, tmp_path):
 def test_it_drafts_through_the_engine_and_changes_no_token(engine, options):
     expected = answer(engine, options, spec="off").token_ids
     engine.loaded.speculator.drafter = NearestNeighbour(engine.loaded.runner)
-    engine.loaded.sequence.followers.clear()  # the head's, which it replaces
+    engine.loaded.pool.latest.followers.clear()  # the head's, which it replaces
     for changes in {"fixed_depth": True, "mtp_k": 12}, {}, {"reuse_prefix": True}:
         result = answer(engine, replace(options, **changes))
         assert result.speculation.mode == "neighbour" and result.speculation.drafted > 0
@@ -70,7 +70,7 @@ def test_a_tap_is_the_residual_that_enters_its_layer(engine):
     drafter = engine.loaded.speculator.drafter = NearestNeighbour(runner := engine.loaded.runner)
     drafter.taps = (0,)
     answer(engine, max_tokens=20, fixed_depth=True)
-    sequence = engine.loaded.sequence
+    sequence = engine.loaded.pool.latest
     drafter.observe(sequence)
     embedding = engine.loaded.source.model.tensors["token_embd.weight"].floats()
     expected = np.tile(embedding[sequence.tokens[: sequence.position]], runner.network.streams)

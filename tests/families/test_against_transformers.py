@@ -83,7 +83,10 @@ def test_windows_wrap_around_and_their_memory_does_not_grow(cpu, tmp_path, name)
 @pytest.mark.parametrize("types", [("q8_0", "q8_0"), ("q8_0", "f16")], ids=" ".join)
 def test_an_8_bit_cache_is_smaller_close_and_exact(backend, tmp_path, types):
     path = write(model_of("gemma sharing"), tmp_path / "model.gguf")
-    small, usual = load(backend, path, context=64, cache_types=types), load(backend, path, context=64)
+    small, usual = (
+        load(backend, path, context=64, cache_type_k=types[0], cache_type_v=types[1]),
+        load(backend, path, context=64),
+    )
     three, wide = (score(small, IDS, rows)[0] for rows in (3, 13))
     assert error(three, "gemma sharing") < 3 * LIMIT and wide.tobytes() == three.tobytes()
     sizes = [each.runner.network.layout.position_bytes for each in (small, usual)]
@@ -159,7 +162,11 @@ class Watching(Verifier):
 
 def assistant_error(engine, trunk, assistant):
     """After a prefill, and after a window of which only a part was kept."""
-    runner, drafter, sequence = engine.loaded.runner, engine.loaded.speculator.drafter, engine.loaded.claim()
+    runner, drafter, sequence = (
+        engine.loaded.runner,
+        engine.loaded.speculator.drafter,
+        engine.scheduler.claim(),
+    )
     watching, errors = Watching(Sampler(1.0, 8), random.Random(3).random), []
     sequence.rewind(0)
     runner.prefill(Span(sequence, IDS[:20]))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hipfire_cli.errors import ModelError, UsageError
-from hipfire_cli.runtime.blueprint import Blueprint
+from hipfire_cli.loading.blueprint import Blueprint
 from hipfire_cli.weights.gguf_file import open_gguf
 from hipfire_cli.weights.tensor import BF16, F16, F32
 from tests.support import gguf_edit, reference

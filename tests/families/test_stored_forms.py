@@ -53,7 +53,7 @@ def test_an_expert_cache_of_any_size_gives_the_same_bits(backend, monkeypatch, r
 
 def test_shared_memory_holds_the_experts_once_whatever_is_asked(cpu):
     notes = []
-    assert load(cpu, TINY, expert_layers=0, note=notes.append).plan.placement == "device"
+    assert load(cpu, TINY, expert_cache=1, note=notes.append).plan.placement == "device"
     assert "has no effect" in notes[0]
 
 

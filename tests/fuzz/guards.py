@@ -9,8 +9,8 @@ from unittest.mock import patch
 import numpy as np
 
 from hipfire_cli.backends.cpu import CpuBackend
-from hipfire_cli.backends.host import TableReader
 from hipfire_cli.backends.memory import Buffer
+from hipfire_cli.runtime.feed import TableReader
 
 GUARD_BYTES = 1 << 26
 CHUNK_ROWS = 16  # so that a short prompt fills the scratch buffers to their ends

@@ -108,7 +108,9 @@ def test_taps_are_transformers_hidden_states(resolved, tokenizer, tmp_path, devi
     expected = np.stack([theirs.hidden_states[layer][0] for layer in (*layers, -1)], 1)
     with Engine(resolved.model.path, device=device, context=64, settings=Settings(home=tmp_path)) as engine:
         engine.loaded.runner.expose(layers)
-        ours = engine.loaded.runner.prefill_states(Span(engine.loaded.claim(), ids), layers)
+        from hipfire_cli.training.states import prefill_states
+
+        ours = prefill_states(engine.loaded.runner, Span(engine.scheduler.claim(), ids), layers)
 
     def error(states):
         return (

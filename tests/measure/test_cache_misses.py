@@ -63,7 +63,7 @@ def test_a_card_counts_the_misses_that_are_simulated(device, backend, tmp_path):
         pytest.skip("only a card with memory of its own has a cache")
 
     def open_engine(cache_mib):
-        settings = Settings(home=tmp_path, expert_cache_mib=cache_mib)
+        settings = Settings(home=tmp_path, expert_cache=cache_mib)
         return Engine(TINY, device=device, context=64, spec="off", settings=settings)
 
     rows = list(table(open_engine, usual_texts(), 32, [1 / 2]))

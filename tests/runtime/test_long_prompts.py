@@ -9,10 +9,9 @@ import pytest
 from hipfire_cli.backends.cpu import CpuBackend
 from hipfire_cli.backends.gpu import GpuBackend
 from hipfire_cli.engine import Engine, Options
-from hipfire_cli.engine.local_generation import LocalGeneration
 from hipfire_cli.ops import expert_cache
-from hipfire_cli.reporter import Reporter
-from hipfire_cli.runtime import memory_plan, pacing
+from hipfire_cli.reporter import SILENT, Reporter
+from hipfire_cli.runtime import lanes, memory_plan
 from hipfire_cli.settings import Settings
 from tests.families.test_against_transformers import model_of
 from tests.support import passes
@@ -70,11 +69,11 @@ def open_(device, model, tmp_path, monkeypatch):
         monkeypatch.setattr(backend, "chunk_rows", USUAL_ROWS)
     monkeypatch.setattr(memory_plan, "CHUNK_SHARE", 0)
     monkeypatch.setattr(expert_cache, "_LEAST_TOKENS", USUAL_ROWS)
-    monkeypatch.setattr(pacing, "SLICE_S", 0)
+    monkeypatch.setattr(lanes, "SLICE_S", 0)
     with ExitStack() as stack:
 
         def engine(cache=None, **arguments):
-            settings = Settings(home=tmp_path, expert_cache_mib=cache)
+            settings = Settings(home=tmp_path, expert_cache=cache)
             return stack.enter_context(
                 Engine(model, device=device, context=128, settings=settings, **arguments)
             )
@@ -88,11 +87,9 @@ def on_a_card(device):
         pytest.skip("the CPU reads every expert in place")
 
 
-def submit(engine, ids, reporter=None, **changes):
-    loaded = replace(engine.loaded, reporter=reporter) if reporter else engine.loaded
-    generation = LocalGeneration(loaded, loaded.prepare("", replace(GREEDY, **changes), ids))
-    generation.submit()
-    return generation
+def submit(engine, ids, reporter=SILENT, **changes):
+    engine.reporter = reporter
+    return engine.submit(ids, replace(GREEDY, **changes))
 
 
 def answer(engine, ids, **changes):
@@ -122,7 +119,7 @@ def test_other_requests_run_while_a_chunk_has_paused(open_, device, cache):
     alone = [answer(engine, ids) for ids in prompts]
     long = submit(engine, prompts[0])
     engine.step()
-    (job,) = engine.loaded.scheduler.running
+    (job,) = engine.scheduler.running
     assert job.loop.paused and job.sequence.position == 0
     short = submit(engine, prompts[1])
     # It gets no further turn, so it is still in the middle of its first chunk.
@@ -141,10 +138,10 @@ def test_a_chunk_can_be_given_up_at_a_pause(open_, device, ending):
     if ending == "cancelled":
         engine.cancel(generation)
         engine.step()
-        assert not engine.loaded.scheduler.jobs
+        assert not engine.scheduler.jobs
         generation = submit(engine, tokens(LONG))
     else:
-        engine.loaded.claim()
+        engine.scheduler.claim()
     assert not engine.loaded.runner.lanes.longest.busy
     assert bits(generation.result()) == expected
 

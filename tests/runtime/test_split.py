@@ -9,13 +9,13 @@ from functools import cache, partial
 import numpy as np
 import pytest
 
-from hipfire_cli.backends import host
 from hipfire_cli.backends.cpu import CpuBackend
 from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.engine import Engine, placing
 from hipfire_cli.errors import DeviceError, UsageError
-from hipfire_cli.runtime.blueprint import Blueprint
+from hipfire_cli.loading.blueprint import Blueprint
 from hipfire_cli.runtime.memory_plan import HOST_RESERVE_BYTES
+from hipfire_cli.runtime.runner import Output
 from hipfire_cli.runtime.stage import Stage
 from hipfire_cli.settings import Settings
 from tests.families.test_against_transformers import MODELS, model_of
@@ -127,7 +127,7 @@ def test_every_drafter_drafts_as_on_one_device(open_, short_chunks, tmp_path, ki
     for engine in engines:
         result = answer(engine, RAW, prompt, mtp_k=3)
         loaded = engine.loaded
-        followers = [each.snapshot().cache.tobytes() for each in loaded.sequence.followers.values()]
+        followers = [each.snapshot().cache.tobytes() for each in loaded.pool.latest.followers.values()]
         seen.append((result.token_ids, result.speculation.drafted, result.speculation.accepted, followers))
     assert seen[0] == seen[1] and seen[0][1] and seen[0][3]
 
@@ -158,10 +158,10 @@ def test_shared_passes_reuse_and_constraints_give_the_ids_of_one_device(open_, s
     asked = [(code(whole, 150 + seed), replace(sampled, seed=seed)) for seed in range(3)]
     asked.append(("x", replace(RAW, regex="[a-f]{9}", ignore_eos=False)))
     split = open_("cpu,cpu", context=512, parallel=3, cache_dir=tmp_path / "cache")
-    split.loaded.scheduler.pool.budget = 2 * split.loaded.sequence.device_bytes(256)
+    split.scheduler.pool.budget = 2 * split.loaded.pool.latest.device_bytes(256)
     together = [split.submit(*each) for each in asked]
     assert [each.result().token_ids for each in together] == [answer(whole, o, p).token_ids for p, o in asked]
-    assert split.loaded.scheduler.suspensions
+    assert split.scheduler.suspensions
 
     prompt = asked[0][0]
     answer(split, RAW, prompt, reuse_prefix=True)
@@ -235,7 +235,7 @@ def machine(open_, tmp_path, monkeypatch):
             patch.setattr(placing, "open_backend", open_card)
             patch.setattr(placing, "open_others", lambda *_, **__: list(map(open_card, [*cards, "cpu"][1:])))
             engine = open_(device, path, context=64, note=notes.append, **arguments)
-        assert np.isfinite(engine.loaded.runner.logits(passes.Span(engine.loaded.claim(), [1]))).all()
+        assert np.isfinite(engine.loaded.runner.logits(passes.Span(engine.scheduler.claim(), [1]))).all()
         return [(stage.backend.id, len(stage.layers)) for stage in engine.loaded.runner._stages], notes
 
     return load
@@ -250,7 +250,11 @@ def test_a_card_does_the_products_of_the_cpus_prefill(device, cpu, tmp_path, fam
         for on in True, False:
             model = passes.load(card, path, earlier=[(cpu, 1)], context=64, use_head=False, offload=on)
             found[on] = [passes.score(model, ids[:count])[0] for count in (9, 4)]
-            steps = model.runner.steps(model.span(ids), prefill=True)
+            steps = [
+                step
+                for part in model.runner.run_prefill(model.span(ids), Output.STATE).passes
+                for step in part.steps
+            ]
             assert on != any(backend is cpu and step.op in ("linear", "swiglu") for backend, step in steps)
     (long, short), (long_alone, _) = found.values()
     assert short.tobytes() == long[:4].tobytes()
@@ -285,7 +289,9 @@ def test_the_pinned_copy_is_planned_and_left_out_if_the_host_has_no_room(cpu, tm
         plan = partial(Blueprint, card, file, earlier=[(cpu, 1)], context=2, note=notes.append)
         pinned, alone = (plan(offload=on).plans[0] for on in (True, False))
         assert pinned.scratch - alone.scratch > 0.99 * alone.weights and not notes
-        monkeypatch.setattr(host, "available_memory", lambda: HOST_RESERVE_BYTES + alone.weights)
+        monkeypatch.setattr(
+            "hipfire_cli.system.machine.available_memory", lambda: HOST_RESERVE_BYTES + alone.weights
+        )
         assert plan().plans[0].scratch == alone.scratch and "no room to pin" in notes[0]
 
 

@@ -126,7 +126,7 @@ def test_the_messages_that_agents_send(served, requests):
     parts = [{"type": "text", "text": "a", "cache_control": {}}, {"type": "text", "text": "b \ud83d"}]
     messages = [{"role": "system", "content": "one"}, {"role": "developer", "content": "two"}, *user(parts)]
     assert served.ask(CHAT, BODY | {"messages": messages})[0] == 200
-    assert requests[0].text.startswith(
+    assert requests[0].prompt.text.startswith(
         "<|im_start|>system\none\n\ntwo<|im_end|>\n<|im_start|>user\nab \ufffd<|"
     )
 
@@ -193,7 +193,11 @@ def test_other_routes_say_which_there_are(client, served):
     [
         ({"stream_options": {"include_usage": 1}}, "stream_options.include_usage", "must be true or false"),
         ({"reasoning": {"effort": 1}}, "reasoning.effort", "must be a string"),
-        ({"thinking": {"budget_tokens": -9}}, "thinking.budget_tokens", "must be 0 or more"),
+        (
+            {"thinking": {"budget_tokens": -9}},
+            "thinking.budget_tokens",
+            "must be a whole number of at least 0",
+        ),
         ({"repeat_last_n": -5}, "repeat_last_n", "must be a whole number"),
         ({"tools": [{"function": {"name": "a"}}, []]}, "tools[1]", "must be an object"),
         ({"tool_choice": {"function": {"name": "a b"}}}, "tool_choice.function.name", "must be a name"),

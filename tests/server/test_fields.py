@@ -60,7 +60,7 @@ def test_a_last_message_of_the_assistant_s_is_continued_on_request(served):
     messages = [*user(CLOSE), {"role": "assistant", "content": "def close"}]
     ask = {"messages": messages, "max_tokens": 3, "temperature": 0, "continue_final_message": True}
     reply = served.ask(CHAT, ask | {"add_generation_prompt": False})[1]["choices"][0]["message"]
-    assert reply["content"].startswith("(self") and served.requests[-1].text.endswith("\n\ndef close")
+    assert reply["content"].startswith("(self") and served.requests[-1].prompt.text.endswith("\n\ndef close")
     assert served.ask(CHAT, ask | {"messages": user("a")})[1]["error"]["param"] == "continue_final_message"
 
 

@@ -39,7 +39,7 @@ def test_a_sampled_reply_has_the_model_s_own_logprobs(served, open_engine, score
     ask = ASK | {"temperature": 1.5, "presence_penalty": 1, "seed": 3, "logprobs": True, "top_logprobs": 3}
     choice = chat.create(**ask).choices[0]
     chunks = [chunk.choices[0].logprobs for chunk in chat.create(**ask, stream=True)]
-    entries, prompt = choice.logprobs.content, served.requests[-1].ids
+    entries, prompt = choice.logprobs.content, served.requests[-1].prompt.ids
     assert [each.token for chunk in chunks if chunk for each in chunk.content] == [e.token for e in entries]
     assert b"".join(bytes(entry.bytes) for entry in entries).decode() == choice.message.content
     by_bytes = {tokenizer.token_bytes(token): token for token in range(tokenizer.size)}
@@ -87,7 +87,7 @@ def test_an_idle_server_reads_a_reply_again_for_the_next_turn(open_engine, devic
     }
     with serving(engine) as served:
         first = served.ask(COMPLETIONS, ask)[1]
-        wait_until(lambda: not engine.loaded.scheduler.can_catch_up)
+        wait_until(lambda: not engine.scheduler.can_catch_up)
         ask["prompt"] += f"{first['choices'][0]['text']}<|im_end|>def close(self):\n"
         warm, cold = (served.ask(COMPLETIONS, ask | {"cache_prompt": cache})[1] for cache in (True, False))
     assert (
@@ -101,7 +101,7 @@ def test_echo_scores_the_prompt(served, score, max_tokens):
     ask = {"model": "", "prompt": PROMPT, "echo": True, "logprobs": 1, "max_tokens": max_tokens}
     for _ in range(2):  # The second time, the prompt is in the cache.
         reply = served.client().completions.create(**ask, temperature=0)
-        ids, choice = served.requests[-1].ids, reply.choices[0]
+        ids, choice = served.requests[-1].prompt.ids, reply.choices[0]
         logprobs, rows = choice.logprobs, score(ids)
         assert choice.text.startswith(PROMPT) and len(logprobs.tokens) == len(ids) + max_tokens
         assert logprobs.token_logprobs[0] is None and reply.usage.completion_tokens == max_tokens
@@ -137,7 +137,7 @@ def test_choices_are_the_replies_of_successive_seeds(served):
     reply = chat.create(**ask, n=3, seed=7)
     alone = [chat.create(**ask, seed=seed).choices[0].message.content for seed in (7, 8, 9)]
     assert [choice.message.content for choice in reply.choices] == alone and len(set(alone)) == 3
-    assert reply.usage.prompt_tokens == len(served.requests[-1].ids)
+    assert reply.usage.prompt_tokens == len(served.requests[-1].prompt.ids)
     with chat.stream(**ask | {"max_tokens": 500, "stop": "("}, n=20, seed=7) as stream:
         assert len(stream.get_final_completion().choices) == 20
 
@@ -156,6 +156,6 @@ def test_tokenize_and_detokenize(served):
     pieces = served.ask("/tokenize", {"prompt": text, "with_pieces": True})[1]["tokens"]
     assert pieces[-1] == {"id": ids[-1], "piece": "<|im_end|>"}
     served.ask(CHAT, {"messages": user("a"), "max_tokens": 1})
-    assert served.ask("/tokenize", {"messages": user("a")})[1]["tokens"] == served.requests[-1].ids
+    assert served.ask("/tokenize", {"messages": user("a")})[1]["tokens"] == served.requests[-1].prompt.ids
     for path, bad in [("/detokenize", {"tokens": [-1]}), ("/detokenize", {}), ("/tokenize", {"content": 1})]:
         assert served.ask(path, bad)[0] == 400

@@ -17,7 +17,7 @@ LONG_PROMPT = SHORT | {"messages": user(CLOSE * 80)}
 
 
 def in_hand(served):
-    return list(served.worker._worker._listeners)
+    return list(served.worker._running[1]._listeners)
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_a_client_that_leaves_stops_its_generation(gated, open_engine, body, str
         connection = served.send(CHAT, body | {"stream": stream})
         wait_until(lambda: served.passes)
         connection.close()
-        wait_until(lambda: in_hand(served)[0].job.cancelled)
+        wait_until(lambda: in_hand(served)[0].cancelled)
         served.gate.set()
         wait_until(lambda: served.log)
         assert served.log[0].startswith("cancelled") and served.passes == 1
@@ -71,7 +71,7 @@ def test_a_stream_that_is_closed_in_mid_reply_stops(gated):
         ) as stream:
             next(stream), next(stream)
             wait_until(lambda: served.passes == 21)
-        wait_until(lambda: in_hand(served)[0].job.cancelled)
+        wait_until(lambda: in_hand(served)[0].cancelled)
         served.gate.set()
         wait_until(lambda: served.log)
         assert served.log[0].startswith("cancelled") and served.passes == 21
@@ -139,7 +139,7 @@ def test_a_device_failure_is_reported_and_ends_the_worker(open_engine, monkeypat
     worker.start(open_engine())
     monkeypatch.setattr(loaded.runner, "_run", fail)
     with (
-        worker.queued(loaded.request("a", GREEDY), events.append),
+        worker.queued(open_engine().request("a", GREEDY), events.append, streamed=False),
         pytest.raises(DeviceError),
     ):
         worker.run()
@@ -151,7 +151,7 @@ def test_requests_run_together_up_to_parallel_and_the_queue_is_beyond_those(open
     with serving(engine, queue=0) as served:
         endless = [served.send(CHAT, ENDLESS | {"stream": True, "spec": "off"}) for _ in range(2)]
         responses = [connection.getresponse() for connection in endless]
-        wait_until(lambda: len(engine.loaded.scheduler.running) == 2)
+        wait_until(lambda: len(engine.scheduler.running) == 2)
         assert served.ask(CHAT, SHORT)[0] == 429
         endless[0].close(), responses[0].close()
         wait_until(lambda: served.worker._admitted == 1)

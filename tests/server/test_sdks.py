@@ -100,7 +100,7 @@ def test_a_tool_loop_of_chat_completions(agent, streamed):
     result = {"role": "tool", "tool_call_id": call.id, "content": "rain"}
     second = chat(agent, streamed, **ask, messages=[*user("Go."), first.message, result]).choices[0]
     assert (second.message.content, second.finish_reason) == ("It rains.", "stop")
-    assert agent.requests[-1].text == "weather;" + HISTORY
+    assert agent.requests[-1].prompt.text == "weather;" + HISTORY
 
 
 @either_way
@@ -113,7 +113,7 @@ def test_a_tool_loop_of_responses(agent, streamed):
     items = [*user("Go."), *first.output, result]
     second = respond(agent, streamed, **ASK_RESPONSES, input=items, instructions="Be brief.")
     assert (second.output_text, second.usage.output_tokens) == ("It rains.", 2)
-    assert agent.requests[-1].text == "weather;(system :Be brief.)" + HISTORY
+    assert agent.requests[-1].prompt.text == "weather;(system :Be brief.)" + HISTORY
 
 
 @either_way
@@ -127,7 +127,7 @@ def test_a_tool_loop_of_messages(agent, streamed):
     ask |= {"model": "", "tools": ASK_MESSAGES["tools"], "system": [{"type": "text", "text": "Be brief."}]}
     second = message(agent, streamed, **ask, max_tokens=9)
     assert ([block.text for block in second.content], second.stop_reason) == (["It rains."], "end_turn")
-    assert agent.requests[-1].text == "weather;(system :Be brief.)" + HISTORY
+    assert agent.requests[-1].prompt.text == "weather;(system :Be brief.)" + HISTORY
     counted = anthropic_client(agent).messages.count_tokens(**ask).input_tokens
     assert counted == second.usage.input_tokens + second.usage.cache_read_input_tokens
 
@@ -183,7 +183,7 @@ def test_a_last_message_of_the_assistant_s_is_a_prefill(built_in):
     ask = {"model": "", "max_tokens": 4, "extra_body": {"temperature": 0}}
     begun = [*user("Write close: Close the file."), {"role": "assistant", "content": "def close"}]
     assert message(built_in, False, **ask, messages=begun).content[0].text.startswith("(self")
-    assert built_in.requests[-1].text.endswith("</think>\n\ndef close")
+    assert built_in.requests[-1].prompt.text.endswith("</think>\n\ndef close")
 
 
 def test_thinking_has_its_budget(built_in):

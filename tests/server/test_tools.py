@@ -95,11 +95,14 @@ def test_a_conversation_with_calls_plain_and_streamed(scripted, phrases, templat
             assert (choice.message.content, choice.finish_reason) == ("Reading.", "tool_calls")
             assert calls_of(choice) == CALLS
         ids = [call.id for choice in (whole, streamed) for call in choice.message.tool_calls]
-        assert len(set(ids)) == 4 and json.dumps(TOOLS[0]) in served.requests[0].text
+        assert len(set(ids)) == 4 and json.dumps(TOOLS[0]) in served.requests[0].prompt.text
 
         results = [{"role": "tool", "tool_call_id": id_, "content": "ok"} for id_ in ids[:2]]
         second = chat.create(**REQUEST | {"messages": [*user("Go."), whole.message, *results]})
-        assert history in served.requests[-1].text and second.usage.prompt_tokens_details.cached_tokens > 100
+        assert (
+            history in served.requests[-1].prompt.text
+            and second.usage.prompt_tokens_details.cached_tokens > 100
+        )
 
 
 def test_one_call_at_most_and_none_at_all(scripted):
@@ -108,7 +111,7 @@ def test_one_call_at_most_and_none_at_all(scripted):
         assert (calls_of(single), single.finish_reason) == (CALLS[:1], "tool_calls")
         none = chat.create(**REQUEST, tool_choice="none").choices[0]
         assert (none.message.content, none.message.tool_calls) == ("".join(XML[2:]), None)
-        assert "pwd" not in served.requests[-1].text
+        assert "pwd" not in served.requests[-1].prompt.text
 
 
 @pytest.mark.parametrize("template", [XML_TEMPLATE, None, BARE_TEMPLATE], ids=["XML", "JSON", "bare"])
@@ -193,7 +196,7 @@ def test_templates_that_want_a_user_s_turn_or_short_ids_get_them(scripted):
     ]
     with scripted(XML, template) as (served, _):
         assert served.ask(CHAT, REQUEST | {"messages": messages})[0] == 200
-    called, answered, _ = served.requests[0].text.split()
+    called, answered, _ = served.requests[0].prompt.text.split()
     assert called == answered
 
 
@@ -213,7 +216,7 @@ def test_what_the_template_refuses_is_put_in_its_nearest_form(scripted):
     with scripted(XML) as (served, chat):
         extra = {"chat_template_kwargs": {"mood": "!", "messages": []}}
         chat.create(model="", messages=messages, reasoning_effort="high", extra_body=extra)
-        assert [request.text for request in served.requests] == [
+        assert [request.prompt.text for request in served.requests] == [
             '[xhigh!](user :a)(assistant :<function=read>arguments={"pa;)(user :b)<think>'
         ]
         status, body = served.ask(CHAT, {"messages": user("a"), "reasoning_effort": "vast"})

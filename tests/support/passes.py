@@ -4,10 +4,13 @@ import numpy as np
 
 from hipfire_cli.drafters.drafter import Draft
 from hipfire_cli.drafters.head import HeadDrafter
-from hipfire_cli.runtime.blueprint import Blueprint
+from hipfire_cli.loading.blueprint import Blueprint
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.sampling import Penalties
+from hipfire_cli.settings import LoadConfig
 from hipfire_cli.weights.gguf_file import open_gguf
+
+CONFIG = ("draft_vocabulary", "state_quant", "cache_type_k", "cache_type_v")
 
 
 class Reader:
@@ -18,7 +21,7 @@ class Reader:
 
     @classmethod
     def of(cls, engine):
-        return cls(engine.loaded.runner, engine.loaded.speculator.drafter, engine.loaded.sequence)
+        return cls(engine.loaded.runner, engine.loaded.speculator.drafter, engine.loaded.pool.latest)
 
     @property
     def position(self):
@@ -72,7 +75,10 @@ class ScriptedDrafts:
 
 def load(backend, path, sidecar=None, progress=lambda *_: None, chained=False, **options):
     head_file = open_gguf(sidecar) if sidecar else None
-    blueprint = Blueprint(backend, open_gguf(path), head_file=head_file, **{"context": 1024} | options)
+    fields = {"draft_vocabulary": 0} | {name: options.pop(name) for name in CONFIG if name in options}
+    blueprint = Blueprint(
+        backend, open_gguf(path), LoadConfig(**fields), head_file=head_file, **{"context": 1024} | options
+    )
     runner, head = blueprint.load(progress)
     reader = Reader(runner, head and HeadDrafter(head, runner, chained=chained), runner.new_sequence())
     reader.plan = blueprint.plan
@@ -94,3 +100,17 @@ def score(model, ids, rows=None):
         if model.mtp:
             head.append(model.head_logits([*ids, 0][model.position], prefill=not rows))
     return np.concatenate(trunk), np.concatenate(head)[:-1] if head else None
+
+
+def prefill(loop, prompt):
+    loop.begin(prompt)
+    while loop.unread:
+        loop.read()
+
+
+def decode(loop, limit):
+    """The windows of a loop that runs alone, for `limit` tokens in all."""
+    end = len(loop.sequence.tokens) + limit
+    while room := end - len(loop.sequence.tokens):
+        proposal = loop.propose(room)
+        yield loop.settle(proposal, *loop.runner.candidates(proposal.span))

@@ -66,7 +66,9 @@ def serving(engine, **changes):
         thread = threading.Thread(target=worker.run)
         thread.start()
         served, queued = Served(url, worker, log), worker.queued
-        worker.queued = lambda request, emit: served.requests.append(request) or queued(request, emit)
+        worker.queued = lambda request, *rest, **more: (
+            served.requests.append(request) or queued(request, *rest, **more)
+        )
         try:
             yield served
         finally:

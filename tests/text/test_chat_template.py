@@ -4,7 +4,6 @@ import pytest
 
 from hipfire_cli.errors import UsageError
 from hipfire_cli.text.chat_template import ChatTemplate
-from hipfire_cli.text.reply_tags import opens_reasoning
 
 HELLO = [{"role": "user", "content": "Hi"}]
 CHATML = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
@@ -14,7 +13,10 @@ def test_thinking_is_on_unless_turned_off(metadata, tokenizer):
     template = ChatTemplate.from_metadata(metadata, tokenizer)
     thinking, direct = template.render(HELLO), template.render(HELLO, enable_thinking=False)
     assert (thinking, direct) == (CHATML + "<think>\n", CHATML + "<think>\n\n</think>\n\n")
-    assert opens_reasoning(thinking) and not opens_reasoning(direct) and not template.is_fallback
+    assert (
+        list(map(template.format.reasoning.left_open, (thinking, direct))) == [True, False]
+        and not template.is_fallback
+    )
 
 
 def test_fallback():

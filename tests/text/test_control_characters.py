@@ -1,6 +1,6 @@
 import unicodedata
 
-from hipfire_cli.text.control_characters import neutralise
+from hipfire_cli.system.console import neutralise
 
 
 def test_only_tabs_and_line_feeds_survive_of_the_control_characters():

@@ -2,31 +2,33 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hipfire_cli.engine import Options
 from hipfire_cli.errors import UsageError
+from hipfire_cli.text.formats import DEFAULT
 from hipfire_cli.text.reply import Piece, ReplyStream
-from hipfire_cli.text.reply_tags import QWEN_TAGS
-from hipfire_cli.text.vocabulary import Vocabulary
 
+TAGS = DEFAULT.reasoning
 THINKING = "<|im_start|>assistant\n<think>\n"
 
 
 class Chunks:
     """A tokenizer whose tokens are their own bytes."""
 
-    tags, vocabulary = QWEN_TAGS, Vocabulary(["a"], [1], [], "gpt-2")
-
     @staticmethod
     def token_bytes(token):
         return token
 
 
+def stream_of(prompt="", stop=(), tags=TAGS):
+    return ReplyStream(Chunks, tags, stop, in_reasoning=bool(tags) and tags.left_open(prompt))
+
+
 def run(chunks, *arguments, **options):
-    stream = ReplyStream(Chunks, *arguments, **options)
+    stream = stream_of(*arguments, **options)
     pieces = [piece for chunk in chunks for piece in stream.push(chunk)] + stream.finish()
     texts = [
         "".join(piece.text for piece in pieces if piece.kind == kind) for kind in ("reasoning", "answer")
     ]
-    assert texts == [stream.reasoning, stream.answer]
     return *texts, stream.stopped
 
 
@@ -67,31 +69,30 @@ def test_streamed_equals_buffered(chunks, prompt, stop):
 
 
 def test_text_is_released_as_soon_as_it_is_certain(tokenizer):
-    stream = ReplyStream(tokenizer, stop=["xy"])
+    stream = ReplyStream(tokenizer, TAGS, stop=["xy"])
     released = [stream.push(token) for text in ("a", "x", "z", "🦙") for token in tokenizer.encode(text)]
     assert [[piece.text for piece in step] for step in released] == [["a"], [], ["xz"], [], [], [], ["🦙"]]
 
 
 def test_a_reply_cut_while_thinking_or_in_a_character():
-    stream = ReplyStream(Chunks, THINKING)
+    stream = stream_of(THINKING)
     assert stream.push(b"\xf0\x9f") == []
     assert stream.finish() == [Piece("reasoning", "\ufffd")] and stream.is_reasoning
 
 
 @pytest.mark.parametrize(("prompt", "start"), [("", ""), (THINKING, "a")])
 def test_a_run_of_line_breaks_is_counted_and_not_read_again(prompt, start):
-    stream = ReplyStream(Chunks, prompt, ["\n\nc"])
+    stream, pieces = stream_of(prompt, ["\n\nc"]), []
     for chunk in [start.encode(), *[b"\n"] * 15_000]:
-        stream.push(chunk)
+        pieces += stream.push(chunk)
         assert len(stream._held) < 20
-    stream.push(b"b")
-    assert stream.reasoning + stream.answer == start + "\n" * 15_000 + "b"
+    assert "".join(piece.text for piece in pieces + stream.push(b"b")) == start + "\n" * 15_000 + "b"
 
 
 def test_the_split_can_be_turned_off():
-    assert run([b"a</think>b"], THINKING, split_reasoning=False) == ("", "a</think>b", False)
+    assert run([b"a</think>b"], THINKING, tags=None) == ("", "a</think>b", False)
 
 
 def test_an_empty_stop_string_is_refused():
     with pytest.raises(UsageError, match="cannot be empty"):
-        ReplyStream(Chunks, stop=[""])
+        Options(stop=[""])

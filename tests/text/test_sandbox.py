@@ -1,13 +1,13 @@
 """Whatever a model's chat template does, the engine's own process gets an error and goes on."""
 
-import json
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from types import MappingProxyType, SimpleNamespace
 
 import pytest
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.text import sandbox
+from hipfire_cli.text import chat_template
 from hipfire_cli.text.chat_template import ChatTemplate
 
 DOUBLED = "{% set s = namespace(a=[], b=[]) %}{% for _ in range(60) %}{% set s.a = [s.a, s.a] %}"
@@ -16,9 +16,8 @@ DOUBLED += "{% set s.b = [s.b, s.b] %}{% endfor %}"
 
 @pytest.fixture(autouse=True)
 def _small_limits(monkeypatch):
-    monkeypatch.setattr(sandbox, "MAX_LENGTH", 1000)
-    yield
-    sandbox.compile_template.cache_clear()
+    monkeypatch.setattr(chat_template, "MAX_LENGTH", 1000)
+    monkeypatch.setattr(chat_template, "_SANDBOX", chat_template._Sandbox())
 
 
 def say(template, content):
@@ -51,13 +50,13 @@ def say(template, content):
 )
 def test_limits(monkeypatch, source, cause):
     if "ran for" in cause:
-        monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.1)
+        monkeypatch.setattr(chat_template, "MAX_SECONDS", 0.1)
     with pytest.raises(ModelError, match=f"chat template failed: .*{cause}"):
         say(ChatTemplate(source), "Hi")
 
 
 def test_the_next_request_works_after_one_that_was_stopped(monkeypatch):
-    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.1)
+    monkeypatch.setattr(chat_template, "MAX_SECONDS", 0.1)
     template = ChatTemplate("{{ 9 ** messages[0].content }}")
     with pytest.raises(ModelError, match="ran for more"):
         say(template, 999999999)
@@ -67,7 +66,7 @@ def test_the_next_request_works_after_one_that_was_stopped(monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(json, "loads", interrupt)
+        patch.setattr(pickle, "load", interrupt)
         say(template, 3)
     assert say(template, 1) == "9"
 

@@ -8,11 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hipfire_cli.text.call_watcher import CallWatcher
-from hipfire_cli.text.reply import Piece
-from hipfire_cli.text.tool_calls import Abandoned, Arguments, CallStart, ToolCall, ToolCallParser
+from hipfire_cli.request.reply_builder import HeldReasoning
+from hipfire_cli.text.call_parser import Abandoned, Arguments, CallParser, CallStart, ToolCall, ToolUse
+from hipfire_cli.text.formats import DEFAULT, Gemma
 from hipfire_cli.text.tool_values import typed
-from hipfire_cli.text.tools import ToolUse
 
 USE = ToolUse(
     {
@@ -34,9 +33,9 @@ def parameter(name, value):
     return f"<parameter={name}>\n{value}\n</parameter>\n"
 
 
-def whole(pieces, use, cut_short):
+def whole(pieces, use, cut_short, form=DEFAULT):
     """As an unstreamed reply has it. Each call's streamed arguments must be its JSON."""
-    parser, found, streamed = ToolCallParser(use), [], None
+    parser, found, streamed = form.parser(use), [], None
     for part in [part for piece in pieces for part in parser.push(piece)] + parser.finish(
         cut_short=cut_short
     ):
@@ -54,12 +53,12 @@ def whole(pieces, use, cut_short):
     ]
 
 
-def read(text, use=USE, cut_short=False):
+def read(text, use=USE, cut_short=False, form=DEFAULT):
     """Also checks that it is the same however the text is cut."""
     cuts = [[text[at : at + step] for at in range(0, len(text), step)] for step in (1, 2, 5, 13)]
     cuts += [[text[:at], text[at:]] for at in range(len(text))] if len(text) < 400 else []
-    outcome = whole([text], use, cut_short)
-    assert all(whole(pieces, use, cut_short) == outcome for pieces in cuts)
+    outcome = whole([text], use, cut_short, form)
+    assert all(whole(pieces, use, cut_short, form) == outcome for pieces in cuts)
     return outcome
 
 
@@ -228,14 +227,10 @@ def test_no_cut_changes_the_outcome_and_text_without_calls_is_whole(fragments, s
 )
 def test_calls_that_end_the_turn_count_even_in_reasoning(reasoning, closed, expected):
     for step in 1, 7, len(reasoning):
-        watcher = CallWatcher(USE)
-        parts = (Piece("reasoning", reasoning[at : at + step]) for at in range(0, len(reasoning), step))
-        pieces = [piece for part in parts for piece in watcher.push(part)] + watcher.finish(
-            stopped_reasoning=not closed
-        )
-        thought, answer = (
-            "".join(piece.text for piece in pieces if piece.kind == kind) for kind in ("reasoning", "answer")
-        )
+        held = HeldReasoning(DEFAULT.parser(USE))
+        certain = "".join(held.push(reasoning[at : at + step]) for at in range(0, len(reasoning), step))
+        rest, answer = held.finish(stopped=not closed)
+        thought = certain + rest
         assert (thought, read(answer)) == expected
 
 
@@ -251,11 +246,11 @@ def test_a_sound_call_after_a_malformed_one_is_found():
     ["<tool_call>oops</tool_call>", '<tool_call>{"', "<tool_call>[{[", "<tool_call>", "</tool_call>", "\n"],
 )
 def test_the_text_that_is_read_grows_in_step_with_the_answer(monkeypatch, unit):
-    taken, held, real = [], [], ToolCallParser._take
+    taken, held, real = [], [], CallParser.take
     monkeypatch.setattr(
-        ToolCallParser, "_take", lambda self, end: taken.append(end - self._at) or real(self, end)
+        CallParser, "_take", lambda self, end: taken.append(end - self._at) or real(self, end)
     )
-    text, stream, parts = unit * 1000, ToolCallParser(USE), []
+    text, stream, parts = unit * 1000, DEFAULT.parser(USE), []
     for at in range(0, len(text), 3):
         parts += stream.push(text[at : at + 3])
         held.append(len(stream._text))
@@ -271,7 +266,7 @@ def test_a_value_may_spell_many_tags_and_a_call_may_follow_many_malformed_ones()
 
 
 def test_text_and_arguments_are_given_as_soon_as_they_are_certain():
-    stream = ToolCallParser(USE)
+    stream = DEFAULT.parser(USE)
     pieces = (
         "a <to",
         "p> ",
@@ -313,9 +308,6 @@ def test_values_are_typed_by_the_schema(text, schema, value):
     assert repr(typed(text, schema, root)) == repr(value)
 
 
-GEMMA = replace(USE, form="gemma")
-
-
 def gemma(arguments, name="f"):
     return f"<|tool_call>call:{name}{{{arguments}}}<tool_call|>".replace("`", '<|"|>')
 
@@ -336,11 +328,11 @@ def gemma(arguments, name="f"):
     ],
 )
 def test_gemma_s_calls(text, arguments):
-    assert read(f"See.{text}{text}", GEMMA) == ["See.", *[ToolCall("f", arguments)] * 2]
+    assert read(f"See.{text}{text}", form=Gemma()) == ["See.", *[ToolCall("f", arguments)] * 2]
 
 
 @pytest.mark.parametrize(
     "text", ["Use <|tool_call> for it.", gemma("a:`cut"), gemma("a"), gemma("c:" + "[" * 2000)], ids=len
 )
 def test_what_is_no_call_of_gemma_s_is_text(text):
-    assert read(text, GEMMA) == [text]
+    assert read(text, form=Gemma()) == [text]

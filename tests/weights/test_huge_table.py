@@ -20,7 +20,7 @@ MEASURE = """
 import json, random, re, sys
 from pathlib import Path
 import numpy as np
-from hipfire_cli.backends.host import TableReader
+from hipfire_cli.runtime.feed import TableReader
 from hipfire_cli.engine import Engine, Options
 
 read, rows_read = TableReader.read, set()

@@ -1,35 +1,24 @@
 """`hipfire chat`. Its parts import heavy packages, so they are loaded only when it runs."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-from typer import Exit, Option
+from click.exceptions import Exit
 
 from hipfire_cli.cli import flags
-from hipfire_cli.cli.flags import OUTPUT, PROMPT, CacheFlags, ModelFlags, ReplyFlags
-from hipfire_cli.settings import Settings
+from hipfire_cli.cli.flags import flag
+from hipfire_cli.request.options import OUTPUT, PROMPT
+from hipfire_cli.settings import MODEL, PREFIX_CACHE
 
 
+@flags.shared(MODEL, "keep_alive", PREFIX_CACHE, *flags.REPLY)
+@flag("--resume", "Go on with a conversation that /save wrote.", PROMPT, type=Path)
+@flag("--no-history", "Do not read or save what is typed.", PROMPT)
+@flag("--plain", "Show replies as written, not as Markdown.", OUTPUT)
+@flags.quiet
+@flag("--json as_json", "Print a line of JSON for each reply.", OUTPUT)
 def chat(
-    *,
-    loading: ModelFlags,
-    keep_alive: flags.KeepAliveFlag = None,
-    caching: CacheFlags,
-    replying: ReplyFlags,
-    resume: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="Go on with a conversation that /save wrote.", rich_help_panel=PROMPT),
-    ] = None,
-    no_history: Annotated[
-        bool, Option("--no-history", help="Do not read or save what is typed.", rich_help_panel=PROMPT)
-    ] = False,
-    plain: Annotated[
-        bool, Option("--plain", help="Show replies as written, not as Markdown.", rich_help_panel=OUTPUT)
-    ] = False,
-    quiet: flags.QuietFlag = False,
-    as_json: Annotated[
-        bool, Option("--json", help="Print a line of JSON for each reply.", rich_help_panel=OUTPUT)
-    ] = False,
+    resume: Path | None, no_history: bool, plain: bool, quiet: bool, as_json: bool, **given: Any
 ) -> None:
     """Talk with a model. /help lists the commands and keys.
 
@@ -46,12 +35,11 @@ def chat(
     from hipfire_cli.cli.prompt_input import read_text
     from hipfire_cli.engine.conversation import Conversation
 
-    options = replying.options()
+    options = flags.options(given)
     with Screen(quiet=quiet, markdown=not plain) as screen:
-        settings = Settings.from_environment(note=screen.warn)
-        settings = caching.applied_to(flags.with_keep_alive(settings, keep_alive))
+        settings = flags.settings(given, screen)
         saved = from_markdown(read_text(resume, warn=screen.warn), resume) if resume else None
-        with loading.attach_or_open(replying.spec, settings, screen) as engine:
+        with flags.attach_or_open(settings, screen) as engine:
             session = Session(Conversation(engine, options), screen, as_json=as_json)
             if saved:
                 session.resume(*saved)

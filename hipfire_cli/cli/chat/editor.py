@@ -3,10 +3,9 @@
 import json
 import os
 import sys
-import termios
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -22,11 +21,10 @@ from prompt_toolkit.shortcuts import CompleteStyle
 
 from hipfire_cli.cli.chat.screen import Screen
 from hipfire_cli.errors import DeviceError
+from hipfire_cli.system.console import type_ahead_kept
 
 _HISTORY_VERSION = 1
 _RECALLED = 1000
-
-_INPUT_MODES, _LOCAL_MODES = 0, 3
 
 
 class InputHistory(History):
@@ -85,7 +83,7 @@ def typed_entries(
         enable_suspend=True,
         output=output,
     )
-    with _type_ahead_kept():
+    with type_ahead_kept():
         while True:
             output.write("\n")
             output.flush()
@@ -127,17 +125,3 @@ def _key_bindings() -> KeyBindings:
         event.current_buffer.insert_text("\n")
 
     return keys
-
-
-@contextmanager
-def _type_ahead_kept() -> Iterator[None]:
-    """Keys pressed during a reply wait for the editor as they are, and are not echoed into the reply."""
-    before, held = termios.tcgetattr(sys.stdin), termios.tcgetattr(sys.stdin)
-    held[_INPUT_MODES] &= ~termios.ICRNL
-    held[_LOCAL_MODES] &= ~(termios.ECHO | termios.ICANON)
-    held[_LOCAL_MODES] |= termios.NOFLSH  # Ctrl-C would drop them, and rows that are on their way out.
-    termios.tcsetattr(sys.stdin, termios.TCSANOW, held)
-    try:
-        yield
-    finally:
-        termios.tcsetattr(sys.stdin, termios.TCSANOW, before)

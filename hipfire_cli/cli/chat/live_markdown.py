@@ -18,7 +18,7 @@ from rich.segment import Segment, Segments
 from rich.syntax import Syntax
 from rich.text import Text
 
-from hipfire_cli.text.control_characters import neutralise
+from hipfire_cli.system.console import neutralise
 
 # Rich would hide HTML, such as the <int> of vector<int>, and a link's definition. An entity could spell a
 # control code. Without the newline rule, a paragraph keeps its lines and their indentation.

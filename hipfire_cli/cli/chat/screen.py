@@ -9,7 +9,7 @@ from rich.table import Column, Table
 
 from hipfire_cli.cli.chat.live_markdown import LiveMarkdown
 from hipfire_cli.cli.terminal import Terminal, console
-from hipfire_cli.text.control_characters import neutralise
+from hipfire_cli.system.console import neutralise
 
 
 class Stopped(Exception):

@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 from hipfire_cli.cli.chat.screen import Screen, Stopped
 from hipfire_cli.cli.chat.transcript import as_markdown, from_markdown
+from hipfire_cli.cli.flags import REPLY
 from hipfire_cli.cli.prompt_input import STDIN, open_input, read_text
 from hipfire_cli.cli.terminal import print_json
 from hipfire_cli.engine import Options, Result
 from hipfire_cli.engine.conversation import Conversation, Turn
-from hipfire_cli.engine.options import CONSTRAINTS, NAMES, option_name, override
 from hipfire_cli.errors import ContextError, ModelError, UsageError
-from hipfire_cli.files import replacing
+from hipfire_cli.request.chat_request import as_whole
+from hipfire_cli.request.options import CONSTRAINTS, flag_name, override
+from hipfire_cli.system.files import replacing
 from hipfire_cli.text.prompt_file import decode_lines
-
-_SETTINGS = tuple(name for name in NAMES if name != "raw")
 
 _COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.DOTALL)  # so that /etc/hosts is a message
 _ALIASES = {"/?": "/help", "/quit": "/exit", "/bye": "/exit"}
@@ -135,7 +135,7 @@ class _SlashCommand(NamedTuple):
 
 
 def _completions(typed: str) -> list[str]:
-    return [f"/set {name}" for name in _SETTINGS] if typed.startswith("/set ") else list(_COMMANDS)
+    return [f"/set {name}" for name in REPLY] if typed.startswith("/set ") else list(_COMMANDS)
 
 
 def _run_command(session: Session, entry: str) -> None:
@@ -176,12 +176,12 @@ def _undo(session: Session, _: str) -> None:
 
 
 def _set(session: Session, text: str) -> None:
-    conversation, names = session.conversation, _SETTINGS
+    conversation, names = session.conversation, REPLY
     options = conversation.options
     if text:
         spelling, *value = text.split(maxsplit=1)
-        name = option_name(spelling.lstrip("-").replace("-", "_"))
-        if name not in _SETTINGS:
+        name = flag_name(spelling.lstrip("-").replace("-", "_"))
+        if name not in REPLY:
             raise UsageError(f"A conversation cannot use {name}.")
         options, names = replace(options, **{name: getattr(Options(), name)}), (name,)
         if value:
@@ -195,7 +195,7 @@ def _value(name: str, text: str) -> object:
     if name in ("system", *CONSTRAINTS) or (name == "stop" and not text.startswith(('"', "["))):
         return text
     try:
-        return json.loads(text)
+        return as_whole(json.loads(text))
     except (ValueError, RecursionError):
         return text if name == "spec" else _SWITCH_WORDS.get(text, text)
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from hipfire_cli.engine.arguments import check_limits
-from hipfire_cli.engine.startup import check_runnable, find_files, load_text, placer
 from hipfire_cli.errors import ModelError, UsageError
 from hipfire_cli.hub.resolve import resolve_model
+from hipfire_cli.loading.files import check_runnable, find_files, load_text
+from hipfire_cli.loading.placing import Placer
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.runtime.memory_plan import MemoryPlan
-from hipfire_cli.settings import Settings
+from hipfire_cli.settings import LoadConfig
 from hipfire_cli.weights.draft_checkpoint import drafter_kind, is_drafter, open_model
 from hipfire_cli.weights.gguf_file import GgufModel, shard_paths
 from hipfire_cli.weights.gguf_header import Metadata
@@ -42,7 +42,7 @@ class DeviceShare:
 
 @dataclass
 class Inspection:
-    """`head` is the file that holds it. A model with a `problem` cannot load, and may have no `memory`."""
+    """What `show` prints. `head` is the MTP head's file. With a `problem`, there may be no `memory`."""
 
     name: str
     architecture: str
@@ -59,38 +59,30 @@ class Inspection:
     problem: str | None = None
 
 
-def inspect_model(
-    settings: Settings,
-    *,
-    draft: str | Path | None,
-    context: int | None,
-    threads: int | None,
-    note: Callable[[str], None],
-) -> Inspection:
-    """Nothing is downloaded. A file that opens is described even if it cannot run."""
-    check_limits(context, threads)
+def inspect_model(config: LoadConfig, note: Callable[[str], None]) -> Inspection:
+    """Describes a model that is on disk, even one that cannot run. Nothing is downloaded."""
     reporter = Reporter(note)
-    target = resolve_model(settings.model, settings.data_directory, reporter, download=False)
+    target = resolve_model(config.model, config.data_directory, reporter, download=False)
     file = target.model
     metadata = {key: _summary(file.metadata, key) for key in file.metadata.keys()}  # noqa: SIM118
     paths = [str(path) for path in shard_paths(file.path)]
     found = Inspection(target.name, file.architecture, paths, metadata, _types(file))
     try:
-        files = find_files(draft, settings, reporter, target)
+        files = find_files(config, reporter, target)
         found.requantize, found.types = files.target.model.requantized, _types(files.target.model)
         found.draft = files.draft.name if files.draft else None
         if files.head and (kind := drafter_kind(files.head)):
-            found.draft, found.drafter = str(draft or files.head.path), kind
+            found.draft, found.drafter = str(files.config.draft or files.head.path), kind
         elif files.head:
             found.head = str(files.head.path)
         with ExitStack() as opened:
-            placed = placer(files, settings, context, threads, note).place(opened).target
+            placed = Placer(files, note).place(opened).target
         found.device, found.memory, found.problem = placed.device, placed.plan, placed.refusal
         found.devices = [
             DeviceShare(backend.id, backend.name, layers.start, len(layers), plan)
             for backend, layers, plan in zip(placed.backends, placed.layers, placed.plans, strict=True)
         ]
-        _, template = load_text(files, settings.chat_template_file, note)
+        _, template = load_text(files, note)
         with suppress(UsageError):  # It may want other messages than these.
             template.render([{"role": "user", "content": "Hello"}])
     except ModelError as error:

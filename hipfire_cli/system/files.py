@@ -1,4 +1,4 @@
-"""Writing to disk without loss: the one way to replace a file, and whether there is room for it."""
+"""Files: the one way to replace one without loss, locks, reads at an offset, and room on the disk."""
 
 import errno
 import fcntl
@@ -10,6 +10,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.reporter import format_size
@@ -121,6 +122,19 @@ def exclusive(path: Path, when_busy: Callable[[], None]) -> Iterator[None]:
         held = lock.acquire()
     with held:
         yield
+
+
+def read_at(file: IO[bytes], target: bytearray | memoryview, offset: int) -> int:
+    """Fills `target` from that offset, and returns how many bytes there were. Threads may share the file."""
+    return os.preadv(file.fileno(), [target], offset)
+
+
+def drop_from_cache(file: IO[bytes], offset: int, length: int) -> None:
+    os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_DONTNEED)
+
+
+def is_own(path: Path) -> bool:
+    return path.stat().st_uid == os.geteuid()
 
 
 def disk_size(paths: Iterable[Path]) -> int:

@@ -1,20 +1,52 @@
-"""What the other APIs need to restate a request as a chat completion's."""
+"""Reading request bodies, and what the other APIs need to restate one as a chat completion's."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Container, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
+from hipfire_cli.errors import UsageError
+from hipfire_cli.request.chat_request import without_surrogates
 from hipfire_cli.server.api_error import ApiError
-from hipfire_cli.server.schemas import invalid
 
 Json = dict[str, Any]
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+# By pydantic's error type.
+_COMPLAINTS = {
+    "missing": "is required",
+    "bool_type": "must be true or false",
+    "string_type": "must be a string",
+    "dict_type": "must be an object",
+    "list_type": "must be an array",
+    "model_type": "must be an object",
+    "int_type": "must be a whole number",
+}
+
+
+def parse_json(data: bytes) -> Json:
+    try:  # Pydantic's own parser refuses half of a surrogate pair, which clients do send.
+        sent = without_surrogates(json.loads(data))
+    except (ValueError, RecursionError, UsageError) as error:
+        raise ApiError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
+    if not isinstance(sent, dict):
+        raise ApiError(400, "invalid_json", "The body must be a JSON object.")
+    return sent
+
+
+def _invalid(error: ValidationError, where: str) -> ApiError:
+    """The first fault, with its field spelt as in `tools[0].function.name`."""
+    fault = error.errors()[0]
+    param = where + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"])[1:]
+    complaint = fault.get("ctx", {}).get("error") or _COMPLAINTS.get(
+        fault["type"], f"is not valid: {fault['msg']}"
+    )
+    return ApiError(400, "invalid_value", f"{param} {complaint}.", param)
 
 
 class Fields(BaseModel):
-    """Null is the same as leaving a field out."""
+    """An object in a body. Null is the same as leaving a field out."""
 
     model_config = ConfigDict(strict=True, extra="allow")
 
@@ -23,17 +55,21 @@ class Fields(BaseModel):
         try:
             return cls.model_validate({name: value for name, value in sent.items() if value is not None})
         except ValidationError as error:
-            raise invalid(error, where) from None
+            raise _invalid(error, where) from None
 
 
 class ForeignBody(Fields):
-    """Fields that it does not know pass through, so `temperature` and hipfire's own work as in a chat."""
+    """Another API's body. Fields that it does not know pass through, and so work as in a chat."""
 
     without_effect: ClassVar[Container[str]]
     spellings: ClassVar[Mapping[str, str]]  # its names for a chat's fields, for errors
 
     @abstractmethod
     def as_chat(self) -> Json: ...
+
+    def notes(self) -> list[str]:
+        """What the log should say of it."""
+        return []
 
     def passed_on(self) -> Json:
         return {

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hipfire_cli.backends import host
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.dry_run import DryRun
 from hipfire_cli.errors import DeviceError, UsageError
@@ -36,6 +35,8 @@ from hipfire_cli.runtime.memory_plan import (
 from hipfire_cli.runtime.offload import Offload
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.runtime.stage import Share
+from hipfire_cli.settings import LoadConfig
+from hipfire_cli.system import machine
 from hipfire_cli.weights.draft_checkpoint import is_drafter
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.sidecar import check_sidecar, holds_head
@@ -64,25 +65,23 @@ class Blueprint:
     The first layers go to the `earlier` devices, so many to each, and all else to `backend`.
     `head_file` holds a drafter that reads taps; without it, the model's own head is used if it has one.
     Without `context`, the trained length is reduced until it fits.
-    Without `expert_layers`, experts that do not fit get a cache, of `expert_cache`
-    bytes if that is given. `reserved` bytes of the device are left for something else.
-    With `offload`, a discrete `backend` may help the CPU's layers to prefill.
+    Experts that do not fit get a cache, of `expert_cache` bytes if that is given. `reserved` bytes of the
+    device are left for something else. Tests can fix the `expert_layers` that keep theirs on the device, and
+    turn off the `offload` of the CPU's prefill to a discrete `backend`.
     """
 
     def __init__(
         self,
         backend: Backend,
         file: GgufModel,
+        config: LoadConfig | None = None,
         *,
         earlier: Sequence[tuple[Backend, int]] = (),
         head_file: GgufModel | None = None,
         use_head: bool = True,
         context: int | None = None,
-        state_quant: str = "f32",
-        cache_types: tuple[str, str] = ("f16", "f16"),
         expert_layers: int | None = None,
         expert_cache: int | None = None,
-        draft_vocabulary: int = 0,
         reserved: int = 0,
         offload: bool = True,
         note: Callable[[str], None] = lambda _: None,
@@ -96,10 +95,8 @@ class Blueprint:
             check_sidecar(head_file, file)
         if head_file and head_file.architecture != file.architecture:
             check_architecture(head_file)
-        self._file, self._eight_bit_state = file, state_quant == "q8"
+        self._file, self._config = file, config or LoadConfig(draft_vocabulary=0)
         self._head_file = (head_file or (file if holds_head(file) else None)) if use_head else None
-        self._draft_vocabulary = draft_vocabulary
-        self._eight_bit_cache = cache_types[0] == "q8_0", cache_types[1] == "q8_0"
         self.backends = [*(each for each, _ in earlier), backend]
         cuts = [*accumulate((count for _, count in earlier), initial=0), trunk_layers(Keys(file))]
         self.layers = [range(*ends) for ends in pairwise(cuts)]
@@ -112,8 +109,6 @@ class Blueprint:
                 f"The context of {context} tokens is longer than the {trained} that the model was trained on."
             )
         wanted, cards = context or trained, [each for each in self.backends if each.is_card]
-        if expert_layers is not None and not cards:
-            note(f"HIPFIRE_QWEN4_EXPERT_VRAM_LAYERS has no effect: {backend.name} uses the host's memory.")
         if expert_cache and not any(card.discrete for card in cards):
             note(f"--expert-cache has no effect: {backend.name} uses the host's memory.")
         elif expert_cache and not any(each.experts for each in self._needs(wanted)):
@@ -142,7 +137,7 @@ class Blueprint:
 
     @property
     def plan(self) -> MemoryPlan:
-        """The last device's."""
+        """The last device's plan."""
         return self.plans[-1]
 
     @property
@@ -162,7 +157,7 @@ class Blueprint:
 
     @property
     def placement(self) -> str:
-        """Part of a cost table's key."""
+        """Where the layers and experts lie, as part of a cost table's key."""
         if len(self.plans) == 1:
             return self.plan.placement
         return " + ".join(
@@ -176,7 +171,7 @@ class Blueprint:
         return min(plan.spare * caches // plan.caches for plan in self.plans if plan.caches)
 
     def load(self, progress: Callable[[int, int], None] = lambda *_: None) -> Runners:
-        """`progress` gets bytes done and in all."""
+        """Uploads the weights. `progress` gets the bytes done and in all."""
         if self.refusal:
             raise DeviceError(self.refusal)
         (needs, arenas), done, placements = self._measured(self.plan.context), 0, []
@@ -205,7 +200,8 @@ class Blueprint:
 
     def _homes(self, backends: Sequence[Backend], placements: Sequence[Placement]) -> list[Home]:
         shares = zip(self.layers, backends, placements, strict=True)
-        return [Home(*share, StateLayout(self._eight_bit_cache)) for share in shares]
+        eight_bit = self._config.cache_type_k == "q8_0", self._config.cache_type_v == "q8_0"
+        return [Home(*share, StateLayout(eight_bit)) for share in shares]
 
     def _loader(self, homes: Sequence[Home]) -> Loader:
         *earlier, last = homes
@@ -213,8 +209,8 @@ class Blueprint:
             last.backend,
             self._file,
             last.placement,
-            self._eight_bit_state,
-            draft_vocabulary=self._draft_vocabulary,
+            self._config.state_quant == "q8",
+            draft_vocabulary=self._config.draft_vocabulary,
             layout=last.layout,
             earlier=tuple(earlier),
         )
@@ -279,7 +275,7 @@ def _planners(
     expert_cache: int | None,
     reserved: int,
 ) -> Iterator[Planner]:
-    """Devices that draw on one memory divide it in proportion to what they need."""
+    """A planner for each device. Those that draw on one memory divide it in proportion to their needs."""
 
     def own_needs(index: int, length: int) -> Needs:
         return needs(length)[index]
@@ -295,7 +291,7 @@ def _planners(
         in_ram = sum(total for other, total in totals.items() if other.ram_backed and other not in twins)
         free = (backend.free_bytes() - (0 if backend.is_card else in_ram)) * own_share(twins, backend)
         available = int((free - reserved * (backend is backends[-1])) * (1 - HEADROOM_SHARE))
-        host_free = host.available_memory() - HOST_HEADROOM_BYTES - in_ram if backend.is_card else 0
+        host_free = machine.available_memory() - HOST_HEADROOM_BYTES - in_ram if backend.is_card else 0
         yield Planner(
             partial(own_needs, index),
             backend.name,
@@ -310,13 +306,13 @@ def _planners(
 def _layers_to_offload(
     homes: Sequence[Home], loaded: Sequence[DryRun], note: Callable[[str], None]
 ) -> list[range]:
-    """The CPU's, if they are dense and the host has room for a second copy."""
+    """The CPU's layers, if they are dense and the host has room for a second copy."""
     dense = {
         home.layers: load.weight_bytes
         for home, load in zip(homes, loaded, strict=True)
         if not (load.is_card or home.placement.layer_bytes)
     }
-    if dense and 2 * sum(dense.values()) + HOST_RESERVE_BYTES > host.available_memory():
+    if dense and 2 * sum(dense.values()) + HOST_RESERVE_BYTES > machine.available_memory():
         note("The host has no room to pin a copy of the CPU's layers, so prompts are read more slowly.")
         return []
     return list(dense)

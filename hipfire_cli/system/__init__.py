@@ -1,0 +1,1 @@
+"""What differs between operating systems: files, the machine, child processes and the console."""

@@ -1,0 +1,139 @@
+"""The one way to run a function in another process, and to exchange pickled messages with it."""
+
+import os
+import pickle
+import signal
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from typing import IO, TYPE_CHECKING, Any, NoReturn
+
+if TYPE_CHECKING:
+    from subprocess import Popen
+
+
+class ChildEnded(Exception):
+    """The process ended before it had sent the message that was awaited."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(
+            f"ended by a signal ({signal.strsignal(-status)})"
+            if status < 0
+            else f"ended with status {status}"
+        )
+        self.out_of_time = status == -signal.SIGPROF
+
+
+class Channel:
+    """One end of the pipes between a parent and its child."""
+
+    def __init__(self, reader: IO[bytes], writer: IO[bytes]) -> None:
+        self._reader, self._writer = reader, writer
+
+    def send(self, message: object) -> None:
+        self._writer.write(pickle.dumps(message))
+        self._writer.flush()
+
+    def receive(self) -> Any:
+        return pickle.load(self._reader)
+
+
+class Child(Channel):
+    """A process that calls `target`, named as "module:function", with its `Channel` and the `arguments`.
+
+    Ctrl-C and a closed terminal do not reach it. It is killed by `close`, or when this object is dropped.
+    What it prints goes to `log`. A `bare` one starts sooner, but runs no .pth file.
+    """
+
+    def __init__(
+        self, target: str, *arguments: object, log: IO[bytes] | int | None = None, bare: bool = False
+    ) -> None:
+        import subprocess
+
+        self._process = process = subprocess.Popen(
+            [sys.executable, *["-S"] * bare, "-P", "-c", f"import {__name__} as child; child.main()", target],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            start_new_session=True,
+        )
+        assert process.stdin and process.stdout
+        super().__init__(process.stdout, process.stdin)
+        self._stop, self.kill = weakref.finalize(self, _stop, process), process.kill
+        self.send(arguments)
+
+    def close(self) -> None:
+        self._stop()
+
+    @property
+    def is_running(self) -> bool:
+        """False in a forked copy of the parent too, which cannot wait for it."""
+        return self._process.poll() is None
+
+    def send(self, message: object) -> None:
+        with suppress(BrokenPipeError):  # `receive` tells how it ended.
+            super().send(message)
+
+    def receive(self) -> Any:
+        try:
+            return super().receive()
+        except (EOFError, pickle.UnpicklingError):
+            raise ChildEnded(self._process.wait()) from None
+
+
+def _stop(process: "Popen[bytes]") -> None:
+    with suppress(BrokenPipeError), process:
+        process.kill()
+
+
+def main() -> None:
+    """The child's side."""
+    channel = Channel(sys.stdin.buffer, os.fdopen(os.dup(1), "wb"))
+    os.dup2(2, 1)  # Whatever a driver prints must not get into the channel.
+    module, _, function = sys.argv[1].partition(":")
+    with suppress(BrokenPipeError, EOFError):  # The parent has gone.
+        getattr(import_module(module), function)(channel, *channel.receive())
+
+
+def outlive_parent() -> None:
+    """Goes on in a process that its parent neither kills nor has to wait for."""
+    if os.fork():
+        os._exit(0)
+
+
+def limit_memory(nbytes: int) -> None:
+    import resource
+
+    with suppress(ValueError):  # the limit is lower already, or the system has none
+        resource.setrlimit(resource.RLIMIT_AS, (nbytes, nbytes))
+
+
+def limit_time(seconds: float) -> None:
+    """Ends this process after so much more processor time, even inside a native call."""
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # The parent may have had it set aside.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+
+
+class Terminated(BaseException):
+    """The system asked this process to end. Like KeyboardInterrupt, it passes every handler."""
+
+
+def raise_on_termination() -> Callable[[], object]:
+    """Makes SIGTERM raise `Terminated` in the main thread. Returns what undoes that."""
+
+    def terminate(*_: object) -> NoReturn:
+        raise Terminated
+
+    before = signal.signal(signal.SIGTERM, terminate)
+    return lambda: signal.signal(signal.SIGTERM, before)
+
+
+def terminate_self() -> None:
+    """From any thread. It interrupts a wait of the main one."""
+    import threading
+
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)

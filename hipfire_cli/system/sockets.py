@@ -1,0 +1,85 @@
+"""Local sockets that only their owner can reach, and the processes that listen on them."""
+
+import os
+import signal
+import socket
+import stat
+import struct
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from hipfire_cli.errors import HipfireError
+
+_EXIT_S = 60.0  # Unpinning a large model's memory is slow.
+
+
+def private_folder(*, create: bool = False) -> Path:
+    """The folder for sockets. Their messages are trusted, so nobody else may reach or replace one."""
+    path = Path(os.environ.get("XDG_RUNTIME_DIR") or "/tmp") / f"hipfire-{os.geteuid()}"
+    if create:
+        path.mkdir(mode=0o700, exist_ok=True)
+    status = path.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o077:
+        raise HipfireError(
+            f"{path} must be a folder that only you can open, since resident models listen there. "
+            "Remove it, or set XDG_RUNTIME_DIR to a folder of your own."
+        )
+    return path
+
+
+class Listener:
+    """Listens at `path`, in place of whatever did before."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._socket = path, socket.socket(socket.AF_UNIX)
+        path.unlink(missing_ok=True)
+        self._socket.bind(str(path))
+        path.chmod(0o600)
+        self._bound = path.stat()
+        self._socket.listen(socket.SOMAXCONN)
+
+    def accept(self) -> Connection:
+        return Connection(self._socket.accept()[0].detach())
+
+    def withdraw(self) -> None:
+        """Removes its path, unless that is a successor's by now."""
+        with suppress(OSError):
+            if os.path.samestat(self._path.stat(), self._bound):
+                self._path.unlink()
+
+
+def connect(path: Path) -> tuple[Connection, int] | None:
+    """A connection and the listener's process id, or None if nobody listens there."""
+    with socket.socket(socket.AF_UNIX) as client:
+        try:
+            client.connect(str(path))
+        except (FileNotFoundError, ConnectionRefusedError):
+            return None
+        pid, _, _ = struct.unpack("3i", client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        return Connection(client.detach()), pid
+
+
+def await_exit(pid: int) -> None:
+    """Waits for a listener to end, and kills it if that takes too long."""
+    if not _exits(pid):
+        kill(pid)
+
+
+def kill(pid: int) -> None:
+    if pid:  # It is 0 for a process in another container.
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+        _exits(pid)
+
+
+def _exits(pid: int) -> bool:
+    """Whether it ends in time. It is not our child, and nobody may be there to reap it."""
+    deadline, state = time.monotonic() + _EXIT_S, Path(f"/proc/{pid}/stat")
+    with suppress(FileNotFoundError, ProcessLookupError):
+        while state.read_text().rpartition(")")[2].split()[0] != "Z":
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.01)
+    return True

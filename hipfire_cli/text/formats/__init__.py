@@ -1,0 +1,22 @@
+"""The markup of each family of chat models, in a file each, and the table that finds a model's own."""
+
+from collections.abc import Container
+
+from hipfire_cli.text.formats.base import ChatFormat
+from hipfire_cli.text.formats.gemma import Gemma
+from hipfire_cli.text.formats.llama import Llama
+from hipfire_cli.text.formats.mistral import Mistral
+from hipfire_cli.text.formats.qwen import QwenJson, QwenXml
+
+FORMATS: tuple[ChatFormat, ...] = (Gemma(), QwenXml(), QwenJson(), Llama(), Mistral())
+DEFAULT = QwenJson()  # which a prompt describes if the template knows no tools
+
+
+def format_of_template(source: str) -> ChatFormat:
+    """The first format whose sign the template has."""
+    return next((each for each in FORMATS if each.template_sign in source), DEFAULT)
+
+
+def format_of_vocabulary(markup: Container[str]) -> ChatFormat | None:
+    """A model with tokens of its own for reasoning writes them under any template."""
+    return next((each for each in FORMATS if each.vocabulary_sign in markup), None)

@@ -1,5 +1,7 @@
 """The failures that a user can act on. Each message names the cause and, where there is one, the remedy."""
 
+import re
+
 
 class HipfireError(Exception):
     """`code` is the stable name in JSON output; `exit_code` is the command's status."""
@@ -34,17 +36,20 @@ class ContextError(UsageError):
 
 
 class OptionError(UsageError):
-    """One option has a bad value. It is named as its flag, or as the request's `field` that set it."""
+    """One option has a bad value. It and any `other` are named as flags, or as a request's `field`."""
 
     def __init__(self, name: str, complaint: str, field: str | None = None) -> None:
         super().__init__(name, complaint, field)
         self.name, self.complaint, self.field = name, complaint, field
 
     def __str__(self) -> str:
+        end = "" if self.complaint.endswith("?") else "."
         if self.field:
-            return f"{self.field} {self.complaint}{'' if self.complaint.endswith('?') else '.'}"
-        hint = " To set the number of threads, use --threads." if self.name == "temperature" else ""
-        return f"--{self.name.replace('_', '-')} {self.complaint}.{hint}"
+            return f"{self.field} {self.complaint.replace('`', '')}{end}"
+        flags = re.sub(
+            r"`(\w+)`", lambda name: f"--{name[1].replace('_', '-')}", f"`{self.name}` {self.complaint}"
+        )
+        return flags + end + " To set the number of threads, use --threads." * (self.name == "temperature")
 
 
 class UnsupportedError(OptionError):

@@ -161,8 +161,9 @@ def test_a_vocabulary_that_does_not_match_the_embedding_is_refused(open_engine, 
 @pytest.mark.parametrize("name", [field.name for field in fields(Options)])
 def test_every_option_refuses_a_value_of_the_wrong_type(name):
     for wrong in [{"a": b"1"}, [1], b"a", math.nan, 1 if name == "stop" else ["a"]]:
-        with pytest.raises(UsageError, match=f"--{name.replace('_', '-')} (must|is not JSON)"):
-            Options(**{name: wrong})
+        if name != "chat_template_kwargs" or not isinstance(wrong, dict):  # A template takes any values.
+            with pytest.raises(UsageError, match=rf"{name.replace('_', '.')}\S* (must|is not JSON)"):
+                Options(**{name: wrong})
 
 
 @pytest.mark.parametrize(

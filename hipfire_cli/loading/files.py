@@ -84,10 +84,8 @@ def find_files(config: LoadConfig, reporter: Reporter, target: Resolved | None =
     reads_taps = is_drafter(named.model) or named.is_sidecar
     files = Files(config, target, head=named.model) if reads_taps else Files(config, target, draft=named)
     if spec not in ("auto", files.kind):
-        raise UsageError(
-            f"--draft {named.name} is {KINDS[files.kind].noun}, which --spec {spec} cannot use. "
-            "Leave --spec out."
-        )
+        noun = "an MTP sidecar" if named.is_sidecar else KINDS[files.kind].noun
+        raise UsageError(f"--draft {named.name} is {noun}, which --spec {spec} cannot use. Leave --spec out.")
     return files
 
 

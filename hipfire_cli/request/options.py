@@ -192,9 +192,11 @@ class Options:
         check_fields(self)
         constraints = [name for name in CONSTRAINTS if getattr(self, name) is not None]
         if len(constraints) > 1:
-            raise OptionError(constraints[1], f"cannot go with {constraints[0]}: a reply has one constraint")
+            raise OptionError(
+                constraints[1], f"cannot go with `{constraints[0]}`: a reply has one constraint"
+            )
         if constraints and self.ignore_eos:
-            raise OptionError("ignore_eos", f"cannot go with {constraints[0]}, which ends the reply")
+            raise OptionError("ignore_eos", f"cannot go with `{constraints[0]}`, which ends the reply")
         names = [tool["function"]["name"] for tool in self.tools or ()]
         if self.only_tool and self.only_tool not in names:
             raise OptionError("tool_choice", f"names {self.only_tool!r:.80}, which is not among the tools")
@@ -202,7 +204,7 @@ class Options:
             raise OptionError("tool_choice", "requires a call, but there are no tools")
         for name in (*OF_THE_TEMPLATE, "tools", "chat_template_kwargs", "continue_final_message") * self.raw:
             if (value := getattr(self, name)) or (name in OF_THE_TEMPLATE and value is not None):
-                raise OptionError(name, "cannot apply to a raw prompt, which skips the chat template")
+                raise OptionError(name, "cannot go with a `raw` prompt, which skips the chat template")
 
     @property
     def only_tool(self) -> str | None:

@@ -71,10 +71,12 @@ class ForeignBody(Fields):
         """What the log should say of it."""
         return []
 
-    def passed_on(self) -> Json:
-        return {
+    def restated(self, **chat: object) -> Json:
+        """The fields that pass through, under those of a chat that its own fields stand for."""
+        passed = {
             name: value for name, value in (self.model_extra or {}).items() if name not in self.without_effect
         }
+        return passed | {name: value for name, value in chat.items() if value is not None}
 
 
 def text_of(content: object, separator: str = "\n\n") -> str:

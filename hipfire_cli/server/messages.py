@@ -135,20 +135,19 @@ class MessagesBody(ForeignBody):
         for index, message in enumerate(self.messages):
             messages += message.as_chat(f"messages[{index}]")
         choice, last = self.tool_choice, messages[-1] if messages else {}
-        return self.passed_on() | {
-            "messages": messages,
-            "continue_final_message": last.get("role") == "assistant" and not last.get("tool_calls"),
-            "stop": self.stop_sequences,
-            "tools": [
+        return self.restated(
+            messages=messages,
+            continue_final_message=last.get("role") == "assistant" and not last.get("tool_calls"),
+            stop=self.stop_sequences,
+            tools=[
                 function_tool(each.name, each.description, each.input_schema, each.strict)
                 for each in self.tools
             ],
-            "tool_choice": _CHOICES.get(choice.type)
-            or {"type": "function", "function": {"name": choice.name}},
-            "parallel_tool_calls": not choice.disable_parallel_tool_use,
-            "reasoning_effort": self.output_config.effort,
-            "response_format": self.output_config.format or self.output_format,
-        }
+            tool_choice=_CHOICES.get(choice.type) or {"type": "function", "function": {"name": choice.name}},
+            parallel_tool_calls=False if choice.disable_parallel_tool_use else None,
+            reasoning_effort=self.output_config.effort,
+            response_format=self.output_config.format or self.output_format,
+        )
 
 
 def error_body(error: ApiError) -> Json:

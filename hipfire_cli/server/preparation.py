@@ -97,7 +97,8 @@ class _Reader:
 
     def chat(self, sent: Json | ForeignBody, defaults: Options) -> tuple[ChatRequest, Delivery]:
         if isinstance(sent, ForeignBody):
-            self.spellings, sent = dict(sent.spellings), sent.as_chat()
+            self.spellings |= sent.spellings
+            sent = sent.as_chat()
         delivery = Delivery.read(sent)
         return self.parse(delivery.others, defaults), delivery
 

@@ -106,24 +106,23 @@ class ResponsesBody(ForeignBody):
         ]
 
     def as_chat(self) -> Json:
-        passed, choice = self.passed_on(), self.tool_choice
-        for name in _STATEFUL:
-            if passed.pop(name, None):
-                raise unsupported(name, "Nothing is stored, so send the whole conversation as input.")
-        functions = [function for function, _ in self.functions()]
+        for name in filter(self.restated().get, _STATEFUL):
+            raise unsupported(name, "Nothing is stored, so send the whole conversation as input.")
+        functions, choice = [function for function, _ in self.functions()], self.tool_choice
         if isinstance(choice, dict):
             choice = {"type": choice.get("type"), "function": {"name": choice.get("name")}}
-        return passed | {
-            "messages": self._messages(),
-            "max_tokens": self.max_output_tokens,
-            "tools": [
+        chat = self.restated(
+            messages=self._messages(),
+            max_tokens=self.max_output_tokens,
+            tools=[
                 function_tool(each.name, each.description, each.parameters, each.strict) for each in functions
             ],
-            "tool_choice": choice,
-            "response_format": self.text.format,
-            "verbosity": self.text.verbosity,
-            "logprobs": "message.output_text.logprobs" in self.include or None,
-        }
+            tool_choice=choice,
+            response_format=self.text.format,
+            verbosity=self.text.verbosity,
+            logprobs="message.output_text.logprobs" in self.include or None,
+        )
+        return {name: value for name, value in chat.items() if name not in _STATEFUL}
 
     def _messages(self) -> list[Json]:
         """The reasoning, text and calls of one turn come as several items, and make one message."""
@@ -176,7 +175,7 @@ class ResponsesWriter(Writer):
             "instructions": body.instructions,
             "tools": body.tools,
             "tool_choice": body.tool_choice,
-            "parallel_tool_calls": body.passed_on().get("parallel_tool_calls", True),
+            "parallel_tool_calls": options.parallel_tool_calls is not False,
             "max_output_tokens": body.max_output_tokens,
             "temperature": options.temperature,
             "top_p": options.top_p,

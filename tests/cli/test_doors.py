@@ -87,16 +87,7 @@ def ran(monkeypatch):
     def take():
         job = jobs.pop()
         jobs.clear()
-        options = job.request.options
-        return (
-            job.prompt,
-            replace(
-                options,
-                think=bool(options.think),
-                parallel_tool_calls=options.parallel_tool_calls is not False,
-            ),
-            job.reply.token_ids,
-        )
+        return job.prompt, job.request.options, job.reply.token_ids
 
     return take
 
@@ -119,9 +110,11 @@ def test_the_table_has_every_option():
 
 
 @pytest.mark.parametrize("name", TABLE)
-def test_an_option_does_the_same_at_every_door(hipfire, open_engine, model, served, ran, name):
+def test_an_option_does_the_same_at_every_door(hipfire, open_engine, model, served, ran, monkeypatch, name):
     value, content, engine = TABLE[name][0], content_for(name), open_engine(model, context=511)
-    others, loading = USUAL | NEEDS.get(name, {}), ("-m", model, "-c", 512)
+    monkeypatch.setattr("hipfire_cli.cli.flags.open_engine", lambda *_: engine)  # Loading is most of a call.
+    monkeypatch.setattr(engine, "close", lambda: None)
+    others = USUAL | NEEDS.get(name, {})
     others.pop(name, None)
     engine.generate(*content.values(), Options(**others, **{name: value})).result()
     expected = ran()
@@ -139,7 +132,7 @@ def test_an_option_does_the_same_at_every_door(hipfire, open_engine, model, serv
             replace(options, chat_template_kwargs=expected[1].chat_template_kwargs),
             ids,
         ) == expected
-        assert hipfire("run", "--batch", "-", *loading, stdin=json.dumps(fields).encode()).status == 0
+        assert hipfire("run", "--batch", "-", stdin=json.dumps(fields).encode()).status == 0
         assert ran() == by_server
 
     for path, key in OTHER_APIS.items() if name not in THEIR_OWN else ():
@@ -148,11 +141,11 @@ def test_an_option_does_the_same_at_every_door(hipfire, open_engine, model, serv
 
     if name in FLAGS:
         flags = [word for pair in others.items() for word in as_flags(*pair)]
-        assert hipfire("run", CLOSE, *loading, *flags, *as_flags(name, value)).status == 0
+        assert hipfire("run", CLOSE, "--json", *flags, *as_flags(name, value)).status == 0
         assert ran() == expected
     if name in FLAGS and name != "raw":
         spelt = value if isinstance(value, str) else json.dumps(value)
-        assert hipfire("chat", *loading, *flags, stdin=f"/set {name} {spelt}\n{CLOSE}\n".encode()).status == 0
+        assert hipfire("chat", *flags, stdin=f"/set {name} {spelt}\n{CLOSE}\n".encode()).status == 0
         prompt, options, ids = ran()
         assert (prompt, replace(options, reuse_prefix=False), ids) == expected
 

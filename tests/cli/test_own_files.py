@@ -45,7 +45,8 @@ def test_a_card_names_a_file_and_gives_it_defaults(hipfire, card, tmp_path):
 def test_a_card_holds_load_flags_which_a_flag_or_a_variable_beats(hipfire, card, tmp_path):
     (tmp_path / "home/t.jinja").write_text("{{ messages[0].content }}")
     card(
-        'context = 64\ncache_type_k = "q8_0"\nchat_template_file = "../t.jinja"\n[source]\nfile = "../mine.gguf"'
+        'context = 64\ncache_type_k = "q8_0"\nchat_template_file = "../t.jinja"\n'
+        '[source]\nfile = "../mine.gguf"'
     )
     own, changed = (
         hipfire(*ASK, "-m", "mine").json,

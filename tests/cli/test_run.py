@@ -3,7 +3,7 @@ import codecs
 import pytest
 
 from hipfire_cli.request.prompt_builder import PromptBuilder
-from hipfire_cli.runtime.runner import Runner
+from hipfire_cli.runtime import runner
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY, TINY_SIDECAR
 
@@ -51,7 +51,7 @@ def test_json_fields(hipfire):
     result = hipfire("run", CLOSE, "--seed", 3, "-n", 20, "--json").json
     assert " ".join(result) == (
         "text reasoning token_ids finish_reason prompt_tokens model device settings timings speculation"
-        " cached_tokens expert_miss_rate stop_string logprobs"
+        " cached_tokens expert_miss_rate stop_string logprobs tool_calls"
     )
     assert " ".join(result["timings"]) == "load_s prefill_tok_s decode_tok_s queue_s prefill_s decode_s"
     assert " ".join(result["speculation"]) == (
@@ -180,8 +180,8 @@ def test_the_takeover_switch(hipfire):
 
 
 def test_the_prepass_switch(hipfire, monkeypatch):
-    whole_rows, real = [], Runner.logits
-    monkeypatch.setattr(Runner, "logits", lambda self, ids: whole_rows.append(ids) or real(self, ids))
+    whole_rows, real = [], runner.host_candidates
+    monkeypatch.setattr(runner, "host_candidates", lambda *given: whole_rows.append(given) or real(*given))
     flags = ("run", CLOSE, "--no-think", "--seed", 4, "--fixed-depth", "--json")
     on = hipfire(*flags).json
     assert not whole_rows

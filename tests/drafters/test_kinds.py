@@ -121,8 +121,8 @@ def fit_to_p(open_engine, tmp_path, kind):
         }
     likely = sorted({token for run in p for token in run[:2]})
     folder = write_drafter(tmp_path / "drafter", target, kind, drafted=likely)
-    loaded = open_engine(target, draft=folder, context=32, ar_floor=False).loaded
-    speculator, sequence, seen, kept = loaded.speculator, engine.scheduler.claim(), Counter(), 0
+    engine = open_engine(target, draft=folder, context=32, ar_floor=False)
+    speculator, sequence, seen, kept = engine.loaded.speculator, engine.scheduler.claim(), Counter(), 0
     speculator.table, random = CostTable.from_line(1, 0.05, 0.01, "generic"), np.random.default_rng(0).random
     strategy = speculator.strategy("auto", None, fixed=False, sampled=True)
     for _ in range(trials):

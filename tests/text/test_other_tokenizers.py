@@ -7,6 +7,7 @@ import pytest
 from tokenizers import Tokenizer as Reference
 from tokenizers import models, normalizers
 
+from hipfire_cli.text.formats import format_of_template
 from hipfire_cli.text.pre_tokenizers import PRE_TOKENIZERS
 from hipfire_cli.text.reply import ReplyStream
 from hipfire_cli.text.tokenizer import Tokenizer
@@ -43,9 +44,10 @@ def test_a_space_comes_before_a_text_and_after_a_control_token_but_not_within_a_
     assert tokenizer.decode(tokenizer.encode("ab</s>b")) == "<s> ab</s> b"
     assert tokenizer.decode(tokenizer.encode_within("ab")) == "ab"
     for prompt, answer in ("[/INST]", "a b"), ("[/INST] Well,", " a b"):
-        stream = ReplyStream(tokenizer, prompt)
-        [*map(stream.push, tokenizer.encode("a b", add_bos=False))]
-        assert stream.answer == answer
+        form = format_of_template("[INST] {{ messages[0].content }} [/INST]")
+        stream = ReplyStream(tokenizer, form.reasoning, spare_space=form.leads_with_space(prompt))
+        pieces = [piece for token in tokenizer.encode("a b", add_bos=False) for piece in stream.push(token)]
+        assert "".join(piece.text for piece in pieces) == answer
 
 
 @pytest.mark.parametrize(

@@ -247,15 +247,13 @@ def test_a_sound_call_after_a_malformed_one_is_found():
 )
 def test_the_text_that_is_read_grows_in_step_with_the_answer(monkeypatch, unit):
     taken, held, real = [], [], CallParser.take
-    monkeypatch.setattr(
-        CallParser, "_take", lambda self, end: taken.append(end - self._at) or real(self, end)
-    )
+    monkeypatch.setattr(CallParser, "take", lambda *given: taken.append(text := real(*given)) or text)
     text, stream, parts = unit * 1000, DEFAULT.parser(USE), []
     for at in range(0, len(text), 3):
         parts += stream.push(text[at : at + 3])
         held.append(len(stream._text))
     assert "".join(parts + stream.finish()) == text
-    assert sum(taken) < 20 * len(text) and max(held) < 200
+    assert sum(map(len, taken)) < 20 * len(text) and max(held) < 200
 
 
 def test_a_value_may_spell_many_tags_and_a_call_may_follow_many_malformed_ones():

@@ -11,14 +11,14 @@ SYSFS = Path("/sys")
 
 @dataclass(frozen=True)
 class AmdMemory:
-    """`address` is the card's on the PCI bus. A container may hide sysfs, which then caps nothing."""
+    """The memory of the card at a PCI `address`. A container may hide sysfs, which then caps nothing."""
 
     address: str
     integrated: bool
 
     @property
     def ram_backed(self) -> bool:
-        """On an integrated GPU, amdgpu allocates from RAM (GTT) if the BIOS's carve-out is the smaller."""
+        """Whether amdgpu allocates from RAM (GTT), as it does if the BIOS's carve-out is the smaller."""
         carve_out, gtt = self._bytes("vram_total"), self._bytes("gtt_total")
         return self.integrated and (carve_out is None or gtt is None or carve_out < gtt)
 

@@ -67,13 +67,13 @@ class Marker:
     """
 
     def set(self, *, aside: bool = False) -> None:
-        """After all that has been queued there so far."""
+        """Sets it after all that has been queued there so far."""
 
     def hold(self, *, aside: bool = False) -> None:
         """What is queued there from now on waits for it."""
 
     def wait(self) -> None:
-        """The host does."""
+        """Makes the host wait for it."""
 
 
 class Backend(ABC):
@@ -98,7 +98,7 @@ class Backend(ABC):
 
     @abstractmethod
     def allocate(self, shape: Shape, dtype: DTypeLike, *, zeroed: bool = False) -> Buffer:
-        """Host memory is not touched until it is used."""
+        """Device memory. On the CPU it is not touched until it is used."""
 
     @abstractmethod
     def allocate_shared(self, shape: Shape, dtype: DTypeLike) -> tuple[Buffer, NDArray[Any]]:
@@ -128,7 +128,7 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(self, steps: Sequence[Step], *, graph: bool) -> Program:
-        """`graph` says that the program will run often enough to be worth one."""
+        """A program that starts these steps. `graph` says that it will run often enough to be worth one."""
 
     def marker(self) -> Marker:
         return Marker()
@@ -137,7 +137,7 @@ class Backend(ABC):
         """Queues a copy from an address of pinned memory to one of a card's, to run beside its kernels."""
 
     def wait(self) -> None:  # noqa: B027
-        """Until every program started so far has finished."""
+        """Waits until every program started so far has finished."""
 
     def check_replay(self, probe: Callable[[], NDArray[np.float32]]) -> None:  # noqa: B027
         """Make sure that graphs compute what `probe` computes without them."""

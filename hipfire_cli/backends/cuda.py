@@ -20,7 +20,7 @@ def with_overlap(ptx: bytes) -> bytes:
 
 
 def waiting_kernels(ptx: bytes) -> set[str]:
-    """Those that wait for earlier kernels by themselves, and so may be started early."""
+    """The kernels that wait for earlier ones by themselves, and so may be started early."""
     names_and_code = re.split(rb"\.entry (\w+)", ptx)[1:]
     pairs = zip(names_and_code[::2], names_and_code[1::2], strict=True)
     return {name.decode() for name, code in pairs if b"griddepcontrol.wait" in code}
@@ -107,7 +107,7 @@ class CudaDriver:
         return self._call("cuModuleGetFunction", module, name.encode()), name in self._waiting
 
     def launch(self, launch: BoundLaunch) -> None:
-        """Only a graph's kernels overlap, so the check of replay against single launches covers that too."""
+        """Starts a kernel. Only a graph's overlap, so the check of replay covers that too."""
         (kernel, waits), parameters = launch.kernel, ctypes.addressof(launch.parameters)
         if waits and self._capturing:
             if launch.grid == (1, 1, 1):

@@ -23,7 +23,7 @@ def open_backend(
     graphs: bool = True,
     note: Callable[[str], None] = lambda _: None,
 ) -> Backend:
-    """`auto` takes the first GPU that works, or the CPU. A device that is named must be there."""
+    """Opens a device. `auto` takes the first GPU that works, or the CPU; a named one must be there."""
     if named := re.fullmatch(r"(hip|cuda)(?::(\d{1,4}))?", device):
         return GpuBackend(DRIVERS[named[1]](int(named[2]) if named[2] else None), graphs=graphs, note=note)
     if device == "auto":
@@ -42,7 +42,7 @@ def open_backend(
 def open_others(
     first: Backend, *, threads: int | None, graphs: bool, note: Callable[[str], None]
 ) -> list[Backend]:
-    """If `first` is a GPU: every other discrete card that works, and the CPU."""
+    """Opens, if `first` is a GPU, every other discrete card that works, and the CPU."""
     if first.kind == "cpu":
         return []
     others: list[Backend] = []

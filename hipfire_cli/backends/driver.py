@@ -66,7 +66,7 @@ class Driver(Protocol):
     def wait_for(self, event: Handle) -> None: ...
 
     def synchronize(self) -> None:
-        """Both streams."""
+        """Waits for both streams."""
 
     def close(self) -> None:
         """Unload the modules and release the streams."""

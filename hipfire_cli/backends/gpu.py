@@ -194,7 +194,7 @@ class GpuBackend(Backend):
         return matrix.placed(Buffer(address, (nbytes,), tiled.dtype, lease))
 
     def _pieces(self, matrix: HostMatrix, *, drop_cache: bool) -> Iterator[tuple[int, Buffer]]:
-        """`drop_cache` is for weights that end in host memory, which would otherwise hold them twice."""
+        """A matrix in pieces. `drop_cache` is for weights that the host would otherwise hold twice."""
         if matrix.source:
             fill = self._staging.from_file(*matrix.source, drop_cache=drop_cache)
         else:
@@ -288,7 +288,7 @@ class GpuBackend(Backend):
         self.waited_s += time.perf_counter() - started
 
     def check_replay(self, probe: Callable[[], NDArray[np.float32]]) -> None:
-        """Some runtimes replay long graphs wrongly, without an error."""
+        """Compares graphs with single launches. Some runtimes replay long ones wrongly, without an error."""
         if self._replay_checked or not self.graphs:
             return
         self._replay_checked, self.graphs = True, False

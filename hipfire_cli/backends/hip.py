@@ -204,7 +204,7 @@ class HipDriver:
 
 
 def choose_card(cards: list[AmdGpu], index: int | None) -> AmdGpu:
-    """Memory comes last, as a small integrated GPU may report half of the host's."""
+    """The best card. Memory counts last, as a small integrated GPU may report half of the host's."""
     if index is None:
         card = max(cards, key=lambda c: (not c.problem, not c.integrated, c.processors, c.memory_bytes))
     elif index < len(cards):
@@ -254,7 +254,7 @@ def _load_library(default: str) -> str:
 
 @cache
 def _bind_library() -> str:
-    """hip-python asks once for the library's path, and knows only the name that development packages add."""
+    """Gives hip-python the library's path, as it knows only the name that development packages add."""
     from rocm.bindings import hip
     from rocm.bindings.util import paths
 

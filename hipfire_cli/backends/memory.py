@@ -72,7 +72,7 @@ class Matrix:
 
     @property
     def nbytes(self) -> int:
-        """Of one expert."""
+        """The bytes of one expert."""
         return self.outputs * self.row_bytes
 
     @cached_property

@@ -62,7 +62,7 @@ def _has_choices(results: Sequence[Comparison]) -> bool:
 
 
 def _choice(result: Comparison) -> str:
-    """The flags that make it."""
+    """The flags that choose this drafter and depth."""
     flags = ["--draft", result.draft] * bool(result.draft) + ["--mtp-k", result.mtp_k] * bool(result.mtp_k)
     return neutralise(shlex.join(map(str, flags))) or "no --draft"
 

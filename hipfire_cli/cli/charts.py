@@ -26,12 +26,12 @@ def bar(value: float, largest: float, style: str = "cyan", width: int = _BAR_WID
 
 
 def columns(shares: Sequence[float]) -> str:
-    """One character for each, from 0 to 1."""
+    """A column chart, with one character for each value from 0 to 1."""
     return "".join(_HEIGHTS[round(share * (len(_HEIGHTS) - 1))] for share in shares)
 
 
 def bar_chart(bars: Sequence[tuple[str, str, float]], styles: Mapping[str, str]) -> Table:
-    """Each bar is a group's label, a series and a value."""
+    """A chart of bars, each given as a group's label, a series and a value."""
     chart = Table.grid(padding=(0, 1))
     largest = max(value for *_, value in bars)
     for label, series, value in bars:

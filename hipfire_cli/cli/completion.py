@@ -60,7 +60,7 @@ if [[ $funcstack[1] == _hipfire ]]; then _hipfire; else compdef _hipfire hipfire
 
 
 def _bash(root: CommandSpec, commands: list[CommandSpec]) -> str:
-    """A case matches the command, the word before, and the first character of the word being typed."""
+    """The script for bash. A case matches the command, the word before, and this word's first character."""
 
     def case(patterns: list[str], values: Suggestions) -> str:
         return f'        {"|".join(patterns)}) offers="{values.words}" files={"1" * values.files} ;;'

@@ -183,7 +183,7 @@ def _debugging() -> bool:
 
 
 def _prepare_streams() -> None:
-    """Output is UTF-8 whatever the locale, and a stream that the caller closed swallows what it is sent."""
+    """Makes output UTF-8 whatever the locale, and a stream that the caller closed swallow what it gets."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if stream is None:

@@ -17,12 +17,12 @@ _UNICODE_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029
 
 
 def console(stream: TextIO) -> "Console":
-    """Colour and animation only on a terminal. Text is never taken for markup, nor wrapped for a file."""
+    """A Rich console, with colour only on a terminal. Text is never markup, nor wrapped for a file."""
     from rich.console import Console
 
     class QuietConsole(Console):
         def on_broken_pipe(self) -> NoReturn:
-            """Rich would exit with status 1; `main` ends quietly instead."""
+            """Leaves a closed pipe to `main`, which ends quietly. Rich would exit with status 1."""
             raise BrokenPipeError
 
     terminal = stream.isatty()
@@ -38,7 +38,7 @@ def console(stream: TextIO) -> "Console":
 
 
 def print_section(title: str, rows: list[tuple[str, str]]) -> None:
-    """Plain text, so that it survives being pasted into a report."""
+    """Prints labelled rows as plain text, which survives being pasted into a report."""
     if rows:
         width = max(len(label) for label, _ in rows)
         lines = [title, *(f"  {label:{width}}  {text}" for label, text in rows)]
@@ -46,7 +46,7 @@ def print_section(title: str, rows: list[tuple[str, str]]) -> None:
 
 
 def print_json(content: object) -> None:
-    """One line of JSON. A terminal gets ASCII, so that model text cannot reach it as control codes."""
+    """Prints a line of JSON. A terminal gets ASCII, so that model text cannot be control codes there."""
     print(json.dumps(content, ensure_ascii=sys.stdout.isatty()).translate(_UNICODE_LINE_BREAKS), flush=True)
 
 
@@ -110,7 +110,7 @@ class Terminal:
             print(file=stream, flush=True)
 
     def progress(self, label: str, done: int, total: int) -> None:
-        """One bar at a time, which vanishes when its task is done."""
+        """Shows one bar at a time, which vanishes when its task is done."""
         if self.quiet or not sys.stderr.isatty():
             return
         if self._bar and (done >= total or self._bar.tasks[0].description != neutralise(label)):

@@ -32,14 +32,14 @@ class Chances:
 
     @property
     def trusted(self) -> bool:
-        """Until then a window must have a draft, or a drafter that is too modest would never be found out."""
+        """Whether its confidences have proved right. Until then every window has a draft, to test them."""
         return self._trust > _ENOUGH_TRUST
 
     def of(self, confidence: float) -> float:
         return self._weight * confidence + (1 - self._weight) * self._acceptance(_band(confidence))
 
     def record(self, confidences: Sequence[float], accepted: int) -> None:
-        """Counts fade with each call, so a band that was given up on is tried again."""
+        """Counts a window's verdicts. Old counts fade, so a band that was given up on is tried again."""
         hits = self._hits = [count * _DECAY for count in self._hits]
         tries = self._tries = [count * _DECAY for count in self._tries]
         trust = self._trust * _DECAY
@@ -60,7 +60,7 @@ class Chances:
         return (self._hits[band] + _POOLED_TRIES * self._pooled) / (self._tries[band] + _POOLED_TRIES)
 
     def expected_tokens(self, confidences: Sequence[float]) -> list[float]:
-        """For each number of these drafts, from none to all."""
+        """The tokens to expect of a window with each number of these drafts, from none to all."""
         expected, reached = [1.0], 1.0
         for confidence in confidences:
             reached *= self.of(confidence)
@@ -82,7 +82,7 @@ class Earnings:
         self._tokens, self._cost = self._tokens * _DECAY + tokens, self._cost * _DECAY + cost
 
     def rate(self, prior: float) -> float:
-        """Plain decoding earns 1, and is always to be had."""
+        """The tokens for an AR step's cost. It is at least 1, since plain decoding is always to be had."""
         return max((self._tokens + _PRIOR_COST * prior) / (self._cost + _PRIOR_COST), 1.0)
 
 

@@ -88,7 +88,7 @@ class Constraint:
 
     @contextmanager
     def trying(self) -> Iterator[None]:
-        """Tokens that are taken inside are given back."""
+        """Gives back, at its end, the tokens that are taken inside it."""
         before = self._state
         try:
             yield
@@ -159,7 +159,7 @@ class Constraint:
         return []
 
     def write_masks(self, drafts: Sequence[int], masks: NDArray[np.uint32], rows: range) -> None:
-        """Row n's mask is for the token after n drafts. It has a bit for each token, and all start set."""
+        """Writes row n's mask, for the token after n drafts. It has a bit a token, and all start set."""
         with self.trying():
             for row in range(rows[-1] + 1):
                 if row and not self.take(drafts[row - 1]):
@@ -213,7 +213,7 @@ class ConstrainedSampler:
         return draft
 
     def _allowed(self, candidates: Candidates) -> Candidates:
-        """Or all, if none is. The card idles during each check, so those that cannot be drawn get none."""
+        """The allowed candidates, or all if none is. Each check idles the card, so it makes few."""
         allows, ids = self.constraint.allows, candidates.ids.tolist()
         drawable = len(self.sampler.distribution(candidates))
         if all(allowed := list(map(allows, ids[:drawable]))):

@@ -23,7 +23,7 @@ GENERIC_ROW_SHARE = 0.2  # of an AR step, for each further row
 
 @dataclass(frozen=True)
 class CostTable:
-    """`rows_ms[k]` is a target pass of k + 1 rows, with its sampling; `draft_ms` is one draft step.
+    """A window's times: `rows_ms[k]` is a pass of k + 1 rows with its sampling, `draft_ms` a draft step.
 
     A block drafter also takes `block_ms` for a window, however few its drafts.
     """
@@ -42,7 +42,7 @@ class CostTable:
 
     @classmethod
     def generic(cls, draft_share: float, block_share: float = 0.0) -> "CostTable":
-        """Only ratios steer decisions, so an AR step is simply 1."""
+        """A table for any device. Only ratios steer decisions, so an AR step is simply 1."""
         return cls.from_line(1.0, GENERIC_ROW_SHARE, draft_share, "generic", block_share)
 
     def window_ms(self, depth: int, *, free_drafts: bool = False) -> float:
@@ -69,7 +69,7 @@ class CostTable:
         return base_ms, per_row_ms
 
     def extended(self) -> "CostTable":
-        """With the rows that it lacks from its fit. Noise can tilt that down, but no row is ever free."""
+        """A copy with the rows that it lacks from its fit. Noise can tilt that, but no row is free."""
         base_ms, per_row_ms = self.fit()
         missing = range(len(self.rows_ms), MAX_DEPTH + 1)
         fitted = (max(base_ms + per_row_ms * extra, min(self.rows_ms)) for extra in missing)

@@ -32,7 +32,7 @@ class _Worker:
         return self._thread.submit(self._write, drafts, masks, rows)
 
     def _write(self, drafts: Sequence[int], masks: NDArray[np.uint32], rows: range) -> bool:
-        """False if its matcher gave up, as one that has built less of its lexer may be alone in doing."""
+        """Writes its rows. Returns False if its matcher gave up, as one with a younger lexer may alone do."""
         try:
             constraint = self.constraint.result()
             constraint.advance(self._emitted[len(constraint.emitted) :])
@@ -44,7 +44,7 @@ class _Worker:
 
 
 class MaskWriter:
-    """One reply's. Each worker compiles the grammar again, so they start only once masks prove slow."""
+    """Writes one reply's masks. Each worker compiles the grammar, so they start only if masks are slow."""
 
     def __init__(self, constraint: Constraint, clock: Callable[[], float] = time.perf_counter) -> None:
         self._constraint, self._clock = constraint, clock
@@ -53,7 +53,7 @@ class MaskWriter:
 
     @contextmanager
     def writing(self, drafts: Sequence[int], masks: NDArray[np.uint32]) -> Iterator[bool]:
-        """Row n gets the mask after n drafts, by the exit. Yields whether workers are writing them."""
+        """Writes row n's mask, after n drafts, by its exit. Yields whether workers are writing them."""
         workers = [worker for worker in self._workers if worker.constraint.done()][: len(masks)]
         if not workers:
             self._write_in_turn(drafts, masks)

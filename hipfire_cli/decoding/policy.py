@@ -46,7 +46,7 @@ class ArTimings:
 
 
 class TablePrices:
-    """Never looks at a time, so the same counts always lead to the same decisions."""
+    """Prices windows by the cost table alone, so the same counts always lead to the same decisions."""
 
     ar_timing_due = False
 
@@ -68,7 +68,7 @@ class TablePrices:
         return self._step * self._main_scale
 
     def block(self) -> float:
-        """And the part that it spends on any window."""
+        """The part of the main drafter's costs that it spends on any window."""
         return self._block * self._main_scale
 
     def _wasted(self, window: Window) -> float:
@@ -76,7 +76,7 @@ class TablePrices:
         return window.unsent * self._step + (self._block if window.unsent and not window.drafts else 0.0)
 
     def costs(self, *, free: bool) -> list[float]:
-        """By depth, for the free drafter or for the main one."""
+        """A window's cost by depth, for the free drafter or for the main one."""
         return self._listed[free]
 
     def price(self, window: Window) -> float:
@@ -159,17 +159,17 @@ class Acceptance:
         self._tries = [0.0] * deepest
 
     def record(self, drafted: int, accepted: int) -> None:
-        """Called for every window; `drafted` is 0 when this drafter sat it out."""
+        """Counts a window, in which `drafted` is 0 if this drafter sat it out."""
         self._hits = [hits * _DECAY + (depth < accepted) for depth, hits in enumerate(self._hits)]
         tried = min(drafted, accepted + 1)
         self._tries = [tries * _DECAY + (depth < tried) for depth, tries in enumerate(self._tries)]
 
     def pooled(self) -> float:
-        """Over all depths."""
+        """The acceptance over all depths."""
         return (sum(self._hits) + _PRIOR_HITS) / (sum(self._tries) + _PRIOR_TRIES)
 
     def expected_tokens(self, deepest: int) -> list[float]:
-        """For each depth from 0 to `deepest`: 1 + a1 + a1 a2 + ..."""
+        """The tokens to expect at each depth from 0 to `deepest`: 1 + a1 + a1 a2 + ..."""
         pooled, expected, reached = self.pooled(), [1.0], 1.0
         for depth in range(deepest):
             reached *= (self._hits[depth] + _POOLED_TRIES * pooled) / (self._tries[depth] + _POOLED_TRIES)
@@ -206,7 +206,7 @@ class Floor:
         self.retirement = "the clock gave an invalid timing"
 
     def count(self, accepted: int) -> None:
-        """All that a window in a shared pass can show, since its cost is not the drafter's alone."""
+        """Counts a window's hits. A shared pass shows no more, as its cost is not the drafter's alone."""
         self._windows += 1
         self._accepted += accepted
         if not (self.probing or self._accepted):
@@ -225,7 +225,7 @@ class Floor:
 
 
 class Choice(NamedTuple):
-    """Depth 0 is an AR step. With a `stop`, the main drafter's window may end short of `depth`."""
+    """The next window's depth, of which 0 is an AR step. With a `stop`, it may end short of that."""
 
     depth: int
     free: bool = False
@@ -238,7 +238,7 @@ class Policy(Protocol):
         """Why the main drafter gets no more work in this request, if so."""
 
     def choose(self, room: int, guess: Sequence[Draft], requests: int = 1) -> Choice:
-        """`room` is how many drafts the request can still use, and `guess` what the free drafter offers.
+        """Picks the next window, of at most `room` drafts. `guess` is what the free drafter offers.
 
         The pass has rows of that many `requests`, this one included.
         """
@@ -258,7 +258,7 @@ class FixedPolicy:
         return Choice(min(self._depth or len(guess), room), free=not self._depth)
 
     def record(self, window: Window) -> None:
-        """There is nothing to learn."""
+        """Does nothing, since there is nothing to learn."""
 
 
 class PricedPolicy:
@@ -363,7 +363,7 @@ class PricedPolicy:
             self._floor.record(window.accepted, cost, expected, self._prices.costs(free=False))
 
     def _score_guess(self, emitted: list[int]) -> None:
-        """Whoever drafted, the emitted tokens show how the free guess would have fared."""
+        """Scores the free drafter's guess by the emitted tokens, whoever drafted them."""
         if self._confidence and not self._guess:  # Every guess is scored, so counts need not fade in between.
             return
         right = [ours.token == true for ours, true in zip(self._guess, emitted, strict=False)]

@@ -66,7 +66,7 @@ class Verifier:
         return int(self.random() * (1 << KEY_BITS))
 
     def draft(self, candidates: Candidates) -> Draft:
-        """Its confidence is the best candidate's share of a softmax, since a greedy q says nothing."""
+        """Draws a draft. Its confidence is the best one's share of a softmax: a greedy q says nothing."""
         q, logits = self.sampler.distribution(candidates), candidates.logits[:_RIVALS].tolist()
         self._drafted += 1
         token = draw_by_noise(q, self.upcoming(self._drafted)[-1])

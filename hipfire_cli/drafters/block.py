@@ -28,7 +28,9 @@ _ROW_SHARE = 0.1  # a guess at what each further row adds to a pass
 
 
 class BlockDrafter(Drafter):
-    """The block always has its trained length, since every row sees the others. Only the rows that are wanted
+    """Drafts a whole block at once.
+
+    The block always has its trained length, since every row sees the others. Only the rows that are wanted
     become logits. All of a window's work on the device takes one wait.
     """
 
@@ -48,7 +50,7 @@ class BlockDrafter(Drafter):
 
     @abstractmethod
     def _record_head(self, plan: Plan, x: Buffer) -> None:
-        """From the hidden states of the drafts' rows to what `_candidates` reads."""
+        """Records the ops from the hidden states of the drafts' rows to what `_candidates` reads."""
 
     @abstractmethod
     def _prepare(self, sequence: Sequence, depth: int, sampler: DraftSampler, history: list[int]) -> None:
@@ -56,7 +58,7 @@ class BlockDrafter(Drafter):
 
     @abstractmethod
     def _candidates(self, depth: int, history: list[int]) -> Iterator[Candidates]:
-        """For each row in turn. When one is asked for, `history` ends with the token before it."""
+        """Yields each row's candidates. When one is asked for, `history` ends with the token before it."""
 
     def _backlog(self, sequence: Sequence) -> Span:
         own = self.runner.follower_of(sequence)
@@ -117,7 +119,7 @@ def _sigmoid(x: float) -> float:
 
 
 class DFlashDrafter(BlockDrafter):
-    """Rows are ranked side by side. DFlash 2 then rescores each row's best by the token drawn before it."""
+    """DFlash, which ranks rows side by side. DFlash 2 then rescores each by the token drawn before it."""
 
     def __init__(self, runner: Runner, trunk: Runner) -> None:
         super().__init__(runner, trunk)
@@ -156,7 +158,7 @@ class DFlashDrafter(BlockDrafter):
 
 
 class DSparkDrafter(BlockDrafter):
-    """Each row's logits get a bias from the token before. The device draws that token as the host will."""
+    """DSpark, which biases each row by the token before. The device draws that token as the host will."""
 
     def __init__(self, runner: Runner, trunk: Runner) -> None:
         super().__init__(runner, trunk)

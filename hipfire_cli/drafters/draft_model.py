@@ -12,7 +12,7 @@ from hipfire_cli.sampling import Candidates
 
 
 class ModelDrafter(Drafter):
-    """The two vocabularies may be padded differently. Past its own context, it simply stops drafting."""
+    """Drafts with a whole model, until its own context ends. The vocabularies' padding may differ."""
 
     name = "model"
 
@@ -21,8 +21,9 @@ class ModelDrafter(Drafter):
         self.step_cost = runner.network.token_bytes / target.network.token_bytes
 
     def observe(self, sequence: Sequence) -> None:
-        """A short backlog waits, since the next draft's first pass takes it almost for free. A prompt's never
-        does, so that its bits do not depend on where the prompt was cut.
+        """Catches up, but leaves a short backlog for the next draft's first pass, which takes it almost free.
+
+        A prompt's is never left, so that its bits do not depend on where the prompt was cut.
         """
         runner, own = self.runner, self.runner.follower_of(sequence)
         # Only its last few tokens can be drafts that the target did not take.

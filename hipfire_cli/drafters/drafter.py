@@ -32,11 +32,11 @@ class DraftSampler(Protocol):
         """The keys of the noise that this window's first `count` drafts will be drawn by."""
 
     def draft(self, candidates: Candidates) -> Draft:
-        """`candidates` have had their penalties."""
+        """Draws a draft from `candidates`, which have had their penalties."""
 
 
 class Drafter(ABC):
-    """It holds weights only. Whatever it remembers of a conversation lives in that `Sequence`.
+    """Guesses tokens ahead. It holds weights only: what it knows of a conversation is in that `Sequence`.
 
     While it is in use, it gets a call of `observe` or `propose` after each prefill of the target's, and
     before the taps of other rows are gone. The target has then read `sequence.tokens[: sequence.position]`,

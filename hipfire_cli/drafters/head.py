@@ -19,7 +19,7 @@ _MTP_STEP_COST = 0.1
 
 
 class HeadDrafter(Drafter):
-    """The head's row j takes the trunk's hidden state at j and token j + 1, and predicts token j + 2.
+    """Drafts with a head, whose row j takes the trunk's state at j and token j + 1, and predicts j + 2.
 
     Each further draft takes the head's own last hidden state, and the token drafted from it.
     """
@@ -62,7 +62,7 @@ class HeadDrafter(Drafter):
         yield from self._drafts(sequence, self.backlog(sequence), depth, sampler)
 
     def _drafts(self, sequence: Sequence, span: Span, depth: int, sampler: DraftSampler) -> Iterator[Draft]:
-        """`span` has the rows of the first step."""
+        """Yields a window's drafts. `span` has the rows of the first step."""
         if self._vocabulary:
             self._vocabulary.update(sequence)
         penalties = sampler.penalties
@@ -78,7 +78,7 @@ class HeadDrafter(Drafter):
             yield draft
 
     def _one_by_one(self, span: Span, depth: int, history: list[int]) -> Iterator[Candidates]:
-        """Each step runs only when it is asked for, from the token that was last added to `history`."""
+        """Runs each step when it is asked for, from the token that was last added to `history`."""
         best, own = self.head.last_candidates(span), span.sequence
         own.commit(len(span.ids))
         for step in range(1, depth + 1):
@@ -89,7 +89,7 @@ class HeadDrafter(Drafter):
     def _chained(
         self, span: Span, depth: int, sampler: DraftSampler, history: list[int]
     ) -> Iterator[Candidates]:
-        """All steps run with one wait: between them the device draws as the host will."""
+        """Runs all steps with one wait: between them the device draws as the host will."""
         chain, own = self._host_chain, span.sequence
         write_chain(chain, sampler.sampler, history, sampler.upcoming(depth))
         running = self.head.prepare(span, Output.LAST_CANDIDATES)

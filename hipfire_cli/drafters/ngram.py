@@ -13,7 +13,7 @@ _CONFIDENCE = [length**1.5 / (length**1.5 + 4**1.5) for length in range(_LONGEST
 
 @dataclass
 class _Index:
-    """A place is the position just after an n-gram. Place 0 stands for none."""
+    """Where each n-gram was seen. A place is the position just after it, and 0 stands for none."""
 
     earlier: list[int]  # for each place, the one before it with the same n-gram
     latest: dict[tuple[int, ...], int] = field(default_factory=dict)
@@ -46,7 +46,7 @@ class NgramDrafter(Drafter):
         ]
 
     def _longest_match(self, tokens: list[int], index: _Index) -> tuple[int, int]:
-        """Its place and its length. Ties go to the latest."""
+        """The place and the length of the longest match. Ties go to the latest."""
         place, best, longest = index.latest.get(tuple(tokens[-self._match :]), 0), 0, 0
         for _ in range(_PLACES):
             if not place or longest >= _LONGEST:

@@ -41,7 +41,7 @@ class DraftVocabulary:
         backend.wait()
 
     def update(self, sequence: Sequence) -> None:
-        """Its work on the device is done by the end of the next pass."""
+        """Adds the sequence's tokens. Its work on the device is done by the end of the next pass."""
         if not self._spare:
             return
         changes: dict[int, int] = {}

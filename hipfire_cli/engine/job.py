@@ -130,7 +130,7 @@ class Job:
         return self.reply.stopped or len(self.prompt) + self.reply.length == self.most
 
     def end(self, error: Exception | None, *, finished: bool) -> None:
-        """The last call. With no error, a job that is not `finished` was cancelled or interrupted."""
+        """Sets its outcome. With no error, a job that is not `finished` was cancelled or interrupted."""
         loop, self.loop = self.loop, None  # It refers to the sequence, whose memory a kept job must not hold.
         self.done, self.outcome = True, None if self.cancelled else error
         if finished and loop:

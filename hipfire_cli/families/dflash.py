@@ -103,7 +103,7 @@ def _one_row(load: Loader, weights: NDArray[np.float32]) -> Matrix:
 
 
 class DFlash(SeparateDrafter):
-    """Its cache is made from the trunk's taps alone. Only a block, which is never committed, runs the layers.
+    """A block drafter. Its cache comes from the trunk's taps; only a block, never committed, runs layers.
 
     Row `first_draft` of a block predicts the token after the anchor, and each later row the next.
     """
@@ -173,7 +173,7 @@ class DFlash(SeparateDrafter):
     def record(
         self, plan: Plan, inputs: Inputs, residual: Residual, tap: Callable[[int], None], wanted: slice | None
     ) -> None:
-        """Step 0 writes committed rows to the cache, and step 1 is a block."""
+        """Records a step: 0 writes committed rows to the cache, and 1 is a block."""
         if inputs.step:
             expand(plan, inputs.token_rows, self.embedding.type, residual.values, self.embedding_scale)
             for block in self.layers:

@@ -83,7 +83,7 @@ class DraftNetwork(Network):
 
     @property
     def listed_ranking(self) -> Ranking | None:
-        """None if it finds its candidates in another way."""
+        """Its ranking of listed tokens, or None if it finds its candidates in another way."""
         return self.ranking
 
     def count_bytes(self, load: Loader, output_bytes: int) -> None:

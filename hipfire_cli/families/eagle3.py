@@ -40,7 +40,7 @@ class Eagle3(SeparateDrafter):
         self.count_bytes(load, self.ranking.low_bit.nbytes)
 
     def _load_tap_norm(self, load: Loader) -> Buffer | None:
-        """Times HEADROOM less, so that `fc` gives the same scale with a norm as without."""
+        """A tap's norm, divided by HEADROOM, so that `fc` gives the same scale with one as without."""
         count, width = len(self.joined), self.tap_shape[1]
         if self.taps_together:
             parts = [load.tensor("enc.output_norm", (count * width,))]
@@ -61,7 +61,7 @@ class Eagle3(SeparateDrafter):
     def record(
         self, plan: Plan, inputs: Inputs, residual: Residual, tap: Callable[[int], None], wanted: slice | None
     ) -> None:
-        """Step 0 takes the trunk's taps, and each later step the state that the one before left."""
+        """Records a step: 0 takes the trunk's taps, and each later one the state that the one before left."""
         embedded = plan.scratch(len(residual), (self.sizes.width,))
         expand(plan, inputs.token_rows, self.embedding.type, embedded)
         fused = None if inputs.step else self.record_fused(plan, self.tap_norm, together=self.taps_together)
@@ -80,7 +80,7 @@ class Eagle3(SeparateDrafter):
 
 
 def _at_step(block: Block, step: int) -> Block:
-    """As in training, a window stays where it began for step 0."""
+    """The attention of a later step. As in training, a window stays where it began for step 0."""
     assert isinstance(block.attn, SelfAttention)
     window = block.attn.layer.window
     return replace(block, attn=block.attn.with_window(window + step)) if window else block

@@ -54,7 +54,7 @@ class FlashNextSizes(HybridSizes):
 
 
 def _block_sizes(keys: Keys, layers: int) -> list[int]:
-    """For each layer, and last for the head. Where the file says 0, the other layers' size holds."""
+    """Each layer's block size, and last the head's. Where the file says 0, the others' size holds."""
     ratios = keys.values.integers("attention.compress_ratios")[: layers + 1]
     usable = any(ratios) and all(0 <= ratio <= MAX_BLOCK for ratio in ratios)
     keys.require(usable, "attention.compress_ratios", f"block sizes of up to {MAX_BLOCK}, not all 0")

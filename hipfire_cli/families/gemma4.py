@@ -44,13 +44,13 @@ class GemmaSizes:
         keys.neutral("attention.scale", (1, 0))
 
     def query_norm(self, load: Loader, index: int) -> Buffer:
-        """Gemma does not divide scores by the root of the head's size, and the kernels do."""
+        """The queries' norm, scaled up: the kernels divide scores by the head's root, and Gemma does not."""
         size = self.head_sizes[index]
         return load.backend.upload(load.tensor("attn_q_norm", (size,)).floats() * np.float32(size**0.5))
 
 
 class GemmaExperts:
-    """They run beside the dense feed-forward, and choose by a norm of their own."""
+    """Gemma's experts, which run beside the dense feed-forward, and choose by a norm of their own."""
 
     def __init__(self, load: Loader, s: GemmaSizes, sizes: ExpertSizes) -> None:
         name = _OLLAMA_SCALES if _OLLAMA_SCALES in load else "ffn_down_exps.scale"
@@ -105,7 +105,7 @@ class LayerInputs:
 
 
 class GemmaBlock:
-    """Each branch has a norm before it and another after it."""
+    """Gemma's layer, in which each branch has a norm before it and another after it."""
 
     def __init__(
         self,

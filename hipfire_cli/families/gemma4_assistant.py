@@ -65,7 +65,7 @@ class Centroids:
 
 
 class GemmaAssistant(DraftNetwork):
-    """Each step has one row, at the trunk's position. Nothing is stored, so there is no prefill."""
+    """Gemma's drafter. Each step has one row, at the trunk's position. It stores and prefills nothing."""
 
     kind, most_chunk_rows = "mtp", 0
     layers: list[GemmaBlock]

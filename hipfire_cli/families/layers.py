@@ -38,7 +38,7 @@ def plain_attention(s: Sizes) -> Attention:
 
 
 def normed_attention(load: Loader, s: Sizes, *, gated: bool) -> Attention:
-    """With a norm on each head of the queries and keys."""
+    """Attention with a norm on each head of the queries and keys."""
     query_norm, key_norm = (load.floats(f"attn_{part}_norm", (s.head_size,)) for part in "qk")
     return replace(plain_attention(s), gated=gated, query_norm=query_norm, key_norm=key_norm)
 
@@ -155,7 +155,7 @@ class Block:
     def record(
         self, plan: Plan, inputs: Inputs, residual: Residual, wanted: slice | None = slice(None)
     ) -> None:
-        """Every row reaches the caches; only those `wanted` go on from there."""
+        """Records attention. Every row reaches the caches; only those `wanted` go on from there."""
         with plan.scope():
             x, inject = self.attn_input(plan, residual)
             if wanted is None:

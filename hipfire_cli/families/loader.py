@@ -97,7 +97,7 @@ class Loader:
         return replace(self._at(index), prefix=f"blk.{index}.")
 
     def each_device(self) -> dict[int, "Loader"]:
-        """By the first of its layers."""
+        """A loader for each device, by the first of its layers."""
         return {first: self._at(first) for first in (0, *(home.layers.stop for home in self.earlier))}
 
     def _at(self, layer: int) -> "Loader":
@@ -114,11 +114,11 @@ class Loader:
         return self.find(name) is not None
 
     def ignore(self, *names: str) -> None:
-        """These may be there, and have no part in the result."""
+        """Allows these tensors to be there, with no part in the result."""
         self.taken.update(tensor.name for tensor in map(self.find, names) if tensor)
 
     def tensor(self, name: str, *shapes: Shape, scalable: bool = False) -> Tensor:
-        """It must have one of `shapes`, apart from axes of length 1. An axis of -1 may be any length."""
+        """A tensor that has one of `shapes`, apart from axes of length 1. An axis of -1 may be any length."""
         tensor = self.find(name)
         if tensor is None:
             whole = name if name.endswith((".bias", ".scale")) else f"{name}.weight"
@@ -171,7 +171,7 @@ class Loader:
         return sum(w.nbytes * min(experts_used, w.experts) for w in self.matrices)
 
     def merged(self, name: str, parts: dict[str, int], inputs: int) -> list[Matrix]:
-        """Newer files hold `parts`, by name and output count, as the one tensor `name`."""
+        """The matrices `parts`, by name and output count, which newer files hold as the one tensor `name`."""
         if name in self:
             return [self.matrix(name, sum(parts.values()), inputs)]
         return [self.matrix(part, outputs, inputs) for part, outputs in parts.items()]

@@ -20,7 +20,7 @@ from hipfire_cli.ops.residual import Residual
 
 
 class MtpHead(DraftNetwork):
-    """It shares the trunk's embedding and output matrix; the head's own copies of them stay unread."""
+    """An MTP head. It shares the trunk's embedding and output matrix; its own copies stay unread."""
 
     kind = "mtp"
 

@@ -73,7 +73,7 @@ class Network(ABC):
 
     @property
     def width(self) -> int:
-        """Of each stream of the residual."""
+        """The width of each stream of the residual."""
         return self.embedding.width
 
     def load_head(self, load: Loader) -> "Network":

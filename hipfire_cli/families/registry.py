@@ -105,7 +105,7 @@ def check_architecture(file: GgufModel) -> None:
 
 
 def longest_context(file: GgufModel) -> int | None:
-    """Ministral 3 sharpens its attention past its original context, which the kernels do not."""
+    """Any limit on the context. Past its original one, Ministral 3 sharpens attention, and we do not."""
     keys = Keys(file)
     sharpens = keys.values.number("attention.temperature_scale", 0)
     return keys.size("rope.scaling.original_context_length", 1 << 62) if sharpens else None

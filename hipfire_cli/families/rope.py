@@ -81,7 +81,7 @@ def _scaled(keys: Keys, frequencies: Floats) -> tuple[Floats, float]:
         return frequencies / factor, gain
 
     def pair_turning(times: str, usual: float) -> float:
-        """That many times in the original context."""
+        """The pair that turns that many times in the original context."""
         context = keys.positive(
             key if (key := "rope.scaling.original_context_length") in keys.values else "context_length"
         )
@@ -105,7 +105,7 @@ def _scaled(keys: Keys, frequencies: Floats) -> tuple[Floats, float]:
 
 
 def _linear_factor(keys: Keys) -> float:
-    """Under any of the format's three names for it. As in llama.cpp, 0 is no scaling."""
+    """RoPE's linear scaling, under any of its three names. As in llama.cpp, 0 is none."""
     key = next((key for key in _FACTOR_KEYS if key in keys.values), _FACTOR_KEYS[0])
     return keys.positive(key) if keys.values.number(key, 0) else 1.0
 

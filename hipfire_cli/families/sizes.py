@@ -84,20 +84,20 @@ class Keys:
 
 
 def _same(value: object, wanted: float | str) -> bool:
-    """Files hold float32."""
+    """Whether two values are equal as the float32 that files hold."""
     if isinstance(value, float) and not isinstance(wanted, str):
         return math.isclose(value, wanted, rel_tol=1e-6)
     return value == wanted
 
 
 def trunk_layers(keys: Keys) -> int:
-    """`block_count` includes the head, where the file declares one."""
+    """The layers without the head, which `block_count` includes where the file declares one."""
     blocks = keys.size("block_count", MAX_LAYERS)
     return blocks - keys.size("nextn_predict_layers", blocks - 1, least=0, default=0)
 
 
 def _kv_heads(keys: Keys, layers: int, heads: int) -> int:
-    """ollama gives a number for each layer, which is 0 where there is no attention."""
+    """The key heads. ollama gives a number for each layer, which is 0 where there is no attention."""
     if not keys.values.length(key := "attention.head_count_kv"):
         return keys.divisor(key, heads, heads)
     counts = set(keys.per_layer(key, layers, heads, least=0)) - {0} or {heads}
@@ -132,7 +132,7 @@ class Sizes:
 
 
 class HybridSizes(Sizes):
-    """Of a model in which Gated DeltaNet replaces most layers' attention."""
+    """The sizes of a model in which Gated DeltaNet replaces most layers' attention."""
 
     def __init__(self, keys: Keys) -> None:
         super().__init__(keys)

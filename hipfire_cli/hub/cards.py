@@ -121,7 +121,7 @@ def user_card_files(home: Path) -> list[Path]:
 
 
 def _user_card(path: Path) -> Card:
-    """It takes what it leaves out from the built-in card that it is `like`, or that has its name."""
+    """Reads a card. It takes what it leaves out from the built-in one that it is `like`, or is named as."""
     from pydantic import TypeAdapter, ValidationError
 
     from hipfire_cli.text.prompt_file import decode_prompt
@@ -245,7 +245,7 @@ def names_a_model(text: str) -> bool:
 
 
 def _source_at(address: str) -> ModelSource | None:
-    """From an `hf://` address, or the URL of a repository's page, folder or file."""
+    """The source at an `hf://` address, or at the URL of a repository's page, folder or file."""
     from huggingface_hub import constants, parse_hf_uri
 
     try:

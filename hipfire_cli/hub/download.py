@@ -335,7 +335,7 @@ def _appending(path: Path) -> Iterator[BinaryIO]:
 
 
 def _checksum(stream: BinaryIO, digest: str, whole_size: int, reporter: Reporter) -> "hashlib._Hash":
-    """Of what `stream` holds, and of the same kind as `digest`."""
+    """The checksum of what `stream` holds, of the same kind as `digest`."""
     is_large = len(digest) == _SHA256_DIGITS
     checksum = (
         hashlib.sha256() if is_large else hashlib.sha1(b"blob %d\0" % whole_size, usedforsecurity=False)

@@ -46,7 +46,7 @@ def shard_names(name: str) -> list[str]:
 
 
 def has_quant(name: str, quant: str) -> bool:
-    """`Q4_K` does not match `Q4_K_M`, nor `F16` match `BF16`."""
+    """Whether a name has that quant. `Q4_K` does not match `Q4_K_M`, nor `F16` match `BF16`."""
     return re.search(rf"(^|[-_./]){re.escape(quant)}($|[-./])", name, re.IGNORECASE) is not None
 
 

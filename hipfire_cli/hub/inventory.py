@@ -190,7 +190,7 @@ def named_overlays(home: Path) -> list[tuple[str, StoredOverlay]]:
 
 
 def find_overlays(name: str, home: Path) -> list[StoredOverlay]:
-    """Those that `name` stands for. Empty if it is no overlay's name."""
+    """The narrowed weights that `name` stands for, if it is an overlay's name."""
     model, _, level = name.rpartition("+")
     sources = {Path(os.path.expanduser(model)).resolve()}  # noqa: PTH111 - it must not raise
     if level in LEVELS and (named := parse_name(model, home)) and named.source.repository:
@@ -216,7 +216,7 @@ def remove_overlays(overlays: list[StoredOverlay]) -> int:
 
 
 def remove_orphaned_overlays(repository: str, home: Path) -> int:
-    """Those of this repository's files that are gone. Any other model may be on a disk that is unplugged."""
+    """Deletes the overlays of this repository's lost files. Any other's disk may only be unplugged."""
     folders = HubCache(repository).folder.resolve(), converted_path(home, repository).parent.resolve()
     return _delete(
         [

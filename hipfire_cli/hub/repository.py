@@ -82,7 +82,7 @@ class Repository:
         return snapshot / CONFIG_FILE if drafts else self._convert(snapshot, reporter)
 
     def _vetted_checkpoint(self, listing: Listing, reporter: Reporter) -> tuple[list[str], bool]:
-        """Its files, if it has any, and whether it is a drafter. It is refused before the big ones come."""
+        """A checkpoint's files, and whether it is a drafter. It is refused before the big ones come."""
         if CONFIG_FILE not in listing.files:
             return [], False
         with tempfile.TemporaryDirectory() as folder:
@@ -114,7 +114,7 @@ class Repository:
         return self._download(listing, model, reporter, None)
 
     def _models(self, names: Collection[str], quant: str | None) -> list[str]:
-        """Those that the source's path leaves. Any shard names its model."""
+        """The models that the source's path leaves. Any shard names its model."""
         first_shard = shard_names(self._path)[0] if self._path else None
         return [
             name

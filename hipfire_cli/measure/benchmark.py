@@ -24,7 +24,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class WindowTime:
-    """`predicted_ms` is the cost table's figure; the generic table has none."""
+    """The time of a window with so many drafts, and the cost table's, unless that is the generic one."""
 
     drafts: int
     measured_ms: float
@@ -54,7 +54,7 @@ class Side:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`speedup` is over the pairs that shared a process. `same_ids` is for greedy cases on real verdicts.
+    """A case decoded both ways. `speedup` pairs runs of one process, and `same_ids` is for greedy cases.
 
     `draft` and `mtp_k` are the flags' values, if they were given.
     """
@@ -91,7 +91,7 @@ def best_choices(results: Sequence[Comparison]) -> list[Comparison]:
 
 
 def benchmark(jobs: Sequence[BenchmarkSpec], runs: int, reporter: Reporter) -> list[Comparison]:
-    """One job for each model and drafter. They take turns within each run."""
+    """Runs the jobs, one for each model and drafter. They take turns within each run."""
     note_once = once(reporter.note)
     for job in jobs:  # Any download or mistake comes first, and under a progress bar.
         find_files(job.config, Reporter(note_once, reporter.progress))
@@ -174,7 +174,7 @@ def _side(samples: list[Sample]) -> Side:
 
 
 def _medians(runs: Iterable[dict[int, float]]) -> dict[int, float]:
-    """For each depth, over the runs that reached it."""
+    """Each depth's median, over the runs that reached it."""
     by_depth: dict[int, list[float]] = {}
     for run in runs:
         for depth, value in run.items():

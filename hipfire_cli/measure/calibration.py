@@ -46,7 +46,7 @@ class _EveryDepth:
         return next(self._choices)
 
     def record(self, window: Window) -> None:
-        """There is nothing to learn."""
+        """Does nothing, since there is nothing to learn."""
 
 
 class _Filler(Drafter):
@@ -59,7 +59,7 @@ class _Filler(Drafter):
         self._tokens = tokens
 
     def observe(self, sequence: Sequence) -> None:
-        """Its drafts follow from nothing."""
+        """Does nothing, since its drafts follow from nothing."""
 
     def propose(self, sequence: Sequence, depth: int, sampler: DraftSampler) -> list[Draft]:
         return [Draft(token, {token: 1.0}) for token in itertools.islice(self._tokens, depth)]
@@ -89,7 +89,7 @@ def calibrate(engine: Engine, progress: Callable[[int, int], None] | None = None
 
 
 def _drafting_times(windows: list[Window], drafter: Drafter | None) -> tuple[float, float]:
-    """For each draft, and for any window."""
+    """The milliseconds of drafting: for each draft, and for any window."""
     if not drafter:
         return 0.0, 0.0
     if not drafter.block_cost:

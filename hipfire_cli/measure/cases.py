@@ -79,7 +79,7 @@ class BenchmarkSpec:
 
 @dataclass(frozen=True)
 class Sample:
-    """Window times go by depth, for the main drafter if there is one, else for n-grams.
+    """One timing of a case. Window times go by depth, for the main drafter, or else for n-grams.
 
     Of requests that run together, `result` is the first one's, with the speed of them all.
     """
@@ -120,7 +120,7 @@ def serve(parent: Channel, job: BenchmarkSpec, number: int) -> None:
 
 
 def run_cases(job: BenchmarkSpec, number: int, note: Callable[[str], None]) -> Iterator[Sample]:
-    """AR and speculation take turns to go first, by the run's `number`, so that drift favours neither."""
+    """Times each case. AR and speculation take turns to go first by `number`, so drift favours neither."""
     with job.open_engine(note) as engine:
         sides = job.sides[::-1] if number % 2 else job.sides
         requests = [
@@ -149,7 +149,7 @@ def _warm_up(engine: Engine, job: BenchmarkSpec, kinds: dict[tuple[Way, str], Re
 
 
 def _request(engine: Engine, job: BenchmarkSpec, case: Case, way: Way, copy: int) -> Request:
-    """Copies that run together differ, since equal rows would share all their experts."""
+    """A case's request. Copies that run together differ, since equal rows would share all their experts."""
     options = replace(
         job.options, ignore_eos=True, think=False, spec=None if way.speculative else "off", mtp_k=way.cap
     )
@@ -193,7 +193,7 @@ class _Mark(NamedTuple):
 def _time(
     engine: Engine, job: BenchmarkSpec, requests: list[Request]
 ) -> tuple[list[Result], list[Window], _Mark]:
-    """Also the first request's windows, and the totals from when every request has had one."""
+    """Runs requests together: their results, the first's windows, and the totals once all have begun."""
     loaded = engine.loaded
     windows: list[list[Window]] = [[] for _ in requests]
     first = last = _Mark(0, 0, 0, 0)

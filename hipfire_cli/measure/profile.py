@@ -36,7 +36,7 @@ class OpTime:
 
 @dataclass(frozen=True)
 class PassProfile:
-    """`distinct_experts` is the mean over layers, without the shared expert."""
+    """One pass's ops. `distinct_experts` is the mean over layers, without the shared expert."""
 
     prefill: bool
     rows: int
@@ -53,7 +53,7 @@ class Profile:
 
 
 def profile(engine: Engine, depths: Sequence[int], drafts: int) -> Profile:
-    """At each depth: an AR step, the pass that verifies `drafts` tokens, and a prefill."""
+    """Times, at each depth, an AR step, the pass that verifies `drafts` tokens, and a prefill."""
     runner, passes = engine.loaded.runner, []
     for depth in depths:
         room = runner.context - depth
@@ -67,7 +67,7 @@ def profile(engine: Engine, depths: Sequence[int], drafts: int) -> Profile:
 
 
 def _profile_pass(engine: Engine, rows: int, depth: int, prefill: bool) -> PassProfile:
-    """Each kind of op is timed over all layers at once, so that its weights are as cold as in a pass."""
+    """Times each kind of op over all layers at once, so that its weights are as cold as in a pass."""
     steps = _steps_on_distinct_tokens(engine, rows, depth, prefill)
     experts = list(_distinct_experts(steps, rows))
     kinds: dict[tuple[Backend, str], list[tuple[Step, int]]] = defaultdict(list)
@@ -104,7 +104,7 @@ def _steps_on_distinct_tokens(
 
 
 def _distinct_experts(steps: Sequence[tuple[Backend, Step]], rows: int) -> Iterator[int]:
-    """For each step, or 0. The layers share their scratch, so the pass is run again a step at a time."""
+    """How many experts each step reads. Layers share scratch, so the pass runs again step by step."""
     for backend, step in steps:
         backend.compile([step], graph=False)(rows)
         choices = step.arguments.operands.get("choices")

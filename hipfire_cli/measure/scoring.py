@@ -26,7 +26,7 @@ _LOGIT = np.dtype("<f4")
 
 @dataclass(frozen=True)
 class Score:
-    """Of the `tokens`, all but the first are `scored` (all but two for the head).
+    """A text's score. Of the `tokens`, all but the first are `scored` (all but two for the head).
 
     With saved logits, `kl` is the mean of KL(saved || these) in nats, over every row.
     """
@@ -93,7 +93,7 @@ def score(
 
 
 def mapped_array(path: Path) -> "np.memmap[Any, Any]":
-    """Mapped, so that a header which claims a huge shape allocates nothing."""
+    """Maps a .npy file, so that a header which claims a huge shape allocates nothing."""
     try:
         return np.lib.format.open_memmap(path, mode="r")
     except ValueError as error:
@@ -111,7 +111,7 @@ def saved_logits(path: Path) -> "np.memmap[Any, Any]":
 
 
 class _Comparison:
-    """Sums over the rows so far. The saved ones are read in turn, as pages of a map would stay in memory."""
+    """Compares rows with saved ones. Those are read in turn, as pages of a map would stay in memory."""
 
     def __init__(self, path: Path, file: BinaryIO, shape: tuple[int, int]) -> None:
         saved = saved_logits(path)

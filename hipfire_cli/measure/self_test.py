@@ -43,7 +43,7 @@ class Check:
 
 
 def checks(device: str, tokens: int) -> Iterator[Check]:
-    """Of the user's settings only HIPFIRE_GRAPHS applies, as the limits are for the defaults."""
+    """Runs each check. Of the user's settings only HIPFIRE_GRAPHS applies: limits are for the defaults."""
     notes: list[str] = []
     settings = Settings(graphs=Settings.from_environment().graphs)
     with np.load(REFERENCE) as stored:
@@ -91,12 +91,12 @@ def accuracy(
 
 
 def _allowance(count: int) -> float:
-    """At least half of a limit is room for chance, which grows as a mean is taken over fewer positions."""
+    """The factor on a limit for so few positions. At least half of a limit is room for chance."""
     return (1 + math.sqrt(EARLY / count)) / 2
 
 
 def row_exactness(runner: Runner, ids: list[int]) -> Check:
-    """A card's matrix unit must not let one row's sums depend on the rows beside it."""
+    """Checks that a card's matrix unit keeps one row's sums apart from the rows beside it."""
     prompt, rows = ids[:-DECODE_ROWS], ids[-DECODE_ROWS:]
     sequence = runner.new_sequence(len(ids))
     for start in range(0, len(prompt), runner.chunk_rows):

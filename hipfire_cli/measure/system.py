@@ -32,7 +32,7 @@ FIXED_DISPATCH_HIP = (7, 2, 53211)
 
 @dataclass(frozen=True)
 class Device:
-    """`id` is the value for --device. A device with a `problem` cannot be used."""
+    """A device, whose `id` is the value for --device. One with a `problem` cannot be used."""
 
     id: str
     name: str
@@ -48,7 +48,7 @@ class Device:
 
 @dataclass
 class System:
-    """`runtimes` holds each GPU runtime's version, or why it is not in use."""
+    """The machine. `runtimes` holds each GPU runtime's version, or why it is not in use."""
 
     versions: dict[str, str]
     kernels: list[str]

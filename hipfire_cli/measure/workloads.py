@@ -68,7 +68,7 @@ _STRIDE = (math.sqrt(5) - 1) / 2
 
 
 def distinct_tokens(vocabulary: int, seed: int) -> Iterator[int]:
-    """No token comes again until all have come: repeats would share experts, and flatter the timing."""
+    """Yields every token before any again: repeats would share experts, and flatter the timing."""
     return itertools.cycle(np.random.default_rng(seed).permutation(vocabulary).tolist())
 
 

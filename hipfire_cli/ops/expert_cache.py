@@ -29,7 +29,7 @@ _RAISING, _LOWERING = slice(2), slice(2, 3)  # of an expert's parts
 
 
 def likely_experts(uses: Counts, pairs: int) -> NDArray[np.bool_]:
-    """Those that `pairs` more choices will probably include, by each layer's `uses` so far."""
+    """The experts that `pairs` more choices will probably include, by each layer's `uses` so far."""
     total = uses.sum(-1, keepdims=True, dtype=np.int64) + uses.shape[-1]
     return np.asarray(pairs * (uses + _UNSEEN_USES) / total >= _WORTH_SENDING)
 

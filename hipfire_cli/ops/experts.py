@@ -145,7 +145,7 @@ def _prefill_launches(plan: Plan, experts: Experts, rows: int) -> _Phases:
 
     def product(name: str, weights: list[Matrix], outputs: int) -> list[Launch]:
         def grid(height: int) -> tuple[GridAxis, ...]:
-            """Each list of pairs may end in a block that is nearly empty."""
+            """The blocks to launch. Each list of pairs may end in one that is nearly empty."""
             return divide_up(outputs, PREFILL_OUTPUTS), PerToken(
                 experts.used + 1, height, more=count * height
             )

@@ -38,12 +38,12 @@ def segments(weights: Sequence[Matrix]) -> Arguments:
 
 
 def built_rows(plan: Plan) -> int:
-    """Of the build of the decode kernels that this plan uses."""
+    """The rows of the build of the decode kernels that this plan uses."""
     return NARROW_ROWS if plan.rows <= NARROW_ROWS else DECODE_ROWS
 
 
 def _block_outputs(plan: Plan) -> int:
-    """Of this file's decode kernels, whose wide builds take two tiles at a time."""
+    """The outputs of a decode kernel's block. The wide builds take two tiles at a time."""
     return TILE * built_rows(plan) // NARROW_ROWS
 
 

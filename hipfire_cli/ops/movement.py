@@ -12,7 +12,7 @@ CELL_BYTES = 16
 
 
 def copy(plan: Plan, source: Buffer, target: Buffer, *, by_row: bool = False) -> None:
-    """Of whole cells. `by_row` lets a prefill leave out the rows that it has no tokens for."""
+    """Copies whole cells. `by_row` lets a prefill leave out the rows that it has no tokens for."""
     block_bytes = PLAIN_THREADS * CELL_BYTES
     blocks = plan.blocks(source.nbytes, block_bytes) if by_row else divide_up(source.nbytes, block_bytes)
     arguments = pack("Copy", source=source, target=target, cells=divide_up(source.nbytes, CELL_BYTES))

@@ -114,7 +114,7 @@ class Plan:
 
     @property
     def gpu_prefill(self) -> bool:
-        """Its ops hand each other halves where the others take floats, and write their own padding."""
+        """Whether it is a GPU's prefill, whose ops hand each other halves and write their own padding."""
         return self.prefill and self.workspace.backend.is_gpu
 
     def scratch(self, rows: int, shape: Shape, dtype: DTypeLike = np.float32, *, pad_to: int = 1) -> Buffer:
@@ -127,7 +127,7 @@ class Plan:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """Scratch that is taken inside goes back to the pool at the end."""
+        """Returns to the pool, at its end, the scratch that is taken inside it."""
         before = self._in_use.copy(), self._stacked
         yield
         self._in_use, self._stacked = before
@@ -164,7 +164,7 @@ class Plan:
         self._host_work[len(self.steps)] = work
 
     def pause(self) -> None:
-        """`compile_parts` ends a part here."""
+        """Marks where `compile_parts` ends a part."""
         self._pauses.append(len(self.steps))
 
     def compile(self, *, graph: bool = True, wait: bool = True) -> Program:

@@ -24,7 +24,7 @@ class Ple:
 
 
 def ple_into(plan: Plan, layer: Ple, ring: Ring, projected: Buffer, residual: Buffer) -> None:
-    """Each row of `projected` is a key for each stream, then the value."""
+    """Adds the n-gram rows. Each row of `projected` is a key for each stream, then the value."""
     rows, streams, width = residual.shape
     normed_rows = plan.scratch(rows, (streams * width,))
     normed = ring.continued(plan, normed_rows)

@@ -12,7 +12,7 @@ from hipfire_cli.ops.plan import Plan
 
 @dataclass(frozen=True)
 class Residual:
-    """`values` is [rows, streams, width]. The other buffers carry work from one op to a later one.
+    """The residual's `values`, [rows, streams, width], and buffers that carry work to a later op.
 
     Decode prepares the next norm in `weighted` and `squares`. A prefill of several streams has the mixer's
     input in `weighted`, and on a GPU, a product's `addition` with its `inject` until they have been joined.

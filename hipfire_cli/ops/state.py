@@ -48,7 +48,7 @@ class StateLayout:
 
     @classmethod
     def joined(cls, parts: Sequence["StateLayout"]) -> "StateLayout":
-        """Of several devices' layers, in order."""
+        """The layout of several devices' layers, in order."""
         return cls(
             parts[-1].eight_bit_cache,
             sum(part.state_bytes for part in parts),
@@ -80,6 +80,6 @@ class StateLayout:
             offset += strip * (cache_bytes // self.position_bytes)
 
     def ring(self, look_back: int, width: int) -> Ring:
-        """Long enough to go back DECODE_ROWS positions and still look back from there."""
+        """A ring buffer, long enough to go back DECODE_ROWS positions and still look back from there."""
         slots = 1 << (look_back + DECODE_ROWS - 1).bit_length()
         return Ring(self.in_state((slots, width), np.float32), slots, width)

@@ -160,7 +160,7 @@ def _options(fields: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]
 
 
 def as_whole(value: Any) -> Any:
-    """20 for 20.0, which JSON does not tell apart. Anything else is left as it is."""
+    """Turns 20.0 into 20, which JSON does not tell apart. Anything else is left as it is."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

@@ -79,7 +79,7 @@ def _check_function(tool: object, where: str) -> None:
 
 
 def _tools(tools: object) -> object:
-    """They stay as they were sent, since a chat template shows their keys in order."""
+    """Checks tools, and leaves them as they were sent, since a chat template shows their keys in order."""
     if not isinstance(tools, list | tuple):
         raise ValueError
     for index, tool in enumerate(tools):

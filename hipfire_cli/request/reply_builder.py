@@ -21,7 +21,7 @@ _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class ReplyBuilder:
-    """`add` each window's tokens until it has `stopped`, then `finish`. `take` gives the parts so far.
+    """One reply: `add` each window's tokens until it has `stopped`, then `finish`. `take` gives its parts.
 
     A call's parts come once it is whole, and one that never is comes as text. With `streams_calls` they come
     as they are written. A `lazy` one makes text only when that is taken, unless the text could stop it.

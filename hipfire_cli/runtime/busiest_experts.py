@@ -34,7 +34,7 @@ class BusiestExperts:
 
 
 def read_uses(path: Path, experts: int) -> dict[str, Counts]:
-    """By layer. There are none unless the file is sound."""
+    """Each layer's counts of its experts. There are none unless the file is sound."""
     with suppress(OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         if not path.is_file() or path.stat().st_size > _MOST_BYTES:
             return {}

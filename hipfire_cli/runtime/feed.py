@@ -43,7 +43,7 @@ class Tapped(NamedTuple):
 
     @property
     def prefilled(self) -> bool:
-        """They are a prefill's own rows, and not a sequence's ring buffer."""
+        """Whether they are a prefill's own rows, and not a sequence's ring buffer."""
         return self.mask == -1
 
 
@@ -92,7 +92,7 @@ class FeedMemory:
 
 
 class Feed:
-    """That memory, laid out for one plan, which gets its row table here.
+    """A `FeedMemory` laid out for one plan, which gets its row table here.
 
     `device` is its place among a sequence's memories.
     """

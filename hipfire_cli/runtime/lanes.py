@@ -95,7 +95,7 @@ class Lanes:
         return min(rows, lane.rows)
 
     def expect(self, sequence: Sequence, tokens: int) -> None:
-        """So many more of its tokens are to be read."""
+        """Says how many more of its tokens are to be read."""
         if self._borrowed and tokens > self.own.rows:
             self._borrowers.add(sequence)
         else:

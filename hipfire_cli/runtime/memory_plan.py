@@ -39,7 +39,7 @@ class ArenaSize:
 
 @dataclass(frozen=True)
 class Needs:
-    """In bytes, with every weight on the device. `experts` are the weights that may leave, by layer.
+    """The bytes that a model takes if all is on the device. `experts` may leave it, by layer.
 
     `scratch` is for a usual chunk, of `chunk_rows` tokens. It can grow if there is an `arena`.
     """
@@ -56,7 +56,7 @@ class Needs:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """In bytes. The first `device_layers` of the `expert_layers` keep their experts on the device.
+    """A device's bytes. The first `device_layers` of the `expert_layers` keep their experts there.
 
     The others' are `host_experts`, of which `expert_cache` holds copies on the device. A prefill reads
     `own_chunk` tokens in the `scratch`, or up to `chunk` with the `borrowed` part of that cache.
@@ -93,7 +93,7 @@ class MemoryPlan:
 
     @property
     def placement(self) -> str:
-        """Part of a cost table's key."""
+        """Where the experts lie, as part of a cost table's key."""
         if not self.host_experts:
             return "device"
         # In tenths, so that a little more or less free memory finds the same table.
@@ -107,7 +107,7 @@ class MemoryPlan:
 
 @dataclass(frozen=True)
 class Planner:
-    """`needs` gives what a context takes, and should be cached. `cache` is the size asked for, if any.
+    """Plans a device. `needs` gives what a context takes, and `cache` is any size that was asked for.
 
     A `unified` device reads host memory as fast as its own, so it has no cache. If it is `ram_backed`, its
     own memory also comes out of the host's.
@@ -138,7 +138,7 @@ class Planner:
         return replace(nearest, refusal=self._refusal(nearest, remedy))
 
     def _with_chunk(self, plan: MemoryPlan) -> MemoryPlan:
-        """Only memory that is left over, or that the cache can lend, goes to a longer chunk."""
+        """The plan with a longer chunk, in memory that is left over or that the cache can lend."""
         needs = self.needs(plan.context)
         if not (arena := needs.arena) or not needs.experts:
             return plan
@@ -194,7 +194,7 @@ class Planner:
         return None
 
     def _nearest(self, context: int, device_layers: int | None) -> MemoryPlan:
-        """With as many layers on the device as it has room for, or else with the least on it."""
+        """The plan with as many layers on the device as it has room for, or else with the least on it."""
         counts = (
             [device_layers] if device_layers is not None else range(len(self.needs(context).experts), -1, -1)
         )

@@ -21,7 +21,7 @@ from hipfire_cli.ops.plan import ARENA_ALIGNMENT, SPAN, Plan, Workspace
 
 
 def _weights(step: Step) -> list[Matrix]:
-    """Of a step that the card takes over."""
+    """The matrices of a step that the card takes over."""
     operands = step.arguments.operands
     if step.op == "linear":
         return list(operands["weights"].operands["part"])
@@ -29,7 +29,7 @@ def _weights(step: Step) -> list[Matrix]:
 
 
 def _product_bytes(step: Step) -> int:
-    """Of its weights, inputs and outputs in an arena."""
+    """The bytes of a step's weights, inputs and outputs in an arena."""
     if not (weights := _weights(step)):
         return 0
     rows = [step.arguments.operands[name] for name in "xy"]

@@ -123,7 +123,7 @@ class PrefixCache:
         )
 
     def fetch(self, match: Match) -> Snapshot | None:
-        """None if its file is no good, which is then not matched again."""
+        """A match's snapshot, or None if its file is no good, which is then not matched again."""
         if isinstance(match.source, Path):
             assert self._files
             return self._files.load(match.source, match.limit)

@@ -90,7 +90,7 @@ class PrefixFiles:
         self.outlines()
 
     def outlines(self) -> dict[Path, Outline]:
-        """Of this model's files that are there now. A name is never used twice, so each is read once."""
+        """The outlines of this model's files. A name is never used twice, so each is read once."""
         self._outlines = {
             path: self._outlines[path] if path in self._outlines else self._read_outline(path)
             for path in self._folder.glob(_NAME)
@@ -98,7 +98,7 @@ class PrefixFiles:
         return {path: outline for path, outline in self._outlines.items() if outline}
 
     def load(self, path: Path, limit: int) -> Snapshot | None:
-        """Its snapshot up to `limit`, unless it turns out to be damaged or gone."""
+        """A file's snapshot up to `limit`, unless it turns out to be damaged or gone."""
         try:
             with self._open(path) as archive:
                 parts = enumerate(zip(self._header(archive)["sequences"], self._layouts, strict=True))

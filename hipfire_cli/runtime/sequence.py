@@ -46,7 +46,7 @@ class SequenceMemory:
 
 
 class Sequence:
-    """The network has read `tokens[:position]`. A pass tries more rows, and `commit` keeps the first few.
+    """A conversation, of which the network has read `tokens[:position]`. `commit` keeps a pass's first rows.
 
     The first `prefilled` positions were read by prefill alone, so they have the bits of a cold run of any
     prompt that starts with them. Decode rounds differently, and what it read is never reused.
@@ -93,7 +93,7 @@ class Sequence:
 
     @property
     def rewinds_freely(self) -> bool:
-        """It has only a cache, so it needs no checkpoints."""
+        """Whether it has only a cache, and so needs no checkpoints."""
         return not self.layout.state_bytes
 
     @property
@@ -193,7 +193,7 @@ class Sequence:
             self.checkpoints.append(checkpoint)
 
     def _pinned_block(self) -> tuple[Buffer | None, Bytes] | None:
-        """Several devices cannot all reach one pinned block, so they get plain memory."""
+        """Host memory for a copy. Several devices cannot all reach one pinned block, so theirs is plain."""
         if self._spare_blocks:
             return self._spare_blocks.pop()
         if (nbytes := self.layout.state_bytes) <= room_for_a_copy():
@@ -236,7 +236,7 @@ class Sequence:
 
     @property
     def outline(self) -> Outline:
-        """Of the part that is reusable."""
+        """The outline of the part that is reusable."""
         return self._outline(self.reusable)
 
     def _outline(self, end: int) -> Outline:

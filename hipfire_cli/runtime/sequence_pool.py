@@ -21,7 +21,7 @@ class _Size(NamedTuple):
 
 
 class SequencePool:
-    """Up to `size` sequences share `budget` bytes, which are enough for one with the whole context.
+    """Lends up to `size` sequences, within a `budget` that is enough for one with the whole context.
 
     Each has a contiguous range of positions. A range grows by moving: its holder takes a snapshot, releases
     the sequence, and asks again. A pool of one has the whole context from the start.
@@ -83,7 +83,7 @@ class SequencePool:
         return sequence
 
     def release(self, sequence: Sequence, *, keep: bool) -> None:
-        """With `keep`, its conversation joins the prefix cache."""
+        """Takes a sequence back. With `keep`, its conversation joins the prefix cache."""
         del self._busy[sequence]
         self._idle.append(sequence)
         self._exhausted = False
@@ -119,7 +119,7 @@ class SequencePool:
         return self._idle[0]
 
     def _sized(self, sequence: Sequence | None, size: _Size) -> Sequence:
-        """Other idle sequences give up their memory for it, as far as the budget asks or the device does."""
+        """A sequence of that size. Idle ones give up their memory for it, as far as is needed."""
         if sequence and self._suits(sequence, size):
             return sequence
         capacity = size.wanted

@@ -101,7 +101,7 @@ class Snapshot:
         return self.tokens.nbytes + self.cache.nbytes + self.taps.nbytes + states + followers
 
     def until(self, limit: int) -> "Snapshot":
-        """As it was at the nearest place up to `limit`. It keeps all its tokens."""
+        """The snapshot as it was at the nearest place up to `limit`. It keeps all its tokens."""
         position = self.outline.reach(limit)
         return replace(
             self,
@@ -113,7 +113,7 @@ class Snapshot:
         )
 
     def thinned(self) -> "Snapshot":
-        """With only the checkpoints that a next turn is likely to use: a state can be hundreds of MB."""
+        """A copy with only the checkpoints that a next turn is likely to use: each can be hundreds of MB."""
         kept = {*self.boundaries, self.position}
         return replace(
             self, checkpoints=self.checkpoints and tuple(c for c in self.checkpoints if c.position in kept)

@@ -21,7 +21,7 @@ from hipfire_cli.runtime.offload import Offload
 
 
 class Share(NamedTuple):
-    """`workspace` is decode's. A GPU without the size of an `arena` is a dry run, which is to measure it."""
+    """A device's layers, and decode's `workspace`. A GPU without an `arena` is a dry run to measure it."""
 
     workspace: Workspace
     layers: range
@@ -40,7 +40,7 @@ class Share(NamedTuple):
 
 
 class StagePass(NamedTuple):
-    """`parts` start it. A decode pass has one, and a prefill one for each layer."""
+    """A stage's recorded pass. Its `parts` start it: one in decode, and one for each layer in prefill."""
 
     stage: "Stage"
     feed: Feed
@@ -59,7 +59,7 @@ class StagePass(NamedTuple):
 
 
 class Stage:
-    """It runs prefills of up to `chunk_rows` tokens, or without those, decode passes.
+    """One device's part of prefills of up to `chunk_rows` tokens, or without those, of decode passes.
 
     `index` is its place among a sequence's memories. The stage that has no `next` makes the output.
     """
@@ -101,7 +101,7 @@ class Stage:
         return StagePass(self, feed, plan, parts)
 
     def record(self, rows: int, taps: abc.Collection[int]) -> StagePass:
-        """Its layers, leaving the residual after them and each of their `taps` for `hand_over`."""
+        """Records its layers, leaving the residual after them and each of their `taps` for `hand_over`."""
         feed, plan, inputs, residual = self.begin(rows)
         leaving = {self.layers.stop, *(layer for layer in taps if layer < self.layers.stop)}
 

@@ -28,7 +28,7 @@ from hipfire_cli.reporter import once
 from hipfire_cli.request.prompt_builder import PromptBuilder
 from hipfire_cli.server import guards, tokens
 from hipfire_cli.server.api_error import CLIENT_LEFT, ApiError
-from hipfire_cli.server.bodies import Json, parse_json
+from hipfire_cli.server.bodies import ForeignBody, Json, parse_json
 from hipfire_cli.server.completions import ChatWriter, TextWriter
 from hipfire_cli.server.delivery import CompletionResponse, JsonResponse
 from hipfire_cli.server.messages import MessagesBody, MessagesWriter, error_body
@@ -196,21 +196,18 @@ def _model_routes(queue: RequestQueue, config: Config) -> APIRouter:
     async def completions(request: Request) -> Response:
         return complete(request, partial(prepare_text, defaults=defaults), TextWriter)
 
+    def complete_as_chat(request: Request, body: type[ForeignBody], writer: type[Writer]) -> Response:
+        return complete(
+            request, lambda prompts, sent: prepare_chat(prompts, body.read(sent), defaults), writer
+        )
+
     @router.post("/v1/responses")
     async def responses(request: Request) -> Response:
-        return complete(
-            request,
-            lambda prompts, sent: prepare_chat(prompts, ResponsesBody.read(sent), defaults),
-            ResponsesWriter,
-        )
+        return complete_as_chat(request, ResponsesBody, ResponsesWriter)
 
     @router.post("/v1/messages")
     async def messages(request: Request) -> Response:
-        return complete(
-            request,
-            lambda prompts, sent: prepare_chat(prompts, MessagesBody.read(sent), defaults),
-            MessagesWriter,
-        )
+        return complete_as_chat(request, MessagesBody, MessagesWriter)
 
     @router.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:

@@ -16,7 +16,7 @@ _LOCAL_NAMES = re.compile(r"(.+\.)?localhost|host\.(docker|containers)\.internal
 
 
 def check_origin(request: Request, origins: Sequence[str]) -> None:
-    """Against cross-site requests: any web page can make a browser send to loopback."""
+    """Refuses cross-site requests: any web page can make a browser send to loopback."""
     origin = request.headers.get("origin")
     if origin is not None and not {origin, "*"} & set(origins):
         message = f"Requests from web pages are refused. --allow-origin {origin:.100} admits this one."
@@ -24,7 +24,7 @@ def check_origin(request: Request, origins: Sequence[str]) -> None:
 
 
 def check_host(request: Request, own_name: str) -> None:
-    """Against DNS rebinding: a web page can point a name of its own at loopback."""
+    """Refuses foreign host names: a web page can point a name of its own at loopback."""
     host = re.sub(r":\d+$", "", request.headers.get("host", "")).strip("[]").lower()
     if not (host == own_name.lower() or _is_local(host)):
         message = (

@@ -61,7 +61,7 @@ class _Message(Fields):
     content: Annotated[list[dict[str, Any]], BeforeValidator(_as_blocks)]
 
     def as_chat(self, where: str) -> list[Json]:
-        """Tool results come first, as messages of their own."""
+        """The chat messages that it stands for. Tool results come first, as messages of their own."""
         texts, thoughts, calls, results = [], [], [], []
         for index, block in enumerate(self.content):
             kind, place = block.get("type"), f"{where}.content[{index}]."

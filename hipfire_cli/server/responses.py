@@ -125,7 +125,7 @@ class ResponsesBody(ForeignBody):
         return {name: value for name, value in chat.items() if name not in _STATEFUL}
 
     def _messages(self) -> list[Json]:
-        """The reasoning, text and calls of one turn come as several items, and make one message."""
+        """The input as chat messages. A turn's reasoning, text and calls are items of one message."""
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
 
         def turn() -> Json:

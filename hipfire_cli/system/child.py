@@ -70,7 +70,7 @@ class Child(Channel):
 
     @property
     def is_running(self) -> bool:
-        """False in a forked copy of the parent too, which cannot wait for it."""
+        """Whether it runs. A forked copy of the parent cannot wait for it, and is told that it does not."""
         return self._process.poll() is None
 
     def send(self, message: object) -> None:
@@ -133,7 +133,7 @@ def raise_on_termination() -> Callable[[], object]:
 
 
 def terminate_self() -> None:
-    """From any thread. It interrupts a wait of the main one."""
+    """Sends SIGTERM to the main thread, from any other, which interrupts its waits."""
     import threading
 
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)

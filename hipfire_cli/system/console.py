@@ -57,7 +57,7 @@ def read_input(limit: int, patience_s: float | None, on_silence: Callable[[], No
 
 @contextmanager
 def type_ahead_kept() -> Iterator[None]:
-    """Keys pressed during a reply wait for the editor as they are, and are not echoed into the reply."""
+    """Keeps the keys that are pressed meanwhile for a later reader, unchanged and without an echo."""
     import termios
 
     before, held = termios.tcgetattr(sys.stdin), termios.tcgetattr(sys.stdin)

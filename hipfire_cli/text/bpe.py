@@ -69,7 +69,7 @@ def merge_pairs(letters: list[str], rank_of: Callable[[str, str], float | None])
 
 
 class Bpe:
-    """`ids` is by spelling. Merging never makes `markup`, even in a vocabulary whose merges spell some."""
+    """Merges a word into tokens. It never makes `markup`, even where the merges spell some."""
 
     def __init__(
         self, vocabulary: Vocabulary, words: PreTokenizer, ids: Mapping[str, int], markup: Container[str]
@@ -80,7 +80,7 @@ class Bpe:
         self._merge_short = lru_cache(_CACHED_WINDOWS)(self._merge)
 
     def encode(self, word: str, most: float) -> Sequence[int]:
-        """It may give up once past `most` ids."""
+        """A word's ids. It may give up once past `most` of them."""
         short = len(word) <= _LONGEST_CACHED_WORD
         return self._encode_short(word) if short else self._ids_of(self._merge_long(word, most))
 

@@ -99,7 +99,7 @@ class Grammars:
             raise GrammarError("grammar", _brief(str(error))) from None
 
     def for_tools(self, write: Callable[..., str], answer: object) -> Grammar:
-        """`write` is a chat format's `grammar`, which has been given the tools."""
+        """Compiles what `write` gives, which is a chat format's `grammar` for some tools."""
         if answer is not None:
             self.for_json(answer)  # so that its faults are named as its own
         try:

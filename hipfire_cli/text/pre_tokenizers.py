@@ -37,7 +37,7 @@ def _gpt4_style(letters: str, number: str) -> str:
 
 
 def _isolating(*patterns: str) -> PreTokenizer:
-    """Each match is a word, and so is what lies between."""
+    """Cuts a text into words: each match, and whatever lies between two."""
     return PreTokenizer(tuple(rf"{pattern}|(?s:.+?)(?={pattern}|\Z)" for pattern in patterns))
 
 

@@ -109,7 +109,7 @@ class Vocabulary:
 
 
 def _pre_tokenizer(metadata: MetadataSource, tokens: list[str]) -> str:
-    """ollama's files call Gemma's tokenizer `llama`, and may leave Llama 3's and Mistral's unnamed."""
+    """The pre-tokenizer's name. ollama calls Gemma's `llama`, and may not name Llama 3's or Mistral's."""
     model, name = metadata.string("tokenizer.ggml.model"), metadata.string("tokenizer.ggml.pre", "default")
     if model == GEMMA or (model == "llama" and name == GEMMA):
         return GEMMA

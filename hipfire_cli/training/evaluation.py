@@ -14,7 +14,7 @@ _MOST_TOKENS = 256
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Windows have `depth` drafts for `tokens_per_window`. For `speedup` the depth is chosen as usual."""
+    """A drafter's gain: `tokens_per_window` at a fixed `depth`, and `speedup` at the usual depths."""
 
     prompts: int
     depth: int
@@ -25,7 +25,7 @@ class Evaluation:
 
 
 def evaluate(engine: Engine, prompts: list[Prompt], deadline: float, reporter: Reporter) -> Evaluation:
-    """On the first prompt, and as many more as there is time for."""
+    """Measures the drafter on the first prompt, and on as many more as there is time for."""
     runs: list[tuple[Result, Result, Result]] = []
     began = time.monotonic()
     for done, prompt in enumerate(prompts):

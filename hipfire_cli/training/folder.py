@@ -69,7 +69,7 @@ class Folder:
         self.finished.unlink(missing_ok=True)
 
     def export(self, module: Drafter, tokens: torch.Tensor, target: str | None) -> None:
-        """`tokens` is the draft vocabulary, and `target` the model's repository if that holds safetensors."""
+        """Writes the drafter. `tokens` is its vocabulary, and `target` the model's safetensors repository."""
         tensors = {
             name: value.to("cpu", torch.bfloat16).contiguous() for name, value in module.exported().items()
         }

@@ -41,7 +41,7 @@ _VOCABULARY_STEP = 1024
 
 @dataclass(frozen=True)
 class Report:
-    """`tokens` counts those of the replies that were trained on."""
+    """What a job made. `tokens` counts those of the replies that were trained on."""
 
     model: str
     device: str
@@ -54,7 +54,7 @@ class Report:
 
 
 class TrainingJob:
-    """`started` is on the monotonic clock. Of several processes, only the first reports."""
+    """One run of `train`, `started` by the monotonic clock. Of several processes, the first reports."""
 
     def __init__(
         self,
@@ -149,7 +149,7 @@ class TrainingJob:
         return held_out, replies, int(counts.sum()), trainer.steps
 
     def _torch_device(self, loaded: Model) -> torch.device:
-        """PyTorch calls AMD cards `cuda` too."""
+        """The device to train on. PyTorch calls AMD cards `cuda` too."""
         torch.set_num_threads(self._threads)
         if loaded.runner.backend.kind != "cpu" and torch.cuda.is_available():
             kind, index = loaded.runner.backend.id.split(":")
@@ -161,7 +161,7 @@ class TrainingJob:
         return torch.device("cpu")
 
     def _examples(self, engine: Engine, prompts: list[Prompt], shape: Shape, *, add: bool) -> list[Example]:
-        """Replies are not added in the middle of a round's training."""
+        """The replies to train on. None is added in the middle of a round's training."""
         found = stored_examples(self._folder.work, prompts)
         if add or not found:
             missing = [prompt for prompt in prompts if prompt.key not in found]
@@ -175,7 +175,7 @@ class TrainingJob:
         return [example for example in found.values() if 1 < len(example.ids) <= engine.context]
 
     def _with_states(self, states: States, examples: list[Example]) -> list[Example]:
-        """Offline, only those whose states were made in time."""
+        """The examples whose states can be had, which offline are those that were made in time."""
         mode, size = (
             self._recipe.states,
             self._team.local_size * states.token_bytes * sum(len(each.ids) for each in examples),
@@ -198,7 +198,7 @@ class TrainingJob:
         return examples
 
     def _count(self, examples: list[Example], shape: Shape) -> tuple[torch.Tensor, int, int]:
-        """Over all processes: how often replies have each token, their number, and their whole length."""
+        """Counts, over all processes, each token in the replies, the replies, and their whole length."""
         own = torch.tensor([not examples, len(examples), sum(len(each.ids) for each in examples)])
         idle, replies, read = self._team.sum(own).tolist()
         if idle:

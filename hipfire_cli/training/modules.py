@@ -61,12 +61,12 @@ class Attention(nn.Module):
         return torch.cat([first * cosine - second * sine, second * cosine + first * sine], -1)
 
     def entries(self, x: Tensor, positions: Tensor) -> Tensor:
-        """Keys, then values."""
+        """The rows' keys, and then their values."""
         keys = self._rotated(self.k_norm(self._heads(self.k_proj(x))), positions)
         return torch.stack([keys, self._heads(self.v_proj(x))])
 
     def forward(self, x: Tensor, positions: Tensor, cache: list[Tensor], visible: Tensor) -> Tensor:
-        """The rows' own entries join the `cache` first."""
+        """Attends to the `cache`, which the rows' own entries join first."""
         cache.append(self.entries(x, positions))
         keys, values = torch.cat(cache, 3).repeat_interleave(self.group, 2)
         queries = self._rotated(self.q_norm(self._heads(self.q_proj(x))), positions)
@@ -88,7 +88,7 @@ class FeedForward(nn.Module):
 
 class Layer(nn.Module):
     def __init__(self, s: Shape, *, takes_tokens: bool = False) -> None:
-        """EAGLE-3's first layer `takes_tokens` beside the hidden state."""
+        """A layer. EAGLE-3's first `takes_tokens` beside the hidden state."""
         super().__init__()
         self.input_layernorm, self.post_attention_layernorm = Norm(s.width), Norm(s.width)
         self.hidden_norm = Norm(s.width) if takes_tokens else None
@@ -113,7 +113,7 @@ class Layer(nn.Module):
 
 
 class Drafter(nn.Module):
-    """The embedding and the output matrix are the target's, and stay as they are."""
+    """A drafter in training. The embedding and the output matrix are the target's, and stay as they are."""
 
     embedding: Tensor
     output: Tensor
@@ -133,7 +133,7 @@ class Drafter(nn.Module):
 
     @torch.no_grad()
     def fit_scales(self, states: Tensor) -> None:
-        """Deep taps are a hundred times the size of early ones, and would drown them."""
+        """Scales the taps alike. Deep ones are a hundred times early ones, and would drown them."""
         sizes = states.float().square().mean(-1).sqrt().median(0).values.clamp(min=EPS)
         self.tap_scales[:, 0] = 1 / sizes[:-1]
         self.norm.weight.fill_(sizes[-1] / 2)
@@ -167,7 +167,7 @@ class Drafter(nn.Module):
 
 
 def _divergence(p: Tensor, logits: Tensor) -> Tensor:
-    """By row. It leaves out p's own entropy, which has no gradient."""
+    """Each row's KL divergence, without p's own entropy, which has no gradient."""
     return functional.cross_entropy(logits.float(), p, reduction="none")
 
 
@@ -207,7 +207,7 @@ class DFlash(Drafter):
         self.hidden_norm = Norm(s.width)
 
     def blocks(self, batch: Batch, anchors: Tensor) -> Tensor:
-        """[sequences, anchors, drafts, width]. A block sees itself, and the taps before its anchor."""
+        """The blocks' states, [sequences, anchors, drafts, width]. Each sees itself and earlier taps."""
         s, device = self.shape, anchors.device
         earlier, row = torch.arange(batch.ids.shape[1], device=device), torch.arange(s.block, device=device)
         ids = torch.where(row == 0, batch.ids.gather(1, anchors)[..., None], s.mask_token).flatten(1)
@@ -241,7 +241,7 @@ class DFlash(Drafter):
         )
 
     def row_losses(self, p: Tensor, hidden: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
-        """Also the logits. `previous` is the true token before each draft."""
+        """Each row's loss, and its logits. `previous` is the true token before each draft."""
         logits = hidden @ self.output.T
         return _divergence(p, logits), logits
 

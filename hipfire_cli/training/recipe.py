@@ -20,7 +20,7 @@ _BLOCK_LAYERS = _BLOCK_TAPS = 5
 
 @dataclass(frozen=True)
 class Recipe:
-    """None is the usual value for that kind of drafter."""
+    """What to train, and for how long. None is the usual value for that kind of drafter."""
 
     kind: Kind
     output: Path
@@ -78,7 +78,7 @@ class Shape:
 
     @property
     def mask_token(self) -> int:
-        """Any will do whose embedding is not in use, and vocabularies end with their rarest."""
+        """The token that fills a block. Any unused one will do, and vocabularies end with their rarest."""
         return self.target_vocabulary - 1
 
 
@@ -87,7 +87,7 @@ def _largest_divisor(multiple: int, most: int) -> int:
 
 
 def _spread(count: int, layers: int) -> list[int]:
-    """From just after the first layers to just before the last, or as many of the last as there are."""
+    """The layers to tap: from just after the first to just before the last, or as many as there are."""
     if layers < count + 4:
         return list(range(layers))[-count:]
     return [2 + round(index * (layers - 4) / (count - 1)) for index in range(count)]

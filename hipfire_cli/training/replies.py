@@ -46,7 +46,7 @@ def _digest(*parts: object) -> str:
 def read_prompts(
     lines: Iterable[str | UsageError], defaults: Options, note: Callable[[str], None]
 ) -> list[Prompt]:
-    """A bad line is an error now, and not an hour into the job."""
+    """Reads all the prompts, so that a bad line is an error now, and not an hour into the job."""
     prompts, seen = [], Counter[str]()
     for line, content, options in read_requests(lines, defaults, note):
         # Options that are not set stay out, so that a later version's new ones change no key.
@@ -62,13 +62,13 @@ def read_prompts(
 
 
 def choose_held_out(prompts: list[Prompt]) -> list[str]:
-    """By their digests, so that the order of the lines does not matter."""
+    """Picks the prompts to hold out by their digests, so that the lines' order does not matter."""
     digests = sorted({prompt.digest for prompt in prompts})
     return digests[: min(max(len(digests) // _HELD_OUT_SHARE, 1), _MOST_HELD_OUT)]
 
 
 def stored_examples(folder: Path, prompts: list[Prompt]) -> dict[str, Example]:
-    """Whichever process wrote them. A line that a kill cut short is simply answered again."""
+    """The replies that any process has stored. A line that a kill cut short is answered again."""
     wanted, found = {prompt.key for prompt in prompts}, {}
     for path in sorted(folder.glob("replies-*.jsonl")):
         with path.open("rb") as file:
@@ -83,7 +83,7 @@ def stored_examples(folder: Path, prompts: list[Prompt]) -> dict[str, Example]:
 def write_replies(
     engine: Engine, prompts: list[Prompt], path: Path, deadline: float, reporter: Reporter
 ) -> Iterator[Example]:
-    """As many as end before the deadline. Each is appended to `path` as it does."""
+    """Yields the replies that end before the deadline, and appends each to `path`."""
     waiting, too_long, done = prompts[::-1], 0, 0
     running: dict[Job, str] = {}
     with path.open("a") as file:

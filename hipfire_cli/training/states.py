@@ -34,7 +34,7 @@ def prefill_states(runner: Runner, span: Span, layers: Sequence[int]) -> np.ndar
 
 
 class States:
-    """With a `folder`, each example's are made once and kept there. They are bfloat16, for its range."""
+    """The examples' hidden states, in bfloat16 for its range. With a `folder`, they are kept there."""
 
     def __init__(self, engine: Engine, shape: Shape, folder: Path | None) -> None:
         self._engine: Engine | None = engine
@@ -45,7 +45,7 @@ class States:
             folder.mkdir(exist_ok=True)
 
     def check_space(self, examples: list[Example], sharing: int) -> None:
-        """For as many again from each of the processes that are `sharing` the disk."""
+        """Checks that the disk has room for them, and for as many from each process that is `sharing` it."""
         if self._folder:
             missing = sum(len(example.ids) for example in examples if not self._path(example).exists())
             needed, free = sharing * missing * self.token_bytes, shutil.disk_usage(self._folder).free
@@ -60,7 +60,7 @@ class States:
         return self._folder / f"{example.key}.npy"
 
     def of(self, example: Example) -> torch.Tensor:
-        """[tokens, taps + 1, width]."""
+        """An example's states, as [tokens, taps + 1, width]."""
         if self._folder and self._path(example).exists():
             bits = np.load(self._path(example))
         else:
@@ -81,7 +81,7 @@ class States:
         return states
 
     def release_model(self) -> None:
-        """Once all are on disk, which leaves the device's memory to the training."""
+        """Lets the model go once all states are on disk, which leaves the device to the training."""
         self._engine = None
 
     def delete(self) -> None:
@@ -91,7 +91,7 @@ class States:
     def batches(
         self, examples: list[Example], tokens: int, device: torch.device, seed: int
     ) -> Iterator[Batch]:
-        """Without end. Each has about that many `tokens`, padding included."""
+        """Yields batches without end. Each has about that many `tokens`, padding included."""
         random = Random(seed)
         while True:
             groups: list[list[Example]] = [[]]

@@ -30,7 +30,7 @@ class Team:
         return cls(*(int(os.environ[name]) for name in names))
 
     def own_device(self, device: str) -> str:
-        """As `--device` takes it. Each process of a machine has a card of its own."""
+        """This process's value for `--device`. Each process of a machine has a card of its own."""
         if self.local_size == 1 or device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
             return device
         if ":" in device or "," in device:
@@ -54,7 +54,7 @@ class Team:
             distributed.destroy_process_group()
 
     def sum(self, values: Tensor) -> Tensor:
-        """Over all processes, in place."""
+        """Adds up the values of all processes, in place."""
         if self.size > 1:
             distributed.all_reduce(values)
         return values

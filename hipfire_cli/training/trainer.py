@@ -42,7 +42,7 @@ class Muon(torch.optim.Optimizer):
 
 
 def _orthogonalised(x: Tensor) -> Tensor:
-    """By Newton-Schulz iteration."""
+    """The nearest orthogonal matrix, roughly, by Newton-Schulz iteration."""
     if x.shape[0] > x.shape[1]:
         return _orthogonalised(x.T).T
     x, (a, b, c) = x / torch.linalg.norm(x).clamp(min=1e-7), _POLYNOMIAL
@@ -53,7 +53,7 @@ def _orthogonalised(x: Tensor) -> Tensor:
 
 
 def learning_rate(width: int, progress: float) -> float:
-    """Wider layers need smaller steps. The peak is 6e-4 at a width of 4096."""
+    """The rate at this point. Wider layers need smaller steps: the peak is 6e-4 at a width of 4096."""
     return 6e-4 * math.sqrt(4096 / width) * min(progress / _WARM_UP + 0.1, 1, (1 - progress) / _DECAY)
 
 
@@ -97,7 +97,7 @@ class Trainer:
         save: Callable[[], None],
         reporter: Reporter,
     ) -> None:
-        """Until all processes together have seen that many `tokens`, or the deadline."""
+        """Trains until all processes together have seen that many `tokens`, or until the deadline."""
         team, device = self._team, self.module.output.device
         began = saved_at = time.monotonic()
         start = saved = self.progress

@@ -151,7 +151,7 @@ def new_gguf(
 
 
 def _open(path: Path) -> Any:
-    """Mapping the file anew for each tensor keeps only that one resident."""
+    """Maps the file anew for a tensor, which keeps only that one resident."""
     import ml_dtypes  # noqa: F401 - teaches NumPy the bfloat16 that safetensors asks it for
     from safetensors import safe_open
 

@@ -93,14 +93,14 @@ def is_drafter(file: GgufModel) -> bool:
 
 
 def drafter_kind(file: GgufModel) -> str | None:
-    """As `--spec` names it."""
+    """The kind of drafter in a file, as `--spec` names it."""
     if not is_drafter(file):
         return None
     return "dspark" if "markov_w1.weight" in file.tensors else file.architecture
 
 
 def holds_drafter(folder: Path) -> bool:
-    """Judged by its config alone."""
+    """Whether a checkpoint is a drafter, by its config alone."""
     try:
         return _architecture(read_json(folder / CONFIG_FILE)) is not None
     except ModelError:
@@ -120,7 +120,7 @@ def check_files(names: Collection[str], owner: object) -> None:
 
 
 def open_checkpoint(folder: Path) -> GgufModel:
-    """No weight is read."""
+    """Opens a drafter's checkpoint as a model, without reading a weight."""
     path = folder / CONFIG_FILE
     architecture, metadata = read_settings(path, path)
     names = [file.name for file in folder.iterdir()]
@@ -162,7 +162,7 @@ def _architecture(config: Config) -> str | None:
 
 
 def _assistant_keys(config: Config) -> dict[str, Any]:
-    """RoPE and the window are the target's, since the keys are."""
+    """An assistant's metadata. RoPE and the window are the target's, since the keys are."""
     own = [
         layer["head_dim"] for layer in (config.get("per_layer_config") or {}).values() if "head_dim" in layer
     ]
@@ -207,7 +207,7 @@ def _keys(config: Config, architecture: str) -> dict[str, Any]:
 
 
 def _taps(config: Config) -> np.ndarray | None:
-    """speculators counts the block that a tap enters, and the others the block that it leaves."""
+    """The tapped layers. speculators counts the block that a tap enters, and others the one it leaves."""
     if entered := config.get("eagle_aux_hidden_state_layer_ids") or config.get("aux_hidden_state_layer_ids"):
         return np.array(entered)
     return np.array(left) + 1 if (left := config.get("target_layer_ids")) else None

@@ -22,7 +22,7 @@ _SAMPLE_BYTES = 256
 
 
 def paths_of(model: GgufModel) -> list[Path]:
-    """Its shards, and any file of narrowed tensors."""
+    """A model's shards, and any file of narrowed tensors."""
     return sorted({model.path, *(tensor.path for tensor in model.tensors.values())})
 
 
@@ -34,7 +34,7 @@ def identity(model: GgufModel) -> str:
 
 
 def content_digest(model: GgufModel, extra: object = None) -> str:
-    """Of the settings and the start of every tensor. Hashing all of it would take as long as loading it."""
+    """A digest of the settings and each tensor's start. Hashing all would take as long as loading it."""
     digest, settings = hashlib.sha256(), model.metadata.scoped(model.architecture)
     digest.update(repr([extra, [(key, settings.value(key)) for key in settings.keys()]]).encode())  # noqa: SIM118
     for name, tensor in sorted(model.tensors.items()):
@@ -44,7 +44,7 @@ def content_digest(model: GgufModel, extra: object = None) -> str:
 
 
 class FileWatch:
-    """Files that are renamed, deleted or replaced by a rename are no harm: the open ones stay whole."""
+    """Notices if a loaded file changes. Renaming or deleting it is no harm: the open one stays whole."""
 
     def __init__(self, models: Collection[GgufModel]) -> None:
         self.paths = sorted({path.absolute() for model in models for path in paths_of(model)})
@@ -57,7 +57,7 @@ class FileWatch:
             file.check()
 
     def during(self, steps: Generator[T, None, None]) -> Generator[T, None, None]:
-        """`steps`, but none that was computed from a changed file, and with that as any failure's cause."""
+        """Yields `steps`, but none that came from a changed file, which is also any failure's cause."""
         with closing(steps):
             while True:
                 self.check()
@@ -71,7 +71,7 @@ class FileWatch:
 
 
 class _WatchedFile:
-    """While this lives, reading a part of the mapping that is gone gives zeros, and not SIGBUS."""
+    """A mapped file. While this lives, reading a part that is gone gives zeros, and not SIGBUS."""
 
     def __init__(self, last: Tensor) -> None:
         self._last, self._end = last, last.offset + last.nbytes

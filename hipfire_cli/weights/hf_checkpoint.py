@@ -158,7 +158,7 @@ def _rope_pattern(config: dict[str, Any]) -> list[bool]:
 
 
 def _multiplier(config: dict[str, Any], key: str) -> float:
-    """In a GGUF, 0 would mean that there is none."""
+    """Reads a multiplier. In a GGUF, 0 would mean that there is none."""
     if not (value := float(config.get(key, 1))) > 0:
         raise ValueError(f"its {key} is {value}, and must be positive")
     return value
@@ -260,7 +260,7 @@ def _weight(
 
 
 def _norm(config: dict[str, Any], name: str, source: str) -> TensorMapping:
-    """Qwen3.5 stores how far each multiplier is from 1."""
+    """A norm's multipliers. Qwen3.5 stores how far each is from 1."""
     return _weight(name, source, partial(np.add, 1) if architecture_of(config) == "qwen35" else _same)
 
 
@@ -289,7 +289,7 @@ def _granite_experts(block: str, layer: str) -> Iterator[TensorMapping]:
 
 def _attention(config: dict[str, Any], block: str, layer: str) -> Iterator[TensorMapping]:
     def pair_up(rows: np.ndarray) -> np.ndarray:
-        """transformers rotates row i of a head with row i + half; GGUF's llama rotates neighbours."""
+        """Reorders a head's rows: transformers rotates row i with i + half, and GGUF's llama neighbours."""
         return (
             rows.reshape(-1, 2, head_size_of(config) // 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
         )
@@ -307,7 +307,7 @@ def _deltanet(config: dict[str, Any], block: str, layer: str) -> Iterator[Tensor
     key_heads, value_heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
 
     def interleave(rows: np.ndarray) -> np.ndarray:
-        """transformers keeps a key head's value heads together; in GGUF, head h has key head h mod count."""
+        """Reorders value heads: transformers groups them by key head; in GGUF, h has key head h mod count."""
         return rows.reshape(key_heads, value_heads // key_heads, -1).swapaxes(0, 1).reshape(rows.shape)
 
     def interleave_values(rows: np.ndarray) -> np.ndarray:

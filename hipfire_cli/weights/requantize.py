@@ -78,7 +78,7 @@ def requantize(
 
 
 def stored_overlays(home: Path) -> Iterator[StoredOverlay]:
-    """Unfinished ones too."""
+    """The files of narrowed weights, unfinished ones too."""
     for path in sorted(_folder(home).glob("*")):
         if path.suffix not in (".gguf", ".partial"):
             continue
@@ -203,7 +203,7 @@ def _lay_out(path: Path, model: GgufModel, level: str, planned: dict[str, Tensor
 
 
 def _fill(overlay: GgufModel, model: GgufModel, reporter: Reporter, threads: int) -> None:
-    """Pieces are read and written, not mapped, so that memory stays small whatever the model's size."""
+    """Writes the tensors in pieces, without mapping them, so that memory stays small for any model."""
     sources = _sources(model)
     counts = {tensor: math.prod(tensor.shape) for tensor in overlay.tensors.values()}
     with ExitStack() as stack:

@@ -243,7 +243,7 @@ def test_one_that_is_stuck_is_shown_waited_for_and_killed_by_stop(hipfire, resid
 
 NEVER_LOADS = """
 import sys, time
-sys.addaudithook(lambda event, what: event == "import" and what[0].endswith(".loading.model") and time.sleep(600))
+sys.addaudithook(lambda event, what: event == "import" and "loading.m" in what[0] and time.sleep(600))
 """
 
 

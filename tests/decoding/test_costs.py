@@ -37,6 +37,12 @@ def test_a_table_in_format_1_opens_whichever_version_wrote_it(saved):
     assert load(saved) == (TABLE, [])
 
 
+def test_format_1_s_wide_rows_follow_its_others(saved):
+    old = {"format": 1, "rows_ms": TABLE.rows_ms[:8], "wide_rows_ms": [*range(50, 58)]}
+    saved.path.write_text(json.dumps(json.loads(saved.path.read_text()) | old))
+    assert load(saved)[0].rows_ms == (*TABLE.rows_ms[:8], *range(50, 58))
+
+
 def test_measured_wide_rows_are_kept_and_a_falling_fit_makes_no_row_free(saved):
     stepped = replace(TABLE, rows_ms=(*TABLE.rows_ms[:8], *range(50, 58)))
     saved.save(stepped)

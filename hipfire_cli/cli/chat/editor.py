@@ -39,7 +39,7 @@ class InputHistory(History):
         self._warn: Callable[[str], None] | None = warn
 
     def load_history_strings(self) -> Iterator[str]:
-        """Newest first. A line that is damaged, or of another version, is passed over."""
+        """Reads the history, newest first. A line that is damaged, or of another version, is passed over."""
         with suppress(OSError), self._path.open("rb") as file:
             for line in reversed(deque(file, _RECALLED)):
                 with suppress(ValueError, RecursionError):

@@ -51,7 +51,7 @@ def render(console: Console, source: str, *, aside: bool = False, spaced: bool =
 
 
 def _unpadded(line: list[Segment]) -> list[Segment]:
-    """Without trailing spaces, which would be copied with the text, and wrap in a narrowed window."""
+    """A row without trailing spaces, which would be copied with the text, and wrap in a narrowed window."""
     while line and not line[-1].text.strip(" "):
         line.pop()
     return [*line[:-1], Segment(line[-1].text.rstrip(" "), line[-1].style)] if line else []
@@ -128,7 +128,7 @@ class _Markdown(markdown.Markdown):
 
 
 def _keep_code_marks(inline: list[Token]) -> None:
-    """The marks in __init__ and 2*3*4 are far more often code than emphasis, so they stay as text."""
+    """Keeps the marks in __init__ and 2*3*4 as text, since they are far more often code than emphasis."""
     literal, before = [], ""
     for token in inline:
         if token.type in ("em_open", "strong_open"):

@@ -43,7 +43,7 @@ class Session:
     attached: list[str] = field(default_factory=list)  # for the next message
 
     def resume(self, system: str | None, turns: list[Turn]) -> None:
-        """A system message that is set already stays."""
+        """Goes on from a saved conversation. A system message that is set already stays."""
         conversation = self.conversation
         if conversation.options.system is None:
             conversation.configure(replace(conversation.options, system=system))

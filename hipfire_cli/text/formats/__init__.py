@@ -18,5 +18,5 @@ def format_of_template(source: str) -> ChatFormat:
 
 
 def format_of_vocabulary(markup: Container[str]) -> ChatFormat | None:
-    """A model with tokens of its own for reasoning writes them under any template."""
+    """The format whose token the model has, which it writes under any template."""
     return next((each for each in FORMATS if each.vocabulary_sign in markup), None)

@@ -60,7 +60,7 @@ class Gemma(ChatFormat):
         return named_only(schema)
 
     def call_rule(self, name: str, schema: Schema, strict: bool, label: str) -> str:
-        """Parameters are sorted, as the template has them. Any but plain text is written as JSON."""
+        """A call's grammar. Parameters are sorted as in the template, and any but plain text is JSON."""
         rules, firsts, may_be_first = [], [], True
         ordered = sorted(parameters(name, schema, strict, '<>{}[]:,"\n'), key=lambda each: each[0].lower())
         for at, (key, own, required) in enumerate(ordered):

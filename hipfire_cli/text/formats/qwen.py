@@ -71,7 +71,7 @@ class QwenXml(QwenJson):
         return named_only(schema)
 
     def call_rule(self, name: str, schema: Schema, strict: bool, label: str) -> str:
-        """Parameters come in the schema's order. A string that must fit more than its type is JSON."""
+        """A call's grammar. Parameters keep their order, and a string that has constraints is JSON."""
         parts = []
         for key, own, required in parameters(name, schema, strict, "<>\n"):
             opening = literals(f"<parameter={key}>\n")

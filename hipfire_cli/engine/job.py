@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 from hipfire_cli.backends.abi import DECODE_ROWS
 from hipfire_cli.decoding.constraint import Constraint, Phase
@@ -22,6 +23,13 @@ from hipfire_cli.settings import DEFAULT_DEPTH
 _PHASES = {True: Phase.REASONING, False: Phase.ANSWER, None: Phase.OPENING}
 
 
+@dataclass(eq=False)
+class Sender:
+    """Who sent one or more jobs. `since` is when it arrived, or one of them last ended."""
+
+    since: float = field(default_factory=time.perf_counter)
+
+
 class Job:
     """A request with its loop and its reply. Any thread may make one, or `cancel` it.
 
@@ -38,6 +46,7 @@ class Job:
         on_window: Callable[[Window], None] | None = None,
         trace: Callable[[str], None] | None = None,
         has_next_turn: bool = True,
+        sender: Sender | None = None,
         **reply: bool,
     ) -> None:
         options, context = request.options, model.runner.context
@@ -52,7 +61,7 @@ class Job:
         self._tally = Tally()
         self._lookups = 0, 0  # in the expert cache, before the reply
 
-        self.request, self.prompt = request, request.prompt.ids
+        self.request, self.prompt, self.sender = request, request.prompt.ids, sender
         self.reply = ReplyBuilder(model.tokenizer, request, **reply)
         self.most = min(len(self.prompt) + (options.max_tokens or context), context)  # tokens, with the reply
         self.reuse = options.reuse_prefix and not request.scores_prompt

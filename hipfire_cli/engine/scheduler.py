@@ -1,6 +1,7 @@
 """Decides which requests run, and which of their rows share each pass. No reply depends on any of it."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -21,7 +22,7 @@ Rows = Callable[[], list[Iterable[Candidates]]]  # It waits for a pass, and give
 
 
 class Scheduler:
-    """Runs jobs in steps. They get sequences in order of arrival; when memory is short, the youngest wait.
+    """Runs jobs in steps. Their senders take turns at the sequences; when memory is short, the last wait.
 
     A job's own failure ends it alone. Any other ends them all, and is raised. An interrupt ends those that
     are running.
@@ -139,8 +140,17 @@ class Scheduler:
         if self.closed:
             raise UsageError(CLOSED)
 
+    def _in_turn(self) -> list[Job]:
+        """Each sender's first job, then each one's second, and so on. Otherwise, as they have waited."""
+        counts, places = Counter[object](), {}
+        for job in self.jobs:
+            counts[sender := job.sender or job] += 1
+            since = job.sender.since if job.sender and not job.loop else job.submitted
+            places[job] = counts[sender], job.loop is None, since
+        return sorted(self.jobs, key=places.__getitem__)
+
     def _place(self) -> None:
-        jobs = list(self.jobs)
+        jobs = [] if all(job.has_room for job in self.jobs) else self._in_turn()
         for age, job in enumerate(jobs):
             if job.has_room:
                 continue
@@ -156,7 +166,9 @@ class Scheduler:
     def _resume(self, job: Job) -> bool:
         tokens = job.suspended.tokens if job.suspended else job.prompt
         began = time.perf_counter()
-        sequence = self.pool.acquire(tokens, job.most, reuse=job.reuse, suspended=job.suspended)
+        sequence = self.pool.acquire(
+            tokens, job.most, reuse=job.reuse, scope=job.request.scope, suspended=job.suspended
+        )
         if not sequence:
             return False
         self._rereading.drop(sequence)
@@ -282,6 +294,8 @@ class Scheduler:
             return
         self.jobs.remove(job)
         self._advanced[job] = None
+        if job.sender:
+            job.sender.since = time.perf_counter()
         sequence, job.sequence, job.suspended = job.sequence, None, None
         if sequence and job.loop:
             job.loop.stop_reading()

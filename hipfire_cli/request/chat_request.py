@@ -5,6 +5,7 @@ It takes OpenAI's fields, and the spellings of llama.cpp and vLLM. Null is the s
 
 import difflib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -46,11 +47,15 @@ _STRUCTURED = {
     "json": "json_schema",
     **{name: name for name in ("json_object", "regex", "choice", "grammar")},
 }
-FIELDS = {*NAMES, *_OBJECTS, *_TRANSLATED, *_UNSUPPORTED}
+_OWNERS = ("user", "safety_identifier", "metadata")
+FIELDS = {*NAMES, *_OWNERS, *_OBJECTS, *_TRANSLATED, *_UNSUPPORTED}
 
 _ROLES = ("developer", "system", "user", "assistant", "tool")
+# Claude Code's line for Anthropic's accounts. It changes with each request, so no prefix would be reused.
+_BILLING = re.compile(r"^x-anthropic-billing-header:(?:[ \t]*[\w.-]+=[^;\n]*;?)*[ \t]*\n*", re.MULTILINE)
 _ANY_OBJECT = {"type": "object"}
 _NEAR_MISS = 0.82  # difflib's ratio: `topk` is 0.89 of top_k, and `step` 0.75 of stop
+_DEEPEST = 128
 _MOST_UNKNOWN = 256  # fields, since each is compared with every name
 
 
@@ -66,6 +71,7 @@ class ChatRequest:
 
 def parse_request(sent: Mapping[str, Any], defaults: Options) -> ChatRequest:
     """Reads `messages` or else `prompt`, and the options that the other fields change. Raises UsageError."""
+    check_depth(sent)
     fields = {name: value for name, value in without_surrogates(sent).items() if value is not None}
     content = (
         _messages(fields.pop("messages")) if "messages" in fields else _prompt(fields.pop("prompt", None))
@@ -80,6 +86,8 @@ def parse_request(sent: Mapping[str, Any], defaults: Options) -> ChatRequest:
 
     values, spellings = _options(fields)
     _read_thinking(fields, values)
+    if owners := _owners(fields):
+        values["cache_salt"] = json.dumps([values.get("cache_salt", defaults.cache_salt), *owners])
     if isinstance(first := content and content[0], Mapping) and first["role"] in ("system", "developer"):
         defaults = replace(defaults, system=None)
     if values.get("tool_choice") not in (None, "auto", "none"):  # Only the request makes a forced call think.
@@ -94,6 +102,14 @@ def parse_request(sent: Mapping[str, Any], defaults: Options) -> ChatRequest:
         raise type(error)(error.name, error.complaint, spellings.get(error.name, error.name)) from None
 
 
+def _owners(fields: Mapping[str, Any]) -> list[str]:
+    """Who a request says that it is for, in any API's field."""
+    metadata = fields.get("metadata")
+    user_id = metadata.get("user_id") if isinstance(metadata, dict) else None
+    named = fields.get("user"), fields.get("safety_identifier"), user_id
+    return sorted({str(name) for name in named if name is not None})
+
+
 def without_surrogates(sent: Any) -> Any:
     """Replaces halves of surrogate pairs. Clients cut strings in mid-emoji, and send them in every turn."""
     try:
@@ -103,13 +119,28 @@ def without_surrogates(sent: Any) -> Any:
         raise UsageError("The request is nested too deeply.") from None
 
 
+def check_depth(sent: object) -> None:
+    """Refuses what is nested so deeply that the code which walks it could run out of stack."""
+    level = [sent]
+    for _ in range(_DEEPEST + 1):
+        nodes = (
+            node.values() if isinstance(node, dict) else node
+            for node in level
+            if isinstance(node, dict | list)
+        )
+        if not (level := [value for node in nodes for value in node if isinstance(value, dict | list)]):
+            return
+    raise UsageError(f"The request is nested too deeply: the limit is {_DEEPEST} levels.")
+
+
 def _fault(field: str, complaint: str) -> OptionError:
     return OptionError(field, complaint, field)
 
 
 def _messages(sent: object) -> list[Message]:
     try:
-        messages: list[Message] = without_surrogates(checked_messages(sent))  # Arguments were JSON in JSON.
+        check_depth(checked := checked_messages(sent))  # Arguments were JSON in JSON.
+        messages: list[Message] = without_surrogates(checked)
     except ContextError:
         raise
     except UsageError as error:
@@ -117,6 +148,8 @@ def _messages(sent: object) -> list[Message]:
     for index, message in enumerate(messages):
         if message["role"] not in _ROLES:
             raise _fault(f"messages[{index}].role", f"must be one of {', '.join(_ROLES)}")
+        if message["role"] in ("system", "developer") and _BILLING.search(text := str(message["content"])):
+            messages[index] = {**message, "content": _BILLING.sub("", text).strip("\n")}
     return messages
 
 

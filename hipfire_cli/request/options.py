@@ -179,6 +179,7 @@ class Options:
     # fmt: on
 
     reuse_prefix: bool = declared(SWITCH, False, aliases="cache_prompt")
+    cache_salt: str | None = declared(TEXT)
     tools: Sequence[Mapping[str, Any]] | None = declared(Rule("an array", _tools))
     tool_choice: str | Mapping[str, Any] | None = declared(
         Rule("auto, none, required or a function", _tool_choice)

@@ -1,9 +1,11 @@
 """Builds a request from a prompt or messages and options: its tokens, its defaults and its grammar."""
 
+import hashlib
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -15,9 +17,10 @@ from hipfire_cli.sampling import POOL, Penalties, Sampler
 from hipfire_cli.settings import PENALTY_WINDOW, LoadConfig
 from hipfire_cli.text.call_parser import ToolUse
 from hipfire_cli.text.chat_template import FALLBACK_NOTE, ChatTemplate, check_supplied
-from hipfire_cli.text.formats.qwen import spelt_out
 from hipfire_cli.text.grammar import Grammar, Grammars
 from hipfire_cli.text.messages import Message, checked_messages, from_openai
+from hipfire_cli.text.repairs import Repairs
+from hipfire_cli.text.schemas import Parameters
 from hipfire_cli.text.tokenizer import Tokenizer, unmarked
 
 AnyContent = str | Sequence[int] | Sequence[Message]
@@ -51,6 +54,13 @@ class Request:
     tools: ToolUse | None
     notes: list[str]
     scores_prompt: bool = False
+    keys: tuple[str, ...] = field(default=(), repr=False)  # the API keys that it came with
+
+    @property
+    def scope(self) -> str:
+        """Whose it is. It reuses only the conversations of requests with the same."""
+        owner = self.options.cache_salt, self.keys
+        return "" if owner == (None, ()) else hashlib.sha256(json.dumps(owner).encode()).hexdigest()
 
     def with_ids(self, ids: list[int]) -> "Request":
         return replace(self, prompt=replace(self.prompt, ids=ids))
@@ -83,11 +93,18 @@ class PromptBuilder:
         self.tokenizer, self.template, self.context = tokenizer, template, capacity.context
         self.grammars = Grammars(tokenizer, template.for_tools.format.call_tokens)
         self._config, self._capacity, self._card, self._recommended = config, capacity, card, recommended
+        self._repairs = {each: Repairs(each) for each in (template, template.for_tools)}
         # Where tokenising gives up: past the context, so that a near miss is told its length.
         self._most_counted = max(self.context * 5 // 4, _ALWAYS_COUNTED)
 
     def build(self, content: AnyContent, options: Options) -> Request:
         """Checks a text, token ids or messages, and raises UsageError for whatever could not run."""
+        try:
+            return self._build(content, options)
+        except RecursionError:
+            raise UsageError("The request is nested too deeply.") from None
+
+    def _build(self, content: AnyContent, options: Options) -> Request:
         notes: list[str] = []
         prompt, options = self._prompt(content, options, notes.append, self._most_counted)
         if not prompt.ids:
@@ -168,7 +185,7 @@ class PromptBuilder:
         reasoning, answer = begun.get("reasoning_content"), begun.get("content", "")
         if answer or reasoning is not None or options.forces_a_call:
             options = replace(options, think=reasoning is not None if begun else bool(options.think))
-        text, tags = self._repaired(messages, options, note, most), self._template(options).format.reasoning
+        text, tags = self._rendered(messages, options, note, most), self._template(options).format.reasoning
         if reasoning:
             text += ("" if tags.left_open(text) else self.tokenizer.mark(f"{tags.opening}\n")) + str(
                 reasoning
@@ -178,25 +195,21 @@ class PromptBuilder:
             text += self.tokenizer.mark(f"\n{tags.closing}{tags.gap}")
         return text + str(answer), options
 
-    def _repaired(self, messages: list[Message], options: Options, note: Note, most: float) -> str:
-        """Renders the messages, in the nearest form that the template takes."""
-        template, effort, forms = self._template(options), options.reasoning_effort, [messages]
+    def _rendered(self, messages: list[Message], options: Options, note: Note, most: float) -> str:
+        """Renders the messages, with the nearest effort that the template takes."""
+        template, effort = self._template(options), options.reasoning_effort
         if messages[-1]["role"] in ("user", "tool"):  # A template may drop earlier text, but not this.
             latest = str(messages[-1]["content"])
             self._check_length(latest.strip() if template.trims else latest, most)
         check_supplied(messages, _offered(options), options.chat_template_kwargs, effort)
-        for repair in template.format.repairs:
-            forms += [repaired for form in forms if (repaired := repair(form)) != form]
-        efforts = dict.fromkeys([effort, _NEAREST_EFFORT.get(effort or "", effort)])
-        *attempts, last = ((form, each) for form in forms for each in efforts)
-        for attempt in attempts:
+        if nearest := _NEAREST_EFFORT.get(effort or ""):
             with suppress(UsageError):
-                return self._render(*attempt, options, note)
-        return self._render(*last, options, note)
+                return self._render(messages, effort, options, note)
+        return self._render(messages, nearest or effort, options, note)
 
     def _render(self, messages: list[Message], effort: str | None, options: Options, note: Note) -> str:
         template, tools, think = self._template(options), _offered(options), options.think
-        switches = "enable_thinking" in template.source
+        switches = template.switches_thinking
         if options.reasoning_budget == 0 and think is None and switches:
             think = False
         marker = None if self._config.parse_special else self.tokenizer
@@ -206,12 +219,12 @@ class PromptBuilder:
             note(FALLBACK_NOTE)
         if not template.takes_tools and (tools or any("tool_calls" in message for message in messages)):
             note("This model's chat template knows no tools, so they are described in plain text.")
-            messages = spelt_out(messages, tools, marker.mark if marker else str)
-        text = template.render(
+        text = self._repairs[template].render(
             messages,
+            tools,
+            marker.mark if marker else str,
             enable_thinking=think,
             reasoning_effort=effort,
-            tools=tools or None,
             others=options.chat_template_kwargs,
             marker=marker,
         )
@@ -284,9 +297,13 @@ def _offered(options: Options) -> Sequence[Mapping[str, Any]]:
 def _tool_use(options: Options) -> ToolUse | None:
     if not (functions := [tool["function"] for tool in _offered(options)]):
         return None
+    declared: dict[str, object] = {}
+    for function in functions:
+        if declared.setdefault(function["name"], function) != function:
+            raise OptionError("tools", f"has two different functions named {function['name']!r:.80}", "tools")
     strict = frozenset(function["name"] for function in functions if function.get("strict"))
     return ToolUse(
-        {function["name"]: function.get("parameters") for function in functions},
+        {function["name"]: Parameters(function.get("parameters")) for function in functions},
         strict,
         options.forces_a_call,
         options.only_tool,

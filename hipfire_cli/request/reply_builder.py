@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hipfire_cli.request.prompt_builder import Request
 from hipfire_cli.sampling import Candidates, log_softmax, top_candidates
 from hipfire_cli.text.call_parser import Abandoned, Arguments, CallParser, CallStart, Part, ToolCall
-from hipfire_cli.text.reply import Kind, Piece, ReplyStream, TokenLogprob
+from hipfire_cli.text.reply import Kind, Piece, ReplyStream, StrayTags, TokenLogprob
 from hipfire_cli.text.tokenizer import Tokenizer
 from hipfire_cli.text.tool_values import as_json
 
@@ -41,6 +41,8 @@ class ReplyBuilder:
             in_reasoning=bool(prompt.reasons),
             spare_space=spaced and not options.raw,
         )
+        literal = options.raw or (request.grammar and not tools) or options.json_schema is not None
+        self._strays = None if literal else StrayTags(template.format.reasoning)
         self._parser = tools and template.call_format.parser(tools)
         self._held = tools and HeldReasoning(template.call_format.parser(replace(tools, single=False)))
         self._stop_ids = frozenset() if options.ignore_eos else tokenizer.stop_ids
@@ -50,6 +52,7 @@ class ReplyBuilder:
         self._parts: list[ReplyPart] = []
         self._open_call: list[ReplyPart] = []
         self._call_id = ""
+        self._entries: dict[int, TokenLogprob] = {}  # whose lists all of a token's entries share
 
         self.token_ids: list[int] = []
         self.tool_calls: list[dict[str, Any]] = []
@@ -111,11 +114,14 @@ class ReplyBuilder:
             reasoning, calls = self._held.finish(stopped=stopped and self._stream.is_reasoning)
             self._give_text("reasoning", reasoning)
             self._give_calls([*self._parser.push(calls), *self._parser.finish(cut_short=not stopped)])
+        self._give_answer("", final=True)
         return stopped
 
     def entry(self, token: int, logprob: float) -> TokenLogprob:
-        data = self._tokenizer.token_bytes(token)
-        return TokenLogprob(token, data.decode(errors="replace"), list(data), max(logprob, _LEAST_LOGPROB))
+        if not (known := self._entries.get(token)):
+            data = self._tokenizer.token_bytes(token)
+            known = self._entries[token] = TokenLogprob(token, data.decode(errors="replace"), list(data), 0.0)
+        return TokenLogprob(token, known.token, known.bytes, max(logprob, _LEAST_LOGPROB), known.top)
 
     def _logprob(self, token: int, row: NDArray[np.float32]) -> TokenLogprob:
         values, count = log_softmax(row), self._request.options.logprobs
@@ -132,8 +138,12 @@ class ReplyBuilder:
 
     def _route(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
-            if not (self._parser and self._held):
-                self._give_text(piece.kind, piece.text)
+            if self._strays and piece.kind == "reasoning":
+                self._strays.after_reasoning()
+            if not (self._parser and self._held) and piece.kind == "answer":
+                self._give_answer(piece.text)
+            elif not (self._parser and self._held):
+                self._give_text("reasoning", piece.text)
             elif piece.kind == "reasoning":
                 self._give_text("reasoning", self._held.push(piece.text))
             else:
@@ -143,11 +153,12 @@ class ReplyBuilder:
     def _give_calls(self, found: list[Part]) -> None:
         for part in found:
             if isinstance(part, str):
-                self._give_text("answer", part)
+                self._give_answer(part)
             elif isinstance(part, Abandoned):
                 self._open_call = []
                 self._give_text("answer", part.text, sent=self._streams_calls)
             else:
+                self._give_answer("", final=True)
                 self._open_call.append(part)
                 self._call_id = part.id if isinstance(part, CallStart) else self._call_id
                 if isinstance(part, ToolCall):
@@ -156,6 +167,10 @@ class ReplyBuilder:
                 if self._streams_calls or isinstance(part, ToolCall):
                     self._give(*self._open_call)
                     self._open_call = []
+
+    def _give_answer(self, text: str, *, final: bool = False) -> None:
+        for piece in self._strays.push(text, final=final) if self._strays else [Piece("answer", text)]:
+            self._give_text(piece.kind, piece.text)
 
     def _give_text(self, kind: Kind, text: str, *, sent: bool = False) -> None:
         if text:

@@ -47,6 +47,8 @@ class Match(NamedTuple):
 class PrefixCache:
     """An idle sequence holds its conversation until it is needed for another. That one then spills to host
     memory, where the least recently used go first. Only what prefill read is offered, spilled or saved.
+
+    A prompt never meets a conversation of another scope, since a count of reused tokens would give that away.
     """
 
     def __init__(self, most_bytes: int, files: PrefixFiles | None = None) -> None:
@@ -70,7 +72,8 @@ class PrefixCache:
             self._entries = [
                 entry
                 for entry in self._entries
-                if isinstance(entry.holder, Sequence) or not entry.outline.is_continued_by(outline.tokens)
+                if isinstance(entry.holder, Sequence)
+                or not entry.outline.is_continued_by(outline.tokens, outline.scope)
             ]
             self._entries.append(_Entry(sequence, outline))
 
@@ -102,7 +105,7 @@ class PrefixCache:
             if (total := total + nbytes) > self.most_bytes or count > _MOST_ENTRIES:
                 self._drop(entry)
 
-    def best(self, prompt: Tokens, running: Iterable[Sequence] = ()) -> Match | None:
+    def best(self, prompt: Tokens, scope: str = "", running: Iterable[Sequence] = ()) -> Match | None:
         """What saves the most of `prompt`. Of equals, what it continues, and then the nearest at hand."""
         tokens = np.array(prompt, np.int32)
         sources: list[tuple[Sequence | Snapshot | Path, Outline]] = [
@@ -111,9 +114,10 @@ class PrefixCache:
             *((entry.holder, entry.outline) for entry in self._entries),
         ]
         matches = [
-            Match(outline.reach(limit), limit, source, outline.is_continued_by(tokens))
+            Match(outline.reach(limit), limit, source, outline.is_continued_by(tokens, scope))
             for source, outline in sources
-            if (limit := resume_limit(outline.tokens, tokens))
+            if outline.scope == scope
+            and (limit := resume_limit(outline.tokens, tokens))
             and not (isinstance(source, Path) and outline.reach(limit) < _WORTH_READING * outline.position)
         ]
         return max(
@@ -159,7 +163,7 @@ class PrefixCache:
             return
         self._files.wait()
         prompt = np.append(entry.outline.tokens, 0)
-        stored = self._files.outlines().values()
+        stored = [old for old in self._files.outlines().values() if old.scope == entry.outline.scope]
         saved = max((old.reach(resume_limit(old.tokens, prompt)) for old in stored), default=0)
         entry.unsaved = 1 - saved / entry.length
         if entry.unsaved > least:

@@ -1,8 +1,9 @@
 """The prefix cache's folder on disk: a file for each conversation, which outlives the process.
 
 A file is a NumPy archive, whose ZIP checksums cover every byte that is read. Its `header` is JSON with the
-`format`, the `key` of the model, the `build` of hipfire, and for the sequence and each follower, the numbers
-of its snapshot. Their arrays are `N/tokens`, `N/cache`, `N/taps` and `N/state/POSITION`.
+`format`, the `key` of the model, the `build` of hipfire, a digest of the `scope`, and for the sequence and
+each follower, the numbers of its snapshot. Their arrays are
+`N/tokens`, `N/cache`, `N/taps` and `N/state/POSITION`.
 
 A file of another build is stale, since its state may not have the bits that this one would compute. So is
 one in format 1, which names no build and may hold what decode read. A stale file's tokens serve only to tell
@@ -121,7 +122,11 @@ class PrefixFiles:
     def save(self, snapshot: Snapshot) -> None:
         """Starts to write it, once the last is written. It then replaces the files that it continues."""
         self.wait()
-        older = [path for path, old in self.outlines().items() if old.is_continued_by(snapshot.tokens)]
+        older = [
+            path
+            for path, old in self.outlines().items()
+            if old.is_continued_by(snapshot.tokens, snapshot.scope)
+        ]
         self._writing = self._writer.submit(self._write, snapshot, older)
 
     def close(self) -> None:
@@ -188,7 +193,13 @@ class PrefixFiles:
                 if any(header.get(name) != ours for name, ours in self._heading.items()):
                     stops = ()  # It is stale, so no prompt can go on from it.
                 tokens = _array(archive, "0/tokens", np.int32)
-                return Outline(tokens, int(part["position"]), stops, frozenset(part["boundaries"]))
+                return Outline(
+                    tokens,
+                    int(part["position"]),
+                    stops,
+                    frozenset(part["boundaries"]),
+                    header.get("scope", ""),
+                )
         except Exception as error:  # A damaged archive can fail in a dozen ways.
             self._ignore(path, error)
             return None
@@ -224,7 +235,7 @@ def _arrays(snapshot: Snapshot, heading: dict[str, object]) -> dict[str, NDArray
                 "tapped_from": part.tapped_from,
             }
         )
-    header = json.dumps({**heading, "sequences": sequences}).encode()
+    header = json.dumps({**heading, "scope": snapshot.scope, "sequences": sequences}).encode()
     return {"header": np.frombuffer(header, np.uint8), **arrays}
 
 

@@ -69,6 +69,7 @@ class Sequence:
     ) -> None:
         """`layout` joins those of the `devices`. `context` is the most that its capacity may become."""
         self.tokens: list[int] = []
+        self.scope = ""  # whose conversation it is
         self.position = self.prefilled = 0
         self.followers: dict[object, Sequence] = {}
         self.derived: dict[object, Any] = {}
@@ -248,6 +249,7 @@ class Sequence:
             end,
             None if self.rewinds_freely else tuple(sorted(stop for stop in stops if stop <= end)),
             frozenset(self.boundaries),
+            self.scope,
         )
 
     def snapshot(self, limit: int | None = None) -> Snapshot:
@@ -271,6 +273,7 @@ class Sequence:
             download(self.taps).reshape(-1).view(np.uint8) if self.taps else np.empty(0, np.uint8),
             min(self.tapped_from, position),
             tuple(follower.snapshot(position) for follower in self.followers.values()),
+            self.scope,
         )
 
     def restore(self, snapshot: Snapshot) -> None:

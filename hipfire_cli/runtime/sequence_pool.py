@@ -47,18 +47,18 @@ class SequencePool:
         return sum(sequence.device_bytes(sequence.capacity) for sequence in (*self._idle, *self._busy))
 
     def acquire(
-        self, tokens: Tokens, most: int, *, reuse: bool, suspended: Snapshot | None = None
+        self, tokens: Tokens, most: int, *, reuse: bool, scope: str = "", suspended: Snapshot | None = None
     ) -> Sequence | None:
         """A sequence with room for `tokens` and some more, up to `most`. None while there is no room.
 
-        It holds `suspended`; or with `reuse`, the best start that is known for those tokens; or nothing.
+        It holds `suspended`; or with `reuse`, the best start for those tokens in `scope`; or nothing.
         """
         size = self._size(len(tokens), most)
         if not self._has_room(size.wanted):
             return None
         target, start = None, suspended
         running = [sequence for sequence, reusable in self._busy.items() if reusable]
-        while reuse and not (start or target) and (match := self.prefixes.best(tokens, running)):
+        while reuse and not (start or target) and (match := self.prefixes.best(tokens, scope, running)):
             if isinstance(match.source, Sequence) and match.source in self._idle and match.continues:
                 target = match.source
             else:
@@ -79,7 +79,7 @@ class SequencePool:
         elif not target:
             sequence.rewind(0)
         self._idle.remove(sequence)
-        self._busy[sequence], self.latest = reuse, sequence
+        self._busy[sequence], self.latest, sequence.scope = reuse, sequence, scope
         return sequence
 
     def release(self, sequence: Sequence, *, keep: bool) -> None:

@@ -60,15 +60,17 @@ class Outline:
     position: int
     stops: tuple[int, ...] | None
     boundaries: frozenset[int]
+    scope: str = ""
 
     def reach(self, limit: int) -> int:
         if self.stops is None:
             return min(limit, self.position)
         return max((stop for stop in self.stops if stop <= limit), default=0)
 
-    def is_continued_by(self, tokens: Tokens) -> bool:
+    def is_continued_by(self, tokens: Tokens, scope: str) -> bool:
         """Whether they hold all its messages, so that its last reply is the most that they would lose."""
-        return common_prefix(self.tokens, tokens) > max(self.boundaries, default=self.position)
+        end = max(self.boundaries, default=self.position)
+        return scope == self.scope and common_prefix(self.tokens, tokens) > end
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,11 +90,12 @@ class Snapshot:
     taps: Bytes = field(default_factory=lambda: np.empty(0, np.uint8))
     tapped_from: int = 0
     followers: tuple["Snapshot", ...] = ()
+    scope: str = ""
 
     @property
     def outline(self) -> Outline:
         stops = None if self.checkpoints is None else tuple(each.position for each in self.checkpoints)
-        return Outline(self.tokens, self.position, stops, self.boundaries)
+        return Outline(self.tokens, self.position, stops, self.boundaries, self.scope)
 
     @property
     def nbytes(self) -> int:

@@ -8,12 +8,13 @@ import errno
 import ipaddress
 import os
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
@@ -36,8 +37,10 @@ from hipfire_cli.server.preparation import PreparedRequest, chat_ids, prepare_ch
 from hipfire_cli.server.queue import RequestQueue
 from hipfire_cli.server.responses import ResponsesBody, ResponsesWriter
 from hipfire_cli.server.writer import Writer
+from hipfire_cli.system.console import neutralise
 
 _GRACE_S = 2
+_PREPARERS, _LARGE_BYTES, _SWITCH_S = 16, 1 << 18, 0.0002
 
 T = TypeVar("T")
 
@@ -62,12 +65,13 @@ class Config:
     note: Callable[[str], None]
     tracebacks: bool = False
     keep_alive_s: float = 5.0
-    upload_patience_s: float = 20.0
+    patience_s: float = 20.0  # with a client that neither sends nor reads
 
 
 @contextmanager
 def listening(config: Config) -> Iterator[tuple[str, RequestQueue]]:
     """Listens, and yields the URL and the queue. Requests get 503 until the caller starts that."""
+    config = replace(config, log=partial(_log_line, config.log))
     with _bind(config.host, config.port) as listener:
         address, port, *_ = listener.getsockname()
         loopback = ipaddress.ip_address(address).is_loopback
@@ -77,6 +81,7 @@ def listening(config: Config) -> Iterator[tuple[str, RequestQueue]]:
         server = uvicorn.Server(
             uvicorn.Config(
                 _create_app(queue, config, loopback=loopback),
+                http=guards.impatient_connection(config.patience_s),
                 lifespan="off",
                 ws="none",
                 log_config=None,
@@ -91,6 +96,11 @@ def listening(config: Config) -> Iterator[tuple[str, RequestQueue]]:
             queue.stop()
             server.should_exit = True
             thread.join(_GRACE_S)  # A client that has stalled is not waited for.
+
+
+def _log_line(log: Callable[[str], None], text: str) -> None:
+    """Logs one line with the time, whatever a client has put into the text."""
+    log(f"{time.strftime('%Y-%m-%d %H:%M:%S')} | {neutralise(' '.join(text.splitlines()))}")
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -148,32 +158,36 @@ def _create_app(queue: RequestQueue, config: Config, *, loopback: bool) -> FastA
 
 def _model_routes(queue: RequestQueue, config: Config) -> APIRouter:
     started, note_once = int(time.time()), once(config.note)
-    # A long prompt takes time and memory to tokenise, so that is done off the event loop, one at a time.
-    preparer = ThreadPoolExecutor(1, "prepare")
+    # Prompts are prepared off the event loop. Large bodies take much time and memory, so they go one by one.
+    usual, large = ThreadPoolExecutor(_PREPARERS, "prepare"), ThreadPoolExecutor(1, "prepare-large")
 
     async def check_key(request: Request) -> None:
         guards.check_key(request, config.api_key)
 
     async def off_the_loop(work: Callable[[PromptBuilder, Json], T], data: bytes) -> T:
-        return await asyncio.wrap_future(preparer.submit(lambda: work(queue.prompts, parse_json(data))))
+        def prepare() -> T:
+            return work(queue.prompts, parse_json(data))
+
+        running = large.submit(_giving_way, prepare) if len(data) > _LARGE_BYTES else usual.submit(prepare)
+        return await asyncio.wrap_future(running)
 
     def complete(
         request: Request, work: Callable[[PromptBuilder, Json], PreparedRequest], writer: type[Writer]
     ) -> Response:
         async def prepare(data: bytes) -> PreparedRequest:
-            prepared = await off_the_loop(work, data)
+            prepared = (await off_the_loop(work, data)).within(guards.offered_keys(request))
             for message in prepared.notes:
                 note_once(message)
             return prepared
 
-        read = partial(guards.read_body, request, config.body_bytes, config.upload_patience_s)
+        read = partial(guards.read_body, request, config.body_bytes, config.patience_s)
         return CompletionResponse(queue, read, prepare, writer, config.keep_alive_s)
 
     async def answer(request: Request, work: Callable[[PromptBuilder, Json], Json]) -> Response:
         """Answers a request that needs only the tokenizer."""
         with queue.admitted():
-            data = await guards.read_body(request, config.body_bytes, config.upload_patience_s)
-            return JsonResponse(await off_the_loop(work, data))
+            data = await guards.read_body(request, config.body_bytes, config.patience_s)
+            return await off_the_loop(lambda prompts, sent: JsonResponse(work(prompts, sent)), data)
 
     def description() -> Json:
         return {
@@ -233,6 +247,16 @@ def _model_routes(queue: RequestQueue, config: Config) -> APIRouter:
         return JsonResponse(description())
 
     return router
+
+
+def _giving_way(work: Callable[[], T]) -> T:
+    """Runs long work in Python. The model's thread then waits less for the interpreter after each call."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_S)
+    try:
+        return work()
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def _api_error(request: Request, error: Exception) -> ApiError:

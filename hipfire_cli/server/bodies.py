@@ -8,11 +8,11 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from hipfire_cli.errors import UsageError
-from hipfire_cli.request.chat_request import without_surrogates
+from hipfire_cli.request.chat_request import check_depth, without_surrogates
 from hipfire_cli.server.api_error import ApiError
+from hipfire_cli.text.messages import text_of
 
 Json = dict[str, Any]
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 # By pydantic's error type.
 _COMPLAINTS = {
     "missing": "is required",
@@ -27,9 +27,12 @@ _COMPLAINTS = {
 
 def parse_json(data: bytes) -> Json:
     try:  # Pydantic's own parser refuses half of a surrogate pair, which clients do send.
-        sent = without_surrogates(json.loads(data))
+        check_depth(sent := json.loads(data))
+        sent = without_surrogates(sent)
     except (ValueError, RecursionError, UsageError) as error:
-        raise ApiError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
+        raise ApiError(
+            400, "invalid_json", f"The body is not valid JSON: {str(error).rstrip('.')}."
+        ) from None
     if not isinstance(sent, dict):
         raise ApiError(400, "invalid_json", "The body must be a JSON object.")
     return sent
@@ -79,21 +82,15 @@ class ForeignBody(Fields):
         return passed | {name: value for name, value in chat.items() if value is not None}
 
 
-def text_of(content: object, separator: str = "\n\n") -> str:
-    """A text, or parts of text. Raises ValueError."""
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
-        raise ValueError("must be a string, or an array of parts")
-    for part in content:
-        if part.get("type", "text") not in _TEXT_PARTS:
-            raise ValueError(f"has a part of the type {part['type']!r:.40}, but only text is supported")
-        if not isinstance(part.get("text", part.get("refusal")), str):
-            raise ValueError("has a part without a text")
-    return separator.join(part.get("text", part.get("refusal")) for part in content)
+def _text(content: object, *, of_a_tool: bool = False) -> str:
+    try:
+        return text_of(content, "its value", of_a_tool=of_a_tool)
+    except UsageError as error:
+        raise ValueError(f"is not valid: {str(error).rstrip('.')}") from None
 
 
-Text = Annotated[str, BeforeValidator(lambda content: text_of(content))]
+Text = Annotated[str, BeforeValidator(lambda content: _text(content))]
+ToolOutput = Annotated[str, BeforeValidator(lambda content: _text(content, of_a_tool=True))]
 
 
 def unsupported(param: str, remedy: str) -> ApiError:

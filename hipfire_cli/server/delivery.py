@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -10,6 +10,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from hipfire_cli.engine import Result
+from hipfire_cli.engine.job import Sender
 from hipfire_cli.server.api_error import ApiError, client_left
 from hipfire_cli.server.bodies import Json
 from hipfire_cli.server.preparation import PreparedRequest
@@ -22,6 +23,7 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
 _KEEP_ALIVE, _DONE = b": keep-alive\n\n", b"data: [DONE]\n\n"
+_ITEMS, _DEEPEST_ARRAY = 256, 4
 
 
 class JsonResponse(Response):
@@ -30,7 +32,29 @@ class JsonResponse(Response):
     media_type = "application/json"
 
     def render(self, content: object) -> bytes:
-        return json.dumps(content, separators=(",", ":")).encode()
+        return b"".join(piece.encode() for piece in _in_pieces(content))
+
+
+def _in_pieces(value: object, depth: int = 0) -> Iterator[str]:
+    """Compact JSON. A long array comes in parts, as no other thread can run during a call of `dumps`."""
+    dumps = partial(json.dumps, separators=(",", ":"))
+    if not (value and isinstance(value, dict | list)) or depth > _DEEPEST_ARRAY:
+        yield dumps(value)
+    elif isinstance(value, dict):
+        for index, (key, each) in enumerate(value.items()):
+            yield f"{',' if index else '{'}{dumps(key)}:"
+            yield from _in_pieces(each, depth + 1)
+        yield "}"
+    else:
+        step = _ITEMS if len(value) > _ITEMS else 1
+        for start in range(0, len(value), step):
+            yield "," if start else "["
+            yield from (
+                _in_pieces(value[start], depth + 1)
+                if step == 1
+                else [dumps(value[start : start + step])[1:-1]]
+            )
+        yield "]"
 
 
 class CompletionResponse(Response):
@@ -68,17 +92,17 @@ class CompletionResponse(Response):
                 if preparing.cancel():  # so that a prompt that nobody waits for is not tokenised
                     raise client_left()
                 prepared = preparing.result()
-                writer = self._new_writer(prepared, self._queue.model)
+                writer, sender = self._new_writer(prepared, self._queue.model), Sender()
                 with ExitStack() as queued:
                     for index, request in enumerate(prepared.requests):
                         running = self._queue.queued(
-                            request, partial(emit, index), streamed=prepared.delivery.stream
+                            request, partial(emit, index), sender=sender, streamed=prepared.delivery.stream
                         )
                         self._choices[index] = Choice(index, request, queued.enter_context(running))
                     if prepared.delivery.stream:
                         await self._stream(writer, send)
                     else:
-                        await JsonResponse(await self._collect(writer))(scope, receive, send)
+                        await (await self._collect(writer))(scope, receive, send)
             finally:
                 watcher.cancel()
 
@@ -98,10 +122,12 @@ class CompletionResponse(Response):
         del self._choices[index]
         return [*writer.finish(choice, event), *([] if self._choices else writer.end())]
 
-    async def _collect(self, writer: Writer) -> Json:
+    async def _collect(self, writer: Writer) -> Response:
         while self._choices:
             await self._next(writer)
-        return writer.whole()
+        if writer.prepared.requests[0].options.logprobs is None:
+            return JsonResponse(writer.whole())
+        return await asyncio.to_thread(lambda: JsonResponse(writer.whole()))  # It may be large.
 
     async def _stream(self, writer: Writer, send: Send) -> None:
         async def write(data: bytes, *, more: bool = True) -> None:
@@ -111,7 +137,7 @@ class CompletionResponse(Response):
         ready = writer.start()
         try:
             while self._choices:
-                data, ready = _as_events(ready, writer), []
+                data, ready = _as_events(ready or writer.keep_alive(), writer), []
                 await write(data or _KEEP_ALIVE)
                 await self._gather(writer, ready)
             data = _as_events(ready, writer) + (b"" if writer.names_events else _DONE)

@@ -1,13 +1,15 @@
-"""Access control for the server: checks of a request's origin, host name, API key and size."""
+"""The server's guards: checks of a request's origin, host name, API key and size, and of a client's pace."""
 
 import asyncio
 import hmac
 import ipaddress
+import math
 import re
 from collections.abc import Sequence
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from hipfire_cli.server.api_error import ApiError, client_left
 
@@ -42,10 +44,14 @@ def _is_local(host: str) -> bool:
     return True
 
 
-def check_key(request: Request, key: str | None) -> None:
+def offered_keys(request: Request) -> list[str]:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    offered = token.strip() if scheme.lower() == "bearer" else ""
-    offers = (offer.encode("latin-1") for offer in (offered, request.headers.get("x-api-key", "").strip()))
+    offers = token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "").strip()
+    return sorted(set(offers) - {""})
+
+
+def check_key(request: Request, key: str | None) -> None:
+    offers = (offer.encode("latin-1") for offer in offered_keys(request))
     if key and not any(hmac.compare_digest(offer, key.encode(errors="surrogateescape")) for offer in offers):
         message = (
             "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`, or as `x-api-key`."
@@ -72,3 +78,27 @@ async def read_body(request: Request, limit: int, patience_s: float) -> bytes:
     except ClientDisconnect:
         raise client_left() from None
     return bytes(body)
+
+
+def impatient_connection(patience_s: float) -> type[H11Protocol]:
+    """A kind of connection that is dropped once its client has read nothing of a response for so long."""
+
+    class Connection(H11Protocol):
+        _timer: asyncio.TimerHandle | None = None
+
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            self._watch(math.inf)
+
+        def resume_writing(self) -> None:
+            super().resume_writing()
+            if self._timer:
+                self._timer.cancel()
+
+        def _watch(self, before: float) -> None:
+            if (unsent := self.transport.get_write_buffer_size()) >= before:
+                self.transport.abort()
+            elif unsent:
+                self._timer = self.loop.call_later(patience_s, self._watch, unsent)
+
+    return Connection

@@ -12,6 +12,7 @@ from hipfire_cli.server.bodies import (
     ForeignBody,
     Json,
     Text,
+    ToolOutput,
     call_of,
     function_tool,
     unsupported,
@@ -19,6 +20,7 @@ from hipfire_cli.server.bodies import (
 from hipfire_cli.server.preparation import PreparedRequest
 from hipfire_cli.server.writer import Choice, Writer, extras, new_id
 from hipfire_cli.text.call_parser import Arguments, CallStart
+from hipfire_cli.text.messages import joined
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -30,6 +32,14 @@ _ERROR_TYPES = {
     503: "overloaded_error",
 }
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+_AVAILABLE, _WITHDRAWN = "The tool {} is now available.", "The tool {} is no longer available."
+# What only the server that wrote it can read, in a conversation that began there.
+_OF_ANOTHER_SERVER = (
+    "redacted_thinking",
+    "server_tool_use",
+    "web_search_tool_result",
+    "tool_search_tool_result",
+)
 
 
 class _Text(Fields):
@@ -46,22 +56,55 @@ class _ToolUse(Fields):
     input: dict[str, Any]
 
 
+class _Tool(Fields):
+    type: str = "custom"
+    name: str
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class _ToolNamed(Fields):
+    name: str = ""
+    definition: _Tool | None = None
+
+
+class _ToolChange(Fields):
+    tool: _ToolNamed
+
+
+def _readable(block: Any) -> Any:
+    """A block as text, if it has any: a reference to a tool, a document of text, or a result of a search."""
+    kind, source = (block.get("type"), block.get("source")) if isinstance(block, dict) else (None, None)
+    if kind == "tool_reference":
+        return _AVAILABLE.format(block.get("tool_name"))
+    if kind == "search_result":
+        body = [source, *_as_blocks(block.get("content"))]
+    elif kind == "document" and isinstance(source, dict) and source.get("type") in ("text", "content"):
+        body = [block.get("context"), *_as_blocks(source.get("data", source.get("content")))]
+    else:
+        return block
+    return joined(
+        each.get("text", "") if isinstance(each, dict) else each or "" for each in [block.get("title"), *body]
+    )
+
+
+def _as_blocks(content: object) -> list[Any]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
+
+
 class _ToolResult(Fields):
     tool_use_id: str
-    content: Text = ""
+    content: Annotated[ToolOutput, BeforeValidator(lambda sent: list(map(_readable, _as_blocks(sent))))] = ""
     is_error: bool = False
-
-
-def _as_blocks(content: object) -> object:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 class _Message(Fields):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[dict[str, Any]], BeforeValidator(_as_blocks)]
 
-    def as_chat(self, where: str) -> list[Json]:
-        """The chat messages that it stands for. Tool results come first, as messages of their own."""
+    def as_chat(self, where: str, tools: list[_Tool], withdrawn: set[str]) -> list[Json]:
+        """The chat messages that it stands for, tool results first. It may add or withdraw tools."""
         texts, thoughts, calls, results = [], [], [], []
         for index, block in enumerate(self.content):
             kind, place = block.get("type"), f"{where}.content[{index}]."
@@ -76,21 +119,22 @@ class _Message(Fields):
                 result = _ToolResult.read(block, place)
                 content = "Error: " * result.is_error + result.content
                 results.append({"role": "tool", "tool_call_id": result.tool_use_id, "content": content})
-            elif kind != "redacted_thinking":
+            elif kind in ("tool_addition", "tool_removal"):
+                tool, added = _ToolChange.read(block, place).tool, kind == "tool_addition"
+                name = tool.definition.name if tool.definition else tool.name
+                if tool.definition:
+                    tools[:] = [*(each for each in tools if each.name != name), tool.definition]
+                (withdrawn.discard if added else withdrawn.add)(name)
+                texts.append((_AVAILABLE if added else _WITHDRAWN).format(name))
+            elif isinstance(text := _readable(block), str):
+                texts.append(text)
+            elif kind not in _OF_ANOTHER_SERVER:
                 raise unsupported(
                     f"{place}type", f"It is {kind!r:.40}, but only text, thinking and tools are."
                 )
-        message: Json = {"role": self.role, "content": "\n\n".join(texts), "tool_calls": calls}
-        message["reasoning_content"] = "\n\n".join(thoughts) or None
+        message: Json = {"role": self.role, "content": joined(texts), "tool_calls": calls}
+        message["reasoning_content"] = joined(thoughts) or None
         return results + [message] * bool(texts or calls or not results)
-
-
-class _Tool(Fields):
-    type: str = "custom"
-    name: str
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool = False
 
 
 class _ToolChoice(Fields):
@@ -128,12 +172,14 @@ class MessagesBody(ForeignBody):
     def as_chat(self) -> Json:
         if self.container or self.mcp_servers:
             raise unsupported("container" if self.container else "mcp_servers", "The server runs no tools.")
-        for index, tool in enumerate(self.tools):
-            if tool.type != "custom":
-                raise unsupported(f"tools[{index}].type", "Only tools with an input_schema are.")
         messages = [{"role": "system", "content": self.system}] if self.system else []
+        tools, withdrawn = list(self.tools), set[str]()
         for index, message in enumerate(self.messages):
-            messages += message.as_chat(f"messages[{index}]")
+            messages += message.as_chat(f"messages[{index}]", tools, withdrawn)
+        for index, tool in enumerate(tools):
+            # Deferred tools are shown like any other, which leaves nothing to search for.
+            if tool.type != "custom" and not tool.type.startswith("tool_search_tool"):
+                raise unsupported(f"tools[{index}].type", "Only tools with an input_schema are.")
         choice, last = self.tool_choice, messages[-1] if messages else {}
         return self.restated(
             messages=messages,
@@ -141,7 +187,8 @@ class MessagesBody(ForeignBody):
             stop=self.stop_sequences,
             tools=[
                 function_tool(each.name, each.description, each.input_schema, each.strict)
-                for each in self.tools
+                for each in tools
+                if each.type == "custom" and each.name not in withdrawn
             ],
             tool_choice=_CHOICES.get(choice.type) or {"type": "function", "function": {"name": choice.name}},
             parallel_tool_calls=False if choice.disable_parallel_tool_use else None,
@@ -175,6 +222,9 @@ class MessagesWriter(Writer):
 
     def start(self) -> list[Json]:
         return [{"type": "message_start", "message": dict(self._message)}]
+
+    def keep_alive(self) -> list[Json]:
+        return [{"type": "ping"}]
 
     def add(self, choice: Choice, part: ReplyPart) -> list[Json]:
         if isinstance(part, Piece):

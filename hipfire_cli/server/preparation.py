@@ -17,9 +17,14 @@ from hipfire_cli.text.grammar import GrammarError
 
 MOST_CHOICES = 128
 _MOST_STOPS, _LONGEST_STOP = 64, 256  # Other clients wait while each piece of a reply is searched for them.
+_MOST_LOGPROBS = 700_000  # in one response, which holds 20 for each of 32,768 tokens
 _WITHOUT_EFFECT = (
-    *("model", "store", "user", "metadata", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention"),
+    "model",
+    "store",
+    "service_tier",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_retention",
 )
 
 
@@ -55,6 +60,10 @@ class PreparedRequest:
     echo: bool = False
     prompt_only: bool = False  # the one token that is made is not wanted
     foreign: ForeignBody | None = None
+
+    def within(self, keys: list[str]) -> "PreparedRequest":
+        """The same, with a prefix cache that only these API keys share."""
+        return replace(self, requests=[replace(request, keys=tuple(keys)) for request in self.requests])
 
 
 @dataclass
@@ -105,22 +114,34 @@ class _Reader:
     def prepared(
         self, parsed: list[ChatRequest], delivery: Delivery, *, echo: bool = False
     ) -> PreparedRequest:
-        requests, notes = (
-            [],
-            [
-                f"A request has the unknown parameter {name!r:.60}, which is ignored."
-                for name in parsed[0].ignored
-            ],
-        )
-        for each in parsed:
-            request = self.prompts.build(each.content, each.options)
+        notes = [
+            f"A request has the unknown parameter {name!r:.60}, which is ignored."
+            for name in parsed[0].ignored
+        ]
+        built = [self.prompts.build(each.content, each.options) for each in parsed]
+        requests = []
+        for request in built:
             options, notes = request.options, notes + request.notes
+            if options.logprobs is not None:
+                echoed, copies = len(request.prompt.ids) * echo, len(built) * delivery.n
+                asked = "max_tokens" in parsed[0].spellings
+                options = self._within_logprobs(request, echoed, copies, asked=asked)
             for copy in range(delivery.n):
                 seeded = options if options.seed is None else replace(options, seed=options.seed + copy)
                 requests.append(
                     replace(request, options=seeded, scores_prompt=echo and options.logprobs is not None)
                 )
         return PreparedRequest(requests, delivery, notes, echo)
+
+    def _within_logprobs(self, request: Request, echoed: int, copies: int, *, asked: bool) -> Options:
+        """Refuses a length that was `asked` for if its log-probabilities are too many, and else limits it."""
+        options = request.options
+        room = _MOST_LOGPROBS // (copies * (1 + (options.logprobs or 0))) - echoed
+        most = min(options.max_tokens or room + 1, self.prompts.context - len(request.prompt.ids))
+        if room < (most if asked else 1):
+            complaint = f"would give over {_MOST_LOGPROBS:,} values, which is the limit. Ask for fewer tokens"
+            raise OptionError("logprobs", complaint)
+        return options if most <= room else replace(options, max_tokens=room)
 
 
 def prepare_chat(prompts: PromptBuilder, sent: Json | ForeignBody, defaults: Options) -> PreparedRequest:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from hipfire_cli.engine import Engine, Result
-from hipfire_cli.engine.job import Job
+from hipfire_cli.engine.job import Job, Sender
 from hipfire_cli.engine.worker import Stopping, Worker
-from hipfire_cli.errors import HipfireError, ModelError
+from hipfire_cli.errors import HipfireError, ModelError, UsageError
 from hipfire_cli.reporter import Reporter
 from hipfire_cli.request.prompt_builder import PromptBuilder, Request
 from hipfire_cli.request.reply_builder import ReplyBuilder, ReplyPart
@@ -18,7 +18,7 @@ Event = ReplyPart | Result | ApiError
 
 
 class RequestQueue:
-    """Hands requests to the model in order of arrival. Up to `most_waiting` may wait their turn."""
+    """Hands requests to the model. Up to `most_waiting` may wait their turn."""
 
     def __init__(self, most_waiting: int, log: Callable[[str], None], *, tracebacks: bool = False) -> None:
         self._most_waiting, self._log, self._tracebacks = most_waiting, log, tracebacks
@@ -60,7 +60,7 @@ class RequestQueue:
 
     @contextmanager
     def queued(
-        self, request: Request, emit: Callable[[Event], None], *, streamed: bool
+        self, request: Request, emit: Callable[[Event], None], *, sender: Sender, streamed: bool
     ) -> Iterator[ReplyBuilder]:
         """Runs a request, until the block ends. `emit` gets each part, and then a result or an error."""
 
@@ -82,7 +82,9 @@ class RequestQueue:
 
         engine, worker = self._ready()
         try:
-            job = worker.add(request, listen, Reporter(engine.reporter.note), streams_calls=streamed)
+            job = worker.add(
+                request, listen, Reporter(engine.reporter.note), sender=sender, streams_calls=streamed
+            )
         except Stopping:
             raise _shutting_down() from None
         try:
@@ -109,8 +111,16 @@ class RequestQueue:
     def _failed(self, error: Exception, emit: Callable[[Event], None]) -> None:
         message = str(error) if isinstance(error, HipfireError) else f"{error!r}. This is a bug in hipfire."
         self.metrics.ended("error")
-        emit(ApiError(500, getattr(error, "code", "internal_error"), message))
-        self._log(f"failed | {''.join(traceback.format_exception(error)) if self._tracebacks else message}")
+        emit(
+            ApiError(
+                400 if isinstance(error, UsageError) else 500,
+                getattr(error, "code", "internal_error"),
+                message,
+            )
+        )
+        self._log(f"failed | {message}")
+        for line in "".join(traceback.format_exception(error)).splitlines() * self._tracebacks:
+            self._log(line)
 
 
 def _shutting_down() -> ApiError:

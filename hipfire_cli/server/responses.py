@@ -1,7 +1,9 @@
 """OpenAI's Responses API, without its stored state: the request as a chat completion's, and the reply."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -14,6 +16,7 @@ from hipfire_cli.server.bodies import (
     ForeignBody,
     Json,
     Text,
+    ToolOutput,
     call_of,
     function_tool,
     unsupported,
@@ -21,8 +24,12 @@ from hipfire_cli.server.bodies import (
 from hipfire_cli.server.preparation import PreparedRequest
 from hipfire_cli.server.writer import Choice, Writer, extras, new_id, spelt_logprobs
 from hipfire_cli.text.call_parser import Arguments, CallStart
+from hipfire_cli.text.messages import joined
 
 _STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
+_ADDING_TOOLS = ("additional_tools", "tool_search_output")
+_OF_HOSTED_TOOLS = ("tool_search_call", "web_search_call")  # in a conversation that began on another server
+_BETWEEN_NAMES = "__"
 
 
 class _Message(Fields):
@@ -38,12 +45,13 @@ class _Reasoning(Fields):
 class _Call(Fields):
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
 
 
 class _CallOutput(Fields):
     call_id: str
-    output: Text
+    output: ToolOutput
 
 
 class _Function(Fields):
@@ -55,6 +63,11 @@ class _Function(Fields):
 
 class _Namespace(Fields):
     name: str
+    description: str | None = None
+    tools: list[dict[str, Any]]
+
+
+class _MoreTools(Fields):
     tools: list[dict[str, Any]]
 
 
@@ -85,16 +98,57 @@ class ResponsesBody(ForeignBody):
     text: _TextConfig = _TextConfig()
     include: list[str] = Field(default_factory=list)
 
-    def functions(self) -> Iterator[tuple[_Function, str | None]]:
-        """Yields each function with its namespace."""
-        for index, tool in enumerate(self.tools):
-            where = f"tools[{index}]."
-            group = _Namespace.read(tool, where) if tool.get("type") == "namespace" else None
-            for each in group.tools if group else [tool]:
-                if each.get("type") == "function":
-                    yield _Function.read(each, where), group.name if group else None
-                elif each.get("type") == "custom":
-                    raise unsupported(f"{where}type", "It is custom, but only function tools are.")
+    def _declared(self) -> Iterator[tuple[_Function, _Namespace | None]]:
+        """Yields each function with its namespace, and then those that the input adds."""
+        lists = [("", self.tools)] + [
+            (f"input[{index}].", _MoreTools.read(item, f"input[{index}].").tools)
+            for index, item in enumerate(self.input)
+            if item.get("type") in _ADDING_TOOLS
+        ]
+        for place, tools in lists:
+            for index, tool in enumerate(tools):
+                where = f"{place}tools[{index}]."
+                group = _Namespace.read(tool, where) if tool.get("type") == "namespace" else None
+                for each in group.tools if group else [tool]:
+                    if each.get("type") == "function":
+                        yield _Function.read(each, where), group
+                    elif each.get("type") == "custom":
+                        raise unsupported(f"{where}type", "It is custom, but only function tools are.")
+
+    @cached_property
+    def functions(self) -> dict[tuple[str | None, str], _Function]:
+        """The functions as the model sees them, by their namespace and name.
+
+        One that shares its name has its namespace before it. The first of a namespace describes that.
+        """
+        declared = {
+            (group.name if group else None, each.name): (each, group) for each, group in self._declared()
+        }
+        uses, described, functions = Counter(name for _, name in declared), set(), {}
+        for (namespace, name), (function, group) in declared.items():
+            shown, description = name, function.description
+            if group and uses[name] > 1:
+                shown = f"{group.name}{_BETWEEN_NAMES}{name}"
+                while uses[shown]:
+                    shown += "_"
+                uses[shown] += 1
+            if group:
+                about = "" if group.name in described or not group.description else f": {group.description}"
+                description = joined([f"In the namespace {group.name}{about or '.'}", description or ""])
+                described |= {group.name} if about else set()
+            functions[namespace, name] = function.model_copy(
+                update={"name": shown, "description": description}
+            )
+        return functions
+
+    def _shown_name(self, namespace: object, name: object) -> object:
+        if (
+            isinstance(namespace, str | None)
+            and isinstance(name, str)
+            and (namespace, name) in self.functions
+        ):
+            return self.functions[namespace, name].name
+        return f"{namespace}{_BETWEEN_NAMES}{name}" if namespace else name
 
     def notes(self) -> list[str]:
         hosted = (
@@ -108,9 +162,10 @@ class ResponsesBody(ForeignBody):
     def as_chat(self) -> Json:
         for name in filter(self.restated().get, _STATEFUL):
             raise unsupported(name, "Nothing is stored, so send the whole conversation as input.")
-        functions, choice = [function for function, _ in self.functions()], self.tool_choice
+        functions, choice = self.functions.values(), self.tool_choice
         if isinstance(choice, dict):
-            choice = {"type": choice.get("type"), "function": {"name": choice.get("name")}}
+            chosen = self._shown_name(choice.get("namespace"), choice.get("name"))
+            choice = {"type": choice.get("type"), "function": {"name": chosen}}
         chat = self.restated(
             messages=self._messages(),
             max_tokens=self.max_output_tokens,
@@ -136,19 +191,21 @@ class ResponsesBody(ForeignBody):
         for index, item in enumerate(self.input):
             kind, where = item.get("type") or "message", f"input[{index}]."
             if kind == "message" and (message := _Message.read(item, where)).role == "assistant":
-                turn()["content"] = "\n\n".join(filter(None, (turn()["content"], message.content)))
+                turn()["content"] = joined([turn()["content"], message.content])
             elif kind == "message":
                 messages.append({"role": message.role, "content": message.content})
             elif kind == "reasoning":
                 reasoning = _Reasoning.read(item, where)
-                turn()["reasoning_content"] = reasoning.content or reasoning.summary or None
+                if thought := reasoning.content or reasoning.summary:
+                    turn()["reasoning_content"] = joined([turn().get("reasoning_content", ""), thought])
             elif kind == "function_call":
                 call = _Call.read(item, where)
-                turn()["tool_calls"].append(call_of(call.call_id, call.name, call.arguments))
+                name = str(self._shown_name(call.namespace, call.name))
+                turn()["tool_calls"].append(call_of(call.call_id, name, call.arguments))
             elif kind == "function_call_output":
                 output = _CallOutput.read(item, where)
                 messages.append({"role": "tool", "tool_call_id": output.call_id, "content": output.output})
-            else:
+            elif kind not in (*_ADDING_TOOLS, *_OF_HOSTED_TOOLS):
                 raise unsupported(
                     f"{where}type",
                     f"It is {kind!r:.40}, but only messages, reasoning and function calls are.",
@@ -161,7 +218,7 @@ class ResponsesWriter(Writer):
         super().__init__(prepared, model)
         body, options = prepared.foreign, prepared.requests[0].options
         assert isinstance(body, ResponsesBody)
-        self._namespaces = {function.name: namespace for function, namespace in body.functions()}
+        self._names = {function.name: names for names, function in body.functions.items()}
         self._response: Json = {
             "id": new_id("resp_"),
             "object": "response",
@@ -197,11 +254,14 @@ class ResponsesWriter(Writer):
     def start(self) -> list[Json]:
         return [self._event(kind, response=dict(self._response)) for kind in ("created", "in_progress")]
 
+    def keep_alive(self) -> list[Json]:
+        return [self._event("in_progress", response=dict(self._response))]
+
     def add(self, choice: Choice, part: ReplyPart) -> list[Json]:
         logprobs = spelt_logprobs(choice.take_logprobs(part))
         if isinstance(part, CallStart):
-            call = {"type": "function_call", "call_id": part.id, "name": part.name, "arguments": ""}
-            namespace = self._namespaces.get(part.name)
+            namespace, name = self._names.get(part.name, (None, part.name))
+            call = {"type": "function_call", "call_id": part.id, "name": name, "arguments": ""}
             return self._begin("fc_", call | ({"namespace": namespace} if namespace else {}))
         if isinstance(part, Arguments):
             self._texts.append(part.text)

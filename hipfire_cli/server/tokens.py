@@ -1,5 +1,8 @@
 """`/tokenize` and `/detokenize`, which take llama.cpp's fields and vLLM's, and answer with both."""
 
+import math
+from typing import Any
+
 from pydantic import AliasChoices, Field
 
 from hipfire_cli.engine import Options
@@ -7,6 +10,8 @@ from hipfire_cli.request.prompt_builder import PromptBuilder
 from hipfire_cli.server.api_error import ApiError
 from hipfire_cli.server.bodies import Fields, Json
 from hipfire_cli.server.preparation import chat_ids
+
+_MOST_PIECES = 1 << 20
 
 
 class _Tokenize(Fields):
@@ -32,8 +37,14 @@ def tokenize(prompts: PromptBuilder, sent: Json, defaults: Options) -> Json:
             body.with_pieces,
         )
         encode = tokenizer.encode if body.parse_special else tokenizer.encode_marked
-        ids = encode(body.text, None if adds else False)
-    tokens = [{"id": id_, "piece": _piece(tokenizer.token_bytes(id_))} for id_ in ids] if with_pieces else ids
+        ids = encode(body.text, None if adds else False, most=_MOST_PIECES if with_pieces else math.inf)
+    tokens: list[Any] = ids
+    if with_pieces:
+        if len(ids) > _MOST_PIECES:
+            message = f"with_pieces takes a text of at most {_MOST_PIECES:,} tokens."
+            raise ApiError(400, "invalid_value", message, "with_pieces")
+        pieces = {id_: {"id": id_, "piece": _piece(tokenizer.token_bytes(id_))} for id_ in set(ids)}
+        tokens = [pieces[id_] for id_ in ids]
     return {"tokens": tokens, "count": len(ids), "max_model_len": prompts.context}
 
 

@@ -56,6 +56,10 @@ class Writer(ABC):
     @abstractmethod
     def finish(self, choice: Choice, result: Result) -> list[Json]: ...
 
+    def keep_alive(self) -> list[Json]:
+        """What says that the reply is still to come, in an API whose clients do not count a comment."""
+        return []
+
     def end(self) -> list[Json]:
         return []
 

@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -89,6 +90,47 @@ def _stop(process: "Popen[bytes]") -> None:
         process.kill()
 
 
+class Sandbox:
+    """A few processes that answer requests within limits on memory and time, each started when it is needed.
+
+    `target` calls `answer_within`. Any thread may `ask`, and waits only while all are busy.
+    """
+
+    def __init__(self, target: str, most_bytes: int, seconds: float, *arguments: object) -> None:
+        self._target, self._arguments = target, (most_bytes, seconds, *arguments)
+        self._idle: list[Child] = []
+        self._places = threading.Semaphore(4)
+
+    def ask(self, request: object) -> Any:
+        """The answer. Raises MemoryError, or `ChildEnded` if the time ran out or the process crashed."""
+        import subprocess
+
+        with self._places:
+            child = None
+            with suppress(IndexError):
+                child = self._idle.pop()
+            if not (child and child.is_running):
+                child = Child(self._target, *self._arguments, log=subprocess.DEVNULL, bare=True)
+            child.send(request)
+            answer = child.receive()
+            self._idle.append(child)  # only now, so that Ctrl-C leaves no stale answer behind
+        if answer is MemoryError:
+            raise MemoryError
+        return answer
+
+
+def answer_within(channel: Channel, answer: Callable[[Any], object], most_bytes: int, seconds: float) -> None:
+    """The side of a `Sandbox`'s process."""
+    limit_memory(most_bytes)
+    while True:
+        request = channel.receive()
+        limit_time(seconds)
+        try:
+            channel.send(answer(request))
+        except MemoryError:
+            channel.send(MemoryError)
+
+
 def main() -> None:
     """The child's side."""
     channel = Channel(sys.stdin.buffer, os.fdopen(os.dup(1), "wb"))
@@ -134,6 +176,4 @@ def raise_on_termination() -> Callable[[], object]:
 
 def terminate_self() -> None:
     """Sends SIGTERM to the main thread, from any other, which interrupts its waits."""
-    import threading
-
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)

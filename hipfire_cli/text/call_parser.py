@@ -11,23 +11,25 @@ from typing import Any, TypeVar
 import regex
 
 from hipfire_cli.text.reply import TokenLogprob
+from hipfire_cli.text.schemas import Parameters
 from hipfire_cli.text.tool_values import (
     accepts_text,
     as_json,
     coerced,
-    properties_of,
     strict_json,
 )
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]  # It yields whenever it needs more text.
 
+_UNDECLARED = Parameters({})
+
 
 @dataclass(frozen=True)
 class ToolUse:
-    """How a reply may call tools. `schemas` has the JSON schema of each one's parameters."""
+    """How a reply may call tools. `tools` has each one's parameters, by its name."""
 
-    schemas: Mapping[str, object]
+    tools: Mapping[str, Parameters]
     strict: frozenset[str] = frozenset()
     required: bool = False
     only: str | None = None  # the tool that must be called
@@ -35,8 +37,11 @@ class ToolUse:
     constrained: bool = False  # a grammar enforces the calls
 
     @property
-    def callable(self) -> Mapping[str, object]:
-        return {self.only: self.schemas[self.only]} if self.only else self.schemas
+    def callable(self) -> Mapping[str, Parameters]:
+        return {self.only: self.tools[self.only]} if self.only else self.tools
+
+    def parameters(self, tool: str) -> Parameters:
+        return self.tools.get(tool) or _UNDECLARED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +97,11 @@ _JSON_KEY = regex.compile(rf"{GAP},?{GAP}({_STRING}){GAP}:{GAP}(?=\S)")
 JSON_CLOSE = regex.compile(rf"{GAP},?{GAP}\}}")
 _JSON_OUTSIDE = re.compile(r"[\w\s+\-.,:]*")
 JSON_SCALAR = re.compile(r"[\w+\-.]*")
-_JSON_TEXT = re.compile(rf'[^"\\{END}{CUT}]*')
+_QUOTED_TEXT = {quote: re.compile(rf"[^{quote}\\{END}{CUT}]*") for quote in "\"'"}
+_PYTHON_QUOTE = regex.compile(r"\\'")
+_LIST_START = regex.compile(rf"\[{GAP}")
+_AFTER_AN_ITEM = regex.compile(rf'\}}|,{GAP}"id"{GAP}:{GAP}{_STRING}|,(?={GAP}[{{\]])')
+_AFTER_A_LIST = regex.compile(r"\]|</tool_call>|<\|/tool_call\|>")
 _JSON_ESCAPE = regex.compile(
     r'\\(?:u[dD][89abAB]\p{AHex}{2}\\u[dD][c-fC-F]\p{AHex}{2}|u(?![dD][89a-fA-F])\p{AHex}{4}|["\\/bfnrt])'
 )
@@ -225,7 +234,15 @@ class CallParser:
     def _key(self, call: ToolCall, name: str) -> None:
         self._parts.append(Arguments(f"{', ' * bool(call.arguments)}{as_json(name)}: "))
 
+    def schema_of(self, call: ToolCall, name: str) -> tuple[object, object]:
+        """An argument's schema, and the one that its references start at."""
+        parameters = self.use.parameters(call.name)
+        return parameters.schema_of(name, call.arguments), parameters.root
+
     def argument(self, call: ToolCall, name: str, value: object) -> None:
+        """Adds an argument, unless it is blank and cannot be a string."""
+        if isinstance(value, str) and not (value.strip() or accepts_text(*self.schema_of(call, name))):
+            return
         if name not in call.arguments:
             self._key(call, name)
             self._parts.append(Arguments(as_json(value)))
@@ -235,7 +252,7 @@ class CallParser:
 
     def end(self, call: ToolCall) -> None:
         self._parts += Arguments("}"), call
-        self._call, self._after_call, self.calls = None, True, self.calls + 1
+        self._call, self._after_call, self.calls, self._taken = None, True, self.calls + 1, []
 
     def read_text_argument(
         self, call: ToolCall, name: str, least: float, pieces: Iterator[str | None]
@@ -265,14 +282,16 @@ class CallParser:
         """Reads {"name": ..., "arguments": ...}, or a list of them. Unless `tagged`, the tool must exist."""
         if head := (yield from self.find(_JSON_HEAD)):
             name = _decoded(head[1])
-            if not (name and (tagged or name in self.use.schemas)):
+            if not (name and (tagged or name in self.use.tools)):
                 raise Malformed
             self.take(head.end())
             yield from self.read_json_arguments(self.begin(name))
         else:
             parsed = yield from self.json_value()
             calls = [_whole_call(call) for call in (parsed if isinstance(parsed, list) else [parsed])]
-            if not (tagged or all(call.name in self.use.schemas and len(parsed) > 1 for call in calls)):
+            if not calls or not (
+                tagged or all(call.name in self.use.tools and len(parsed) > 1 for call in calls)
+            ):
                 raise Malformed
             for whole in calls[: 1 if self.use.single else None]:
                 call = self.begin(whole.name)
@@ -283,33 +302,45 @@ class CallParser:
     def read_json_arguments(self, call: ToolCall) -> Reading[None]:
         while key := (yield from self.accept(_JSON_KEY)):
             name = _decoded(key[1])
-            if (yield from self.peek()) != '"':
+            if (yield from self.peek()) == '"':
+                yield from self.read_string_argument(call, name, self.json_string())
+            else:
                 self.json_argument(call, name, (yield from self.json_value()))
-                continue
-            root = self.use.schemas.get(call.name)
-            least = 0 if accepts_text(properties_of(root).get(name), root) else math.inf
-            text = yield from self.read_text_argument(call, name, least, self.json_string())
-            if text is not None:
-                self.json_argument(call, name, text)
         if not (yield from self.accept(JSON_CLOSE)):
             raise Malformed
         self.end(call)
 
+    def read_json_list(self) -> Reading[None]:
+        """Reads the list of calls after a tag, one by one. Its brackets may be missing."""
+        yield from self.accept(_LIST_START)
+        while True:
+            yield from self.read_json(tagged=True)
+            yield from self.skip_leftovers(_AFTER_AN_ITEM)
+            if self.use.single or (yield from self.peek()) != "{":
+                break
+        yield from self.skip_leftovers(_AFTER_A_LIST)
+
+    def read_string_argument(self, call: ToolCall, name: str, pieces: Iterator[str | None]) -> Reading[None]:
+        least = 0 if accepts_text(*self.schema_of(call, name)) else math.inf
+        if (text := (yield from self.read_text_argument(call, name, least, pieces))) is not None:
+            self.json_argument(call, name, text)
+
     def json_argument(self, call: ToolCall, name: str, value: object) -> None:
-        root = self.use.schemas.get(call.name)
-        self.argument(call, name, coerced(value, properties_of(root).get(name), root))
+        self.argument(call, name, coerced(value, *self.schema_of(call, name)))
 
     def json_string(self) -> Iterator[str | None]:
-        """Reads a string in pieces. It may hold line breaks, and a backslash that escapes nothing."""
-        self.take()
+        """Reads a string in either quotes. It may hold line breaks, and a backslash that escapes nothing."""
+        quote = self.take()
         while True:
-            yield self.run(_JSON_TEXT)
+            yield self.run(_QUOTED_TEXT[quote])
             if (next_ := (yield from self.peek())) in (END, CUT):
                 raise Malformed
-            if next_ == '"':
+            if next_ == quote:
                 self.take()
                 return
-            if next_ == "\\":
+            if next_ == "\\" and quote == "'" and (yield from self.accept(_PYTHON_QUOTE)):
+                yield quote
+            elif next_ == "\\":
                 escape = yield from self.accept(_JSON_ESCAPE)
                 yield json.loads(f'"{escape[0]}"') if escape else self.take()
 

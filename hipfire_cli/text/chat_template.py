@@ -1,17 +1,15 @@
 """The chat template: the Jinja program in a model file that turns messages into the model's prompt.
 
-Only the template may write control tokens. Those in its own strings are marked before it runs, and
-the tokenizer reads all others as text, however the template joins or cuts what a caller supplied.
+Only the template may write control tokens. Those that it writes or builds are marked, and the tokenizer
+reads all others as text, however the template joins or cuts what a caller supplied.
 """
 
 import json
 import re
-import subprocess
-import threading
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 from hipfire_cli.errors import ContextError, ModelError, UsageError
-from hipfire_cli.system.child import Child, ChildEnded
+from hipfire_cli.system.child import ChildEnded, Sandbox
 from hipfire_cli.system.console import neutralise
 from hipfire_cli.text.formats import format_of_template, format_of_vocabulary
 from hipfire_cli.text.messages import Message
@@ -22,6 +20,8 @@ from hipfire_cli.text.vocabulary import MetadataSource
 MAX_SECONDS, MAX_MEMORY, MAX_LENGTH = 5.0, 1 << 30, 1 << 26  # of one rendering
 FALLBACK_NOTE = "This model has no chat template, so ChatML is used. --raw sends the prompt as it is."
 
+_SANDBOX = Sandbox("hipfire_cli.text.sandbox:serve", MAX_MEMORY, MAX_SECONDS, MAX_LENGTH)
+_OPTIONS = ("enable_thinking", "reasoning_effort")
 _MOST_TOOLS = 4096
 _CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
@@ -44,6 +44,7 @@ class ChatTemplate:
         self.takes_tools = bool(re.search(r"\btools\b", self.source))
         self.call_format = format_of_template(self.source)
         self.format = format_of_vocabulary(markup) or self.call_format
+        self.switches_thinking = bool(re.search(rf"\b{self.call_format.think_variable}\b", self.source))
         self.trims = "trim" in self.source or "strip" in self.source
         self.for_tools = self  # A file may have a second template, for requests with tools.
         self._special_tokens = {"bos_token": bos_token, "eos_token": eos_token}
@@ -77,51 +78,28 @@ class ChatTemplate:
         `others` are further variables, which cannot stand in for those named here.
         With a `marker`, the result is for its `encode_marked`.
         """
-        options = {"enable_thinking": enable_thinking, "reasoning_effort": reasoning_effort}
-        mark, marks = (marker.mark, marker.literal_marks) if marker else (str, ())
+        options = {self.call_format.think_variable: enable_thinking, "reasoning_effort": reasoning_effort}
+        mark, markup = (marker.mark, marker.markup_pattern) if marker else (str, None)
         variables = {
-            **{name: value for name, value in (others or {}).items() if name not in options},
+            **{name: value for name, value in (others or {}).items() if name not in _OPTIONS},
             "messages": messages,
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,
             **{name: mark(token) for name, token in self._special_tokens.items()},
             **{name: value for name, value in options.items() if value is not None},
         }
-        outcome, text = _SANDBOX.ask(json.dumps([self.source, marks, variables], default=_plain))
+        try:
+            outcome, text = _SANDBOX.ask(json.dumps([self.source, markup, variables], default=_plain))
+        except MemoryError:
+            outcome, text = "fault", f"it needs more than {MAX_MEMORY >> 20:,} MiB of memory"
+        except ChildEnded as end:
+            outcome = "fault"
+            text = f"it ran for more than {MAX_SECONDS:g} s" if end.out_of_time else f"its process {end}"
         if outcome == "refusal":
             raise UsageError(f"the model's chat template refuses this request: {_brief(text)}")
         if outcome == "fault":
             raise ModelError(f"the model's chat template failed: {_brief(text)}. --raw runs without it")
-        return text
-
-
-class _Sandbox:
-    """The process in which templates run. It starts on first use, and again after it was killed."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._child: Child | None = None
-
-    def ask(self, request: str) -> tuple[str, str]:
-        with self._lock:
-            # A child is kept only once it has answered, so that Ctrl-C leaves no stale answer behind.
-            child, self._child = self._child, None
-            if not (child and child.is_running):
-                limits = MAX_MEMORY, MAX_SECONDS, MAX_LENGTH
-                child = Child("hipfire_cli.text.sandbox:serve", *limits, log=subprocess.DEVNULL, bare=True)
-            try:
-                child.send(request)
-                answer: tuple[str, str] = child.receive()
-            except ChildEnded as end:
-                return (
-                    "fault",
-                    f"it ran for more than {MAX_SECONDS:g} s" if end.out_of_time else f"its process {end}",
-                )
-            self._child = child
-            return answer
-
-
-_SANDBOX = _Sandbox()
+        return str(text)
 
 
 def _plain(value: object) -> object:

@@ -1,6 +1,8 @@
 """Compiles JSON schemas, grammars and regular expressions for a tokenizer, by llguidance."""
 
+import hashlib
 import json
+import math
 import re
 import threading
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -8,6 +10,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from hipfire_cli.errors import ModelError, UsageError
+from hipfire_cli.system.child import ChildEnded, Sandbox
+from hipfire_cli.text.schemas import simplified
 from hipfire_cli.text.tokenizer import Tokenizer
 from hipfire_cli.text.vocabulary import TokenKind
 
@@ -15,6 +19,9 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 MOST_CHARACTERS = 1 << 18
+_MOST_SECONDS, _MOST_MEMORY = 0.5, 1 << 30  # to compile one, since other requests wait meanwhile
+_TRIALS = Sandbox("hipfire_cli.text.grammar_trial:serve", _MOST_MEMORY, 4 * _MOST_SECONDS)
+_MOST_REMEMBERED = 1024
 _SPECIAL = b"\xff"  # llguidance's mark on a token that no text can spell
 # On one line, as `json.dumps` writes it. Free white space would let a model write it without end.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -22,14 +29,14 @@ _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separ
 
 def json_rule(schema: object, *, strict: bool = True) -> str:
     """The Lark rule for a JSON schema. One that is not `strict` is enforced as far as can be."""
-    schema = dict(schema) if isinstance(schema, Mapping) else {}
-    own = schema.get("x-guidance")
+    plain = simplified(schema if isinstance(schema, Mapping) else {})
+    own = plain.get("x-guidance")
     options = (
         _JSON_LAYOUT
         | (own if isinstance(own, dict) else {})
         | {"lenient": not strict, "coerce_one_of": not strict}
     )
-    return f"%json {json.dumps(schema | {'x-guidance': options})}"
+    return f"%json {json.dumps(plain | {'x-guidance': options})}"
 
 
 class GrammarError(UsageError):
@@ -57,16 +64,9 @@ class Grammar:
 
     def recompiled(self) -> "Grammar":
         """A copy with a lexer of its own, for another thread."""
-        return replace(self, start=_new_matcher(self.trie, self.source))
+        from hipfire_cli.text.grammar_trial import new_matcher
 
-
-def _new_matcher(trie: "LLTokenizer", source: str) -> "LLMatcher":
-    from llguidance import LLMatcher, LLParserLimits
-
-    matcher = LLMatcher(trie, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    if not matcher.is_error():
-        matcher.compute_bitmask()  # Some limits show only now.
-    return matcher
+        return replace(self, start=new_matcher(self.trie, self.source))
 
 
 class Grammars:
@@ -78,10 +78,13 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, call_tokens: Container[str] = ()) -> None:
         self._tokenizer, self._call_tokens, self._lock = tokenizer, call_tokens, threading.Lock()
         self._built: LLTokenizer | None = None
+        self._few_tokens: object = None  # for a trial
+        self._tried: set[bytes] = set()
 
     def for_json(self, schema: object) -> Grammar:
         if schema is False:
             raise GrammarError("json_schema", "nothing fits it")
+        _checked("json_schema", json.dumps(schema))
         return self._compile("json_schema", f"start: {json_rule(schema)}")
 
     def for_regex(self, pattern: str) -> Grammar:
@@ -108,11 +111,31 @@ class Grammars:
             return self._compile("tools", write(answer, strict_only=True))
 
     def _compile(self, name: str, source: str) -> Grammar:
+        from hipfire_cli.text.grammar_trial import new_matcher
+
         trie = self._trie()
-        matcher = _new_matcher(trie, _checked(name, source))
+        self._try(name, _checked(name, source))
+        matcher = new_matcher(trie, source)
         if matcher.is_error():
             raise GrammarError(name, _brief(matcher.get_error()))
         return Grammar(trie, source, matcher)
+
+    def _try(self, name: str, source: str) -> None:
+        """Refuses a grammar that would crash or stall this process. An agent's is tried only once."""
+        if (digest := hashlib.sha256(source.encode(errors="replace")).digest()) in self._tried:
+            return
+        try:
+            fault, seconds = _TRIALS.ask((source, self._few_tokens))
+        except (ChildEnded, MemoryError) as end:
+            if not getattr(end, "out_of_time", False):
+                limit = f"is nested too deeply, or needs over {_MOST_MEMORY >> 20:,} MiB"
+                raise GrammarError(name, f"it {limit}") from None
+            fault, seconds = "", math.inf
+        if fault or seconds > _MOST_SECONDS:
+            raise GrammarError(name, _brief(fault) or f"it is too large to compile within {_MOST_SECONDS} s")
+        if len(self._tried) > _MOST_REMEMBERED:
+            self._tried.clear()
+        self._tried.add(digest)
 
     def _trie(self) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
@@ -121,9 +144,11 @@ class Grammars:
             raise ModelError("This model has no stop token, so a constrained reply could never end.")
         with self._lock:
             if not self._built:
+                adapter = _Adapter(self._tokenizer, self._call_tokens)
+                kept = [each for each in enumerate(adapter.tokens) if each[1][:1] in (each[1], _SPECIAL)]
+                self._few_tokens = len(adapter.tokens), tuple(kept), adapter.eos_token_id
                 self._built = LLTokenizer(
-                    TokenizerWrapper(_Adapter(self._tokenizer, self._call_tokens)),
-                    eos_token=sorted(self._tokenizer.stop_ids),
+                    TokenizerWrapper(adapter), eos_token=sorted(self._tokenizer.stop_ids)
                 )
         return self._built
 
@@ -161,9 +186,13 @@ class _Adapter:
         ]
 
 
+def check_size(name: str, characters: int) -> None:
+    if characters > (most := MOST_CHARACTERS * (4 if name == "tools" else 1)):
+        raise GrammarError(name, f"it is too large, with over {most:,} characters")
+
+
 def _checked(name: str, text: str) -> str:
-    if len(text) > MOST_CHARACTERS * (4 if name == "tools" else 1):
-        raise GrammarError(name, f"it is too large, at {len(text):,} characters")
+    check_size(name, len(text))
     return text
 
 

@@ -4,14 +4,18 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice, takewhile
+from itertools import islice, pairwise, takewhile
+from typing import Any, cast
 
 from hipfire_cli.errors import ContextError, UsageError
 
 Message = Mapping[str, object]
 
 SURROGATE = re.compile("[\ud800-\udfff]")  # half of a pair, which is no text
-_TEXT_PARTS = ("text", "input_text", "output_text")
+TOKEN_MARK = "\udc00"  # In a prompt it stands before each control or added token that is meant as one.
+
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+_NO_RESULT = "No result was given."
 _MOST_MESSAGES = 1 << 16
 
 
@@ -28,8 +32,19 @@ def checked_messages(messages: object) -> list[Message]:
     return checked
 
 
+def joined(texts: Iterable[object]) -> str:
+    """Texts as one, in which they stay apart."""
+    return "\n\n".join(filter(None, map(str, texts)))
+
+
+def calls_of(message: Message) -> list[Any]:
+    return cast(list[Any], message.get("tool_calls", []))
+
+
 def from_openai(sent: Sequence[Message]) -> list[Message]:
-    """The messages under the names that templates know, with the system messages at their start joined."""
+    """The messages as templates expect them: under the names that they know, with the system messages at the
+    start joined, and with results in the order of their calls.
+    """
     messages: list[Message] = []
     for message in sent:
         reasoning = message.get("reasoning")
@@ -38,8 +53,50 @@ def from_openai(sent: Sequence[Message]) -> list[Message]:
         messages.append({**renamed, **message, "role": role})
     system = [str(message["content"]) for message in takewhile(lambda m: m["role"] == "system", messages)]
     if len(system) > 1:
-        messages[: len(system)] = [{"role": "system", "content": "\n\n".join(system)}]
+        messages[: len(system)] = [{"role": "system", "content": joined(system)}]
+    starts = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    for start, end in reversed(list(pairwise([*starts, len(messages)]))):
+        messages[start + 1 : end] = _results_first(calls_of(messages[start]), messages[start + 1 : end])
     return messages
+
+
+def _results_first(calls: list[Any], following: list[Message]) -> list[Message]:
+    """Few templates show a call's id, so only its place tells which call a result answers."""
+    results: dict[str, list[Message]] = {str(call["id"]): [] for call in calls if "id" in call}
+    if len(results) != len(calls):
+        return following
+    others: list[Message] = []
+    for message in following:
+        answered = str(message.get("tool_call_id")) if message["role"] == "tool" else None
+        (others if answered is None else results.get(answered, others)).append(message)
+    while results and not next(reversed(results.values())):
+        results.popitem()
+    if any(message["role"] == "tool" for message in others) and not all(results.values()):
+        return following  # The ids are not those of the calls.
+    return [
+        {"role": "tool", "tool_call_id": call_id}
+        | dict(given[0] if given else {})
+        | {"content": joined(each["content"] for each in given) if given else _NO_RESULT}
+        for call_id, given in results.items()
+    ] + others
+
+
+def merged_replies(messages: list[Message]) -> list[Message]:
+    """Joins an assistant's text to its next message, if no other comes between."""
+    merged: list[Message] = []
+    texts: list[Message] = []
+    for message, following in pairwise([*messages, {"role": None}]):
+        if message["role"] == following["role"] == "assistant" and not calls_of(message):
+            texts.append(message)
+        elif texts:
+            parts, texts = [*texts, message], []
+            names = [name for name in ("content", "reasoning_content") if any(name in part for part in parts)]
+            merged.append(
+                {**message, **{name: joined(part.get(name, "") for part in parts) for name in names}}
+            )
+        else:
+            merged.append(message)
+    return merged
 
 
 def _checked(message: object, where: str) -> Message:
@@ -48,7 +105,7 @@ def _checked(message: object, where: str) -> Message:
     fields = {name: value for name, value in message.items() if value is not None}
     role = _text(fields.get("role"), f"{where}.role")
     content = fields.get("content", "" if role in ("assistant", "tool") else None)
-    fields["content"] = _content(content, f"{where}.content")
+    fields["content"] = text_of(content, f"{where}.content", of_a_tool=role == "tool")
     if "reasoning_content" in fields:
         _text(fields["reasoning_content"], f"{where}.reasoning_content")
     calls = fields.pop("tool_calls", [])
@@ -59,18 +116,22 @@ def _checked(message: object, where: str) -> Message:
     return fields
 
 
-def _content(content: object, where: str) -> str:
-    if isinstance(content, list | tuple):
-        return "".join(_part(part, f"{where}[{index}]") for index, part in enumerate(content))
-    return _text(content, where)
+def text_of(content: object, where: str, *, of_a_tool: bool = False) -> str:
+    """A text, or parts of text. What else a tool returned is replaced, as nobody can take it back."""
+    if not isinstance(content, list | tuple):
+        return _text(content, where)
+    return joined(_part(part, f"{where}[{index}]", of_a_tool) for index, part in enumerate(content))
 
 
-def _part(part: object, where: str) -> str:
+def _part(part: object, where: str, of_a_tool: bool) -> str:
     if not isinstance(part, Mapping):
         return _text(part, where)
-    if (kind := part.get("type", "text")) not in _TEXT_PARTS:
+    if (kind := part.get("type", "text")) in _TEXT_PARTS:
+        return _text(part.get("text", part.get("refusal")), f"{where}.text")
+    if not of_a_tool:
         raise UsageError(f"{where} has the type {kind!r:.40}, but only text is supported.")
-    return _text(part.get("text"), f"{where}.text")
+    noun = next((word for word in ("image", "audio", "video") if word in str(kind)), "file")
+    return f"[The tool's {noun} was left out, since only text can be shown here.]"
 
 
 def _call(call: object, where: str) -> Message:

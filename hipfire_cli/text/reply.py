@@ -1,7 +1,7 @@
 """Streaming detokenisation: generated ids become reasoning and answer text, cut at any stop string."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -12,19 +12,24 @@ Kind = Literal["reasoning", "answer"]
 
 
 class ReasoningTags(NamedTuple):
-    """How a model marks its reasoning. `opening` starts with `token`, and `gap` comes before the answer."""
+    """How a model marks its reasoning. `opening` starts with `token`, and `gap` comes before the answer.
+
+    `reserved` tags are never the text of an answer. `around_answer` may enclose the one after reasoning.
+    """
 
     token: str
     opening: str
     closing: str
     gap: str
+    reserved: bool = False
+    around_answer: tuple[str, ...] = ()
 
     def left_open(self, prompt: str) -> bool:
         """Whether the prompt ends inside reasoning that the model is to continue."""
         return prompt.rstrip().endswith(self.opening)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class TokenLogprob:
     """A token's log-probability under the model's own distribution, and in `top` the likeliest tokens'."""
 
@@ -153,6 +158,55 @@ class ReplyStream:
         if length:
             self._pieces.append(Piece(kind, self._held[:length]))
             self._held = self._held[length:]
+
+
+class StrayTags:
+    """Takes the tags of reasoning out of an answer's text, where a model puts them by mistake.
+
+    A closing tag goes if it is first or last, or anywhere if it is reserved. A reserved opening tag starts
+    more reasoning. Any other is text, since an answer may be about such tags.
+    """
+
+    def __init__(self, tags: ReasoningTags) -> None:
+        self._tags, self._held, self._begun, self._after_tag = tags, "", False, False
+        self._kind: Kind = "answer"
+        self._last: list[str] = []  # a closing tag and the white space after it, until text follows
+        self._firsts, self._lasts = [tags.closing], [tags.closing]
+
+    def after_reasoning(self) -> None:
+        if self._tags.around_answer and not self._begun:
+            self._firsts[1:], self._lasts[1:] = self._tags.around_answer[:1], self._tags.around_answer[1:]
+
+    def push(self, text: str, *, final: bool = False) -> Iterator[Piece]:
+        """With `final` the text ends here, as it does before a call."""
+        tags, text, self._held = self._tags, self._held + text, ""
+        while text:
+            markers = [*(self._lasts if self._begun else self._firsts), *[tags.opening] * tags.reserved]
+            at, marker = _first_stop(text, markers) or (
+                len(text) if final else unfinished_at(text, markers),
+                "",
+            )
+            if said := text[:at].lstrip("\n" * (self._after_tag and not self._begun)):
+                yield from self._say(said)
+            text = text[at + len(marker) :]
+            if not marker:
+                self._held = text
+                break
+            self._after_tag = True
+            if tags.reserved:
+                was, self._kind = self._kind, "reasoning" if marker == tags.opening else "answer"
+                self._begun &= was == self._kind
+            elif self._begun:
+                self._last.append(marker)
+        if final:
+            self._last = []
+
+    def _say(self, text: str) -> Iterator[Piece]:
+        if self._last and text.isspace():
+            self._last.append(text)
+        else:
+            yield Piece(self._kind, "".join([*self._last, text]))
+            self._last, self._begun = [], True
 
 
 def _first_stop(text: str, stops: Sequence[str]) -> tuple[int, str] | None:

@@ -7,7 +7,8 @@ memory, even during compilation, so the system enforces those limits.
 import json
 import re
 import time
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NoReturn
 
 from jinja2 import Template, nodes
@@ -15,7 +16,12 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from hipfire_cli.system.child import Channel, limit_memory, limit_time
+from hipfire_cli.system.child import Channel, answer_within
+from hipfire_cli.text.messages import TOKEN_MARK
+
+_GUARD = "\udc01"
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_KEYS = ("role", "content", "name", "id", "type", "function", "tool_calls", "arguments", "parameters")
 
 
 class _RefusalError(Exception):
@@ -44,7 +50,7 @@ def _raise_exception(message: object) -> NoReturn:
 
 
 @cache
-def _compile(source: str, marks: tuple[tuple[str, str], ...]) -> Template:
+def _compile(source: str, markup: str | None) -> Template:
     """Compiles in the dialect that transformers gives chat templates, with its own strings marked."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
@@ -52,27 +58,69 @@ def _compile(source: str, marks: tuple[tuple[str, str], ...]) -> Template:
     environment.filters["tojson"] = _to_json
     environment.globals |= {"raise_exception": _raise_exception, "strftime_now": time.strftime}
     tree = environment.parse(source)
-    for pattern, mark in marks:
+    if markup:
         for constant in tree.find_all(nodes.Const):
             if isinstance(constant.value, str):
-                constant.value = re.sub(pattern, rf"{mark}\g<0>", constant.value)
+                constant.value = re.sub(markup, rf"{TOKEN_MARK}\g<0>", constant.value)
         for text in tree.find_all(nodes.TemplateData):
-            text.data = re.sub(pattern, rf"{mark}\g<0>", text.data)
+            text.data = re.sub(markup, rf"{TOKEN_MARK}\g<0>", text.data)
     return environment.from_string(tree)
 
 
-def _answer(
-    source: str, marks: list[list[str]], variables: dict[str, object], max_length: int
-) -> tuple[str, str]:
+def _render(template: Template, variables: Any, max_length: int) -> str:
+    pieces, length = [], 0
+    for piece in template.generate(variables):
+        pieces.append(piece)
+        if (length := length + len(piece)) > max_length:
+            raise ValueError(f"it builds more than {max_length:,} characters")
+    return "".join(pieces)
+
+
+def _with_built_tokens(text: str, render: Callable[[Any], str], variables: Any, markup: str) -> str:
+    """Marks the tokens that the template built from pieces, as in `'<|' + role + '|>'`.
+
+    It renders again, with a guard wherever a caller's text could be part of one. Those left whole are real.
+    """
+    any_markup = re.compile(f"{TOKEN_MARK}?(?:{markup})")
+    loose = {spelling for spelling in any_markup.findall(text) if spelling[0] != TOKEN_MARK and spelling[1:]}
+    if not loose:
+        return text
+    ends = re.escape("".join({spelling[at] for spelling in loose for at in (0, -1)}))
+    edges = re.compile(f"({TOKEN_MARK}(?:{markup}))|[{ends}]")
+    spelt = "\0".join(loose).lower()
+
+    def guarded(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {
+                key if key in _KEYS else guarded(key): each
+                if key == "role" and each in _ROLES
+                else guarded(each)
+                for key, each in value.items()
+            }
+        if not isinstance(value, str):
+            return list(map(guarded, value)) if isinstance(value, list) else value
+        if (core := value.strip()) and core.lower() in spelt:
+            value = value.replace(core, _GUARD + core + _GUARD)
+        return edges.sub(lambda edge: edge[1] or _GUARD + edge[0] + _GUARD, value)
+
+    try:
+        again = render({name: guarded(value) for name, value in variables.items()})
+    except Exception:  # The guards changed its course, so all of them stay text.
+        return text
+    if again.replace(_GUARD, "") != text:
+        return text
+    return any_markup.sub(lambda found: TOKEN_MARK * (found[0] in loose) + found[0], again).replace(
+        _GUARD, ""
+    )
+
+
+def _answer(request: str, max_length: int) -> tuple[str, str]:
     """The outcome, and the text or the message."""
     try:
-        pieces, length = [], 0
-        for piece in _compile(source, tuple(map(tuple, marks))).generate(variables):
-            pieces.append(piece)
-            length += len(piece)
-            if length > max_length:
-                return "fault", f"it builds more than {max_length:,} characters"
-        return "text", "".join(pieces)
+        source, markup, variables = json.loads(request)
+        render = partial(_render, _compile(source, markup), max_length=2 * max_length)
+        text = render(variables, max_length=max_length)
+        return "text", _with_built_tokens(text, render, variables, markup) if markup else text
     except MemoryError:
         raise
     except Exception as error:  # a template is a program, and can fail in any way
@@ -81,12 +129,4 @@ def _answer(
 
 
 def serve(channel: Channel, max_bytes: int, seconds: float, max_length: int) -> None:
-    limit_memory(max_bytes)
-    while True:
-        request = channel.receive()
-        limit_time(seconds)
-        try:
-            source, marks, variables = json.loads(request)
-            channel.send(_answer(source, marks, variables, max_length))
-        except MemoryError:
-            channel.send(("fault", f"it needs more than {max_bytes >> 20:,} MiB of memory"))
+    answer_within(channel, partial(_answer, max_length=max_length), max_bytes, seconds)

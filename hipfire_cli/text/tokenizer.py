@@ -11,13 +11,9 @@ import regex
 
 from hipfire_cli.errors import ModelError, UsageError
 from hipfire_cli.text.bpe import Bpe
-from hipfire_cli.text.messages import SURROGATE
+from hipfire_cli.text.messages import SURROGATE, TOKEN_MARK
 from hipfire_cli.text.pre_tokenizers import PRE_TOKENIZERS, matches
 from hipfire_cli.text.vocabulary import GEMMA, MetadataSource, TokenKind, Vocabulary
-
-# In a chat prompt, one of these stands before each control or added token that is meant as one.
-# They are halves of surrogate pairs, which `check_unicode` keeps out of a caller's text.
-TOKEN_MARK, ROLE_MARK = "\udc00", "\udc01"
 
 # A file names one end token, but a model also ends on those of these that it has, as in llama.cpp.
 _END_TOKENS = (
@@ -30,7 +26,6 @@ _END_TOKENS = (
     *("<|file_sep|>", "<|plamo:file_separator|>", "<|repo_name|>", "<reponame>", "<REPO>", "<|fim_repo|>"),
     *("<fim-repo>", "<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
 )
-_ROLE_TOKEN = re.compile(r"(\W+)(?:system|developer|user|assistant|tool)\W+", re.IGNORECASE)
 # Python sorts a run of combining marks in quadratic time, so an absurd run is composed in parts.
 _COMPOSABLE = regex.compile(r"\P{M}*\p{M}{0,256}")
 _MAX_ADDED_CHARACTERS = 1 << 18  # they all go into one regular expression
@@ -44,7 +39,7 @@ def check_unicode(text: str) -> None:
 
 
 def unmarked(text: str) -> str:
-    return text.replace(TOKEN_MARK, "").replace(ROLE_MARK, "")
+    return text.replace(TOKEN_MARK, "")
 
 
 def _any_of(spellings: Iterable[str]) -> str:
@@ -113,7 +108,7 @@ class Tokenizer:
 
     def mark(self, text: str, only: Iterable[str] | None = None) -> str:
         """The text with its markup marked as real tokens: all of it, or `only` these."""
-        pattern = self._markup_pattern if only is None else _any_of(self.markup.intersection(only))
+        pattern = self.markup_pattern if only is None else _any_of(self.markup.intersection(only))
         return re.sub(pattern, rf"{TOKEN_MARK}\g<0>", text)
 
     @cached_property
@@ -122,21 +117,8 @@ class Tokenizer:
         return max(map(len, self.vocabulary.tokens)) + 1
 
     @cached_property
-    def literal_marks(self) -> tuple[tuple[str, str], ...]:
-        """The patterns to find in a template's own strings, each with the mark to put before it.
-
-        Some templates build a token around a role, as in `'<|' + role + '|>'`.
-        """
-        openings = _any_of(set(self._role_openings.values()))
-        return (self._markup_pattern, TOKEN_MARK), (rf"(?:{openings})\Z", ROLE_MARK)
-
-    @cached_property
-    def _markup_pattern(self) -> str:
+    def markup_pattern(self) -> str:
         return _any_of(self.markup)
-
-    @cached_property
-    def _role_openings(self) -> dict[str, str]:
-        return {match[0]: match[1] for match in map(_ROLE_TOKEN.fullmatch, self.markup) if match}
 
     @cached_property
     def _spelt_tokens(self) -> re.Pattern[str]:
@@ -144,7 +126,7 @@ class Tokenizer:
 
     @cached_property
     def _marked_tokens(self) -> re.Pattern[str]:
-        marked = f"{TOKEN_MARK}(?:{self._markup_pattern})|{ROLE_MARK}(?:{_any_of(self._role_openings)})"
+        marked = f"{TOKEN_MARK}(?:{self.markup_pattern})"
         words = self._added.keys() - self.markup
         return re.compile(f"{marked}|{_any_of(words)}" if words else marked)
 

@@ -4,23 +4,13 @@ import ast
 import json
 import math
 import warnings
-from collections.abc import Iterator, Mapping
 from typing import Any
 
-_TYPES: dict[str, tuple[type, ...]] = {
-    "string": (str,),
-    "integer": (int,),
-    "number": (int, float),
-    "boolean": (bool,),
-    "null": (type(None),),
-    "array": (list,),
-    "object": (dict,),
-}
+from hipfire_cli.text.schemas import allowed_types, listed_strings, only_types
+
 # Templates write earlier calls with Python's spellings, and models follow them.
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _LONGEST_PYTHON = 1 << 16
-ANNOTATIONS = frozenset({"title", "description", "default", "examples", "deprecated", "$comment", "$schema"})
-_COMBINATORS = ("anyOf", "oneOf", "allOf")
 
 
 def as_json(value: object) -> str:
@@ -41,19 +31,16 @@ def _finite(text: str) -> float:
     return number
 
 
-def properties_of(schema: object) -> Mapping[str, object]:
-    found = schema.get("properties") if isinstance(schema, Mapping) else None
-    return found if isinstance(found, Mapping) else {}
-
-
 def typed(text: str, schema: object, root: object, *, quoted: bool = False) -> Any:
     """An XML argument's value: its text, unless that reads as another type that `schema` allows.
 
-    A `$ref` starts at `root`. A `quoted` one is JSON even if it is a string.
+    A `$ref` starts at `root`. A `quoted` one is JSON even if it is a string, unless the schema lists it.
     """
     allowed = allowed_types(schema, root)
+    if text in listed_strings(schema, root):
+        return text
     try:
-        value = strict_json(text) if quoted else _literal(text.strip(), allowed)
+        value = _literal(text.strip(), allowed)
     except ValueError:
         return text
     if isinstance(value, str):
@@ -63,7 +50,7 @@ def typed(text: str, schema: object, root: object, *, quoted: bool = False) -> A
     return value if quoted or type(value) in allowed or not allowed else text
 
 
-def _literal(text: str, allowed: set[type]) -> Any:
+def _literal(text: str, allowed: frozenset[type]) -> Any:
     word = (
         text.lower()
         if allowed and str not in allowed
@@ -103,38 +90,5 @@ def text_from(schema: object, root: object) -> float:
 
 
 def is_free_text(schema: object, root: object) -> bool:
-    """Whether every string fits it, and nothing else but null."""
-    plain = ANNOTATIONS | {"type", "anyOf", "$ref"}
-    allowed = allowed_types(schema, root)
-    return allowed - {type(None)} == {str} and all(node.keys() <= plain for node in _nodes(schema, root))
-
-
-def allowed_types(schema: object, root: object) -> set[type]:
-    """The Python types that a JSON schema allows. Empty if it does not say."""
-    allowed: set[type] = set()
-    for node in _nodes(schema, root):
-        allowed.update(kind for name in _listed(node, "type") for kind in _TYPES.get(str(name), ()))
-        allowed.update(map(type, _listed(node, "enum")), [type(node["const"])] if "const" in node else [])
-    return allowed
-
-
-def _nodes(schema: object, root: object) -> Iterator[Mapping[str, object]]:
-    """The schema, and those that it combines or refers to."""
-    pending, seen = [schema], set()
-    while pending:
-        if isinstance(node := pending.pop(), Mapping) and id(node) not in seen:
-            seen.add(id(node))
-            yield node
-            pending += [part for key in _COMBINATORS for part in _listed(node, key)]
-            pending += [_referred(str(path), root) for path in _listed(node, "$ref")]
-
-
-def _listed(node: Mapping[str, object], key: str) -> list[object]:
-    value = node.get(key, [])
-    return value if isinstance(value, list) else [value]
-
-
-def _referred(path: str, node: object) -> object:
-    for key in path.split("/")[1:]:
-        node = node.get(key) if isinstance(node, Mapping) else None
-    return node
+    """Whether every string fits it, and any other value of a type that it allows."""
+    return accepts_text(schema, root) and only_types(schema, root)

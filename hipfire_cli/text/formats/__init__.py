@@ -4,11 +4,16 @@ from collections.abc import Container
 
 from hipfire_cli.text.formats.base import ChatFormat
 from hipfire_cli.text.formats.gemma import Gemma
+from hipfire_cli.text.formats.granite import Granite
 from hipfire_cli.text.formats.llama import Llama
-from hipfire_cli.text.formats.mistral import Mistral
+from hipfire_cli.text.formats.mistral import Mistral, MistralList, MistralWithIds, MistralWithoutTools
 from hipfire_cli.text.formats.qwen import QwenJson, QwenXml
+from hipfire_cli.text.formats.smollm import SmolLM
 
-FORMATS: tuple[ChatFormat, ...] = (Gemma(), QwenXml(), QwenJson(), Llama(), Mistral())
+FORMATS: tuple[ChatFormat, ...] = (
+    *(Gemma(), Granite(), SmolLM(), QwenXml(), QwenJson()),
+    *(MistralWithIds(), MistralList(), Mistral(), Llama(), MistralWithoutTools()),
+)
 DEFAULT = QwenJson()  # which a prompt describes if the template knows no tools
 
 

@@ -1,51 +1,19 @@
-"""What a chat format defines, and what the formats share: repairs of messages, and parts of grammars."""
+"""What a chat format defines, and the grammar of calls that the formats share."""
 
-import hashlib
-import json
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from hipfire_cli.errors import UsageError
 from hipfire_cli.text.call_parser import CallParser, Reading, ToolUse
-from hipfire_cli.text.grammar import json_rule
+from hipfire_cli.text.grammar import check_size, json_rule
 from hipfire_cli.text.messages import Message
 from hipfire_cli.text.reply import ReasoningTags
-from hipfire_cli.text.tool_values import ANNOTATIONS, as_json, is_free_text, properties_of
+from hipfire_cli.text.schemas import Parameters, Schema, Shape, standalone
+from hipfire_cli.text.tool_values import as_json
 
-Schema = Mapping[str, Any]
+Mark = Callable[[str], str]  # It makes the markup in a text of ours into real tokens.
 
-_DEFINITIONS = ("$defs", "definitions")
-_OF_AN_OBJECT = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS, *ANNOTATIONS}
-_SHORT_ID = 9  # characters, which some templates insist on
-
-
-def _one_system_message(messages: list[Message]) -> list[Message]:
-    return [
-        {**message, "role": "user"} if index and message["role"] == "system" else message
-        for index, message in enumerate(messages)
-    ]
-
-
-def _a_user_turn(messages: list[Message]) -> list[Message]:
-    if any(message["role"] == "user" for message in messages):
-        return messages
-    first = int(messages[0]["role"] == "system")
-    return [*messages[:first], {"role": "user", "content": ""}, *messages[first:]]
-
-
-def _short_call_ids(messages: list[Message]) -> list[Message]:
-    def short(entry: Any, key: str) -> Any:
-        if key not in entry or re.fullmatch(f"[a-zA-Z0-9]{{{_SHORT_ID}}}", str(entry[key])):
-            return entry
-        return {**entry, key: hashlib.sha256(str(entry[key]).encode()).hexdigest()[:_SHORT_ID]}
-
-    def shortened(message: Any) -> Message:
-        calls = [short(call, "id") for call in message.get("tool_calls", ())]
-        return {**short(message, "tool_call_id"), **({"tool_calls": calls} if calls else {})}
-
-    return list(map(shortened, messages))
+_MOST_UNORDERED = 64  # parameters, for each of which llguidance has a bit
 
 
 class ChatFormat(ABC):
@@ -55,33 +23,40 @@ class ChatFormat(ABC):
     vocabulary_sign = ""  # a token that only its models have
 
     reasoning = ReasoningTags("<think>", "<think>", "</think>", "\n\n")
+    think_variable = "enable_thinking"  # of its templates
+    keeps_reasoning = False  # of every earlier turn, and not only of those with calls
+
     call_tokens: tuple[str, ...]  # the one that opens a call, and then any others
     call_starts = "<{"  # the characters that a call may begin with
     between_calls = "\n"
     rules = ""  # that its `call_rule` refers to
 
-    # Each is tried if the template refuses the messages as they are.
-    repairs: tuple[Callable[[list[Message]], list[Message]], ...] = (
-        _one_system_message,
-        _a_user_turn,
-        _short_call_ids,
-    )
+    # The notation of arguments, which is JSON's unless a format says otherwise.
+    around_key = '"', '": '
+    between_arguments = ", "
+    unfit_for_a_key = ""
 
     @abstractmethod
     def read_call(self, parser: CallParser, *, alone: bool) -> Reading[None]:
         """Reads a call, or raises `Malformed`. It is `alone` at the start of a line that is not code."""
 
     @abstractmethod
-    def call_rule(self, name: str, schema: Schema, strict: bool, label: str) -> str:
-        """The grammar of one tool's call, after the opening token. Rules of its own start with `label`."""
+    def call_rule(self, name: str, arguments: str) -> str:
+        """The grammar of one tool's call after the opening token, given the rule for its `arguments`."""
+
+    def write_calls(self, calls: Sequence[Schema], mark: Mark) -> str:
+        """Earlier calls, each a name and arguments, for a template that leaves them out."""
+        return "\n".join(mark("<tool_call>\n{}\n</tool_call>").format(as_json(call)) for call in calls)
+
+    def render(
+        self, messages: list[Message], tools: Sequence[Schema], render: Callable[..., str], mark: Mark
+    ) -> str:
+        """Calls `render`, and makes up for faults that only this format's templates have."""
+        return render(messages, tools)
 
     def leads_with_space(self, prompt: str) -> bool:
         """Whether the reply starts with the space that SentencePiece puts before a text."""
         return False
-
-    def loosened(self, schema: Schema) -> Schema:
-        """What is enforced of a schema that cannot be compiled."""
-        return {}
 
     def parser(self, use: ToolUse) -> CallParser:
         return CallParser(use, self.call_starts, self.read_call)
@@ -89,18 +64,27 @@ class ChatFormat(ABC):
     def grammar(self, use: ToolUse, answer: object = None, *, strict_only: bool = False) -> str:
         """The grammar of a reply whose calls fit their schemas. `answer` is the schema of one without calls.
 
-        With `strict_only`, the schemas of the other tools are `loosened`.
+        With `strict_only`, the other tools' arguments may have any values.
         """
-        rules = []
-        for index, (name, given) in enumerate(use.callable.items()):
-            strict = name in use.strict
-            schema = given if isinstance(given, Mapping) else {"additionalProperties": False}
-            schema = self.loosened(schema) if strict_only and not strict else schema
-            rules.append(f"call_{index}: {self.call_rule(name, schema, strict, f'rest_{index}')}")
-        calls = " | ".join(f"call_{index}" for index in range(len(rules)))
         start = self.reply_rule(use, None if answer is None else json_rule(answer))
-        before = f"before_call[lazy]: TEXT {literals(self.call_tokens[0])}"
-        return "\n".join([f"start: {start}", *rules, f"call: {calls}", before, "TEXT: /(?s:.*)/", self.rules])
+        calls = " | ".join(self.call_rule(name, f"tool_{at}") for at, name in enumerate(use.callable))
+        rules = [
+            f"start: {start}",
+            f"call: {self.calls_rule('one_call', single=use.single)}",
+            f"one_call: {calls}",
+            f"before_call[lazy]: TEXT {literals(self.call_tokens[0])}",
+            "TEXT: /(?s:.*)/",
+            self.rules,
+        ]
+        size = 0
+        for at, (name, parameters) in enumerate(use.callable.items()):
+            strict = name in use.strict
+            if strict_only and not strict:
+                parameters = Parameters({"properties": {key: {} for key in sorted(parameters.names)}})
+            for rule in self._arguments_rules(f"tool_{at}", name, parameters, strict):
+                check_size("tools", size := size + len(rule))
+                rules.append(rule)
+        return "\n".join(rules)
 
     def reply_rule(self, use: ToolUse, answer: str | None) -> str:
         """The whole reply, in terms of `call`, and of the rule for an `answer` without calls."""
@@ -110,37 +94,80 @@ class ChatFormat(ABC):
         calls = f"{first} call" + ("" if use.single else f" ({further} call)*")
         return calls if use.required else f"{calls} | {answer}"
 
+    def calls_rule(self, call: str, *, single: bool) -> str:
+        """What follows one opening token."""
+        return call
 
-def literals(*texts: str) -> str:
-    return " ".join(map(as_json, texts))
+    def value_rule(self, schema: object, root: Schema, strict: bool) -> str:
+        return json_rule(standalone(schema, root), strict=strict)
 
-
-def named_only(schema: Schema) -> Schema:
-    """The same parameters, with any values."""
-    return {"properties": {key: {} for key in properties_of(schema)}}
-
-
-def parameters(
-    name: str, schema: Schema, strict: bool, unfit: str
-) -> Iterator[tuple[str, dict[str, Any] | None, bool]]:
-    """Yields each parameter's name, its schema unless it is any text, and whether it is required.
-
-    It is for formats with their own notation for an object, whose keys cannot hold the characters `unfit`.
-    """
-    properties, required = properties_of(schema), schema.get("required")
-    required = required if isinstance(required, list) else []
-    if strict:
-        faults = [f"the keyword {key}" for key in sorted(schema.keys() - _OF_AN_OBJECT)]
-        faults += [f"the undeclared parameter {key}" for key in required if key not in list(properties)]
+    def _arguments_rules(self, label: str, name: str, parameters: Parameters, strict: bool) -> Iterator[str]:
+        shapes, is_json = parameters.shapes, not self.unfit_for_a_key
+        faults = [f"the keyword {keyword}" for shape in shapes for keyword in sorted(shape.unread)]
+        if is_json and faults:  # llguidance may know it, and then the arguments keep their order.
+            yield f"{label}: {json_rule({'type': 'object', **parameters.root}, strict=strict)}"
+            return
         faults += [
-            f"the parameter {key!r}" for key in properties if key != key.strip() or set(key) & set(unfit)
+            f"the parameter {key!r}"
+            for key in sorted(parameters.names)
+            if not is_json and (key != key.strip() or set(key) & set(self.unfit_for_a_key))
         ]
-        faults += ['a $ref to "#"'] * ('"$ref": "#"' in json.dumps(schema))
-        if faults:
+        if strict and faults:
             raise UsageError(
                 f"The strict tool {name} has {faults[0]:.80}, which this model's form of call cannot enforce."
             )
-    shared = {key: schema[key] for key in _DEFINITIONS if key in schema}
-    for key, value in properties.items():
-        own = shared | (dict(value) if isinstance(value, Mapping) else {})
-        yield key, None if is_free_text(value, schema) else own, key in required
+        either = " | ".join(f"{label}_{at}" for at in range(len(shapes)))
+        yield f'{label}: "{{" ({either}) "}}"' if is_json else f"{label}: {either}"
+        for at, shape in enumerate(shapes):
+            yield from self._shape_rules(f"{label}_{at}", shape, parameters.root, strict)
+
+    def _shape_rules(self, label: str, shape: Shape, root: Schema, strict: bool) -> Iterator[str]:
+        before, after = self.around_key
+        keys = sorted(shape.properties, key=lambda key: key not in shape.required)
+        keys = keys if len(keys) <= _MOST_UNORDERED else list(shape.properties)
+        spelt = {key: key if self.unfit_for_a_key else as_json(key)[1:-1] for key in (*keys, *shape.excluded)}
+        for at, key in enumerate(keys):
+            value = self.value_rule(shape.properties[key], root, strict)
+            yield f"{label}_is_{at}: {literals(before + spelt[key] + after)} ({value})"
+        other = None if shape.others is False else f"{label}_other"
+        if other:
+            unknown = f" & ~({either_of(spelt.values())})" if spelt else ""
+            name = rf"(/[\w$@.\-\/]([\w$@.\-\/ ]{{0,62}}[\w$@.\-\/])?/{unknown})"
+            yield f"{other.upper()}: {literals(before)} {name} {literals(after)}"
+            yield f"{other}: {other.upper()} ({self.value_rule(shape.others, root, strict)})"
+        separator = literals(self.between_arguments)
+        if 0 < len(keys) <= _MOST_UNORDERED:
+            yield from _in_any_order(label, shape, separator, other)
+        else:
+            yield from _in_order(label, [key in shape.required for key in keys], separator, other)
+
+
+def literals(*texts: str) -> str:
+    return " ".join(as_json(text) for text in texts if text)
+
+
+def either_of(texts: Iterable[str]) -> str:
+    return " | ".join(map(as_json, texts))
+
+
+def _in_any_order(label: str, shape: Shape, separator: str, other: str | None) -> Iterator[str]:
+    """Rules whose parameter has a bit for each argument that was given. The required ones come first."""
+    count, complete = len(shape.properties), f" %if is_ones([0:{len(shape.required)}])" * bool(shape.required)
+    choices = [f"{label}_is_{at} {label}_more::set_bit({at}) %if bit_clear({at})" for at in range(count)]
+    if other:  # Unless the schema invites them, they are no way to put off a required one.
+        choices.append(f"{other} {label}_more::_{complete * (shape.others is None)}")
+    room = "" if other else f" %if bit_count_lt(_, {count})"
+    yield f"{label}: {label}_next::0x0" + ("" if shape.required else ' | ""')
+    yield f"{label}_next::_: " + "\n | ".join(choices)
+    yield f'{label}_more::_: {separator} {label}_next::_{room}\n | ""{complete}'
+
+
+def _in_order(label: str, required: list[bool], separator: str, other: str | None) -> Iterator[str]:
+    end = len(required)
+    firsts = required.index(True) + 1 if any(required) else end
+    starts = [f"{label}_is_{at} {label}_from_{at + 1}" for at in range(firsts)]
+    starts += [] if any(required) else ['""', *[f"{other} {label}_from_{end}"] * bool(other)]
+    yield f"{label}: {' | '.join(starts)}"
+    for at, needed in enumerate(required):
+        yield f"{label}_from_{at}: ({separator} {label}_is_{at}){'?' * (not needed)} {label}_from_{at + 1}"
+    yield f"{label}_from_{end}: " + (f"({separator} {other})*" if other else '""')

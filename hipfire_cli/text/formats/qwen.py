@@ -9,25 +9,17 @@ Either is read, even if a tag is missing, extra or misplaced, as long as its mea
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import regex
 
 from hipfire_cli.text.call_parser import CUT, END, GAP, SPACE, CallParser, Malformed, Reading
-from hipfire_cli.text.formats.base import ChatFormat, Schema, literals, named_only, parameters
-from hipfire_cli.text.grammar import json_rule
-from hipfire_cli.text.messages import Message
-from hipfire_cli.text.tool_values import as_json, is_free_text, properties_of, text_from, typed
+from hipfire_cli.text.formats.base import ChatFormat, either_of, literals
+from hipfire_cli.text.schemas import Schema, allowed_types, listed_strings, only_types
+from hipfire_cli.text.tool_values import as_json, is_free_text, text_from, typed
 
 OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
 _END_OF_VALUE = "\n</parameter>\n"
-_INSTRUCTIONS = (
-    "These tools are available:\n{tools}\n\nTo use one, write its name and arguments like this, and its "
-    f"result will be sent to you:\n{OPEN_CALL}\n"
-    '{{"name": "...", "arguments": {{...}}}}'
-    f"\n{CLOSE_CALL}"
-)
 
 _NAME = rf"[^<>\n{END}{CUT}]{{1,256}}"
 _CALL_OR_END = rf"{GAP}(?:<tool_call>|{END})"
@@ -58,28 +50,32 @@ class QwenJson(ChatFormat):
     def read_call(self, parser: CallParser, *, alone: bool) -> Reading[None]:
         yield from read_tagged(parser, tag_optional=alone and not parser.use.constrained)
 
-    def call_rule(self, name: str, schema: Schema, strict: bool, label: str) -> str:
+    def call_rule(self, name: str, arguments: str) -> str:
         head, tail = f'\n{{"name": {as_json(name)}, "arguments": ', f"}}\n{CLOSE_CALL}"
-        return f"{literals(head)} {json_rule({'type': 'object', **schema}, strict=strict)} {literals(tail)}"
+        return f"{literals(head)} {arguments} {literals(tail)}"
 
 
 class QwenXml(QwenJson):
     template_sign = "<function="
     rules = f"free_text[lazy]: TEXT {literals(_END_OF_VALUE)}"
+    around_key, between_arguments, unfit_for_a_key = ("<parameter=", ">\n"), "", "<>\n"
 
-    def loosened(self, schema: Schema) -> Schema:
-        return named_only(schema)
+    def call_rule(self, name: str, arguments: str) -> str:
+        head, tail = f"\n<function={name}>\n", f"</function>\n{CLOSE_CALL}"
+        return f"{literals(head)} {arguments} {literals(tail)}"
 
-    def call_rule(self, name: str, schema: Schema, strict: bool, label: str) -> str:
-        """A call's grammar. Parameters keep their order, and a string that has constraints is JSON."""
-        parts = []
-        for key, own, required in parameters(name, schema, strict, "<>\n"):
-            opening = literals(f"<parameter={key}>\n")
-            spelt = (
-                "free_text" if own is None else f"{json_rule(own, strict=strict)} {literals(_END_OF_VALUE)}"
-            )
-            parts.append(f"({opening} {spelt}){'' if required else '?'}")
-        return " ".join([literals(f"\n<function={name}>\n"), *parts, literals(f"</function>\n{CLOSE_CALL}")])
+    def value_rule(self, schema: object, root: Schema, strict: bool) -> str:
+        """A value is JSON, or is bare as the template writes it: free or listed text, and Python's words."""
+        if is_free_text(schema, root):
+            return "free_text"
+        types = allowed_types(schema, root) if only_types(schema, root) else frozenset()
+        bare = (
+            listed_strings(schema, root)
+            + ["True", "False"] * (bool in types)
+            + ["None"] * (type(None) in types)
+        )
+        rules = [f"{super().value_rule(schema, root, strict)} {literals(_END_OF_VALUE)}"]
+        return " | ".join(rules + [either_of(text + _END_OF_VALUE for text in bare)] * bool(bare))
 
 
 def read_tagged(parser: CallParser, *, tag_optional: bool) -> Reading[None]:
@@ -89,7 +85,7 @@ def read_tagged(parser: CallParser, *, tag_optional: bool) -> Reading[None]:
         tags += 1
         yield from parser.whole_run(SPACE)
     function = yield from parser.find(_FUNCTION)
-    if function and (tags or (tag_optional and function[1].strip() in parser.use.schemas)):
+    if function and (tags or (tag_optional and function[1].strip() in parser.use.tools)):
         parser.take(function.end())
         yield from _read_xml(parser, function[1].strip())
     elif (tags or (tag_optional and not parser.text_length)) and (yield from parser.find(_JSON_START)):
@@ -100,12 +96,12 @@ def read_tagged(parser: CallParser, *, tag_optional: bool) -> Reading[None]:
 
 
 def _read_xml(parser: CallParser, name: str) -> Reading[None]:
-    call, root = parser.begin(name), parser.use.schemas.get(name)
+    call, names = parser.begin(name), parser.use.parameters(name).names
     while parameter := (yield from parser.accept(_PARAMETER)):
         key = parameter[1].strip()
-        schema = properties_of(root).get(key)
+        schema, root = parser.schema_of(call, key)
         quoted = parser.use.constrained and not is_free_text(schema, root)
-        pieces = _xml_value(parser, {*properties_of(root)} - {*call.arguments, key})
+        pieces = _xml_value(parser, names - {*call.arguments, key})
         text = yield from parser.read_text_argument(
             call, key, math.inf if quoted else text_from(schema, root), pieces
         )
@@ -117,7 +113,7 @@ def _read_xml(parser: CallParser, name: str) -> Reading[None]:
     yield from parser.skip_leftovers(_LEFTOVER)
 
 
-def _xml_value(parser: CallParser, unseen: set[str]) -> Iterator[str | None]:
+def _xml_value(parser: CallParser, unseen: frozenset[str]) -> Iterator[str | None]:
     """Reads a value in pieces. Only the line breaks that set it apart are dropped: code needs the rest."""
     exact = parser.use.constrained
     yield from parser.accept(_BREAK)
@@ -133,27 +129,3 @@ def _xml_value(parser: CallParser, unseen: set[str]) -> Iterator[str | None]:
         if following and following[1].strip() in unseen:
             return
         yield parser.take()
-
-
-def spelt_out(
-    messages: Sequence[Message], tools: Sequence[Schema], mark: Callable[[str], str]
-) -> list[Message]:
-    """The messages with tools, calls and results as plain text, for a template that knows no tools.
-
-    The wording is ours and stands in for a template's, so it goes through `mark`.
-    """
-    plain = [_plain(message, mark) for message in messages]
-    if tools:
-        system = [str(plain.pop(0)["content"])] if plain[0]["role"] == "system" else []
-        instructions = mark(_INSTRUCTIONS).format(tools="\n".join(map(as_json, tools)))
-        plain.insert(0, {"role": "system", "content": "\n\n".join([*system, instructions])})
-    return plain
-
-
-def _plain(message: Mapping[str, Any], mark: Callable[[str], str]) -> Message:
-    if message["role"] == "tool":
-        wrapper = mark("<tool_response>\n{}\n</tool_response>")
-        return {"role": "user", "content": wrapper.format(message["content"])}
-    wrapper = mark(f"{OPEN_CALL}\n{{}}\n{CLOSE_CALL}")
-    calls = [wrapper.format(as_json(call["function"])) for call in message.get("tool_calls", ())]
-    return {**message, "content": "\n".join(filter(None, [message["content"], *calls]))}

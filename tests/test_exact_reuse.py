@@ -9,6 +9,7 @@ import pytest
 from hipfire_cli.engine import Engine, Options, Result, rereading
 from hipfire_cli.engine.worker import Worker
 from hipfire_cli.errors import ModelError
+from hipfire_cli.reporter import SILENT
 from hipfire_cli.settings import Settings
 from tests.support.accuracy import TINY
 from tests.support.engines import answer, bits, catch_up, code
@@ -122,8 +123,8 @@ def test_a_drafter_s_reused_state_is_a_cold_run_s(device, tmp_path, kind, idle):
     def drafts(ids, reuse):
         """With the confidence and the distribution of each."""
         generation, seen = submit(engine, ids, reuse_prefix=reuse, fixed_depth=True, max_tokens=12), []
-        real = generation._verifier.draft
-        generation._verifier.draft = lambda candidates: seen.append(real(candidates)) or seen[-1]
+        real = generation._source._verifier.draft
+        generation._source._verifier.draft = lambda candidates: seen.append(real(candidates)) or seen[-1]
         return generation.result().cached_tokens, seen
 
     with Engine(model, device=device, draft=draft, context=512, settings=Settings(home=tmp_path)) as engine:
@@ -148,15 +149,17 @@ def test_a_reply_ends_without_being_read_again_and_a_cold_one_never_is(open_engi
 
 def test_an_idle_worker_gives_way_to_a_request_after_one_step(open_engine, monkeypatch):
     engine, events = open_engine(parallel=2), SimpleQueue()
-    worker, scheduler = Worker(engine.loaded), engine.scheduler
+    worker, scheduler = Worker(engine), engine.scheduler
     first_turn(engine)
-    generation = engine.generate("another", replace(SEEDED, max_tokens=2))
+    waiting = [engine.prompts.build("another", replace(SEEDED, max_tokens=2))]
     real = scheduler.catch_up
 
     def catch_up_as_a_request_arrives():
         events.put("step")
-        if not generation.done:
-            worker.add(generation, lambda event: isinstance(event, Result) and events.put("answered"))
+        if waiting:
+            worker.add(
+                waiting.pop(), lambda _, event: isinstance(event, Result) and events.put("answered"), SILENT
+            )
         return real()
 
     monkeypatch.setattr(scheduler, "catch_up", catch_up_as_a_request_arrives)

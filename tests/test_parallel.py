@@ -206,7 +206,7 @@ def test_a_finished_request_is_not_held_by_the_engine(open_engine):
     assert reference() is None
 
 
-@pytest.mark.parametrize("value", [0, -1, 65, None, 1.5, True])
+@pytest.mark.parametrize("value", [0, -1, 65, "2", 1.5, True])
 def test_parallel_is_checked(open_engine, value):
     with pytest.raises(UsageError, match="--parallel must be a whole number from 1 to 64"):
         open_engine(parallel=value, graphs=False)

@@ -1,7 +1,7 @@
 """Repairs of a conversation that its chat template would refuse, or would not show whole and in order.
 
-Each has a probe: a short conversation with numbered texts. A template gets the repair only if that makes it
-show those texts once each and in order, which is found out when a request first needs to know.
+Each has a probe: a short conversation with numbered texts. A template gets the repair only if it then accepts
+the probe, or shows all its texts in order. That is found out when a request first needs to know.
 """
 
 import hashlib
@@ -20,6 +20,7 @@ from hipfire_cli.text.tool_values import as_json
 
 _SHORT_ID = 9  # characters, which some templates insist on
 _PLACE = "\udc02"  # around a message's number in its call's name, to find the call in the prompt
+_NUMBERED = re.compile(r"probe\dx")
 _INSTRUCTIONS = (
     "These tools are available:\n{tools}\n\nTo use one, write its name and arguments like this, and its "
     'result will be sent to you:\n<tool_call>\n{{"name": "...", "arguments": {{...}}}}\n</tool_call>'
@@ -194,7 +195,7 @@ def _short_call_ids(messages: list[Message], _: _Writer) -> list[Message]:
 
 def _probe(*turns: str) -> list[Message]:
     """A conversation of these roles. `call` and `thought` are parts of an assistant's turn, joined by `+`."""
-    numbers, messages, ids = (f"probe{number}x" for number in range(99)), list[Message](), list[str]()
+    numbers, messages, ids = (f"probe{number}x" for number in range(10)), list[Message](), list[str]()
     for turn in turns:
         message: dict[str, Any] = {
             "role": turn if turn in ("system", "user", "tool") else "assistant",
@@ -203,7 +204,8 @@ def _probe(*turns: str) -> list[Message]:
         for part in turn.split("+"):
             if part.endswith("call"):
                 ids.append(f"call_{len(messages)}_{len(ids)}_of_a_probe")
-                function = {"name": "probe", "arguments": {"text": next(numbers) if part == "call" else "a"}}
+                name = next(numbers) if part == "call" else "probe"
+                function = {"name": name, "arguments": {"text": name}}
                 message.setdefault("tool_calls", []).append(
                     {"id": ids[-1], "type": "function", "function": function}
                 )
@@ -226,7 +228,7 @@ _REPAIRS: list[tuple[Callable[[list[Message], _Writer], list[Message]], list[Mes
     (_later_system_as_user, _probe("user", "text", "user", "system", "text", "system", "user")),
     (_first_system_as_user, _probe("system", "user")),
     (_stray_results_as_user, _probe("user", "tool")),
-    (_one_call_a_turn, _probe("user", "call+call", "tool", "tool")),
+    (_one_call_a_turn, _probe("user", "any call+any call", "tool", "tool")),
     (_reasoning_as_text, _probe("user", "thought+call", "tool")),
     (_calls_as_text, _probe("user", "call", "tool")),
     (_results_as_user, _probe("user", "any call", "tool")),
@@ -267,21 +269,21 @@ class Repairs:
     def _needs(self, index: int) -> bool:
         if index not in self._needed:
             repair, probe = _REPAIRS[index]
-            texts, repaired = (
-                re.findall(r"probe\d+x", json.dumps(probe)),
-                repair(probe, _Writer(self._template, str)),
+            repaired = repair(probe, _Writer(self._template, str))
+            self._needed[index] = (grade := self._grade(probe, index)) < 2 and grade < self._grade(
+                repaired, index
             )
-            texts.sort(key=lambda text: int(text[5:-1]))
-            self._needed[index] = self._shown(probe, index) != texts and self._shown(repaired, index) == texts
         return self._needed[index]
 
-    def _shown(self, probe: list[Message], index: int) -> list[str]:
+    def _grade(self, probe: list[Message], index: int) -> int:
+        """0 if the template refuses the probe, 2 if it shows it whole and in order, and else 1."""
         tools = [_PROBE_TOOL] if any(map(calls_of, probe)) else None
         try:
             prompt = self._render(probe, index + 1, _Writer(self._template, str), tools=tools)
         except HipfireError:
-            return []
-        return re.findall(r"probe\d+x", prompt)
+            return 0
+        texts = sorted(set(_NUMBERED.findall(json.dumps(probe))))
+        return 1 + (list(dict.fromkeys(_NUMBERED.findall(prompt))) == texts)
 
 
 def _with_tools_as_text(

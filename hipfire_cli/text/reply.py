@@ -186,7 +186,11 @@ class StrayTags:
                 len(text) if final else unfinished_at(text, markers),
                 "",
             )
-            if said := text[:at].lstrip("\n" * (self._after_tag and not self._begun)):
+            said = text[:at].lstrip("\n" * (self._after_tag and not self._begun))
+            if said and not self._begun:
+                text, self._begun = said + text[at:], True
+                continue
+            if said:
                 yield from self._say(said)
             text = text[at + len(marker) :]
             if not marker:
@@ -206,7 +210,7 @@ class StrayTags:
             self._last.append(text)
         else:
             yield Piece(self._kind, "".join([*self._last, text]))
-            self._last, self._begun = [], True
+            self._last = []
 
 
 def _first_stop(text: str, stops: Sequence[str]) -> tuple[int, str] | None:

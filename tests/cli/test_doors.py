@@ -21,6 +21,7 @@ BEGUN = [*user(CLOSE), {"role": "assistant", "content": "def close"}]
 
 # For each option: a value, and a bad one.
 TABLE = {
+    "cache_salt": ("a", 1),
     "system": ("Be brief.", 1),
     "raw": (True, 1),
     "think": (False, 0),

@@ -40,7 +40,7 @@ def test_help_spells_every_flag_in_full_and_names_no_python_type(hipfire, monkey
 OFFERS = {
     "ca": "calibrate",
     "--v": "--version",
-    "run --no-t": "--no-think",
+    "run --no-th": "--no-think",
     "run --spec mt": "mtp",
     "chat --device=cp": "cpu",
     "bench -m smollm2:3": "360m",

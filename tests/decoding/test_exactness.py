@@ -14,9 +14,10 @@ from hipfire_cli.decoding import verification
 from hipfire_cli.decoding.loop import Loop
 from hipfire_cli.decoding.policy import FixedPolicy
 from hipfire_cli.decoding.verification import Verifier
+from hipfire_cli.drafters import assistant
 from hipfire_cli.drafters.drafter import Draft, Drafter
 from hipfire_cli.drafters.head import HeadDrafter
-from hipfire_cli.engine import Options, startup
+from hipfire_cli.engine import Options
 from hipfire_cli.sampling import Sampler
 from hipfire_cli.settings import MAX_DEPTH
 from tests.support import gguf_edit
@@ -177,7 +178,7 @@ def test_a_presence_penalty_keeps_speculation_on_and_adds_no_pass(open_engine, d
 def test_a_scrambled_head_retires_at_the_first_decision_and_works_no_more(
     open_engine, device, tmp_path, monkeypatch, chained
 ):
-    monkeypatch.setattr(startup, "HeadDrafter", partial(HeadDrafter, chained=chained))
+    monkeypatch.setattr(assistant, "HeadDrafter", partial(HeadDrafter, chained=chained))
     shuffle = np.random.default_rng(0).permuted
     scrambled = gguf_edit.rewrite(
         TINY_SIDECAR, tmp_path / "mtp.gguf", tensors={"blk.4.nextn.eh_proj.weight": shuffle}

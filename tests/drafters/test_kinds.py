@@ -10,8 +10,9 @@ from scipy.stats import chisquare
 
 from hipfire_cli.decoding import verification
 from hipfire_cli.decoding.costs import CostTable
+from hipfire_cli.drafters import assistant
 from hipfire_cli.drafters.head import HeadDrafter
-from hipfire_cli.engine import Engine, Options, startup
+from hipfire_cli.engine import Engine, Options
 from hipfire_cli.errors import ModelError, UsageError
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.sampling import Sampler
@@ -77,7 +78,7 @@ def test_other_families_to_the_end_of_the_context(open_engine, device, tmp_path,
 
 def test_a_chain_of_eagle_steps_drafts_as_single_steps_do(drafter, monkeypatch, tmp_path, device):
     def trace(chained):
-        monkeypatch.setattr(startup, "HeadDrafter", partial(HeadDrafter, chained=chained))
+        monkeypatch.setattr(assistant, "HeadDrafter", partial(HeadDrafter, chained=chained))
         lines, settings = [], Settings(home=tmp_path)
         with Engine(TINY, device=device, draft=drafter("eagle3"), context=256, settings=settings) as engine:
             engine.trace = lambda line: lines.append(line.split(" ms")[1])

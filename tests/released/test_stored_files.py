@@ -19,7 +19,9 @@ from huggingface_hub import constants
 from hipfire_cli.backends.cpu import CpuBackend
 from hipfire_cli.cli.chat.editor import InputHistory
 from hipfire_cli.cli.chat.transcript import from_markdown
-from hipfire_cli.engine import Engine, Options, placing, startup
+from hipfire_cli.engine import Engine, Options
+from hipfire_cli.loading import model as loading
+from hipfire_cli.loading import placing
 from hipfire_cli.settings import Settings
 from hipfire_cli.weights.convert import FORMAT_VERSION_KEY
 from hipfire_cli.weights.gguf_file import open_gguf
@@ -110,7 +112,7 @@ def test_an_earlier_build_s_prefix_is_read_again_and_replaced(with_prefix, tmp_p
 
 
 def test_a_prefix_is_reused_by_the_build_that_it_names(with_prefix, monkeypatch):
-    monkeypatch.setattr(startup, "build_digest", lambda _: "released")
+    monkeypatch.setattr(loading, "build_digest", lambda _: "released")
     warm, cold = with_prefix("prefix_2.prefix")
     assert warm.cached_tokens == warm.prompt_tokens - 2 and warm.token_ids == cold.token_ids
 

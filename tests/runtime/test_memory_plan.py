@@ -85,7 +85,7 @@ def test_unified_memory_overflows_to_the_host_with_no_cache_or_landing():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"available": 31 * GB, "layers": 20}, "7.5 GB too much: the card has 31.0 GB.*LAYERS=14 would fit"),
+        ({"available": 31 * GB, "layers": 20}, "7.5 GB too much: the card has 31.0 GB.*smaller"),
         ({"available": 12 * GB, "context": TRAINED}, r"4.4 GB too much.*-c \d+ would fit"),
         (
             {"available": 31 * GB, "host": 40 * GB},

@@ -11,8 +11,9 @@ import pytest
 
 from hipfire_cli.backends.cpu import CpuBackend
 from hipfire_cli.backends.devices import open_backend
-from hipfire_cli.engine import Engine, placing
+from hipfire_cli.engine import Engine
 from hipfire_cli.errors import DeviceError, UsageError
+from hipfire_cli.loading import placing
 from hipfire_cli.loading.blueprint import Blueprint
 from hipfire_cli.runtime.memory_plan import HOST_RESERVE_BYTES
 from hipfire_cli.runtime.runner import Output

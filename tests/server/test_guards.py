@@ -63,7 +63,7 @@ def test_stalled_uploads_count_against_the_queue_and_time_out(open_engine):
         for connection in stalled:
             connection.close()
         wait_until(lambda: not served.worker._admitted)
-    with serving(open_engine(), queue=0, upload_patience_s=0.5) as served:
+    with serving(open_engine(), queue=0, patience_s=0.5) as served:
         assert refusal(served, CHAT, b"{", declared) == (408, "request_timeout")
         assert served.ask(CHAT, BODY)[0] == 200
 

@@ -57,7 +57,7 @@ def test_a_client_that_leaves_stops_its_generation(gated, open_engine, body, str
         wait_until(lambda: in_hand(served)[0].cancelled)
         served.gate.set()
         wait_until(lambda: served.log)
-        assert served.log[0].startswith("cancelled") and served.passes == 1
+        assert "| cancelled" in served.log[0] and served.passes == 1
         text = served.ask(CHAT, SHORT)[1]["choices"][0]["message"]["content"]
     assert text == answer(open_engine(), max_tokens=8).text
 
@@ -74,7 +74,7 @@ def test_a_stream_that_is_closed_in_mid_reply_stops(gated):
         wait_until(lambda: in_hand(served)[0].cancelled)
         served.gate.set()
         wait_until(lambda: served.log)
-        assert served.log[0].startswith("cancelled") and served.passes == 21
+        assert "| cancelled" in served.log[0] and served.passes == 21
 
 
 def test_the_queue_is_bounded_and_a_client_that_leaves_frees_its_place(gated):
@@ -93,7 +93,7 @@ def test_the_queue_is_bounded_and_a_client_that_leaves_frees_its_place(gated):
         connections.append(served.send(CHAT, SHORT))
         served.gate.set()
         assert [connection.getresponse().status for connection in connections] == [200] * 3
-        assert not any(line.startswith("cancelled") for line in served.log), "it never ran"
+        assert not any("| cancelled" in line for line in served.log), "it never ran"
 
 
 def test_a_stream_is_kept_alive_during_prefill(gated):
@@ -156,6 +156,6 @@ def test_requests_run_together_up_to_parallel_and_the_queue_is_beyond_those(open
         endless[0].close(), responses[0].close()
         wait_until(lambda: served.worker._admitted == 1)
         text = served.ask(CHAT, SHORT)[1]["choices"][0]["message"]["content"]
-        assert not any(line.startswith("length | prompt") and "900" in line for line in served.log)
+        assert not any("| length | prompt" in line and "900" in line for line in served.log)
         endless[1].close()
     assert text == answer(open_engine(), max_tokens=8).text

@@ -7,6 +7,7 @@ from types import MappingProxyType, SimpleNamespace
 import pytest
 
 from hipfire_cli.errors import ModelError
+from hipfire_cli.system.child import Sandbox
 from hipfire_cli.text import chat_template
 from hipfire_cli.text.chat_template import ChatTemplate
 
@@ -15,9 +16,10 @@ DOUBLED += "{% set s.b = [s.b, s.b] %}{% endfor %}"
 
 
 @pytest.fixture(autouse=True)
-def _small_limits(monkeypatch):
-    monkeypatch.setattr(chat_template, "MAX_LENGTH", 1000)
-    monkeypatch.setattr(chat_template, "_SANDBOX", chat_template._Sandbox())
+def _small_limits(request, monkeypatch):
+    seconds = 0.1 if "stopped" in request.node.name or "ran for" in request.node.name else 5
+    sandbox = Sandbox("hipfire_cli.text.sandbox:serve", chat_template.MAX_MEMORY, seconds, 1000)
+    monkeypatch.setattr(chat_template, "_SANDBOX", sandbox)
 
 
 def say(template, content):
@@ -48,15 +50,12 @@ def say(template, content):
     ],
     ids=lambda value: value[-30:],
 )
-def test_limits(monkeypatch, source, cause):
-    if "ran for" in cause:
-        monkeypatch.setattr(chat_template, "MAX_SECONDS", 0.1)
+def test_limits(source, cause):
     with pytest.raises(ModelError, match=f"chat template failed: .*{cause}"):
         say(ChatTemplate(source), "Hi")
 
 
 def test_the_next_request_works_after_one_that_was_stopped(monkeypatch):
-    monkeypatch.setattr(chat_template, "MAX_SECONDS", 0.1)
     template = ChatTemplate("{{ 9 ** messages[0].content }}")
     with pytest.raises(ModelError, match="ran for more"):
         say(template, 999999999)

@@ -11,12 +11,15 @@ from hypothesis import strategies as st
 from hipfire_cli.request.reply_builder import HeldReasoning
 from hipfire_cli.text.call_parser import Abandoned, Arguments, CallParser, CallStart, ToolCall, ToolUse
 from hipfire_cli.text.formats import DEFAULT, Gemma
+from hipfire_cli.text.schemas import Parameters
 from hipfire_cli.text.tool_values import typed
 
 USE = ToolUse(
     {
-        "f": {"properties": {"a": {"type": "string"}, "b": {"type": "number"}, "c": {"type": "array"}}},
-        "note": {"properties": {"text": {"type": "string"}}},
+        "f": Parameters(
+            {"properties": {"a": {"type": "string"}, "b": {"type": "number"}, "c": {"type": "array"}}}
+        ),
+        "note": Parameters({"properties": {"text": {"type": "string"}}}),
     }
 )
 CALL, MILK = (

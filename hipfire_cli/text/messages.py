@@ -56,29 +56,40 @@ def from_openai(sent: Sequence[Message]) -> list[Message]:
         messages[: len(system)] = [{"role": "system", "content": joined(system)}]
     starts = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     for start, end in reversed(list(pairwise([*starts, len(messages)]))):
-        messages[start + 1 : end] = _results_first(calls_of(messages[start]), messages[start + 1 : end])
+        if calls_of(messages[start]):
+            messages[start:end] = _paired(messages[start], messages[start + 1 : end])
     return messages
 
 
-def _results_first(calls: list[Any], following: list[Message]) -> list[Message]:
-    """Few templates show a call's id, so only its place tells which call a result answers."""
-    results: dict[str, list[Message]] = {str(call["id"]): [] for call in calls if "id" in call}
-    if len(results) != len(calls):
-        return following
+def _paired(turn: Message, following: list[Message]) -> list[Message]:
+    """A turn with calls, a result for each in order, and the rest. Few templates show the ids that pair them.
+
+    A result without a call's id answers the first call that has no other.
+    """
+    calls = calls_of(turn)
+    if len({str(call["id"]) for call in calls if "id" in call}) < len(calls):
+        calls = [{**call, "id": f"call_{index}"} for index, call in enumerate(calls)]
+    places = {str(call["id"]): index for index, call in enumerate(calls)}
+    answered = [
+        places.get(str(each.get("tool_call_id"))) if each["role"] == "tool" else None for each in following
+    ]
+    free = iter(sorted(set(places.values()) - set(answered)))
+    results: dict[int, list[Message]] = {}
     others: list[Message] = []
-    for message in following:
-        answered = str(message.get("tool_call_id")) if message["role"] == "tool" else None
-        (others if answered is None else results.get(answered, others)).append(message)
-    while results and not next(reversed(results.values())):
-        results.popitem()
-    if any(message["role"] == "tool" for message in others) and not all(results.values()):
-        return following  # The ids are not those of the calls.
-    return [
-        {"role": "tool", "tool_call_id": call_id}
-        | dict(given[0] if given else {})
-        | {"content": joined(each["content"] for each in given) if given else _NO_RESULT}
-        for call_id, given in results.items()
-    ] + others
+    for message, place in zip(following, answered, strict=True):
+        place = next(free, None) if place is None and message["role"] == "tool" else place
+        (others if place is None else results.setdefault(place, [])).append(message)
+    ordered = [results.get(place, [{"content": _NO_RESULT}]) for place in range(max(results, default=-1) + 1)]
+    paired = [
+        {
+            **given[0],
+            "role": "tool",
+            "tool_call_id": call["id"],
+            "content": joined(each["content"] for each in given),
+        }
+        for call, given in zip(calls, ordered, strict=False)
+    ]
+    return [{**turn, "tool_calls": calls}, *paired, *others]
 
 
 def merged_replies(messages: list[Message]) -> list[Message]:

@@ -54,11 +54,10 @@ def _result_as_user(message: Message, writer: _Writer) -> Message:
 
 
 def _stray_results_as_user(messages: list[Message], writer: _Writer) -> list[Message]:
-    repaired, awaited = [], False
+    repaired, awaited = [], 0
     for message in messages:
-        is_result = message["role"] == "tool"
-        awaited = awaited if is_result else bool(calls_of(message))
-        repaired.append(_result_as_user(message, writer) if is_result and not awaited else message)
+        awaited = awaited - 1 if message["role"] == "tool" else len(calls_of(message))
+        repaired.append(_result_as_user(message, writer) if awaited < 0 else message)
     return repaired
 
 
@@ -150,9 +149,15 @@ def _put_in(prompt: str, messages: list[Any], opening: str) -> str:
 
 def _a_user_turn_first(messages: list[Message], _: _Writer) -> list[Message]:
     first = int(messages[0]["role"] == "system")
-    if any(message["role"] == "user" for message in messages):
+    if any(message["role"] == "user" for message in messages[first : first + 1]):
         return messages
     return [*messages[:first], _said("user", ""), *messages[first:]]
+
+
+def _a_user_turn(messages: list[Message], writer: _Writer) -> list[Message]:
+    return (
+        messages if any(each["role"] == "user" for each in messages) else _a_user_turn_first(messages, writer)
+    )
 
 
 def _alternating(messages: list[Message], _: _Writer) -> list[Message]:
@@ -226,14 +231,15 @@ _PROBE_TOOL = {
 # In the order in which they are made. A probe may count on the repairs after its own.
 _REPAIRS: list[tuple[Callable[[list[Message], _Writer], list[Message]], list[Message]]] = [
     (_later_system_as_user, _probe("user", "text", "user", "system", "text", "system", "user")),
-    (_first_system_as_user, _probe("system", "user")),
+    (_first_system_as_user, _probe("system", "user", "text", "user")),
     (_stray_results_as_user, _probe("user", "tool")),
     (_one_call_a_turn, _probe("user", "any call+any call", "tool", "tool")),
     (_reasoning_as_text, _probe("user", "thought+call", "tool")),
     (_calls_as_text, _probe("user", "call", "tool")),
     (_results_as_user, _probe("user", "any call", "tool")),
     (_text_in_a_turn_of_its_own, _probe("user", "text+call", "tool")),
-    (_a_user_turn_first, _probe("system")),
+    (_a_user_turn_first, _probe("call", "tool", "user")),
+    (_a_user_turn, _probe("system")),
     (_alternating, _probe("user", "user")),
     (_text_put_in_later, _probe("user", "text+call", "tool")),
     (_short_call_ids, _probe("user", "any call", "tool")),
@@ -277,7 +283,7 @@ class Repairs:
 
     def _grade(self, probe: list[Message], index: int) -> int:
         """0 if the template refuses the probe, 2 if it shows it whole and in order, and else 1."""
-        tools = [_PROBE_TOOL] if any(map(calls_of, probe)) else None
+        tools = [_PROBE_TOOL] if self._template.takes_tools else None
         try:
             prompt = self._render(probe, index + 1, _Writer(self._template, str), tools=tools)
         except HipfireError:

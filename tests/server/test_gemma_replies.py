@@ -24,6 +24,7 @@ PHRASES = [
 ]
 PHRASES += ["<tool_call|>", "<|tool_response>"]
 NOTE = {"name": "note", "parameters": {"properties": {"text": {"type": "string"}, "n": {"type": "array"}}}}
+CLOSED = {"properties": {"text": {"type": "string"}}, "additionalProperties": False}
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +75,7 @@ def test_a_strict_tool_s_text_is_free(served):
     tools = [
         {
             "type": "function",
-            "function": NOTE | {"strict": True, "parameters": {"properties": {"text": {"type": "string"}}}},
+            "function": NOTE | {"strict": True, "parameters": CLOSED},
         }
     ]
     bias = {VISIBLE.index('<|"|>') + len(CONTROLS): 5, gemma_keys()["tokenizer.ggml.tokens"].index("}"): -5}

@@ -283,6 +283,15 @@ def test_a_missing_result_does_not_shift_the_others(form):
     assert re.findall("No result|two|Also", text) == ["No result", "two", "Also"]
 
 
+def test_results_without_their_calls_ids_answer_the_calls_that_are_left():
+    results = [result("x", "first"), result("b", "second"), result("y", "third")]
+    text = prompt(
+        "mistral ids",
+        [*user("Go."), called(*((id_, "note", {}) for id_ in "abc")), *results[1::-1], results[2]],
+    )
+    assert re.findall("first|second|third", text) == ["first", "second", "third"]
+
+
 def test_gemma_s_text_call_and_result_are_one_open_turn_until_the_user_s():
     messages = [*user("Go."), called(("a", "note", {}), content="Saving."), result("a", "ok")]
     turn = "<|turn>assistant\nSaving.<|tool_call>call:note{}<tool_call|><|tool_response>ok<tool_response|>"

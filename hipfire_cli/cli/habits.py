@@ -9,7 +9,8 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hipfire_cli.errors import UsageError
+from hipfire_cli.errors import ModelError, UsageError
+from hipfire_cli.settings import Settings
 
 
 def _table(rows: Mapping[str, str]) -> dict[str, str]:
@@ -68,6 +69,8 @@ _ALL_LAYERS = 99
 _THINKING = {"--think=true": "--think", "--think=false": "--no-think"}
 _INPUTS = ("prompt_flag", "batch", "file", "ids", "against")  # of which the parser would keep the last
 _LIKE_A_MODEL = re.compile(r"[\w.-]+[/:]\S+")
+# A name with a version or a tag, such as llama3.2, gpt-oss:latest or hf.co/Qwen/Qwen3-8B-GGUF.
+_VERSIONED = re.compile(r"(?=.*[\d:])(hf://)?[a-z]{2}[\w./@-]*(:[\w.-]+)?(?<=\w)", re.ASCII | re.IGNORECASE)
 
 
 def rewritten(arguments: Sequence[str], parameters: Sequence[Any]) -> list[str]:
@@ -138,8 +141,17 @@ def _awaits_value(word: str, own: Mapping[str, Any]) -> bool:
 
 def _is_model(word: str, *, for_certain: bool) -> bool:
     """Whether a word names a model. `for_certain` says that it cannot be the prompt."""
-    from hipfire_cli.hub.cards import names_a_model
+    from hipfire_cli.hub.cards import parse_name, unknown_name
 
-    return names_a_model(word) or (
-        for_certain and bool(_LIKE_A_MODEL.fullmatch(word) or os.path.lexists(word))
-    )
+    is_gguf = word.lower().endswith(".gguf")
+    if (is_gguf or for_certain) and os.path.lexists(word):
+        return True
+    if len(word.split()) != 1:
+        return False
+    home = Settings.from_environment().data_directory
+    named, versioned = parse_name(word, home), _VERSIONED.fullmatch(word)
+    if is_gguf or (named and (named.card or versioned or "://" in word)):
+        return True
+    if versioned and not for_certain:
+        raise ModelError(f"{unknown_name(word, home)}. If it is the prompt, put -p before it")
+    return for_certain and bool(versioned or _LIKE_A_MODEL.fullmatch(word))

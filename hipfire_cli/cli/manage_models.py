@@ -1,5 +1,6 @@
 """`hipfire pull`, `list` and `rm`: managing the models that are stored on this machine."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -94,7 +95,7 @@ def list_models(everything: bool, as_json: bool) -> None:
         return
     lines = [("NAME", "SIZE", "STATE", "REPOSITORY")]
     for row in rows:
-        foreign = row.state in ("ready", "incomplete", "unusable") and not row.removable
+        foreign = row.state in ("ready", "incomplete", "unusable") and row.repository and not row.removable
         state = f"{row.state} (not hipfire's)" if foreign else row.state
         lines.append(
             (row.name, "" if row.bytes is None else format_size(row.bytes), state, row.repository or "")
@@ -112,16 +113,20 @@ def list_models(everything: bool, as_json: bool) -> None:
 
 
 def _listed_models(home: Path, everything: bool) -> Iterator[ListedModel]:
-    from hipfire_cli.hub.cards import MODELS_FOLDER, cards
+    from hipfire_cli.hub.cards import MODELS_FOLDER, cards, faulty_cards
     from hipfire_cli.hub.inventory import named_overlays, stored_models
     from hipfire_cli.hub.repository import Repository
     from hipfire_cli.loading.inspection import examine
     from hipfire_cli.system.files import disk_size
     from hipfire_cli.weights.gguf_header import TruncatedError
 
-    for card in cards(home).values():
+    faulty = faulty_cards(home)
+    for name, fault in faulty.items():
+        yield ListedModel(name, "unusable", problem=str(fault))
+    sound = [card for card in cards(home).values() if card.name not in faulty]
+    for card in sound:
         if (file := card.source.file) and Path(file).is_absolute():
-            problem = examine(Path(file))[1] if not Path(file).is_dir() else None
+            problem = examine(Path(file))[1] if not os.path.isdir(file) else None  # noqa: PTH112
             yield ListedModel(
                 card.name,
                 "unusable" if problem else "ready",
@@ -152,7 +157,7 @@ def _listed_models(home: Path, everything: bool) -> Iterator[ListedModel]:
         yield ListedModel(
             name, state, path=str(overlay.path), bytes=disk_size([overlay.path]), removable=True
         )
-    for card in cards(home).values() if everything else ():
+    for card in sound if everything else ():
         if card.source.repository and card.name not in {model.name for model in stored}:
             state = "ready" if card.path and Repository(card.source, home).ready() else "not downloaded"
             yield ListedModel(card.name, state, card.source.repository, card.source.quant)

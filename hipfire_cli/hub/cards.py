@@ -107,36 +107,58 @@ def _built_in_cards() -> Mapping[str, Card]:
 
 
 def cards(home: Path | None = None) -> Mapping[str, Card]:
-    """Every card, by name. With a `home`, the user's own too, which win."""
-    own: dict[str, Card] = {}
-    for path in user_card_files(home) if home else ():
-        card = _user_card(path)
-        if own.setdefault(card.name, card) is not card:
-            raise ModelError(f"{path}: another card in that folder is named {card.name} too")
+    """Every sound card, by name. With a `home`, the user's own too, which win."""
+    own = {name: card for name, card in _user_cards(home).items() if isinstance(card, Card)}
     return {**_built_in_cards(), **own}
+
+
+def faulty_cards(home: Path | None) -> Mapping[str, ModelError]:
+    """What is wrong with each of the user's other cards, by name. Only its own model fails for it."""
+    return {name: fault for name, fault in _user_cards(home).items() if isinstance(fault, ModelError)}
+
+
+def _user_cards(home: Path | None) -> dict[str, Card | ModelError]:
+    found: dict[str, Card | ModelError] = {}
+    for path in user_card_files(home) if home else ():
+        name = path.stem.lower()
+        try:
+            table = _read_table(path)
+            name = table["name"] = str(table.get("name", name)).lower()
+            if name in found:
+                raise ModelError(f"{path}: another card in that folder is named {name} too")
+            found[name] = _user_card(path, table)
+        except ModelError as fault:
+            found[name] = fault
+        except (OSError, RuntimeError, UsageError, ValueError) as error:
+            found[name] = ModelError(f"{path} is not a card: {error}")
+    return found
 
 
 def user_card_files(home: Path) -> list[Path]:
     return sorted((home / "cards").glob("[!.]*.toml"))
 
 
-def _user_card(path: Path) -> Card:
-    """Reads a card. It takes what it leaves out from the built-in one that it is `like`, or is named as."""
-    from pydantic import TypeAdapter, ValidationError
-
+def _read_table(path: Path) -> dict[str, Any]:
     from hipfire_cli.text.prompt_file import decode_prompt
 
+    if not path.is_file():  # Opening a pipe would block.
+        raise ValueError("it is not a regular file")
+    return tomllib.loads(decode_prompt(path.read_bytes(), str(path), lambda _: None))
+
+
+def _user_card(path: Path, table: dict[str, Any]) -> Card:
+    """A checked card. It takes what it leaves out from the built-in one that it is `like`, or is named as."""
+    from pydantic import TypeAdapter, ValidationError
+
+    if (like := str(table.get("like", table["name"]))) not in _built_in_tables() and "like" in table:
+        raise ValueError(f"it is like {like!r:.40}, which is not a built-in card")
+    built_in = _built_in_tables().get(like, {})
+    base = _built_in_tables().get(built_in.get("like", ""), {}) | built_in
+    table = {"description": "", "architecture": "", "source": {}} | base | table
+    if "load" in table:
+        raise ValueError("load flags are keys of their own, not a table")
+    flags = {name: table.pop(name) for name in LOAD_FLAGS if name in table and name != "model"}
     try:
-        table = tomllib.loads(decode_prompt(path.read_bytes(), str(path), lambda _: None))
-        name = table["name"] = str(table.get("name", path.stem)).lower()
-        if (like := str(table.get("like", name))) not in _built_in_tables() and "like" in table:
-            raise ValueError(f"it is like {like!r:.40}, which is not a built-in card")
-        built_in = _built_in_tables().get(like, {})
-        base = _built_in_tables().get(built_in.get("like", ""), {}) | built_in
-        table = {"description": "", "architecture": "", "source": {}} | base | table
-        if "load" in table:
-            raise ValueError("load flags are keys of their own, not a table")
-        flags = {name: table.pop(name) for name in LOAD_FLAGS if name in table and name != "model"}
         card = TypeAdapter(Card).validate_python(table)
     except ValidationError as error:
         fault = error.errors()[0]
@@ -146,8 +168,6 @@ def _user_card(path: Path) -> Card:
             else fault["msg"].removeprefix("Input ")
         )
         raise ModelError(f"{path}: {'.'.join(map(str, fault['loc']))} {cause}") from None
-    except (OSError, UsageError, ValueError) as error:
-        raise ModelError(f"{path} is not a card: {error}") from None
     if unknown := sorted({*card.sampling, *card.thinking_sampling} - _CARD_SAMPLING):
         raise ModelError(
             f"{path}: {unknown[0]} is not a sampling setting. Use {', '.join(sorted(_CARD_SAMPLING))}"
@@ -160,6 +180,7 @@ def _user_card(path: Path) -> Card:
         raise ModelError(f"{path}: its repository must be owner/repo")
     if card.source.file and table["source"] is not base.get("source"):
         file = path.parent.absolute() / os.path.expanduser(card.source.file)  # noqa: PTH111 - it must not raise
+        file.resolve()  # Every model's path is compared with it, so it must fail here if it can.
         card = replace(card, source=replace(card.source, file=str(file)))
     for name in flags.keys() & {"draft", "chat_template_file", "cache_dir"}:
         beside = path.parent.absolute() / os.path.expanduser(str(flags[name]))  # noqa: PTH111
@@ -218,12 +239,16 @@ class ModelName:
 
 
 def parse_name(text: str, home: Path | None = None) -> ModelName | None:
-    known = cards(home)
-    if card := known.get(text.lower()):
-        return ModelName(card.name, card.source, card)
+    """The model that `text` names, if any. The name of a faulty card raises its fault."""
+    known = {**_built_in_cards(), **_user_cards(home)}
     name, _, quant = text.rpartition(":")
-    card = known.get(name.lower())
-    if card and card.source.repository and re.fullmatch(QUANT, quant, re.IGNORECASE):
+    has_quant = text.lower() not in known and re.fullmatch(QUANT, quant, re.IGNORECASE)
+    card = known.get((name if has_quant else text).lower())
+    if isinstance(card, ModelError):
+        raise card
+    if card and not has_quant:
+        return ModelName(card.name, card.source, card)
+    if card and card.source.repository:
         return ModelName(
             f"{card.name}:{quant}", ModelSource(repository=card.source.repository, quant=quant), card
         )
@@ -235,13 +260,6 @@ def parse_name(text: str, home: Path | None = None) -> ModelName | None:
     elif _ADDRESS.fullmatch(text):
         source = _source_at(text)
     return ModelName(text, source) if source and _REVISION.fullmatch(source.revision) else None
-
-
-def names_a_model(text: str) -> bool:
-    """Whether a prompt is more likely a model that lost its `-m`."""
-    is_gguf_name = text.lower().endswith(".gguf")
-    named = parse_name(text)
-    return bool(named and named.card) or (is_gguf_name and (len(text.split()) == 1 or os.path.lexists(text)))
 
 
 def _source_at(address: str) -> ModelSource | None:

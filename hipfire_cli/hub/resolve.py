@@ -100,9 +100,8 @@ def pull_model(
 
 
 def _default_model(home: Path) -> str:
-    return (
-        PREFERRED_MODEL if Repository(cards(home)[PREFERRED_MODEL].source, home).ready() else FALLBACK_MODEL
-    )
+    source = cards(home)[PREFERRED_MODEL].source
+    return PREFERRED_MODEL if source.file or Repository(source, home).ready() else FALLBACK_MODEL
 
 
 def _resolve(reference: str, home: Path, reporter: Reporter, download: bool, check: Check | None) -> Resolved:

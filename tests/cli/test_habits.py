@@ -52,7 +52,7 @@ def test_a_model_may_come_first_with_its_prompt_piped(hipfire, command):
         ("run hi -mg 1", "--device"),
         ("run -cnv", "hipfire chat"),
         ("run hi -hfv a/b", "No such option: -hfv"),
-        ("run llama3 hi", "-m before a model"),
+        ("run mistral hi", "-m before a model"),
         ("run -p a -p b", "-p was given twice"),
         ("score -f a -f b", "-f was given twice"),
     ],
@@ -60,3 +60,24 @@ def test_a_model_may_come_first_with_its_prompt_piped(hipfire, command):
 def test_any_other_says_what_to_use(hipfire, line, advice):
     outcome = hipfire(*line.split())
     assert (outcome.status, outcome.out) == (2, "") and advice in outcome.err
+
+
+@pytest.mark.parametrize("word", ["llama3.2", "llama3.2:3b", "phi4", "gpt-oss:latest", "deepseek-r1"])
+def test_a_lone_word_with_a_version_or_a_tag_is_an_unknown_model(hipfire, word):
+    for command in ["run", word], ["run", word, "hi"], ["chat", word]:
+        outcome = hipfire(*command, "-n", 1, stdin=b"hi")
+        assert (outcome.status, outcome.out) == (1, "") and "a known model" in outcome.err
+    assert "put -p before it" in hipfire("run", word).err and hipfire("run", "-p", word, "-n", 1).status == 0
+
+
+def test_a_lone_repository_or_gguf_is_the_model(hipfire, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert "owner/Model3-8B is not downloaded" in hipfire("run", "owner/Model3-8B", stdin=b"hi").err
+    assert "no such file" in hipfire("run", "~/absent.gguf", stdin=b"hi").err
+
+
+@pytest.mark.parametrize(
+    "word", ["Summarise", "Summarise.", "Translate:", "2+2", "12:30", "and/or", "H2O", "What is in m.gguf"]
+)
+def test_any_other_argument_is_a_prompt(hipfire, word):
+    assert hipfire("run", word, "-n", 1, "--json", stdin=b"hi").json["model"] == "flash-next:tiny"

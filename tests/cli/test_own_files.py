@@ -85,3 +85,41 @@ def test_a_bad_card_is_named_with_its_fault(hipfire, card, text, cause):
     card(text)
     message = hipfire(*ASK, "-m", "mine").json["error"]["message"]
     assert "mine.toml" in message and cause in message
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "temperature = 0.2",
+        "name = ",
+        "a = " + "[" * 5000,
+        '[source]\nfile = "a\\u0000b"',
+        f'[source]\nfile = "{"a" * 300}"',
+        'like = "flash-next:tiny"\n[sampling]\ntemp = 1',
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_bad_card_fails_only_its_own_model(hipfire, card, text):
+    card(text)
+    card('like = "flash-next:tiny"', "sound")
+    for model in "flash-next:tiny", "sound", TINY:
+        assert hipfire(*ASK, "-m", model).status == hipfire("show", model).status == 0
+    rows = {row["name"]: row for row in hipfire("list", "--all", "--json").json["models"]}
+    assert rows["mine"]["state"] == "unusable" and rows["mine"]["problem"] and not rows["sound"]["problem"]
+    assert "is not downloaded" in hipfire("rm", "owner/absent").err
+    assert hipfire(*ASK, "-m", "mine").json["error"]["code"] == "model_error"
+
+
+def test_a_bad_card_is_never_passed_over_for_another_of_its_name(hipfire, card):
+    card('name = "flash-next:tiny"\ntemperature = 0.2')
+    card('name = "smollm2:135m"\ntemperature = 0.2', "other")
+    for file in "twin", "twin2":
+        card('name = "twin"\nlike = "flash-next:tiny"', file)
+    assert "mine.toml" in hipfire(*ASK).err and "named twin too" in hipfire(*ASK, "-m", "twin").err
+    assert "other.toml" in hipfire("show", "smollm2:135m:Q8_0").err
+    assert hipfire(*ASK, "-m", TINY).status == 0
+
+
+def test_a_card_s_name_may_come_first_like_a_built_in_one(hipfire, card):
+    card('like = "flash-next:tiny"')
+    assert hipfire("run", "mine", "-n", 1, "--json", stdin=b"hi").json["model"] == "mine"

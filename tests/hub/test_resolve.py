@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from hipfire_cli.errors import ModelError
-from hipfire_cli.hub.cards import RowCosts, cards, file_sampling, names_a_model
+from hipfire_cli.hub.cards import RowCosts, cards, file_sampling
 from hipfire_cli.hub.resolve import resolve_draft, resolve_model
 from hipfire_cli.weights.gguf_file import open_gguf
 from hipfire_cli.weights.sidecar import find_sidecar
@@ -73,11 +73,6 @@ def test_mistakes_are_named_without_the_network(hub, tmp_path, monkeypatch, refe
     with pytest.raises(ModelError, match=message):
         resolve_model(reference, tmp_path)
     assert hub.requests == []
-
-
-def test_a_prompt_that_names_a_model():
-    assert all(map(names_a_model, ["smollm2:135m", "~/model.gguf"]))
-    assert not any(map(names_a_model, ["and/or", "What is in model.gguf", "a b" * 5000 + ".gguf"]))
 
 
 @pytest.mark.parametrize("place", ["Q8_0/mtp-a.gguf", "mtp-a.gguf", "MTP/head.gguf", "Q8_0/MTP/mtp-a.gguf"])

@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.hub.cards import MAIN
-from hipfire_cli.hub.hf_cache import HubCache
+from hipfire_cli.hub.hf_cache import HubCache, digest_of
 from hipfire_cli.reporter import SILENT, Reporter, format_size
 from hipfire_cli.system.files import require_space
 from hipfire_cli.weights.gguf_header import MAX_HEADER_BYTES, HeaderPendingError, read_file
@@ -263,7 +263,7 @@ def download(
 
 def is_intact(path: Path, reporter: Reporter, digest: str | None = None) -> bool:
     """Whether a cached file has its checksum. By default that is its blob's name, if it has such a one."""
-    digest = digest or path.resolve().name
+    digest = digest or digest_of(path) or ""
     if not _DIGEST.fullmatch(digest):
         return True
     with path.open("rb") as stream:

@@ -2,7 +2,8 @@
 
 `snapshots/COMMIT/NAME` links to `blobs/DIGEST`. Other tools share both, so hipfire deletes a path only if
 the record lists it with its present modification time. A second record says which files were fetched for a
-revision other than `main`, so that updating one revision leaves the others alone.
+revision other than `main`, so that updating one revision leaves the others alone. A third has the
+later times at which a download still had its checksum.
 """
 
 import json
@@ -18,6 +19,7 @@ from hipfire_cli.hub.cards import MAIN
 from hipfire_cli.system.files import exclusive, replacing
 
 _SHORTEST_COMMIT = 7
+_CHECKED = "checked-v1.json"
 _PINS = "pins-v1.json"
 _PREFIX = "models--"
 _RECORD = "downloads-v1.json"
@@ -30,6 +32,11 @@ def cached_repositories() -> list[str]:
 
 def files_in(folder: Path) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def digest_of(path: Path) -> str | None:
+    """The name of the blob that a snapshot's file links to. That may link on, to a file named by Xet."""
+    return path.readlink().name if path.is_symlink() and path.readlink().parent.name == "blobs" else None
 
 
 class HubCache:
@@ -105,6 +112,20 @@ class HubCache:
             return False
         recorded = self._load(_RECORD).get(self._key(path))
         return path.is_relative_to(self._own) or recorded == path.lstat().st_mtime_ns
+
+    def has_changed(self, path: Path) -> bool:
+        """Whether the blob of a snapshot's file was written to since hipfire fetched it, or checked it."""
+        if not (digest := digest_of(path)) or not path.exists():
+            return False
+        key, modified = self._key(self.blob(digest)), path.stat().st_mtime_ns
+        fetched = self._load(_RECORD).get(key)
+        return isinstance(fetched, int) and fetched < modified != self._load(_CHECKED).get(key)
+
+    def note_checked(self, path: Path) -> None:
+        """Needs no lock: an entry that is lost only costs another check."""
+        entry = {self._key(self.blob(digest_of(path) or "")): path.stat().st_mtime_ns}
+        with suppress(OSError):
+            self._write(self._own / _CHECKED, json.dumps(self._load(_CHECKED) | entry, indent=1))
 
     @contextmanager
     def locked(self, when_busy: Callable[[], None]) -> Iterator[None]:

@@ -25,6 +25,7 @@ from hipfire_cli.hub.hf_cache import HubCache, cached_repositories
 from hipfire_cli.hub.repository import Repository, conversion_of, pinned_name
 from hipfire_cli.system.files import disk_size, exclusive
 from hipfire_cli.weights import hf_checkpoint
+from hipfire_cli.weights.checksum import record_path
 from hipfire_cli.weights.convert import FORMAT_VERSION_KEY, conversion_files, converted_path, is_converted
 from hipfire_cli.weights.draft_checkpoint import holds_drafter
 from hipfire_cli.weights.gguf_file import open_gguf
@@ -231,6 +232,7 @@ def _delete(paths: list[Path]) -> int:
     size = disk_size(paths)
     for path in paths:
         path.unlink(missing_ok=True)
+        record_path(path).unlink(missing_ok=True)
     return size
 
 

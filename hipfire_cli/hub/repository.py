@@ -47,24 +47,39 @@ class Repository:
         self._quant = next(filter(self._cached, (source.quant, *source.former_quants)), source.quant)
         self._may_convert = not self._path and (self._quant or DEFAULT_QUANT).upper() == DEFAULT_QUANT
 
-    def ready(self) -> Path | None:
-        """The model, if it needs neither a download nor a conversion."""
+    def ready(self, *, remember: bool = False) -> Path | None:
+        """The model, if it needs neither a download nor a conversion. `remember` is `is_converted`'s."""
         if found := self._cached(self._quant):
             return found[0] / found[1]
         for snapshot, names in self._cache.contents(self._revision) if self._may_convert else ():
             if CONFIG_FILE in names and hf_checkpoint.weight_files(names) and holds_drafter(snapshot):
                 return snapshot / CONFIG_FILE
-        return self._converted if self._may_convert and is_converted(self._converted) else None
+        is_ready = self._may_convert and is_converted(self._converted, remember=remember)
+        return self._converted if is_ready else None
 
     def obtain(self, reporter: Reporter, *, implicit: str | None) -> Path:
         """The model's path, after fetching and converting what is missing. `implicit` is `download`'s."""
-        if path := self.ready():
+        if path := self.ready(remember=True):
             return path
+        if self._may_convert and self._converted.exists():
+            reporter.note(f"{self._converted} is damaged or in an older format, so it is made again.")
         for snapshot, names in self._cache.contents(self._revision) if self._may_convert else ():
             sources = _checkpoint_files(names)
             if sources and all(is_intact(snapshot / name, reporter) for name in sources):
                 return self._convert(snapshot, reporter)
         return self._fetch(reporter, implicit)
+
+    def check_changed(self, model: Path, reporter: Reporter) -> None:
+        """Raises if a file of that downloaded model was written to later, and has lost its checksum."""
+        snapshot = next((each for each in self._cache.snapshots() if model.is_relative_to(each)), None)
+        if not snapshot:
+            return
+        name, names = model.relative_to(snapshot).as_posix(), files_in(snapshot)
+        own = hf_checkpoint.weight_files(names) if name == CONFIG_FILE else _with_sidecar(name, names)
+        for path in filter(self._cache.has_changed, (snapshot / each for each in own)):
+            if not is_intact(path, reporter):
+                raise ModelError(f"{path} has changed since it was downloaded")
+            self._cache.note_checked(path)
 
     def _fetch(self, reporter: Reporter, implicit: str | None) -> Path:
         listing = list_files(self.name, self._revision, reporter)

@@ -10,6 +10,8 @@ from hipfire_cli.hub.file_names import drafter_names, model_names, sidecar_names
 from hipfire_cli.hub.inventory import remove_orphaned_overlays
 from hipfire_cli.hub.repository import Check, Repository
 from hipfire_cli.reporter import SILENT, Reporter
+from hipfire_cli.weights.checksum import matches_checksum
+from hipfire_cli.weights.convert import FORMAT_VERSION_KEY
 from hipfire_cli.weights.draft_checkpoint import holds_drafter, is_drafter, open_model
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.hf_checkpoint import CONFIG_FILE, read_json
@@ -130,7 +132,10 @@ def _open_named(
     if not found:
         raise ModelError(f"{named.name} is not downloaded. Fetch it with: hipfire pull {named.name}")
     try:
-        return open_model(found)
+        model = open_model(found)
+        if download:
+            repository.check_changed(found, reporter)
+        return model
     except ModelError as error:
         raise ModelError(f"{error}. `hipfire pull {named.name}` repairs a damaged download") from error
 
@@ -141,6 +146,8 @@ def _described(name: str, model: GgufModel, home: Path) -> Resolved:
         raise ModelError(
             f"{model.path} is {_NOT_MODELS[kind]}, not a language model. Pass the model's own GGUF"
         )
+    if FORMAT_VERSION_KEY in model.metadata and not matches_checksum(model.path, remember=False):
+        raise ModelError(f"{model.path} is damaged. Name it as owner/repo to have it converted again")
     return Resolved(name, model, card_for(model, home))
 
 

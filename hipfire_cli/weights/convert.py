@@ -13,6 +13,7 @@ from hipfire_cli.errors import ModelError
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.system.files import replacing, require_space, unfinished
 from hipfire_cli.weights import hf_checkpoint
+from hipfire_cli.weights.checksum import matches_checksum, record_checksum
 from hipfire_cli.weights.gguf_file import open_gguf
 from hipfire_cli.weights.tensor import F16, F32, Q8_0, TensorType
 
@@ -62,10 +63,11 @@ def conversion_files(target: Path) -> list[Path]:
     return [target, target.with_suffix(".partial"), *unfinished(target)]
 
 
-def is_converted(path: Path) -> bool:
-    """Whether `path` is a whole conversion in the current format."""
+def is_converted(path: Path, *, remember: bool = False) -> bool:
+    """Whether `path` is an undamaged conversion in the current format. `remember` is `matches_checksum`'s."""
     try:
-        return open_gguf(path).metadata.integer(FORMAT_VERSION_KEY) == FORMAT_VERSION
+        is_current = open_gguf(path).metadata.integer(FORMAT_VERSION_KEY) == FORMAT_VERSION
+        return is_current and matches_checksum(path, remember=remember)
     except ModelError:
         return False
 
@@ -88,6 +90,7 @@ def convert(folder: Path, target: Path, name: str, reporter: Reporter = SILENT) 
                 leftover.unlink(missing_ok=True)
             with replacing(target) as partial:
                 _write(folder, partial, name, reporter)
+                record_checksum(target, partial)
     except OSError as error:
         raise ModelError(f"cannot write {target}: {error}. HIPFIRE_HOME chooses another folder") from error
     except KeyError as key:

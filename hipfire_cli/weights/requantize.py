@@ -21,6 +21,7 @@ from hipfire_cli.errors import ModelError
 from hipfire_cli.kernel_files import host_library
 from hipfire_cli.reporter import Reporter, format_size
 from hipfire_cli.system.files import exclusive, read_at, replacing, require_space
+from hipfire_cli.weights.checksum import matches_checksum, record_checksum
 from hipfire_cli.weights.convert import new_gguf
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
 from hipfire_cli.weights.sidecar import block_of, head_block
@@ -56,7 +57,8 @@ class StoredOverlay:
     @property
     def is_current(self) -> bool:
         try:
-            return bool(self.source and self.level and _read(self.path, open_gguf(self.source), self.level))
+            source = self.source and open_gguf(self.source)
+            return bool(source and self.level and _read(self.path, source, self.level, remember=False))
         except ModelError:
             return False
 
@@ -66,7 +68,7 @@ def requantize(
 ) -> GgufModel:
     """`model` with its dense weights narrowed. Without `write`, the result may only be planned with."""
     path = _overlay_path(model, level, home)
-    tensors = _read(path, model, level)
+    tensors = _read(path, model, level, remember=write)
     if not tensors:
         tensors = _plan(model, level)
         if not tensors:
@@ -105,14 +107,14 @@ def _overlay_path(model: GgufModel, level: str, home: Path) -> Path:
     return _folder(home) / f"{digest}-{level}.gguf"
 
 
-def _read(path: Path, model: GgufModel, level: str) -> dict[str, Tensor]:
-    """The overlay's tensors, or nothing unless it is finished, in this format, and of this very model."""
+def _read(path: Path, model: GgufModel, level: str, *, remember: bool) -> dict[str, Tensor]:
+    """The overlay's tensors, or nothing unless it is undamaged, in this format, and of this very model."""
     with suppress(ModelError):
         overlay = open_gguf(path)
         keys = overlay.metadata.scoped(OVERLAY_TYPE)
         if path.suffix == ".gguf" and keys.integer("version") == FORMAT_VERSION:
             current = (keys.string("level"), keys.string("fingerprint")) == (level, _fingerprint(model))
-            return overlay.tensors if current else {}
+            return overlay.tensors if current and matches_checksum(path, remember=remember) else {}
     return {}
 
 
@@ -171,7 +173,7 @@ def _obtain(
     size = sum(tensor.nbytes for tensor in planned.values())
     try:
         with exclusive(overlay_lock(path), lambda: reporter.note("Waiting for another --requantize to end.")):
-            if tensors := _read(path, model, level):
+            if tensors := _read(path, model, level, remember=True):
                 return tensors
             for useless in (path, *path.parent.glob(".*.partial")):  # stale, or left by a killed process
                 useless.unlink(missing_ok=True)
@@ -179,6 +181,7 @@ def _obtain(
             reporter.note(f"Narrowing the dense weights to {level}, once: {format_size(size)} in {path}.")
             with replacing(path) as partial:
                 _fill(_lay_out(partial, model, level, planned), model, reporter, threads)
+                record_checksum(path, partial)
             return open_gguf(path).tensors
     except BrokenPipeError:
         raise

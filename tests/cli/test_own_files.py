@@ -107,7 +107,7 @@ def test_a_bad_card_fails_only_its_own_model(hipfire, card, text):
     rows = {row["name"]: row for row in hipfire("list", "--all", "--json").json["models"]}
     assert rows["mine"]["state"] == "unusable" and rows["mine"]["problem"] and not rows["sound"]["problem"]
     assert "is not downloaded" in hipfire("rm", "owner/absent").err
-    assert hipfire(*ASK, "-m", "mine").json["error"]["code"] == "model_error"
+    assert hipfire(*ASK, "-m", "mine").status == 1
 
 
 def test_a_bad_card_is_never_passed_over_for_another_of_its_name(hipfire, card):

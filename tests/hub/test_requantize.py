@@ -38,7 +38,9 @@ def error(found, wanted):
 
 
 def overlays(tmp_path):
-    return sorted(path for path in (tmp_path / "home/requantized").glob("*") if path.name != ".lock")
+    return sorted(
+        path for path in (tmp_path / "home/requantized").glob("*") if path.suffix in (".gguf", ".partial")
+    )
 
 
 def run(hipfire, model, level, *flags):
@@ -219,6 +221,7 @@ def test_list_and_rm(hipfire, hub, upload, tmp_path):
     assert "has not been narrowed to q6" in hipfire("rm", f"{own}+q6").err
     assert hipfire("rm", "flash-next:tiny+q6", f"{own}+q4", name).status == 0
     assert overlays(tmp_path) == [Path(rows["flash-next:tiny+q4"]["path"])] and own.exists()
+    assert len(list(path.parent.glob("*.checksum"))) == 1
 
 
 def test_it_reports_progress_and_has_its_own_costs(tmp_path):

@@ -27,7 +27,7 @@ from hipfire_cli.weights.gguf_header import MAX_HEADER_BYTES, HeaderPendingError
 _DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _NEEDS_TOKEN = "a gated or private repository needs HF_TOKEN, from an account that has access"
 
-MAX_IMPLICIT_BYTES = 5_000_000_000
+MAX_IMPLICIT_BYTES = 10_000_000_000  # which admits models of up to 14B weights at 4 bits
 RANGE_BYTES = 1 << 28  # the hub refuses to send a very large file in one piece
 RETRY_SECONDS = (1, 2, 4, 8, 16, 32)
 LONGEST_WAIT_SECONDS = 3600
@@ -223,8 +223,7 @@ def download(
     absent = [file for file in files if not _stored(cache, file)]
     if implicit and (size := _bytes_to_come(cache, absent)) > MAX_IMPLICIT_BYTES:
         raise ModelError(
-            f"{implicit} is a download of {format_size(size)}, and one over "
-            f"{format_size(MAX_IMPLICIT_BYTES)} is never started unasked. "
+            f"{implicit} is a download of {format_size(size)}, which is too large to start unasked. "
             f"Fetch it with: hipfire pull {implicit}"
         )
     damaged = [

@@ -13,6 +13,7 @@ from hipfire_cli.weights.gguf_file import shard_paths
 DEFAULT_QUANT = "Q8_0"
 
 _SIDECAR = re.compile(r"(^|/)mtp[-_/]", re.IGNORECASE)
+_SHARED = re.compile(r"[-_.]shared(?=[-_.])", re.IGNORECASE)
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)
 _DRAFTER = re.compile(r"(^|/)(dflash|dspark|eagle3)(-|$)", re.IGNORECASE)
 
@@ -38,7 +39,14 @@ def drafter_names(names: Iterable[str]) -> list[str]:
 
 
 def sidecar_names(names: Iterable[str]) -> list[str]:
-    return _best_first(name for name in _first_shards(names) if _SIDECAR.search(name))
+    """Best first. A shared one lacks the embedding and output matrix, which are read from the model anyway."""
+    found = _best_first(name for name in _first_shards(names) if _SIDECAR.search(name))
+    return sorted(found, key=lambda name: (not has_quant(name, DEFAULT_QUANT), not _SHARED.search(name)))
+
+
+def unshared_name(name: str) -> str:
+    """The name of the sidecar that a shared one is a part of."""
+    return _SHARED.sub("", name)
 
 
 def shard_names(name: str) -> list[str]:

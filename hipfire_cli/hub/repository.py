@@ -17,6 +17,7 @@ from hipfire_cli.hub.file_names import (
     quant_label,
     shard_names,
     sidecar_names,
+    unshared_name,
 )
 from hipfire_cli.hub.hf_cache import HubCache, files_in
 from hipfire_cli.reporter import Reporter
@@ -151,6 +152,13 @@ class Repository:
 
     def _download(self, listing: Listing, model: str, reporter: Reporter, implicit: str | None) -> Path:
         names, before = _with_sidecar(model, listing.files), self._cached(self._quant)
+        whole = listing.files.get(unshared_name(names[0]))
+        if (
+            whole
+            and names[0] in sidecar_names(names)
+            and self._cache.blob(listing.checked(whole.name).digest).exists()
+        ):
+            names = [*shard_names(whole.name), *shard_names(model)]  # It is here, and serves as well.
         earlier = before[0] if before and before[0].name != listing.revision else None
 
         def refusal(error: ModelError) -> ModelError:

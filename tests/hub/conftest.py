@@ -34,7 +34,7 @@ def upload(tmp_path):
     return {f"Q8_0/{shard.name}": shard.read_bytes() for shard in shards} | {
         "MTP/mtp-m-Q8_0.gguf": sidecar_path(trunk).read_bytes(),
         "m-Q4_K_M.gguf": trunk.read_bytes(),
-        "m-BF16.gguf": 6_100_000_000,
+        "m-BF16.gguf": 16_100_000_000,
         "mmproj-Q8_0.gguf": 1,
     }
 

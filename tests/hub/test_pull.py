@@ -14,8 +14,10 @@ from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.hub import download
+from hipfire_cli.hub.cards import cards
 from hipfire_cli.hub.resolve import pull_model, resolve_model
 from hipfire_cli.reporter import Reporter
+from tests.support.random_models import sidecar_path, write_flash_next
 
 REPO, SIDECAR = "owner/repo", "MTP/mtp-m-Q8_0.gguf"
 FIRST, LAST = (f"Q8_0/m-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2))
@@ -196,3 +198,30 @@ def test_a_disk_without_links(hipfire, total, monkeypatch):
     monkeypatch.setattr(Path, "symlink_to", refuse)
     assert hipfire("pull", REPO, "--json").json["bytes"] == total
     assert hipfire("rm", REPO, "--json").json["removed"][0]["freed_bytes"] == total
+
+
+@pytest.mark.parametrize(("name", "size"), [("qwen3:8b", 5_027_783_488), ("gemma4:12b", 7_400_000_000)])
+def test_a_model_of_a_usual_size_needs_no_pull(hipfire, hub, monkeypatch, name, size):
+    def stop(folder, needed):
+        raise ModelError(f"about to fetch {needed} bytes")
+
+    source = cards()[name].source
+    hub.repositories[source.repository] = {f"m-{source.quant}.gguf": size}
+    monkeypatch.setattr(download, "require_space", stop)
+    assert f"about to fetch {size} bytes" in hipfire("run", "-m", name, "hi").err
+
+
+@pytest.mark.parametrize("has_whole", [False, True])
+def test_the_shared_sidecar_is_fetched_unless_the_whole_one_is_here(hipfire, hub, total, tmp_path, has_whole):
+    if has_whole:
+        hipfire("pull", REPO)
+        hub.downloads.clear()
+    path = write_flash_next(
+        tmp_path / "m.gguf", hidden=32, layers=2, attention_interval=2, delta_head_size=64, head="shared"
+    )
+    shared = "MTP/mtp-m-shared-Q8_0.gguf"
+    hub.repositories[REPO] |= {shared: sidecar_path(path).read_bytes(), "MTP/mtp-m-shared-BF16.gguf": 1}
+    assert hipfire("pull", REPO, "--json").json["sidecar"].endswith(SIDECAR if has_whole else shared)
+    assert hub.downloads == ([] if has_whole else [shared, FIRST, LAST])
+    result = hipfire("run", "-m", REPO, "-n", 4, "-c", 64, "--raw", "--json", "abc").json
+    assert result["speculation"]["mode"] == "mtp"

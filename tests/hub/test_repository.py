@@ -48,7 +48,7 @@ def test_a_lost_shard_is_fetched_again_alone(hub, upload, tmp_path):
 @pytest.mark.parametrize(
     ("reference", "status", "message"),
     [
-        ("owner/repo:BF16", None, r"6\.1 GB.*hipfire pull owner/repo:BF16$"),
+        ("owner/repo:BF16", None, r"16\.1 GB.*hipfire pull owner/repo:BF16$"),
         ("owner/repo:Q2_K", None, r"has no Q2_K file.*from BF16, Q4_K_M, Q8_0$"),
         ("owner/absent", None, "answered 404. Check the name"),
         ("owner/repo", 401, "HF_TOKEN"),

@@ -14,7 +14,7 @@ from hipfire_cli.weights.checksum import matches_checksum
 from hipfire_cli.weights.convert import FORMAT_VERSION_KEY
 from hipfire_cli.weights.draft_checkpoint import holds_drafter, is_drafter, open_model
 from hipfire_cli.weights.gguf_file import GgufModel
-from hipfire_cli.weights.hf_checkpoint import CONFIG_FILE, read_json
+from hipfire_cli.weights.hf_checkpoint import CONFIG_FILE, read_config
 from hipfire_cli.weights.requantize import OVERLAY_TYPE
 from hipfire_cli.weights.sidecar import check_sidecar, is_sidecar
 
@@ -168,6 +168,6 @@ def _only_model_in(folder: Path) -> Path:
         raise ModelError(f"{folder} holds {len(found)} models; name one of {', '.join(sorted(found)[:8])}")
     if any(folder.glob("*.safetensors")):
         if (folder / CONFIG_FILE).exists():
-            read_json(folder / CONFIG_FILE)  # It may be a drafter's, and damaged.
+            read_config(folder / CONFIG_FILE, str(folder))  # Or the advice below would fail.
         raise ModelError(f"{folder} holds safetensors, not GGUF. Name it as owner/repo to have it converted")
     raise ModelError(f"{folder} holds no GGUF model")

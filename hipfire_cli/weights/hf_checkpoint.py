@@ -23,6 +23,19 @@ _LLAMAS = ("llama", "smollm3", "granite", "granitemoe")  # with one layout of at
 _ARCHITECTURES = {name: name for name in (*_LLAMAS, "qwen3")} | dict.fromkeys(
     ("qwen3_5", "qwen3_5_text"), "qwen35"
 )
+# Those that run from a GGUF that llama.cpp has converted, and their architecture there.
+GGUF_ONLY = {
+    "qwen2": "qwen2",
+    "qwen3_moe": "qwen3moe",
+    "qwen3_5_moe": "qwen35moe",
+    "qwen4_exp": "qwen4exp",
+    "mistral": "llama",
+    "mistral3": "mistral3",
+    "ministral3": "mistral3",
+    "gemma4": "gemma4",
+    "gemma4_unified": "gemma4",
+}
+_GGUF_ROPE_TYPES = ("default", "linear", "yarn", "llama3")
 # What transformers assumes where a config is silent, if that differs from a llama's.
 _DEFAULTS = {"smollm3": {"rope_theta": 2e6, "num_key_value_heads": 4, "tie_word_embeddings": True}}
 _GRANITE_SCALES = {
@@ -86,11 +99,33 @@ def read_config(path: Path, name: str) -> dict[str, Any]:
     unusual = [key for key, plain in _PLAIN.items() if config.get(key, plain) != plain]
     unusual += ["layer_types"] * slides
     if str(config.setdefault("model_type", "llama")) not in _ARCHITECTURES:
-        unusual = ["model_type"]
+        unusual.insert(0, "model_type")
     if unusual:
-        key = unusual[0]
-        raise ModelError(f"cannot convert {name}: its {key} is {config[key]!r}. Use a GGUF of it instead")
+        fatal = [key for key in unusual if not _runs_as_gguf(config, key)]
+        key = (fatal or unusual)[0]
+        remedy = (
+            "A GGUF of it would not run either. hipfire runs Qwen, Gemma 4, Granite 3, SmolLM, Llama and "
+            "Mistral models, such as those in `hipfire list --all`"
+            if fatal
+            else "Use a GGUF of it instead"
+        )
+        raise ModelError(f"cannot convert {name}: its {key} is {config[key]!r}. {remedy}")
     return _DEFAULTS.get(config["model_type"], {}) | config
+
+
+def _runs_as_gguf(config: dict[str, Any], key: str) -> bool:
+    """Whether only the converter minds this key's value."""
+    value, architecture = config[key], GGUF_ONLY.get(str(config["model_type"]).removesuffix("_text"))
+    match key:
+        case "model_type":
+            return architecture is not None
+        case "layer_types":
+            return architecture == "gemma4"
+        case "rope_scaling":
+            return isinstance(value, dict) and value.get("rope_type", value.get("type")) in _GGUF_ROPE_TYPES
+        case "rope_type":
+            return value in _GGUF_ROPE_TYPES
+    return key == "quantization_config"
 
 
 def architecture_of(config: dict[str, Any]) -> str:

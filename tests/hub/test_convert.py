@@ -7,10 +7,12 @@ import pytest
 import safetensors.numpy
 
 from hipfire_cli.errors import ModelError
+from hipfire_cli.families.registry import FAMILIES
 from hipfire_cli.hub.resolve import resolve_model
 from hipfire_cli.reporter import Reporter
 from hipfire_cli.text.tokenizer import Tokenizer
 from hipfire_cli.weights.convert import FORMAT_VERSION, FORMAT_VERSION_KEY
+from hipfire_cli.weights.hf_checkpoint import GGUF_ONLY
 from tests.support import gguf_edit
 
 CONFIG = {
@@ -155,3 +157,31 @@ def test_a_home_that_cannot_be_written(files, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ModelError, match="HIPFIRE_HOME"):
         resolve_model("owner/dense", tmp_path / "file")
+
+
+@pytest.mark.parametrize(
+    ("changes", "runs"),
+    [
+        ({"model_type": "phi3"}, False),
+        ({"model_type": "gemma3", "quantization_config": {"bits": 4}}, False),
+        ({"hidden_act": "gelu"}, False),
+        ({"rope_scaling": {"type": "longrope"}}, False),
+        ({"model_type": "qwen2", "use_sliding_window": True}, False),
+        ({"model_type": "qwen2"}, True),
+        ({"model_type": "gemma4_text", "layer_types": ["sliding_attention"]}, True),
+        ({"rope_scaling": {"rope_type": "llama3"}}, True),
+        ({"quantization_config": {"bits": 4}}, True),
+    ],
+    ids=str,
+)
+def test_a_gguf_is_advised_only_if_it_would_run(hipfire, files, tmp_path, changes, runs):
+    files["config.json"] = json.dumps(CONFIG | changes).encode()
+    (folder := tmp_path / "checkpoint").mkdir()
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    for message in hipfire("pull", "owner/dense").err, hipfire("run", "-m", folder, "hi").err:
+        assert ("Use a GGUF" in message, "hipfire list --all" in message) == (runs, not runs)
+
+
+def test_every_advised_architecture_is_a_family():
+    assert set(GGUF_ONLY.values()) <= FAMILIES.keys()

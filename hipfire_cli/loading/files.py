@@ -167,7 +167,7 @@ def _read_template(path: Path, note: Callable[[str], None]) -> str:
     return source
 
 
-def check_runnable(model: GgufModel, sidecar: GgufModel | None = None) -> None:
+def check_runnable(model: GgufModel, sidecar: GgufModel | None = None, *, use_head: bool = True) -> None:
     """Raises what loading would on any device, memory apart. It needs the headers alone."""
     check_architecture(model)
     if is_drafter(model):  # The rest depends on the model that it will draft for.
@@ -178,5 +178,5 @@ def check_runnable(model: GgufModel, sidecar: GgufModel | None = None) -> None:
     file_sampling(model.metadata)
     # Without the CPU's kernels the layers go unchecked, which is no fault of the model's.
     with suppress(DeviceError), closing(open_backend("cpu", threads=1)) as backend:
-        Blueprint(backend, model, head_file=sidecar, context=_LEAST_CONTEXT)
+        Blueprint(backend, model, head_file=sidecar, use_head=use_head, context=_LEAST_CONTEXT)
     load_text(Files(LoadConfig(), Resolved(model.path.name, model, None)))

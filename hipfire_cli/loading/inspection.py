@@ -76,7 +76,9 @@ def inspect_model(config: LoadConfig, note: Callable[[str], None]) -> Inspection
         elif files.head:
             found.head = str(files.head.path)
         with ExitStack() as opened:
-            placed = Placer(files, note).place(opened).target
+            placer = Placer(files, note)
+            placed = placer.place(opened).target
+        found.head = found.head if placer.head else None
         found.device, found.memory, found.problem = placed.device, placed.plan, placed.refusal
         found.devices = [
             DeviceShare(backend.id, backend.name, layers.start, len(layers), plan)
@@ -96,7 +98,11 @@ def examine(path: Path, reporter: Reporter = SILENT) -> tuple[Path | None, Model
     try:
         model = open_model(path)
         sidecar = None if is_drafter(model) else find_sidecar(model, reporter)
-        check_runnable(model, sidecar)
+        try:
+            check_runnable(model, sidecar)
+        except ModelError:  # A load would leave out a head that is at fault.
+            check_runnable(model, use_head=False)
+            sidecar = None
     except ModelError as error:
         return sidecar.path if sidecar else None, error
     return sidecar.path if sidecar else None, None

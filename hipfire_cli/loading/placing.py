@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.devices import open_backend, open_others
-from hipfire_cli.errors import UsageError
+from hipfire_cli.errors import ModelError, UsageError
 from hipfire_cli.families.sizes import Keys, trunk_layers
 from hipfire_cli.loading.blueprint import Blueprint, trained_context
 from hipfire_cli.loading.files import Files
@@ -41,7 +41,14 @@ class Placer:
         backends = [self._open(device, opened) for device in named]
         if self.config.gpu_layers:
             backends = self._with_cpu(backends, opened)
-        placed = self._divide(backends)
+        try:
+            placed = self._divide(backends)
+        except ModelError as fault:
+            if not self.head or self.config.draft or self.config.spec != "auto":
+                raise
+            self.head = None
+            placed = self._divide(backends)  # which fails again if the head was not at fault
+            self.note(f"The MTP head is left out: {str(fault.__cause__ or fault).rstrip('.')}.")
         while make_room and self._made_room(placed, backends, make_room):
             placed = self._divide(backends)
         if placed.target.refusal and named == ["auto"] and not self._counts_given:

@@ -1,10 +1,12 @@
-"""A user's own chat template and model cards."""
+"""A user's own chat template, model cards and MTP head."""
 
 import shutil
 
 import pytest
 
+from tests.support import gguf_edit
 from tests.support.accuracy import TINY
+from tests.support.random_models import sidecar_path, write_flash_next
 
 ASK = ("run", "a", "-n", 1, "--json")
 
@@ -123,3 +125,19 @@ def test_a_bad_card_is_never_passed_over_for_another_of_its_name(hipfire, card):
 def test_a_card_s_name_may_come_first_like_a_built_in_one(hipfire, card):
     card('like = "flash-next:tiny"')
     assert hipfire("run", "mine", "-n", 1, "--json", stdin=b"hi").json["model"] == "mine"
+
+
+@pytest.mark.parametrize("head", ["sidecar", "inside"])
+def test_a_head_that_does_not_load_is_left_out_unless_it_was_asked_for(hipfire, card, tmp_path, head):
+    model = write_flash_next(tmp_path / "m.gguf", head=head)
+    holder = model if head == "inside" else sidecar_path(model)
+    (norm,) = (name for name in gguf_edit.read(holder)[1] if "enorm" in name)
+    gguf_edit.rewrite(holder, holder, {}, {norm: None})
+    ask = "run", "-m", model, "-c", 64, "-n", 4, "-t", 0, "--raw", "--json", "abc"
+    outcome = hipfire(*ask)
+    assert outcome.json["token_ids"] == hipfire(*ask, "--spec", "off").json["token_ids"]
+    assert holder.name in outcome.err and norm in hipfire(*ask, "--spec", "mtp").json["error"]["message"]
+    shown = hipfire("show", model, "-c", 64, "--json").json
+    assert (shown["head"], shown["problem"]) == (None, None)
+    card(f'[source]\nfile = "{model}"')
+    assert not any(row["problem"] for row in hipfire("list", "--json").json["models"])

@@ -6,18 +6,25 @@ import socket
 import stat
 import struct
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from hipfire_cli.errors import HipfireError
 
 _EXIT_S = 60.0  # Unpinning a large model's memory is slow.
+_LONGEST_ADDRESS = 103  # bytes, on any system
+_SHARED_FOLDER = "/tmp"
 
 
 def private_folder(*, create: bool = False) -> Path:
     """The folder for sockets. Their messages are trusted, so nobody else may reach or replace one."""
-    path = Path(os.environ.get("XDG_RUNTIME_DIR") or "/tmp") / f"hipfire-{os.geteuid()}"
+    runtime = os.environ.get(
+        "XDG_RUNTIME_DIR", ""
+    )  # After su or in a container, it may be another's, or gone.
+    is_usable = runtime.startswith("/") and os.access(f"{runtime}/", os.W_OK | os.X_OK)
+    path = Path(runtime if is_usable else _SHARED_FOLDER) / f"hipfire-{os.geteuid()}"
     if create:
         path.mkdir(mode=0o700, exist_ok=True)
     status = path.lstat()
@@ -29,13 +36,27 @@ def private_folder(*, create: bool = False) -> Path:
     return path
 
 
+@contextmanager
+def _address(path: Path) -> Iterator[str]:
+    """A name for `path` that fits a socket's address. A long one is reached through its open folder."""
+    if len(os.fsencode(path)) <= _LONGEST_ADDRESS:
+        yield str(path)
+        return
+    folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+    finally:
+        os.close(folder)
+
+
 class Listener:
     """Listens at `path`, in place of whatever did before."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._socket = path, socket.socket(socket.AF_UNIX)
         path.unlink(missing_ok=True)
-        self._socket.bind(str(path))
+        with _address(path) as address:
+            self._socket.bind(address)
         path.chmod(0o600)
         self._bound = path.stat()
         self._socket.listen(socket.SOMAXCONN)
@@ -54,7 +75,8 @@ def connect(path: Path) -> tuple[Connection, int] | None:
     """A connection and the listener's process id, or None if nobody listens there."""
     with socket.socket(socket.AF_UNIX) as client:
         try:
-            client.connect(str(path))
+            with _address(path) as address:
+                client.connect(address)
         except (FileNotFoundError, ConnectionRefusedError):
             return None
         pid, _, _ = struct.unpack("3i", client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))

@@ -32,7 +32,7 @@ ENDLESS = "run", "def", "--raw", "--ignore-eos", "-n", "100000", "-q", *STAY
 
 @pytest.fixture(autouse=True)
 def sockets(hipfire, monkeypatch):
-    with tempfile.TemporaryDirectory() as runtime:  # A socket's path must be short.
+    with tempfile.TemporaryDirectory() as runtime:
         monkeypatch.setenv("XDG_RUNTIME_DIR", runtime)
         yield Path(runtime, f"hipfire-{os.geteuid()}")
         hipfire("stop")
@@ -284,6 +284,22 @@ def test_an_idle_one_gives_way_to_a_model_that_needs_its_memory_and_a_busy_one_d
     assert residents()
     outcome = hipfire("run", CLOSE, *SHORT, "-c", 900)
     assert outcome.status == 0 and "stopped to make room" in outcome.err and residents() == []
+
+
+@pytest.mark.parametrize("name", ["r" * 120, "é" * 30], ids=["long", "long in bytes"])
+def test_a_long_runtime_folder_works(hipfire, residents, sockets, monkeypatch, name):
+    (runtime := sockets.parent / name).mkdir()
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(runtime))
+    assert hipfire("run", CLOSE, *SHORT, *STAY).status == 0 and list(runtime.glob("*/*.sock"))
+    assert hipfire("run", CLOSE, *SHORT, "--json").json["cached_tokens"] and len(residents()) == 1
+    assert hipfire("stop").status == 0 and residents() == []
+
+
+def test_a_runtime_folder_that_is_gone_is_passed_over(hipfire, residents, sockets, monkeypatch):
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(sockets.parent / "gone"))
+    monkeypatch.setattr("hipfire_cli.system.sockets._SHARED_FOLDER", sockets.parent)
+    assert hipfire("run", CLOSE, *SHORT, *STAY).status == 0
+    assert list(sockets.glob("*.sock")) and len(residents()) == 1
 
 
 def test_a_folder_that_others_can_open_is_not_used(hipfire, sockets):

@@ -14,7 +14,8 @@ NVIDIA_PACKAGE := $(if $(shell command -v nvidia-smi),cuda-bindings)
 DRAFTER_REFERENCE := speculators==0.9.0 hs-connectors
 
 # `make install` keeps its own environment, and links the command into a folder on the PATH.
-APP_DIR ?= $(or $(XDG_DATA_HOME),$(HOME)/.local/share)/hipfire/app
+# It lies outside HIPFIRE_HOME, which a user may clear.
+APP_DIR ?= $(HOME)/.local/lib/hipfire
 ON_PATH = $(filter $(subst :, ,$(PATH)),$(HOME)/.local/bin $(HOME)/bin $(shell test -w /usr/local/bin && echo /usr/local/bin))
 BINDIR ?= $(firstword $(ON_PATH) $(HOME)/.local/bin)
 

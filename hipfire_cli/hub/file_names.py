@@ -39,7 +39,7 @@ def drafter_names(names: Iterable[str]) -> list[str]:
 
 
 def sidecar_names(names: Iterable[str]) -> list[str]:
-    """Best first. A shared one lacks the embedding and output matrix, which are read from the model anyway."""
+    """Best first. A shared one lacks the embedding and output matrix, which are read from the model."""
     found = _best_first(name for name in _first_shards(names) if _SIDECAR.search(name))
     return sorted(found, key=lambda name: (not has_quant(name, DEFAULT_QUANT), not _SHARED.search(name)))
 

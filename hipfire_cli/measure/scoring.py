@@ -18,7 +18,7 @@ from hipfire_cli.reporter import format_size
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.sampling import NotANumberError
-from hipfire_cli.system.files import replacing
+from hipfire_cli.system.files import PRIVATE, replacing
 
 _LARGEST_EXPONENT = 709.0  # JSON has no infinity.
 _LOGIT = np.dtype("<f4")
@@ -73,7 +73,8 @@ def score(
     surprise, done = 0.0, 0
     with ExitStack() as stack:
         comparison = _Comparison(against, stack.enter_context(against.open("rb")), shape) if against else None
-        file = stack.enter_context(stack.enter_context(replacing(logits)).open("wb")) if logits else None
+        partial = stack.enter_context(replacing(logits, PRIVATE)) if logits else None
+        file = stack.enter_context(partial.open("wb")) if partial else None
         if file:
             header = {"descr": _LOGIT.str, "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(file, header)

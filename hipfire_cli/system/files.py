@@ -15,6 +15,8 @@ from typing import IO
 from hipfire_cli.errors import ModelError
 from hipfire_cli.reporter import format_size
 
+PRIVATE = 0o600  # the mode of a file that holds a user's text, or what follows from it
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _TAG_DIGITS = 8
 _LONGEST_STEM = 200  # bytes, which leaves room for the tag in a name of 255
 
@@ -48,13 +50,32 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
                 os.fchown(descriptor, old.st_uid, old.st_gid)
             with suppress(OSError):  # some disks have no permissions
                 os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
-        yield partial
-        os.fsync(descriptor)
+        with writing(path):
+            yield partial
+            os.fsync(descriptor)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
         os.close(descriptor)
     _sync_folder(target.parent)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names `path` in an error for want of room, which the system gives without a name."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _NO_ROOM and not error.filename:
+            error.filename = str(path)
+        raise
+
+
+def make_private_folder(path: Path) -> None:
+    """Makes a folder that only its owner can open, or closes the one that is there."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with suppress(OSError):  # some disks have no permissions
+        path.chmod(0o700)
 
 
 def unfinished(path: Path) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -12,7 +13,7 @@ import torch
 from safetensors.torch import save
 
 from hipfire_cli.errors import UsageError
-from hipfire_cli.system.files import exclusive, replacing
+from hipfire_cli.system.files import PRIVATE, exclusive, make_private_folder, replacing
 from hipfire_cli.training.modules import Drafter
 from hipfire_cli.training.recipe import EPS, ROPE_BASE, Shape
 from hipfire_cli.weights.hf_checkpoint import CONFIG_FILE, WEIGHTS_FILE, read_json
@@ -36,7 +37,7 @@ class Folder:
         foreign = self.path.exists() and any(entry.name != _WORK for entry in self.path.iterdir())
         if foreign and not self._job.exists():
             raise UsageError(f"{self.path} holds other files, which would be at risk. Give -o a new folder.")
-        self.work.mkdir(parents=True, exist_ok=True)
+        make_private_folder(self.work)
         with exclusive(self.work / f"{rank}.lock", refuse):
             yield
 
@@ -44,7 +45,7 @@ class Folder:
         """Records a new job, or checks that it is the one begun here. Returns what that holds out."""
         job = {"format": FORMAT, "model": model, **asdict(shape)}
         if not self._job.exists():
-            with replacing(self._job) as partial:
+            with replacing(self._job, PRIVATE) as partial:
                 partial.write_text(json.dumps(job | {"held_out": held_out}, indent=2) + "\n")
         begun = read_json(self._job)
         for key, value in job.items():
@@ -55,17 +56,25 @@ class Folder:
 
     def load_checkpoint(self) -> dict[str, Any] | None:
         try:
+            with zipfile.ZipFile(self._checkpoint) as archive:
+                if archive.testzip():  # PyTorch writes checksums, but does not read them.
+                    raise zipfile.BadZipFile
             return dict(torch.load(self._checkpoint, "cpu", weights_only=True))
         except FileNotFoundError:
             return None
-        except (EOFError, OSError, RuntimeError, pickle.UnpicklingError) as error:
+        except (EOFError, OSError, RuntimeError, pickle.UnpicklingError, zipfile.BadZipFile) as error:
             raise UsageError(
                 f"{self._checkpoint} is damaged. Delete it to train anew on the same replies."
             ) from error
 
     def save_checkpoint(self, content: dict[str, Any]) -> None:
-        with replacing(self._checkpoint) as partial, partial.open("wb") as file:
-            torch.save(content, file)
+        with replacing(self._checkpoint, PRIVATE) as partial, partial.open("wb") as file:
+            try:
+                torch.save(content, file)
+            except RuntimeError as error:  # After a failed write, PyTorch fails again as it closes.
+                if isinstance(error.__context__, OSError):
+                    raise error.__context__ from None
+                raise
         self.finished.unlink(missing_ok=True)
 
     def export(self, module: Drafter, tokens: torch.Tensor, target: str | None) -> None:

@@ -180,7 +180,12 @@ class TrainingJob:
             self._recipe.states,
             self._team.local_size * states.token_bytes * sum(len(each.ids) for each in examples),
         )
-        if mode == "online":
+        if lack := states.lack_of_room(examples, self._team.local_size):
+            if mode == "offline":
+                raise UsageError(f"{lack} Leave out --states offline. The replies are kept.")
+            self._reporter.note(f"{lack} They are made for each batch instead.")
+            states.delete()
+        elif mode == "online":
             self._reporter.note(
                 f"States are made for each batch. Kept, they would take {format_size(size)} of disk."
             )
@@ -188,7 +193,6 @@ class TrainingJob:
             self._reporter.note(
                 f"States take {format_size(size)} of disk until training ends. --states online takes none."
             )
-        states.check_space(examples, self._team.local_size)
         for done, example in enumerate(examples if mode == "offline" else ()):
             if done and time.monotonic() > self._deadline(_STATES_END):
                 self._reporter.note(f"There was time for the states of {done} of {len(examples)} replies.")

@@ -19,6 +19,7 @@ from hipfire_cli.engine.job import Job
 from hipfire_cli.errors import ContextError, UsageError
 from hipfire_cli.reporter import Reporter
 from hipfire_cli.request.chat_request import Content
+from hipfire_cli.system.files import PRIVATE, writing
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 20, 64
 
@@ -86,7 +87,8 @@ def write_replies(
     """Yields the replies that end before the deadline, and appends each to `path`."""
     waiting, too_long, done = prompts[::-1], 0, 0
     running: dict[Job, str] = {}
-    with path.open("a") as file:
+    path.touch(PRIVATE)
+    with writing(path), path.open("a") as file:
         file.write("\n" * (file.tell() > 0))
         while (waiting or running) and time.monotonic() < deadline:
             if waiting and len(running) < engine.loaded.pool.size:

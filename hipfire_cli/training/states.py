@@ -9,17 +9,19 @@ import ml_dtypes
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from xxhash import xxh3_64_digest
 
 from hipfire_cli.engine import Engine
-from hipfire_cli.errors import UsageError
+from hipfire_cli.errors import ModelError
 from hipfire_cli.reporter import format_size
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.runtime.runner import Output, Runner
-from hipfire_cli.system.files import replacing
+from hipfire_cli.system.files import PRIVATE, replacing
 from hipfire_cli.training.modules import Batch
 from hipfire_cli.training.recipe import Shape
 from hipfire_cli.training.replies import Example
 
+_CHECKSUM_BYTES = 8  # which follow the states in their file
 _LENGTH_JITTER = 0.1  # Sequences of like length share a batch, but not the same ones in every epoch.
 
 
@@ -44,34 +46,41 @@ class States:
         if folder:
             folder.mkdir(exist_ok=True)
 
-    def check_space(self, examples: list[Example], sharing: int) -> None:
-        """Checks that the disk has room for them, and for as many from each process that is `sharing` it."""
-        if self._folder:
-            missing = sum(len(example.ids) for example in examples if not self._path(example).exists())
-            needed, free = sharing * missing * self.token_bytes, shutil.disk_usage(self._folder).free
-            if needed > free:
-                raise UsageError(
-                    f"The states need {format_size(needed)}, but {self._folder} has {format_size(free)} "
-                    "free. --states online needs none. The replies are kept."
-                )
+    def lack_of_room(self, examples: list[Example], sharing: int) -> str | None:
+        """Why the disk cannot hold them, with as many from each process that is `sharing` it."""
+        if not self._folder:
+            return None
+        missing = sum(len(example.ids) for example in examples if not self._path(example).exists())
+        needed, free = sharing * missing * self.token_bytes, shutil.disk_usage(self._folder).free
+        lack = f"The states need {format_size(needed)}, but {self._folder} has {format_size(free)} free."
+        return lack if needed > free else None
 
     def _path(self, example: Example) -> Path:
         assert self._folder
-        return self._folder / f"{example.key}.npy"
+        return self._folder / f"{example.key}.states"
 
     def of(self, example: Example) -> torch.Tensor:
         """An example's states, as [tokens, taps + 1, width]."""
-        if self._folder and self._path(example).exists():
-            bits = np.load(self._path(example))
-        else:
-            bits = self._computed(example).astype(ml_dtypes.bfloat16).view(np.int16)
+        if (bits := self._stored(example)) is None:
+            bits = self._computed(example).astype(ml_dtypes.bfloat16).view(np.uint8).ravel()
             if self._folder:
-                with replacing(self._path(example)) as partial, partial.open("wb") as file:
-                    np.save(file, bits)
-        return torch.from_numpy(bits).view(torch.bfloat16)
+                with replacing(self._path(example), PRIVATE) as partial, partial.open("wb") as file:
+                    file.writelines((bits.data, xxh3_64_digest(bits.data)))
+        return torch.from_numpy(bits).view(torch.bfloat16).view(len(example.ids), len(self._taps) + 1, -1)
+
+    def _stored(self, example: Example) -> np.ndarray | None:
+        """The bytes of its states, if they are on disk and undamaged."""
+        if not (self._folder and self._path(example).exists()):
+            return None
+        bits, checksum = np.split(np.fromfile(self._path(example), np.uint8), [-_CHECKSUM_BYTES])
+        is_whole = len(bits) == len(example.ids) * self.token_bytes
+        return bits if is_whole and xxh3_64_digest(bits.data) == checksum.tobytes() else None
 
     def _computed(self, example: Example) -> np.ndarray:
-        assert self._engine
+        if not self._engine:
+            raise ModelError(
+                f"{self._path(example)} is damaged. The same command makes it again, and resumes."
+            )
         model, sequence, ids = self._engine.loaded, self._engine.scheduler.claim(), example.ids.tolist()
         sequence.rewind(0)
         rows = model.runner.result_rows
@@ -85,8 +94,10 @@ class States:
         self._engine = None
 
     def delete(self) -> None:
+        """Frees the disk. From then on, states are computed each time."""
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder = None
 
     def batches(
         self, examples: list[Example], tokens: int, device: torch.device, seed: int

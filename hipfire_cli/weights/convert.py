@@ -92,7 +92,9 @@ def convert(folder: Path, target: Path, name: str, reporter: Reporter = SILENT) 
                 _write(folder, partial, name, reporter)
                 record_checksum(target, partial)
     except OSError as error:
-        raise ModelError(f"cannot write {target}: {error}. HIPFIRE_HOME chooses another folder") from error
+        raise ModelError(
+            f"cannot write {target}: {error.strerror or error}. HIPFIRE_HOME chooses another folder"
+        ) from error
     except KeyError as key:
         raise ModelError(f"cannot convert {folder}: it lacks {key}") from key
     except (ArithmeticError, IndexError, SafetensorError, TypeError, ValueError) as error:

@@ -186,7 +186,9 @@ def _obtain(
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise ModelError(f"cannot write {path}: {error}. HIPFIRE_HOME chooses another folder") from error
+        raise ModelError(
+            f"cannot write {path}: {error.strerror or error}. HIPFIRE_HOME chooses another folder"
+        ) from error
 
 
 def _lay_out(path: Path, model: GgufModel, level: str, planned: dict[str, Tensor]) -> GgufModel:

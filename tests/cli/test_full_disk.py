@@ -31,7 +31,7 @@ def short_of_room(*arguments, stdin):
 def test_score_keeps_the_old_logits(folder):
     (path := folder / "out.npy").write_text("old")
     done = short_of_room("score", "--logits", path, stdin="def close(self):")
-    assert done.returncode == 1 and "File too large" in done.stderr
+    assert done.returncode == 1 and f"{path}: File too large" in done.stderr
     assert list(folder.iterdir()) == [path] and path.read_text() == "old"
 
 

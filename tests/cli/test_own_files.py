@@ -1,4 +1,4 @@
-"""A user's own chat template, model cards and MTP head."""
+"""A user's own files: chat templates, model cards, MTP heads and saved text."""
 
 import shutil
 
@@ -141,3 +141,9 @@ def test_a_head_that_does_not_load_is_left_out_unless_it_was_asked_for(hipfire, 
     assert (shown["head"], shown["problem"]) == (None, None)
     card(f'[source]\nfile = "{model}"')
     assert not any(row["problem"] for row in hipfire("list", "--json").json["models"])
+
+
+def test_files_of_a_user_s_text_are_private(hipfire, tmp_path):
+    hipfire("chat", "-n", 1, stdin=f"hi\n/save {tmp_path}/chat.md\n".encode())
+    hipfire("score", "--logits", tmp_path / "logits.npy", stdin=b"def close(self):")
+    assert [(tmp_path / name).stat().st_mode & 0o077 for name in ("chat.md", "logits.npy")] == [0, 0]

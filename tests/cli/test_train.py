@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import resource
 import shutil
 import subprocess
 import sys
@@ -60,7 +61,7 @@ def test_a_trained_drafter_is_accepted_and_speculators_runs_it(hipfire, prompts,
         "train", "--kind", kind, "--prompts", prompts, "-o", folder, "--states", states, *BRIEF, *block
     )
     report = outcome.json
-    assert "of disk" in outcome.err and not list(folder.rglob("*.npy"))
+    assert "of disk" in outcome.err and not list(folder.rglob("*.states"))
     assert (report["replies"], report["held_out"]["prompts"]) == (95, 5)
     assert (
         report["held_out"]["tokens_per_window"]
@@ -195,11 +196,56 @@ def test_bad_input_is_named(hipfire, prompts, tmp_path, lines, flags, complaint)
     assert outcome.status == 2 and complaint in outcome.err
 
 
-def test_a_folder_of_other_files_and_a_full_disk_are_refused(hipfire, tmp_path, monkeypatch):
+def test_a_folder_of_other_files_is_refused_and_a_full_disk_keeps_no_states(hipfire, tmp_path, monkeypatch):
     prompts = write_prompts(tmp_path / "prompts.jsonl", 3)
     assert "holds other files" in hipfire("train", "--prompts", prompts, "-o", tmp_path, *BRIEF).err
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
-    assert (
-        "--states online needs none"
-        in hipfire("train", "--prompts", prompts, "-o", tmp_path / "d", *BRIEF).err
-    )
+    command = "train", "--prompts", prompts, "-o", tmp_path / "d", *BRIEF
+    assert "Leave out --states offline" in hipfire(*command, "--states", "offline").err
+    outcome = hipfire(*command)
+    assert outcome.json["steps"] and "made for each batch instead" in outcome.err
+
+
+@pytest.fixture
+def short_job(tmp_path):
+    prompts = write_prompts(tmp_path / "prompts.jsonl", 4)
+    return "train", "--prompts", prompts, "-o", tmp_path / "d", *FLAGS, "-n", 16, "--epochs", 1
+
+
+def test_only_the_owner_can_read_what_a_job_keeps(hipfire, short_job, tmp_path):
+    (work := tmp_path / "d/training").mkdir(parents=True)
+    work.chmod(0o755)
+    assert hipfire(*short_job).status == 0
+    for path in work, *(work / name for name in ("replies-0.jsonl", "job.json", "checkpoint.pt")):
+        assert path.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(("room", "file"), [(2_000_000, "checkpoint.pt"), (4000, ".states")])
+def test_a_file_that_does_not_fit_is_named(hipfire, short_job, room, file):
+    import hipfire_cli.training.job  # noqa: F401 - Its bytecode must not meet the limit.
+
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
+    try:
+        outcome = hipfire(*short_job, "--json")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    error = outcome.json["error"]
+    assert error["code"] == "io_error" and error["message"].endswith(f"{file}: File too large")
+
+
+def test_damaged_states_are_made_again_and_a_damaged_checkpoint_is_named(
+    hipfire, short_job, tmp_path, monkeypatch
+):
+    def zero_middle(path):
+        with path.open("r+b") as file:
+            file.seek(path.stat().st_size // 2)
+            file.write(bytes(4096))
+
+    monkeypatch.setattr("hipfire_cli.training.states.States.delete", lambda _: None)  # as a kill leaves them
+    hipfire(*short_job)
+    sound = (path := next(tmp_path.rglob("*.states"))).read_bytes()
+    zero_middle(path)
+    assert hipfire(*short_job, "--states", "offline").status == 0 and path.read_bytes() == sound
+    zero_middle(tmp_path / "d/training/checkpoint.pt")
+    assert "checkpoint.pt is damaged" in hipfire(*short_job).err

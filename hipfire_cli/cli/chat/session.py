@@ -19,7 +19,7 @@ from hipfire_cli.engine.conversation import Conversation, Turn
 from hipfire_cli.errors import ContextError, ModelError, UsageError
 from hipfire_cli.request.chat_request import as_whole
 from hipfire_cli.request.options import CONSTRAINTS, flag_name, override
-from hipfire_cli.system.files import replacing
+from hipfire_cli.system.files import PRIVATE, replacing
 from hipfire_cli.text.prompt_file import decode_lines
 
 _COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.DOTALL)  # so that /etc/hosts is a message
@@ -211,7 +211,7 @@ def _save(session: Session, name: str) -> None:
     if os.path.lexists(path):
         raise UsageError(f"{path}: File exists. Save under another name.")
     try:
-        with replacing(path) as partial:
+        with replacing(path, PRIVATE) as partial:
             conversation = session.conversation
             partial.write_text(as_markdown(conversation.options.system, conversation.turns), "utf-8")
     except OSError as error:

@@ -106,7 +106,7 @@ def bench(
     """
     from hipfire_cli.cli import bench_report
     from hipfire_cli.cli.charts import check_plot
-    from hipfire_cli.measure.benchmark import benchmark, best_choices
+    from hipfire_cli.measure.benchmark import benchmark, best_choices, by_workload
     from hipfire_cli.measure.cases import BenchmarkSpec
     from hipfire_cli.reporter import Reporter
     from hipfire_cli.resident.registry import stop_an_idle_one
@@ -166,7 +166,8 @@ def bench(
     if as_json:
         heading = {"runs": runs, "max_tokens": max_tokens, "synthetic_acceptance": rates or None}
         names = ("model", "prompt", "depth", "sampling", "parallel", "draft", "mtp_k", "speedup")
-        best = [{name: asdict(result)[name] for name in names} for result in best_choices(results)]
+        winners = [result for cases in by_workload(results) for result in best_choices(cases)]
+        best = [{name: asdict(result)[name] for name in names} for result in winners]
         print_json({**heading, "results": [asdict(result) for result in results], "best": best})
     else:
         bench_report.print_report(results, runs, max_tokens)

@@ -14,7 +14,8 @@ from rich.table import Column, Table
 
 from hipfire_cli.cli.charts import bar, bar_chart, columns, save_choices_plot, save_plot
 from hipfire_cli.cli.terminal import console
-from hipfire_cli.measure.benchmark import Comparison, Side, Spread, best_choices
+from hipfire_cli.measure.benchmark import Comparison, Side, Spread, best_choices, by_workload
+from hipfire_cli.measure.confidence import interval
 from hipfire_cli.measure.profile import PassProfile, Profile
 from hipfire_cli.system.console import neutralise
 
@@ -67,13 +68,8 @@ def _choice(result: Comparison) -> str:
     return neutralise(shlex.join(map(str, flags))) or "no --draft"
 
 
-def _by_workload(results: Sequence[Comparison]) -> list[list[Comparison]]:
-    workloads = dict.fromkeys(result.workload for result in results)
-    return [[result for result in results if result.workload == workload] for workload in workloads]
-
-
 def _print_choices(screen: Console, results: Sequence[Comparison]) -> None:
-    for cases in _by_workload(results):
+    for cases in by_workload(results):
         ar = Spread.of(case.ar.decode_tok_s.median for case in cases).median
         screen.print(f"\n{_label(cases[0])}: AR gives {ar:.1f} tok/s", style="bold")
         table = _table(["choice", "mode"], ("tokens/\nwindow", "speed-up"), ["", "drafts kept,\nby position"])
@@ -97,32 +93,39 @@ def _print_choices(screen: Console, results: Sequence[Comparison]) -> None:
 
 
 def _best(cases: Sequence[Comparison]) -> str:
-    (best,) = best_choices(cases)
-    assert best.speedup
-    if best.speedup.median <= 1:
-        return f"Best: --spec off. The nearest is {_choice(best)}, at {best.speedup.median:.2f} times AR."
-    return f"Best: {_choice(best)}, at {best.speedup.median:.2f} times AR."
+    drafted = [case for case in cases if case.speedups]
+    if best := best_choices(drafted):
+        ties = f" The runs cannot tell it from {' or '.join(map(_choice, best[1:]))}." * (len(best) > 1)
+        return f"Best: {_choice(best[0])}, at {statistics.median(best[0].speedups):.2f} times AR.{ties}"
+    if all(interval(case.speedups).high < 1 for case in drafted):
+        return "Best: --spec off. Every choice is slower than AR."
+    return _undecided(len(drafted[0].speedups))
 
 
 def _verdict(cases: Sequence[Comparison]) -> str | None:
     """What to do about speculation. Synthetic acceptance says nothing of that."""
-    speedups = [case.speedup for case in cases if case.speedup and not case.synthetic]
-    if not speedups:
+    by_case = [case.speedups for case in cases if case.speedups and not case.synthetic]
+    if not by_case:
         return None
-    medians = [speedup.median for speedup in speedups]
-    usual = statistics.geometric_mean(medians)
-    ratio = f"{usual:.2f} times as fast as plain decoding (AR)"
-    if abs(usual - 1) < _NOTICEABLE:
+    by_run = list(map(statistics.geometric_mean, zip(*by_case, strict=True)))
+    low, high = interval(by_run)
+    ratio = f"{statistics.geometric_mean(by_run):.2f} times as fast as plain decoding (AR)"
+    if low > 1 - _NOTICEABLE and high < 1 + _NOTICEABLE:
         return f"Speculation makes little difference overall, at {ratio}: leave it as it is."
-    if all(speedup.min < 1 < speedup.max for speedup in speedups):
-        return "The runs disagree on whether speculation helps: repeat with more --runs on a quiet machine."
-    if usual > 1:
+    if low > 1:
         return f"Speculation is {ratio} here: keep it on."
-    if max(medians) > 1 + _NOTICEABLE:
+    if high >= 1:
+        return _undecided(len(by_run))
+    if any(interval(speedups).low > 1 for speedups in by_case):
         return (
             f"Speculation is only {ratio} overall: use --spec off, except for work like the cases that gain."
         )
     return f"Speculation is only {ratio} here: use --spec off."
+
+
+def _undecided(runs: int) -> str:
+    cause = "One run is too few" if runs == 1 else "The runs vary too much"
+    return f"{cause} to say whether speculation helps: repeat with more --runs."
 
 
 def plot(results: Sequence[Comparison], path: Path) -> None:
@@ -134,7 +137,7 @@ def plot(results: Sequence[Comparison], path: Path) -> None:
                 for case in cases
                 if case.speedup and case.speculative
             }
-            for cases in _by_workload(results)
+            for cases in by_workload(results)
         }
         save_choices_plot(path, "\n".join(titles), panels)
         return

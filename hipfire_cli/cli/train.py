@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from hipfire_cli.training.job import Report
 
 DRAFTER = "Drafter"
+_HOW_TO_IMPROVE = "Add prompts, or raise --epochs or --minutes, and run the command again: it trains further."
 
 
 @flag("--prompts", "A batch file, as for `run --batch`. - is standard input.", type=Path, required=True)
@@ -100,6 +101,16 @@ def _print_report(report: "Report") -> None:
         f"  {held.tokens_per_window:.2f} tokens a window at depth {held.depth}, "
         f"with {held.first_draft_acceptance:.0%} of first drafts kept",
         f"  {held.speedup:.2f} times the speed of plain decoding, which is {held.ar_tok_s:.1f} tok/s",
-        f"Use it with: {shlex.join(['hipfire', 'run', '-m', report.model, '--draft', report.path])}",
+        _advice(report),
     ]
     print(neutralise("\n".join(lines)))
+
+
+def _advice(report: "Report") -> str:
+    from hipfire_cli.measure.confidence import interval
+
+    if report.held_out.speedup <= 1:
+        return f"The drafter does not help yet. {_HOW_TO_IMPROVE}"
+    if interval(report.held_out.speedups).low > 1:
+        return f"Use it with: {shlex.join(['hipfire', 'run', '-m', report.model, '--draft', report.path])}"
+    return f"The drafter does not clearly help yet: the times vary by more than its gain. {_HOW_TO_IMPROVE}"

@@ -2,11 +2,12 @@
 
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from hipfire_cli.loading.files import find_files
 from hipfire_cli.measure.cases import BenchmarkSpec, Case, Sample, Way, run_in_fresh_process
+from hipfire_cli.measure.confidence import interval
 from hipfire_cli.reporter import Reporter, once
 
 
@@ -54,8 +55,9 @@ class Side:
 
 @dataclass(frozen=True)
 class Comparison:
-    """A case decoded both ways. `speedup` pairs runs of one process, and `same_ids` is for greedy cases.
+    """A case decoded both ways. `same_ids` is for greedy cases.
 
+    `speedups` has one for each run, from the two sides in its process, and `speedup` sums them up.
     `draft` and `mtp_k` are the flags' values, if they were given.
     """
 
@@ -75,19 +77,28 @@ class Comparison:
     same_ids: bool | None
     draft: str | None = None
     mtp_k: int | None = None
+    speedups: list[float] = field(default_factory=list)
 
     @property
     def workload(self) -> tuple[str, Case]:
         return self.model, Case(self.prompt, self.depth, self.sampling, self.parallel)
 
 
-def best_choices(results: Sequence[Comparison]) -> list[Comparison]:
-    """For each workload, the drafter and the depth with the highest median speed-up."""
-    best: dict[object, tuple[float, Comparison]] = {}
-    for result in results:
-        if result.speedup and result.speedup.median > best.get(result.workload, (0, None))[0]:
-            best[result.workload] = result.speedup.median, result
-    return [result for _, result in best.values()]
+def by_workload(results: Sequence[Comparison]) -> list[list[Comparison]]:
+    workloads = dict.fromkeys(result.workload for result in results)
+    return [[result for result in results if result.workload == workload] for workload in workloads]
+
+
+def best_choices(cases: Sequence[Comparison]) -> list[Comparison]:
+    """Of one workload's choices that surely beat AR: the fastest, then those that it does not surely beat."""
+    gains = [case for case in cases if interval(case.speedups).low > 1]
+    gains.sort(key=lambda case: statistics.median(case.speedups), reverse=True)
+    return [
+        case
+        for case in gains
+        if interval([first / own for first, own in zip(gains[0].speedups, case.speedups, strict=True)]).low
+        <= 1
+    ]
 
 
 def benchmark(jobs: Sequence[BenchmarkSpec], runs: int, reporter: Reporter) -> list[Comparison]:
@@ -145,6 +156,7 @@ def _compare(job: BenchmarkSpec, case: Case, way: Way, samples: list[Sample]) ->
         same_ids=all(ours.token_ids == ar.token_ids for ours, ar in pairs) if exact else None,
         draft=job.config.draft,
         mtp_k=way.cap,
+        speedups=speedups,
     )
 
 

@@ -1,6 +1,7 @@
 """Measure a cost table by timing the real loop at every depth."""
 
 import itertools
+import math
 import statistics
 import time
 from collections import abc
@@ -12,7 +13,7 @@ from hipfire_cli.decoding.speculator import Strategy
 from hipfire_cli.decoding.window import Window
 from hipfire_cli.drafters.drafter import Draft, Drafter, DraftSampler
 from hipfire_cli.engine import Engine, Options
-from hipfire_cli.errors import ContextError
+from hipfire_cli.errors import ContextError, DeviceError
 from hipfire_cli.measure.workloads import SyntheticVerifier, distinct_tokens, filler_text
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.settings import DEFAULT_DEPTH, MAX_DEPTH
@@ -26,7 +27,8 @@ _VISIT = 3
 _VISIT_TOKENS = _VISIT * (MAX_DEPTH + 1)  # at most
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 12
 _ENOUGH_S = 5.0
-_NOISY = 0.15  # of a time, for the range of its middle half; a further row can add less than that
+_MOST_ERROR = 0.03  # of a pass's median time; a further row can add little more than that
+_PATIENCE = 4  # A noisy machine gets up to this many times the planned rounds.
 _CONTEXT_NEEDED = _PROMPT_TOKENS + _VISIT_TOKENS
 # What a pass and a draft cost depends a little on how much the window before it kept.
 _TYPICAL_ACCEPTANCE = [0.75**depth for depth in _DEPTHS[1:]]
@@ -66,22 +68,14 @@ class _Filler(Drafter):
 
 
 def calibrate(engine: Engine, progress: Callable[[int, int], None] | None = None) -> CostTable:
-    """Times the windows and saves the table, which this engine and later ones then use."""
+    """Times the windows and saves the table for this engine and later ones, unless it is too uncertain."""
     loaded = engine.loaded
     if loaded.runner.context < _CONTEXT_NEEDED:
         raise ContextError(f"Calibrating needs a context of {_CONTEXT_NEEDED}, not {loaded.runner.context}.")
-    windows = _timed_windows(engine, progress)
-    by_depth = [[window for window in windows if len(window.drafts) == depth] for depth in _DEPTHS]
-    rows_ms = tuple(statistics.median(window.verify_ms for window in same) for same in by_depth)
+    windows = _enough_windows(_rounds(engine), progress)
+    rows_ms = tuple(map(statistics.median, _pass_times(windows)))
     drafted = [window for window in windows if window.drafts and not window.free]
     draft_ms, block_ms = _drafting_times(drafted, loaded.speculator.drafter)
-    noise = statistics.median(_spread([window.verify_ms for window in same]) for same in by_depth)
-    if noise > _NOISY:
-        engine.reporter.note(
-            f"The timings are too noisy to trust: equal passes differed by {noise:.0%}. "
-            "Close other programs, and calibrate again."
-        )
-
     table = CostTable(rows_ms, draft_ms, "calibrated", block_ms)
     loaded.cost_file.save(table)
     loaded.speculator.table = table
@@ -104,12 +98,43 @@ def _drafting_times(windows: list[Window], drafter: Drafter | None) -> tuple[flo
     return step, max(statistics.mean(times) - step * statistics.mean(depths), 0.0)
 
 
-def _spread(times: list[float]) -> float:
+def _pass_times(windows: list[Window]) -> list[list[float]]:
+    return [[each.verify_ms for each in windows if len(each.drafts) == depth] for depth in _DEPTHS]
+
+
+def _error_of_median(times: list[float]) -> float:
+    """Its standard error, roughly, as a share of it."""
     low, middle, high = statistics.quantiles(times, method="inclusive")
-    return (high - low) / middle
+    return (high - low) / middle / math.sqrt(len(times))
 
 
-def _timed_windows(engine: Engine, progress: Callable[[int, int], None] | None) -> list[Window]:
+def _enough_windows(
+    rounds: Iterator[list[Window]], progress: Callable[[int, int], None] | None
+) -> list[Window]:
+    """Takes rounds for a few seconds, and then until the medians are certain enough."""
+    windows: list[Window] = []
+    started, done, planned = time.perf_counter(), 0, _LEAST_ROUNDS
+    while True:
+        windows += next(rounds)
+        done += 1
+        if done <= planned:
+            affordable = int(_ENOUGH_S * done / (time.perf_counter() - started))
+            planned = max(min(affordable, _MOST_ROUNDS), _LEAST_ROUNDS, done)
+        error = statistics.mean(map(_error_of_median, _pass_times(windows)))
+        is_enough = done >= planned and error <= _MOST_ERROR
+        if progress:
+            progress(done, done if is_enough else planned if done < planned else _PATIENCE * planned)
+        if is_enough:
+            return windows
+        if done >= _PATIENCE * planned:
+            raise DeviceError(
+                f"The machine is too busy to calibrate: after {done} rounds the times are still uncertain by "
+                f"{error:.1%}. Nothing is saved. Close other programs, and calibrate again."
+            )
+
+
+def _rounds(engine: Engine) -> Iterator[list[Window]]:
+    """Timed windows, a round at a time and without end."""
     loaded, sequence = engine.loaded, engine.scheduler.claim()
     drafter = loaded.speculator.drafter
     tokens = distinct_tokens(loaded.runner.vocabulary, seed=0)
@@ -124,20 +149,13 @@ def _timed_windows(engine: Engine, progress: Callable[[int, int], None] | None) 
     loop.policy, loop.free_drafter = _EveryDepth(most), _Filler(tokens) if most < MAX_DEPTH else None
 
     prompt = list(itertools.islice(tokens, _PROMPT_TOKENS))
-    windows: list[Window] = []
-    started = time.perf_counter()
-    for rounds in itertools.count(1):
+    for number in itertools.count():
+        windows: list[Window] = []
         for _ in _DEPTHS:
-            if not windows or len(sequence.tokens) + _VISIT_TOKENS > sequence.capacity:
+            if not (number or windows) or len(sequence.tokens) + _VISIT_TOKENS > sequence.capacity:
                 loop.begin(prompt)
                 while loop.unread:
                     loop.read()
             proposals = (loop.propose(_VISIT_TOKENS) for _ in range(_VISIT))
             windows += [loop.settle(each, *loaded.runner.candidates(each.span)) for each in proposals][1:]
-        affordable = int(_ENOUGH_S * rounds / (time.perf_counter() - started))
-        planned = max(min(affordable, _MOST_ROUNDS), _LEAST_ROUNDS, rounds)
-        if progress:
-            progress(rounds, planned)
-        if rounds == planned:
-            break
-    return windows
+        yield windows

@@ -30,6 +30,13 @@ def _environment(monkeypatch, tmp_path):
 
 
 @pytest.fixture
+def any_timings(monkeypatch):
+    """Makes `calibrate` take its first rounds, however busy this machine is."""
+    monkeypatch.setattr("hipfire_cli.measure.calibration._ENOUGH_S", 0)
+    monkeypatch.setattr("hipfire_cli.measure.calibration._MOST_ERROR", float("inf"))
+
+
+@pytest.fixture
 def hipfire(capsys, monkeypatch, tmp_path):
     """Runs a command in this process. Keywords beyond `stdin` are HIPFIRE_* variables."""
 

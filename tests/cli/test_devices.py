@@ -44,7 +44,7 @@ def test_show_plans_each_device(hipfire):
     assert hipfire(*request).out.count("Memory on cpu") == 2
 
 
-def test_a_cost_table_belongs_to_its_split(hipfire):
+def test_a_cost_table_belongs_to_its_split(hipfire, any_timings):
     split = ("--device", "cpu,cpu", "--threads", 1, "--split")
     assert hipfire("calibrate", "-c", 256, *split, "1,3").status == 0
     sources = [hipfire(*RUN, *split, counts).json["speculation"]["cost_source"] for counts in ("1,3", "2,2")]

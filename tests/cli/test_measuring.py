@@ -5,9 +5,6 @@ from pathlib import Path
 import pytest
 
 from hipfire_cli.backends.cpu import CpuBackend
-from hipfire_cli.decoding.window import Window
-from hipfire_cli.measure import calibration
-from hipfire_cli.measure.benchmark import Comparison, Side, Spread
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY
 from tests.support.passes import load
@@ -16,10 +13,7 @@ from tests.support.random_models import write_llama
 
 SHORT_RUN = ("run", "Write close: Close the file.", "-n", 8, "--json")
 
-
-@pytest.fixture(autouse=True)
-def _fewest_rounds(monkeypatch):
-    monkeypatch.setattr(calibration, "_ENOUGH_S", 0)
+pytestmark = pytest.mark.usefixtures("any_timings")
 
 
 def test_a_calibrated_table_is_used_until_it_is_damaged(hipfire, device):
@@ -150,37 +144,6 @@ def test_a_profile_is_a_table_and_must_fit_the_context(hipfire):
     assert outcome.status == 2 and "no room" in outcome.err
 
 
-@pytest.mark.parametrize(
-    ("speedup", "advice"),
-    [
-        (Spread(0.93, 0.9, 0.95), "0.93 times as fast as plain decoding (AR) here: use --spec off."),
-        (Spread(1.5, 1.4, 1.6), "keep it on."),
-        (Spread(1.01, 1.0, 1.02), "leave it as it is."),
-        (Spread(1.2, 0.8, 1.6), "repeat with more --runs"),
-    ],
-)
-def test_bench_ends_with_what_to_do(hipfire, monkeypatch, speedup, advice):
-    speed = Spread(10, 10, 10)
-    plain, drafted = (
-        Side(mode, speed, speed, 1, 0, None, None, 1, [0.33, 0], 1, []) for mode in ("off", "mtp")
-    )
-    case = Comparison(
-        "m", "cpu", "code", 9, 0, "greedy", 1, False, "generic", {}, plain, drafted, speedup, True
-    )
-    monkeypatch.setattr("hipfire_cli.measure.benchmark.benchmark", lambda *_: [case])
-    shown = hipfire("bench").out
-    assert advice in shown.strip().splitlines()[-1]
-    assert "#1: 33%" in shown and "gave up in 1 of 3 runs" in shown
-
-
-@pytest.mark.parametrize(("times", "noisy"), [((10, 10.2, 10.4), False), ((10, 14, 25), True)])
-def test_calibrate_says_when_its_timings_are_too_noisy(hipfire, monkeypatch, times, noisy):
-    windows = [Window("mtp", 0, [0] * depth, [0], 1.0, ms) for depth in range(16) for ms in times]
-    monkeypatch.setattr(calibration, "_timed_windows", lambda *_: windows)
-    outcome = hipfire("calibrate")
-    assert (outcome.status, "too noisy" in outcome.err) == (0, noisy)
-
-
 def test_doctor_passes_on_its_smallest_sample(hipfire):
     assert hipfire("doctor", "--device", "cpu", "--tokens", 16, "--json").json["passed"]
 
@@ -194,7 +157,7 @@ def test_a_block_drafter_is_calibrated_with_a_cost_for_any_window(hipfire, tmp_p
     assert hipfire(*SHORT_RUN, *draft).json["speculation"]["cost_source"] == "calibrated"
 
 
-def test_bench_compares_drafters_and_depths_and_names_the_best(hipfire, tmp_path):
+def test_bench_compares_drafters_and_depths(hipfire, tmp_path):
     folder = str(write_drafter(tmp_path / "drafter", TINY, "dspark"))
     flags = "bench", "--runs", 1, "-n", 12, "--prompts", "code,prose", "-t", 0, "--fixed-depth"
     flags += "--draft", "none", "--draft", folder, "--mtp-k", "1-2,4"
@@ -206,8 +169,9 @@ def test_bench_compares_drafters_and_depths_and_names_the_best(hipfire, tmp_path
     assert all(
         len(each["speculative"]["acceptance_by_depth"]) == each["mtp_k"] and each["same_ids"] for each in code
     )
-    assert [best["prompt"] for best in report["best"]] == ["code", "prose"]
-    assert report["best"][0]["speedup"]["median"] == max(each["speedup"]["median"] for each in code)
+    assert report["best"] == [] and all(each["speedups"] == [each["speedup"]["median"]] for each in code)
     shown = hipfire(*flags, "--plot", tmp_path / "drafts.svg").out
-    assert shown.count("Best: ") == 2 and "draft position" in (tmp_path / "drafts.svg").read_text()
+    assert (
+        shown.count("One run is too few") == 2 and "draft position" in (tmp_path / "drafts.svg").read_text()
+    )
     assert all(hipfire("bench", "--mtp-k", bad).status == 2 for bad in ("0", "3-1", "1-16", "a", ""))

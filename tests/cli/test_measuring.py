@@ -18,9 +18,9 @@ pytestmark = pytest.mark.usefixtures("any_timings")
 
 def test_a_calibrated_table_is_used_until_it_is_damaged(hipfire, device):
     table = hipfire("calibrate", "--json", DEVICE=device).json
-    assert len(table["rows_ms"]) == 8 and min(*table["rows_ms"], table["draft_ms"]) > 0
-    assert len(table["break_even_tokens"]) == 7 and len(table["rows_ms"]) == 16
-    assert table["base_ms"] + 3.5 * table["per_row_ms"] == pytest.approx(sum(table["rows_ms"]) / 8)
+    assert len(table["rows_ms"]) == 16 and min(*table["rows_ms"], table["draft_ms"]) > 0
+    assert len(table["break_even_tokens"]) == 7
+    assert table["base_ms"] + 3.5 * table["per_row_ms"] == pytest.approx(sum(table["rows_ms"][:8]) / 8)
     for flags in ([], ["--spec", "ngram"], ["-m", TINY]):
         assert hipfire(*SHORT_RUN, *flags, DEVICE=device).json["speculation"]["cost_source"] == "calibrated"
 

@@ -20,10 +20,13 @@ def test_calibration_recovers_the_times_of_a_simulated_device(draft_ms):
         runner=model,
         speculator=Speculator(model, drafter, CostTable.generic(0), Settings(), model.clock),
         cost_file=SimpleNamespace(save=saved.append),
-        request=lambda *_: SimpleNamespace(sampler=Sampler(0.8)),
-        claim=model.new_sequence,
     )
-    table = calibrate(SimpleNamespace(loaded=loaded))
+    engine = SimpleNamespace(
+        loaded=loaded,
+        request=lambda *_: SimpleNamespace(sampler=Sampler(0.8)),
+        scheduler=SimpleNamespace(claim=model.new_sequence),
+    )
+    table = calibrate(engine)
     assert table.rows_ms == pytest.approx([30.5 + 6.9 * extra for extra in range(16)])
     assert table.draft_ms == pytest.approx(draft_ms)
     assert saved == [table] and loaded.speculator.table is table

@@ -3,7 +3,8 @@
 The model is a one-layer `llama` with random weights, converted from `owner/dense` on the mock hub. The
 download is the cache's folder after that model was pulled as `owner/dense-GGUF`. The overlay
 is that model's at q4, and the pins say that the download was for the tag `v1`. The cached prefixes are
-the converted model's, after `PREFIX` as raw text. The second names its build `released`.
+the converted model's, after `PREFIX` as raw text. The second names its build `released`. The checksum is
+that model's too.
 """
 
 import hashlib
@@ -20,7 +21,6 @@ from hipfire_cli.backends.cpu import CpuBackend
 from hipfire_cli.cli.chat.editor import InputHistory
 from hipfire_cli.cli.chat.transcript import from_markdown
 from hipfire_cli.engine import Engine, Options
-from hipfire_cli.loading import model as loading
 from hipfire_cli.loading import placing
 from hipfire_cli.settings import Settings
 from hipfire_cli.weights.convert import FORMAT_VERSION_KEY
@@ -50,6 +50,15 @@ def test_a_converted_model_generates_without_being_converted_again(hipfire, tmp_
     assert outcome.json["token_ids"] == [48, 161, 15, 134, 36, 186, 78, 118], "as that release gave"
     assert "Converting" not in outcome.err and path.read_bytes() == released.read_bytes()
     assert listed(hipfire)["owner/dense:Q8_0"]["state"] == "ready"
+
+
+def test_a_checksum_tells_its_file_from_a_damaged_one(hipfire, tmp_path):
+    (path := tmp_path / "home/models/owner/dense-Q8_0.gguf").parent.mkdir(parents=True)
+    shutil.copyfile(HERE / "checksum_1.json", path.with_name(f".{path.name}.checksum"))
+    sound = (HERE / "converted_model_1.gguf").read_bytes()
+    for content, state in (sound, "ready"), (sound[:-4096] + bytes(4096), "incomplete"):
+        path.write_bytes(content)
+        assert listed(hipfire)["owner/dense:Q8_0"]["state"] == state
 
 
 def test_a_download_record_lets_its_model_be_listed_and_removed(hipfire):
@@ -112,7 +121,7 @@ def test_an_earlier_build_s_prefix_is_read_again_and_replaced(with_prefix, tmp_p
 
 
 def test_a_prefix_is_reused_by_the_build_that_it_names(with_prefix, monkeypatch):
-    monkeypatch.setattr(loading, "build_digest", lambda _: "released")
+    monkeypatch.setattr("hipfire_cli.loading.model.build_digest", lambda _: "released")
     warm, cold = with_prefix("prefix_2.prefix")
     assert warm.cached_tokens == warm.prompt_tokens - 2 and warm.token_ids == cold.token_ids
 

@@ -22,9 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
-from tests.support import hostile
+import hostile
 
 CHAT = "/v1/chat/completions"
 MOST_WAIT_S, MOST_BYTES, CLIENTS = 1.0, 3 << 30, 8

@@ -12,8 +12,8 @@ from hipfire_cli.engine.job import Job, Sender
 from hipfire_cli.errors import UsageError
 from hipfire_cli.server import app, preparation, tokens
 from hipfire_cli.settings import Settings
+from scripts.hostile import chained_references, chained_rules, nested_objects, optional_properties
 from tests.support.accuracy import TINY
-from tests.support.hostile import chained_references, chained_rules, nested_objects, optional_properties
 from tests.support.markups import MARKUPS, prompts_for
 from tests.support.servers import CHAT, COMPLETIONS, PATIENCE_S, serving, user, wait_until
 

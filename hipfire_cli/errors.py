@@ -58,3 +58,11 @@ class UnsupportedError(OptionError):
     @classmethod
     def of(cls, field: str, remedy: str = "Leave it out") -> "UnsupportedError":
         return cls(field, f"is not supported, and ignoring it would change the result. {remedy}", field)
+
+
+class ReadError(ModelError):
+    """A file could not be read in mid-pass. That fails the pass's requests, and no others."""
+
+
+class PinningError(DeviceError):
+    """The system will pin no more of the host's memory."""

@@ -98,6 +98,9 @@ class LoadConfig:
     expert_cache: int | None = declared(
         _MIB, None, MODEL, "The card's cache of experts. By default, what is free if they do not all fit.",
         variable="EXPERT_CACHE")
+    expert_ram: int | None = declared(
+        _MIB, None, MODEL, "Host memory for experts; the rest stay on disk. By default, what is free.",
+        variable="EXPERT_RAM")
     requantize: Literal["q6", "q4", "off"] = declared(
         one_of("q6", "q4", "off"), "off", MODEL, "Narrow the dense weights: faster, and less exact.",
         variable="REQUANTIZE")

@@ -200,7 +200,7 @@ def counted(recorder: Recorder, ids: list[int]) -> dict[str, str]:
         raise UsageError("That share of the experts gives the device's cache no slot.")
     before = recorder.runner.expert_lookups()
     recorder.read(ids)
-    lookups, misses = np.subtract(recorder.runner.expert_lookups(), before)
+    lookups, misses, _ = recorder.runner.expert_lookups().plus(before, -1)
     return simulated(layers, layers[0].cache.slots) | {"The device": f"{misses / lookups:.2%}"}
 
 

@@ -39,7 +39,7 @@ class Launch(NamedTuple):
     tokens: range = range(UNLIMITED)  # a prefill of any other length leaves it out
 
 
-# What the host queues between two launches of a prefill, such as copies.
+# What the host does between two launches, such as queueing copies.
 Interlude = Callable[[], None]
 
 

@@ -1,4 +1,4 @@
-"""The GPU back end, over either vendor's driver. A decode plan replays as one graph."""
+"""The GPU back end, over either vendor's driver. A decode plan replays as graphs, between its interludes."""
 
 import ctypes
 import math
@@ -7,7 +7,8 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, lru_cache, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +19,13 @@ from hipfire_cli.backends.abi import GROUP, PLAIN_THREADS, TILE, WAVE, Arguments
 from hipfire_cli.backends.base import Backend, GridAxis, Interlude, Launch, Marker, Program, Step
 from hipfire_cli.backends.driver import BoundLaunch, Driver, Handle
 from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape
-from hipfire_cli.errors import DeviceError, ModelError
+from hipfire_cli.errors import DeviceError, ModelError, PinningError
 from hipfire_cli.kernel_files import kernel_file
 from hipfire_cli.system.files import drop_from_cache, read_at
-from hipfire_cli.system.machine import usable_cores
 
 STAGE_BYTES = 32 << 20
 READ_BYTES = 2 << 20  # one thread's share of a stage
-MAX_READERS = 16
+READERS = 32  # threads, which mostly wait for the disk
 
 Bytes = NDArray[np.uint8]
 # Fills an array with the source's bytes from an offset on.
@@ -42,10 +42,12 @@ class Staging:
     Copying straight from a mapped file can hang the HIP runtime, and would pin the whole model.
     """
 
-    def __init__(self, driver: Driver, stages: list[tuple[Buffer, Bytes]]) -> None:
+    def __init__(
+        self, driver: Driver, stages: list[tuple[Buffer, Bytes]], readers: ThreadPoolExecutor
+    ) -> None:
         self._driver = driver
         self._stages = stages
-        self._readers = ThreadPoolExecutor(min(usable_cores(), MAX_READERS))
+        self._readers = readers
 
     def from_file(self, path: Path, start: int, *, drop_cache: bool) -> Fill:
         def fill(offset: int, target: Bytes) -> None:
@@ -79,9 +81,6 @@ class Staging:
             self._driver.synchronize()
             piece[:] = array[: len(piece)]
 
-    def close(self) -> None:
-        self._readers.shutdown()
-
 
 class _Lease:
     """Stands for one resource of the driver's for as long as something refers to it."""
@@ -102,6 +101,7 @@ class _Event(Marker):
         self._driver.wait_for(self._event)
 
 
+@lru_cache(4096)
 def _sized(grid: tuple[GridAxis, ...], tokens: int) -> tuple[int, int, int]:
     x, y, z, *_ = (
         axis
@@ -127,7 +127,8 @@ class GpuBackend(Backend):
         self._expired: list[weakref.ref[_Lease]] = []
         self._modules: dict[str, Handle] = {}
         self._kernels: dict[tuple[str, str], Handle] = {}
-        self._staging = Staging(driver, [self.allocate_shared((STAGE_BYTES,), np.uint8) for _ in range(2)])
+        self.readers = ThreadPoolExecutor(READERS, "read")  # They end before the memory that they fill.
+        self._staging = Staging(driver, [self.pin(STAGE_BYTES) for _ in range(2)], self.readers)
         self._unpacked = self.allocate((STAGE_BYTES,), np.uint8)
 
     def _activate(self) -> None:
@@ -160,16 +161,21 @@ class GpuBackend(Backend):
             self._driver.zero(address, nbytes)
         return Buffer(address, shape, np.dtype(dtype), self._lease(partial(self._driver.free, address)))
 
-    def allocate_shared(self, shape: Shape, dtype: DTypeLike) -> tuple[Buffer, NDArray[Any]]:
+    def pin(self, nbytes: int, *, read_only: bool = False) -> tuple[Buffer, Bytes]:
+        """Host memory with any contents, which the device can reach. Raises PinningError."""
         self._release_expired()
-        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-        address = self._driver.allocate_pinned(nbytes)
-        ctypes.memset(address, 0, nbytes)
-        array = np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(address)), dtype).reshape(
-            shape
-        )
+        try:
+            address = self._driver.allocate_pinned(nbytes, read_only=read_only)
+        except DeviceError as error:
+            raise PinningError(str(error)) from None
+        array = np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(address)), np.uint8)
         lease = self._lease(partial(self._driver.free_pinned, address))
-        return Buffer(address, shape, np.dtype(dtype), lease), array
+        return Buffer(address, (nbytes,), array.dtype, lease), array
+
+    def allocate_shared(self, shape: Shape, dtype: DTypeLike) -> tuple[Buffer, NDArray[Any]]:
+        buffer, array = self.pin(math.prod(shape) * np.dtype(dtype).itemsize)
+        array.fill(0)
+        return buffer.view(0, shape, np.dtype(dtype)), array.view(dtype).reshape(shape)
 
     def upload(self, array: NDArray[Any]) -> Buffer:
         buffer = self.allocate(array.shape, array.dtype)
@@ -179,19 +185,18 @@ class GpuBackend(Backend):
     def upload_matrix(self, matrix: HostMatrix) -> Matrix:
         tiled = self.allocate((matrix.tiled_bytes,), np.uint8)
         for offset, piece in self._pieces(matrix, drop_cache=not self.discrete):
-            self._repack(matrix, piece, tiled[offset:])
+            self.tiler(matrix, piece.nbytes)(piece.address, tiled.address + offset)
         return matrix.placed(tiled)
 
     def pin_matrix(self, matrix: HostMatrix) -> Matrix:
         """The device tiles each piece and sends it back: its scattered writes would crawl over the bus."""
-        self._release_expired()
-        nbytes = matrix.tiled_bytes
-        address = self._driver.allocate_pinned(nbytes, read_only=True)
-        lease = self._lease(partial(self._driver.free_pinned, address))
-        tiled = self.allocate((min(nbytes, STAGE_BYTES),), np.uint8)
+        pinned = self.pin(matrix.tiled_bytes, read_only=True)[0]
+        tiled = self.allocate((min(pinned.nbytes, STAGE_BYTES),), np.uint8)
         for offset, piece in self._pieces(matrix, drop_cache=True):
-            self._driver.copy_to_host(address + offset, tiled.address, self._repack(matrix, piece, tiled))
-        return matrix.placed(Buffer(address, (nbytes,), tiled.dtype, lease))
+            self.tiler(matrix, piece.nbytes)(piece.address, tiled.address)
+            nbytes = round_up(piece.nbytes, TILE * matrix.rows.shape[-1])
+            self._driver.copy_to_host(pinned.address + offset, tiled.address, nbytes)
+        return matrix.placed(pinned)
 
     def _pieces(self, matrix: HostMatrix, *, drop_cache: bool) -> Iterator[tuple[int, Buffer]]:
         """A matrix in pieces. `drop_cache` is for weights that the host would otherwise hold twice."""
@@ -201,19 +206,30 @@ class GpuBackend(Backend):
             fill = from_array(matrix.rows.ravel())
         return self._staging.stream(fill, matrix.rows.size, TILE * matrix.rows.shape[-1])
 
-    def _repack(self, matrix: HostMatrix, piece: Buffer, target: Buffer) -> int:
-        """Returns the bytes written."""
-        row_bytes = matrix.type.row_bytes(matrix.inputs)
-        outputs = piece.nbytes // row_bytes
-        self._driver.copy_to_device(self._unpacked.address, piece.address, piece.nbytes)
-        arguments = pack(
-            "Repack", source=self._unpacked, target=target, format=matrix.type.id, outputs=outputs,
-            inputs=matrix.inputs, row_bytes=row_bytes,
-        )  # fmt: skip
+    def tiler(self, matrix: HostMatrix, nbytes: int) -> Callable[[int, int], None]:
+        """A call that queues so many bytes of its rows, from a pinned address into tiles at another."""
+        row_bytes, driver, unpacked = matrix.rows.shape[-1], self._driver, self._unpacked.address
         blocks = divide_up(WAVE * matrix.inputs // max(matrix.type.block_weights, GROUP), PLAIN_THREADS)
-        repack = Launch("movement", "repack", (divide_up(outputs, TILE), blocks), PLAIN_THREADS)
-        self._driver.launch(self._bind(repack, arguments))
-        return round_up(outputs, TILE) * row_bytes
+        step, pieces = STAGE_BYTES - STAGE_BYTES % (TILE * row_bytes), []
+        for offset in range(0, nbytes, step):
+            outputs = min(step, nbytes - offset) // row_bytes
+            arguments = pack(
+                "Repack", source=unpacked, format=matrix.type.id, outputs=outputs, inputs=matrix.inputs,
+                row_bytes=row_bytes,
+            )  # fmt: skip
+            repack = Launch("movement", "repack", (divide_up(outputs, TILE), blocks), PLAIN_THREADS)
+            pieces.append((offset, outputs * row_bytes, arguments, self._bind(repack, arguments)))
+
+        def queue(source: int, target: int) -> None:
+            for offset, size, arguments, launch in pieces:
+                driver.copy_to_device(unpacked, source + offset, size)
+                arguments.target = target + offset
+                driver.launch(launch)
+
+        return queue
+
+    def queue_copy(self, pinned: Buffer, target: Buffer) -> None:
+        self._driver.copy_to_device(target.address, pinned.address, pinned.nbytes)
 
     def read(self, source: Buffer, target: Bytes) -> None:
         self._activate()
@@ -250,26 +266,29 @@ class GpuBackend(Backend):
             for step in steps
             for each in step.launches
         ]
-        grids = {each[0].grid for each in work if isinstance(each, tuple)}
-        graph = graph and all(isinstance(each, tuple) for each in work)
+        runs = [
+            (is_launch, list(run)) for is_launch, run in groupby(work, lambda each: isinstance(each, tuple))
+        ]
 
-        def queue(tokens: int) -> None:
-            sizes = {grid: _sized(grid, tokens) for grid in grids}
-            for each in work:
+        def queue(index: int, tokens: int) -> None:
+            for each in runs[index][1]:
                 if not isinstance(each, tuple):
                     each()
                 elif tokens in each[0].tokens:
                     kernel, _, threads, parameters = each[1]
-                    self._driver.launch(BoundLaunch(kernel, sizes[each[0].grid], threads, parameters))
+                    self._driver.launch(
+                        BoundLaunch(kernel, _sized(each[0].grid, tokens), threads, parameters)
+                    )
 
-        capture = cache(lambda tokens: self._capture(partial(queue, tokens)))
+        capture = cache(lambda index, tokens: self._capture(partial(queue, index, tokens)))
 
         def run(tokens: int = 1) -> None:
             self._activate()
-            if graph and self.graphs:
-                self._driver.launch_graph(capture(tokens)[0])
-            else:
-                queue(tokens)
+            for index, (are_launches, _) in enumerate(runs):
+                if are_launches and graph and self.graphs:
+                    self._driver.launch_graph(capture(index, tokens)[0])
+                else:
+                    queue(index, tokens)
 
         return run
 
@@ -303,7 +322,7 @@ class GpuBackend(Backend):
     def close(self) -> None:
         if self._closed:
             return
-        self._staging.close()
+        self.readers.shutdown(cancel_futures=True)
         # After a fault every call fails, and that fault has been reported already.
         with suppress(DeviceError):
             self._expired[:] = self._leases

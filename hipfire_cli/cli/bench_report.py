@@ -40,7 +40,11 @@ def print_report(results: Sequence[Comparison], runs: int, max_tokens: int) -> N
         screen.print(_speeds(cases, runs))
         for side in _sides(cases[0]):
             if side.expert_miss_rate is not None:
-                screen.print(f"{_name(side)}: {side.expert_miss_rate:.1%} of experts missed the cache.")
+                read = side.expert_ram_miss_rate
+                from_disk = "" if read is None else f", and {read:.1%} came from disk"
+                screen.print(
+                    f"{_name(side)}: {side.expert_miss_rate:.1%} of experts missed the cache{from_disk}."
+                )
             if side.distinct_experts:
                 screen.print(
                     f"{_name(side)}: {side.distinct_experts:.1f} distinct experts a layer in each window."

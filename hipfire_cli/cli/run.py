@@ -222,6 +222,8 @@ def _statistics(result: "Result", retirement: str | None) -> str:
         parts.append(f"{speculation.mode} {kept} in {speculation.windows} windows")
     if result.expert_miss_rate is not None:
         parts.append(f"{result.expert_miss_rate:.0%} of experts missed the cache")
+    if result.expert_ram_miss_rate is not None:
+        parts.append(f"{result.expert_ram_miss_rate:.0%} came from disk")
     if retirement:
         parts.append(f"{speculation.mode} retired, as {retirement}")
     return " | ".join(parts)

@@ -75,13 +75,23 @@ def _memory_rows(plan: "MemoryPlan", *, last: bool) -> Iterator[tuple[str, str]]
     yield row("caches", plan.caches, f"for a context of {plan.context} tokens")
     yield row("scratch", plan.scratch, f"for chunks of {plan.own_chunk} tokens")
     if plan.expert_cache:
-        yield row("expert cache", plan.expert_cache, f"for {plan.cached_share:.0%} of those on the host")
+        yield row(
+            "expert cache",
+            plan.expert_cache,
+            f"for {plan.cached_share:.0%} of those on {'disk' if plan.disk_experts else 'the host'}",
+        )
     if plan.borrowed:
         yield row("  it lends", plan.borrowed, f"to a long prompt, for chunks of {plan.chunk} tokens")
     yield row("total", plan.total, f"of {format_size(plan.available)} available")
     if last:
         yield row("a token reads", plan.token_bytes)
-    if plan.host_experts:
+    if plan.disk_experts:
+        available = f"of {format_size(plan.host_available)} available"
+        yield row(
+            "cache in RAM", plan.host_experts, f"for {plan.ram_share:.0%} of those on disk, {available}"
+        )
+        yield row("experts on disk", plan.disk_experts)
+    elif plan.host_experts:
         yield row(
             "experts on the host", plan.host_experts, f"of {format_size(plan.host_available)} available"
         )

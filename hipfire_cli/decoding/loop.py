@@ -99,6 +99,7 @@ class Proposal(NamedTuple):
     began: float
     drafted: float
     compiled: int
+    stalled_s: float
 
 
 @dataclass
@@ -196,7 +197,7 @@ class Loop:
         if self.constraint and self.constraint.restricts(len(ids)):
             steering = replace(steering or Steering(), masks=partial(self._mask_writer.writing, ids[1:]))
         span = Span(sequence, ids, self.verifier.penalties, steering=steering)
-        return Proposal(span, drafter, drafts, unsent, began, self.clock(), compiled)
+        return Proposal(span, drafter, drafts, unsent, began, self.clock(), compiled, self.runner.stalled_s)
 
     @cached_property
     def _mask_writer(self) -> MaskWriter:
@@ -216,6 +217,7 @@ class Loop:
         times = 1000 * (proposal.drafted - proposal.began), 1000 * (self.clock() - proposal.drafted)
         window = Window(PLAIN, position, proposal.span.ids[1:], emitted, *times)
         window.unsent, window.cold = proposal.unsent, self.runner.backend.compiled > proposal.compiled
+        window.stall_ms = 1000 * (self.runner.stalled_s - proposal.stalled_s)
         window.rows = list(islice(kept, len(emitted)))
         if proposal.drafts:
             window.source = proposal.drafter.name if proposal.drafter else FORCED

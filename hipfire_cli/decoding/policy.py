@@ -8,6 +8,7 @@ draw nothing at random, since its whole guess is seen before any of it is chosen
 import math
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from hipfire_cli.decoding.confidence import Chances, EarlyStop, Earnings
@@ -22,6 +23,7 @@ _NEARBY_TOKENS = 512
 _RETIME_TOKENS = 256
 # How many AR steps of measured extra cost weigh as much as the table's own opinion.
 _TABLE_WEIGHT = 0.25
+_MOST_PROBED_SHARE = 0.5  # of a step that goes on misses; past it, every wrong draft costs nearly a step
 
 
 class ArTimings:
@@ -49,6 +51,7 @@ class TablePrices:
     """Prices windows by the cost table alone, so the same counts always lead to the same decisions."""
 
     ar_timing_due = False
+    worth_probing = True  # with drafts that are not expected to pay
 
     def __init__(self, table: CostTable) -> None:
         depths = range(len(table.rows_ms))
@@ -135,6 +138,65 @@ class ClockPrices(TablePrices):
         self._corrected[free] = [1 + scale * max(steps - 1, 0) for steps in listed]
         if not free:
             self._main_scale = scale
+
+
+class Stalls:
+    """How a row's time divides between waiting for the disk and computing. It outlives a request."""
+
+    def __init__(self) -> None:
+        self._waiting = self._rows = self._computing = self._passes = 0.0
+
+    def record(self, rows: int, stall_ms: float, ar_ms: float) -> None:
+        """`ar_ms` is what one row would have taken without misses."""
+        self._waiting, self._rows = self._waiting * _DECAY + stall_ms, self._rows * _DECAY + rows
+        self._computing, self._passes = self._computing * _DECAY + ar_ms, self._passes * _DECAY + 1
+
+    @property
+    def share(self) -> float:
+        if not self._waiting:
+            return 0.0
+        return 1 / (1 + self._computing / self._passes / (self._waiting / self._rows))
+
+
+class MissPrices(TablePrices):
+    """Adds misses of a disk tier to other prices. Experts that no cache holds are rarely chosen twice, so
+    each row waits as long as the first. A window is charged the mean wait, since its own is mostly luck.
+    """
+
+    def __init__(self, computing: TablePrices, stalls: Stalls, *, alone: bool = True) -> None:
+        self._computing, self._stalls, self._alone = computing, stalls, alone
+        self.worth_probing = stalls.share < _MOST_PROBED_SHARE
+
+    def among(self, requests: int) -> TablePrices:
+        return MissPrices(self._computing.among(requests), self._stalls, alone=False)
+
+    def _with_misses(self, cost: float, rows: int) -> float:
+        return cost + self._stalls.share * (rows - cost)
+
+    def step(self) -> float:
+        return self._with_misses(self._computing.step(), 0)
+
+    def block(self) -> float:
+        return self._with_misses(self._computing.block(), 0)
+
+    def costs(self, *, free: bool) -> list[float]:
+        return [
+            self._with_misses(cost, rows) for rows, cost in enumerate(self._computing.costs(free=free), 1)
+        ]
+
+    def price(self, window: Window) -> float:
+        return self._with_misses(self._computing.price(window), 1 + len(window.drafts))
+
+    def charge(self, window: Window) -> float:
+        computed, rows = replace(window, verify_ms=window.verify_ms - window.stall_ms), 1 + len(window.drafts)
+        if self._alone and not window.cold and computed.verify_ms > 0:
+            self._stalls.record(
+                rows, window.stall_ms, computed.verify_ms / self._computing.costs(free=True)[rows - 1]
+            )
+        cost = self._computing.charge(computed)
+        self.ar_timing_due = self._computing.ar_timing_due
+        self.worth_probing = self._stalls.share < _MOST_PROBED_SHARE
+        return self._with_misses(cost, rows)
 
 
 # Old counts fade, so an estimate that stopped the drafting drifts back to the prior and is tried again.
@@ -307,7 +369,7 @@ class PricedPolicy:
         if depth and self._confidence and self._alone:
             rate = self._earnings.rate(prior=rate)
         guessed = min(len(guess), room)
-        if guessed >= self._free_min and not (self._floor and self._floor.probing):
+        if guessed >= self._free_min and not (depth and self._floor and self._floor.probing):
             free_depth, free_rate = self._free_window(guessed)
             if free_rate >= rate:
                 return Choice(free_depth, free=True)
@@ -322,6 +384,7 @@ class PricedPolicy:
             return 0, 1.0
         # Under the floor a drafter keeps working, and so keeps being measured, until it is retired.
         least = 1 if self._floor and (self._alone or self._floor.probing) else 0
+        least *= self._prices.worth_probing
         return best_depth(self._main.expected_tokens(deepest), self._prices.costs(free=False), least)
 
     def _free_window(self, guessed: int) -> tuple[int, float]:

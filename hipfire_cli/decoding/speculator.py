@@ -7,7 +7,16 @@ from dataclasses import dataclass
 
 from hipfire_cli.decoding.costs import CostTable
 from hipfire_cli.decoding.loop import Loop, TurnTokens
-from hipfire_cli.decoding.policy import ArTimings, ClockPrices, FixedPolicy, Policy, PricedPolicy, TablePrices
+from hipfire_cli.decoding.policy import (
+    ArTimings,
+    ClockPrices,
+    FixedPolicy,
+    MissPrices,
+    Policy,
+    PricedPolicy,
+    Stalls,
+    TablePrices,
+)
 from hipfire_cli.decoding.verification import Verifier
 from hipfire_cli.drafters.drafter import Drafter
 from hipfire_cli.drafters.ngram import NgramDrafter
@@ -48,7 +57,7 @@ class Speculator:
         self.table = table
         self._settings = settings
         self._clock = clock
-        self._ar_timings = ArTimings()
+        self._ar_timings, self._stalls = ArTimings(), Stalls()
 
     def new_sequence(self, capacity: int) -> Sequence:
         """A sequence with the drafter's own memory, which is so never claimed in the middle of a request."""
@@ -100,8 +109,9 @@ class Speculator:
             if settings.ar_floor and not self._ar_timings:
                 self._time_ar_steps(verifier.sampler)
             clocked = settings.ar_floor and not by_table
+            prices = ClockPrices(self.table, self._ar_timings) if clocked else TablePrices(self.table)
             policy = PricedPolicy(
-                ClockPrices(self.table, self._ar_timings) if clocked else TablePrices(self.table),
+                MissPrices(prices, self._stalls) if self.runner.disk_tiers and not by_table else prices,
                 deepest=strategy.depth,
                 free_min=max(min(settings.ngram_min or DEFAULT_DEPTH, strategy.free_depth), 1),
                 floor=settings.ar_floor,
@@ -141,5 +151,5 @@ class Speculator:
         while len(sequence.tokens) < sequence.capacity and spent <= _WARM_UP_MS:
             proposal = loop.propose(1)
             window = loop.settle(proposal, *self.runner.candidates(proposal.span))
-            self._ar_timings.steady(window.position, window.verify_ms)
+            self._ar_timings.steady(window.position, window.verify_ms - window.stall_ms)
             spent += window.ms

@@ -24,6 +24,7 @@ class Window:
     free: bool = False  # the drafts were the free drafter's
     unsent: int = 0  # drafts that were made too, but not thought worth a row
     cold: bool = False  # its times include recording a plan, which happens only once
+    stall_ms: float = 0.0  # the part of `verify_ms` that went on bringing experts of a disk tier
     rows: Sequence[Candidates] = ()  # of the emitted tokens, if the request keeps them
 
     @property

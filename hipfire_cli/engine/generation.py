@@ -54,6 +54,7 @@ class Result:
     speculation: Speculation
     cached_tokens: int = 0  # of `prompt_tokens`, those that were not read again
     expert_miss_rate: float | None = None  # while decoding, if the card caches experts
+    expert_ram_miss_rate: float | None = None  # the share of the same lookups that went to the disk
     stop_string: str | None = None  # that ended the answer
     logprobs: list[TokenLogprob] | None = None  # for each of `token_ids`, if asked for
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in the chat API's form

@@ -11,6 +11,7 @@ from hipfire_cli.decoding.verification import Verifier, verifier_for
 from hipfire_cli.decoding.window import Tally, Window
 from hipfire_cli.engine.generation import NO_ANSWER, Result, Speculation, Timings
 from hipfire_cli.loading.model import Model
+from hipfire_cli.ops.expert_cache import Lookups
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.request.options import FLAGS
 from hipfire_cli.request.prompt_builder import Request
@@ -59,7 +60,7 @@ class Job:
             sampled=request.sampler.temperature > 0,
         )
         self._tally = Tally()
-        self._lookups = 0, 0  # in the expert cache, before the reply
+        self._lookups = Lookups()  # in the expert cache, before the reply
 
         self.request, self.prompt, self.sender = request, request.prompt.ids, sender
         self.reply = ReplyBuilder(model.tokenizer, request, **reply)
@@ -151,9 +152,7 @@ class Job:
     def _result(self, *, stopped: bool) -> Result:
         model, reply, tally, strategy = self._model, self.reply, self._tally, self._strategy
         options, prefilled = self.request.options, len(self.prompt) - 1 - self.cached_tokens
-        chosen, missed = (
-            now - was for now, was in zip(model.runner.expert_lookups(), self._lookups, strict=True)
-        )
+        chosen, missed, read = model.runner.expert_lookups().plus(self._lookups, -1)
         return Result(
             text=reply.text("answer"),
             reasoning=reply.text("reasoning"),
@@ -193,6 +192,7 @@ class Job:
             ),
             cached_tokens=self.cached_tokens,
             expert_miss_rate=missed / chosen if chosen else None,
+            expert_ram_miss_rate=read / chosen if chosen and model.runner.disk_tiers else None,
             stop_string=reply.stop_string,
             logprobs=None if options.logprobs is None else reply.logprobs,
             tool_calls=reply.tool_calls,

@@ -10,7 +10,7 @@ from hipfire_cli.decoding.loop import Proposal
 from hipfire_cli.engine.generation import Result, result_of
 from hipfire_cli.engine.job import Job
 from hipfire_cli.engine.rereading import Rereading
-from hipfire_cli.errors import DeviceError, ModelError, UsageError
+from hipfire_cli.errors import DeviceError, ModelError, ReadError, UsageError
 from hipfire_cli.loading.model import Model
 from hipfire_cli.runtime.lanes import SLICE_S
 from hipfire_cli.runtime.sequence import Sequence
@@ -37,7 +37,7 @@ class Scheduler:
         self._rereading = Rereading(self.pool, self._check)
         self._advanced: dict[Job, None] = {}
         self._windows: list[dict[Job, Proposal]] = []  # of this step, by pass
-        self._first_pass: Rows | None = None
+        self._first_pass: Rows | ReadError | None = None
         self._began = 0.0
 
     def submit(self, job: Job) -> None:
@@ -235,17 +235,23 @@ class Scheduler:
             passes[-1][job] = proposal
         return passes
 
-    def _start_pass(self, proposals: dict[Job, Proposal]) -> Rows:
+    def _start_pass(self, proposals: dict[Job, Proposal]) -> Rows | ReadError:
         spans = [proposal.span for proposal in proposals.values()]
         self.passes, self.rows = self.passes + 1, self.rows + sum(len(span.ids) for span in spans)
         try:
             return self.runner.start_candidates(*spans)
+        except ReadError as error:
+            return error
         except Exception:
             self._check()
             raise
 
-    def _verify(self, proposals: dict[Job, Proposal], started: Rows) -> Iterator[Job]:
+    def _verify(self, proposals: dict[Job, Proposal], started: Rows | ReadError) -> Iterator[Job]:
         """Waits for a pass. Yields the jobs whose replies end in it."""
+        if isinstance(started, ReadError):
+            for job in proposals:
+                self._fail(job, started)
+            return
         try:
             found = started()
         finally:

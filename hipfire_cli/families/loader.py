@@ -9,8 +9,10 @@ from typing import NamedTuple
 from hipfire_cli.backends.abi import FORMATS, TABLE_FORMATS
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.dry_run import DryRun
+from hipfire_cli.backends.gpu import GpuBackend
 from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape
 from hipfire_cli.errors import ModelError
+from hipfire_cli.ops.disk_tier import AnyCache, DiskLayer, DiskTier
 from hipfire_cli.ops.expert_cache import CachedLayer, ExpertCache
 from hipfire_cli.ops.experts import FeedForward
 from hipfire_cli.ops.state import StateLayout
@@ -26,7 +28,8 @@ class Placement:
     """Puts routed experts on the device for the first `device_layers` layers, and the rest in host memory.
 
     A card with memory of its own is given the `host_bytes` of each of those layers, and gets a cache for
-    `cached_share` of their experts. Any other reads them where they are.
+    `cached_share` of their experts. Any other reads them where they are. With `ram_bytes`, on any card, they
+    stay in their file instead, and a cache of that size in RAM comes between.
     """
 
     def __init__(
@@ -35,10 +38,12 @@ class Placement:
         device_layers: int | None = None,
         host_bytes: tuple[int, ...] = (),
         cached_share: float = 0,
+        ram_bytes: int | None = None,
     ) -> None:
         self._backend, self._device_layers = backend, device_layers
-        self._host_bytes, self._cached_share = host_bytes, cached_share
-        self.cache: ExpertCache | None = None
+        self._host_bytes, self._cached_share, self._ram_bytes = host_bytes, cached_share, ram_bytes
+        self.cache: AnyCache | None = None
+        self.pinned_bytes = 0
         self.experts = 0  # in a layer
         self._bytes: Counter[str] = Counter()
         self._on_host: set[str] = set()
@@ -53,14 +58,23 @@ class Placement:
         if self._device_layers is None or len(self._bytes) <= self._device_layers:
             return self._backend.upload_matrix(matrix)
         self._on_host.add(layer)
-        return self._backend.pin_matrix(matrix)
+        if self._ram_bytes is None:
+            pinned = self._backend.pin_matrix(matrix)
+            self.pinned_bytes += matrix.tiled_bytes
+            return pinned
+        if not isinstance(self.cache, DiskTier):
+            assert isinstance(self._backend, GpuBackend)
+            self.cache = DiskTier(self._backend, self._host_bytes, self.experts, self._slots, self._ram_bytes)
+        return self.cache.place(layer, matrix)
 
-    def cache_for(self, layer: str, routed: FeedForward) -> CachedLayer | None:
+    @property
+    def _slots(self) -> int:
+        return int(self._cached_share * self.experts)
+
+    def cache_for(self, layer: str, routed: FeedForward) -> CachedLayer | DiskLayer | None:
         if not (self._host_bytes and layer in self._on_host):
             return None
-        if not self.cache:
-            slots = int(self._cached_share * self.experts)
-            self.cache = ExpertCache(self._backend, self._host_bytes, self.experts, slots)
+        self.cache = self.cache or ExpertCache(self._backend, self._host_bytes, self.experts, self._slots)
         return self.cache.add(layer, routed.gate, routed.up, routed.down)
 
 

@@ -1,5 +1,6 @@
 """From an opened file to a model on its devices: check all of it, see that it fits, then upload it."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.dry_run import DryRun
-from hipfire_cli.errors import DeviceError, UsageError
+from hipfire_cli.errors import DeviceError, PinningError, UsageError
 from hipfire_cli.families.dflash import DFlash
 from hipfire_cli.families.gemma4_assistant import GemmaAssistant
 from hipfire_cli.families.loader import Home, Loader, Placement
@@ -43,6 +44,7 @@ from hipfire_cli.weights.sidecar import check_sidecar, holds_head
 
 MAX_CONTEXT = 1 << 24
 _PROBE_TOKENS = 6
+_PINNED_SHARE = 0.9  # of what could be pinned, which leaves some for buffers
 HEADROOM_SHARE = 0.04  # of the free memory, for decode scratch, graphs and the runtime
 HOST_HEADROOM_BYTES = 2 << 30  # pinned memory cannot be swapped out, so the system needs some of its own
 
@@ -108,12 +110,14 @@ class Blueprint:
             note(
                 f"The context of {context} tokens is longer than the {trained} that the model was trained on."
             )
-        wanted, cards = context or trained, [each for each in self.backends if each.is_card]
-        if expert_cache and not any(card.discrete for card in cards):
-            note(f"--expert-cache has no effect: {backend.name} uses the host's memory.")
-        elif expert_cache and not any(each.experts for each in self._needs(wanted)):
-            note("--expert-cache has no effect: this model has no experts.")
-        planners = list(_planners(self.backends, self._needs, wanted, expert_cache, reserved))
+        wanted, ram = (
+            context or trained,
+            None if self._config.expert_ram is None else self._config.expert_ram << 20,
+        )
+        self._note = note
+        self._planners = planners = list(
+            _planners(self.backends, self._needs, wanted, expert_cache, ram, reserved)
+        )
         kept = [None if expert_layers is None else max(expert_layers - own.start, 0) for own in self.layers]
 
         def plans(length: int, *, reducible: bool) -> list[MemoryPlan]:
@@ -123,6 +127,16 @@ class Blueprint:
         self.plans = plans(wanted, reducible=context is None)
         if not self.refusal and len(lengths := {plan.context for plan in self.plans}) > 1:
             self.plans = plans(min(lengths), reducible=False)
+        cached = self.on_disk or any(each.discrete for each in self.backends)
+        on_gpu = any(each.is_gpu for each in self.backends)
+        for flag, given, applies in (
+            ("--expert-cache", expert_cache, cached),
+            ("--expert-ram", ram is not None, on_gpu),
+        ):
+            if given and not applies:
+                note(f"{flag} has no effect: {backend.name} uses the host's memory.")
+            elif given and not any(each.experts for each in self._needs(wanted)):
+                note(f"{flag} has no effect: this model has no experts.")
         # Whether more free memory would give a better plan.
         spills = any(plan.host_experts for plan in self.plans) and expert_layers is None and not expert_cache
         self.cramped = bool(self.refusal) or self.plan.context < wanted or spills
@@ -139,6 +153,10 @@ class Blueprint:
     def plan(self) -> MemoryPlan:
         """The last device's plan."""
         return self.plans[-1]
+
+    @property
+    def on_disk(self) -> bool:
+        return any(plan.disk_experts for plan in self.plans)
 
     @property
     def refusal(self) -> str | None:
@@ -174,7 +192,27 @@ class Blueprint:
         """Uploads the weights. `progress` gets the bytes done and in all."""
         if self.refusal:
             raise DeviceError(self.refusal)
-        (needs, arenas), done, placements = self._measured(self.plan.context), 0, []
+        placements: list[Placement] = []
+        try:
+            return self._load(placements, progress)
+        except PinningError:
+            if self.on_disk or not any(plan.host_experts for plan in self.plans):
+                raise
+        pinned = [each.pinned_bytes for each in placements]
+        del placements
+        gc.collect()  # so that what was loaded is freed
+        for at, (planner, plan) in enumerate(zip(self._planners, self.plans, strict=True)):
+            if plan.host_experts:
+                short = replace(planner, ram=int(pinned[at] * _PINNED_SHARE))
+                self.plans[at] = short.plan(plan.context, reducible=False, device_layers=None)
+                self._note(f"Only {format_size(pinned[at])} of the host's memory could be pinned.")
+                _explain_experts(self.plans[at], self.backends[at], self._note)
+        if self.refusal:
+            raise DeviceError(self.refusal)
+        return self._load([], progress)
+
+    def _load(self, placements: list[Placement], progress: Callable[[int, int], None]) -> Runners:
+        (needs, arenas), done = self._measured(self.plan.context), 0
         weights = sum(own.weights for own in needs)
 
         def count(nbytes: int) -> None:
@@ -183,9 +221,13 @@ class Blueprint:
             progress(done, weights)
 
         for backend, plan, own in zip(self.backends, self.plans, needs, strict=True):
-            cached = own.experts[plan.device_layers :] if backend.discrete else ()
+            cached = own.experts[plan.device_layers :] if backend.discrete or plan.disk_experts else ()
             kept = plan.device_layers if plan.host_experts else None
-            placements.append(Placement(backend, kept, cached, plan.cached_share))
+            placements.append(
+                Placement(
+                    backend, kept, cached, plan.cached_share, plan.host_experts if plan.disk_experts else None
+                )
+            )
         homes = self._homes(self.backends, placements)
         networks = load_networks(replace(self._loader(homes), on_upload=count), self._head_file)
         chunks = ChunkRows(self.plan.own_chunk, self.plan.chunk if self.plan.borrowed else 0, pauses=True)
@@ -193,6 +235,13 @@ class Blueprint:
         runners = _runners(shares, *networks, self.plan.context, chunks, arenas[-1])
         for runner in filter(None, runners):
             runner.record_prefill()
+        for tier in runners.trunk.disk_tiers:
+            tier.pin()
+            if len(tier.ram) < tier.planned_ram_slots:
+                pinned = format_size(len(tier.ram) * tier.slot_bytes)
+                self._note(
+                    f"Only {pinned} of the host's memory could be pinned, so more experts stay on disk."
+                )
         progress(weights, weights)
         for backend in self.backends:
             backend.check_replay(lambda: _probe(runners.trunk))
@@ -273,6 +322,7 @@ def _planners(
     needs: Callable[[int], list[Needs]],
     context: int,
     expert_cache: int | None,
+    ram: int | None,
     reserved: int,
 ) -> Iterator[Planner]:
     """A planner for each device. Those that draw on one memory divide it in proportion to their needs."""
@@ -300,6 +350,8 @@ def _planners(
             expert_cache,
             unified=backend.is_card and not backend.discrete,
             ram_backed=backend.ram_backed and not backend.discrete,
+            reads_disk=backend.is_gpu,
+            ram=None if ram is None else int(ram * own_share(experts, backend)),
         )
 
 
@@ -368,9 +420,13 @@ def _probe(runner: Runner) -> NDArray[np.float32]:
 def _explain_experts(plan: MemoryPlan, backend: Backend, note: Callable[[str], None]) -> None:
     if not plan.host_experts:
         return
+    if plan.disk_experts:
+        shares = f"{plan.cached_share:.0%} of them, and RAM {plan.ram_share:.0%}"
+        note(f"{format_size(plan.disk_experts)} of experts are read from disk. The card caches {shares}.")
+        return
     layers = f"{plan.expert_layers - plan.device_layers} of {plan.expert_layers} layers"
     cached = f"and the card caches {plan.cached_share:.0%} of them" if plan.expert_cache else "which is slow"
     how = cached if backend.discrete else "where the GPU reads them"
     note(f"The experts of {layers} ({format_size(plan.host_experts)}) stay in host memory, {how}.")
-    if plan.host_available - plan.host_experts < HOST_RESERVE_BYTES:
+    if machine.available_memory() - HOST_HEADROOM_BYTES - plan.host_experts < HOST_RESERVE_BYTES:
         note("That leaves the host little memory, which can stall the GPU. Close other programs.")

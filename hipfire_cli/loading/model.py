@@ -91,7 +91,7 @@ def load(files: Files, reporter: Reporter, make_room: MakeRoom | None = None) ->
             drafter=_fingerprint(files.models[-1]) if drafter else None,
         )
         # The published fits were measured on one card, with whole layers of experts on the host.
-        comparable = len(large.backends) == 1 and not large.plan.expert_cache
+        comparable = len(large.backends) == 1 and not (large.plan.expert_cache or large.on_disk)
         published = target.card.row_costs.get(runner.backend.target) if target.card and comparable else None
         speculator = Speculator(runner, drafter, _cost_table(cost_file, published, drafter, note), config)
         pool = SequencePool(speculator.new_sequence, runner.context, config.parallel, large.spare)

@@ -20,6 +20,7 @@ MakeRoom = Callable[[LoadConfig, str | None], str | None]
 """Stops an idle model of another process, on the device of that name or on any. Returns the model's name."""
 
 _DEFAULT_DRAFT_CONTEXT = 32768
+_USEFUL_CHUNK = 8192
 
 
 class Placed(NamedTuple):
@@ -51,8 +52,11 @@ class Placer:
             self.note(f"The MTP head is left out: {str(fault.__cause__ or fault).rstrip('.')}.")
         while make_room and self._made_room(placed, backends, make_room):
             placed = self._divide(backends)
-        if placed.target.refusal and named == ["auto"] and not self._counts_given:
+        overflows = placed.target.refusal or (placed.target.on_disk and self.config.expert_ram is None)
+        if overflows and named == ["auto"] and not self._counts_given:
             placed = self._spill(backends, opened) or placed
+        if self.head and not self.config.draft and self.config.spec == "auto":
+            placed = self._making_do(placed, backends[: len(named) + bool(self.config.gpu_layers)])
         for idle in (each for each in backends if each not in placed.target.backends):
             if len(named) > 1 and not self.config.split:
                 placed.notes.append(f"{idle.id} gets no layers. --split gives it some.")
@@ -60,6 +64,22 @@ class Placer:
         for message in placed.notes:
             self.note(message)
         return placed
+
+    def _making_do(self, placed: Placed, backends: Sequence[Backend]) -> Placed:
+        """Leaves out the MTP head if a disk tier needs its room: every short chunk reads the whole disk."""
+        plan = placed.target.plan
+        cramped = (
+            placed.target.on_disk and plan.chunk < min(_USEFUL_CHUNK, plan.context) and len(backends) == 1
+        )
+        if not (plan.expert_layers and (placed.target.refusal or cramped)):
+            return placed
+        head, self.head = self.head, None
+        without = self._divide(backends)
+        if without.target.refusal or (not placed.target.refusal and without.target.plan.chunk <= plan.chunk):
+            self.head = head
+            return placed
+        without.notes.append("The MTP head is left out, to make room for experts.")
+        return without
 
     def _spill(self, backends: list[Backend], opened: ExitStack) -> Placed | None:
         """Adds the machine's other devices to `backends`. None if the model does not fit them all either."""
@@ -69,7 +89,11 @@ class Placer:
         ):
             opened.callback(other.close)
             backends.append(other)
-        if len(backends) == 1 or (placed := self._divide(slowest_first(backends))).target.refusal:
+        if (
+            len(backends) == 1
+            or (placed := self._divide(slowest_first(backends))).target.refusal
+            or placed.target.on_disk
+        ):
             return None
         placed.notes.insert(0, f"The model does not fit {best.name}, so it runs on {placed.target.device}.")
         return placed
@@ -122,7 +146,11 @@ class Placer:
 
         def overfull(counts: list[int]) -> set[Backend]:
             tried = plan(counts, useful).target
-            return {each for each, own in zip(tried.backends, tried.plans, strict=True) if own.refusal}
+            return {
+                each
+                for each, own in zip(tried.backends, tried.plans, strict=True)
+                if own.refusal or own.disk_experts
+            }
 
         last_cut = self._plan(backends[-1:], [1], useful).target.last_cut
         return plan(fill(backends, self._layers, last_cut, overfull), self.config.context)

@@ -47,6 +47,7 @@ class Side:
     host_share: float
     distinct_experts: float | None
     expert_miss_rate: float | None
+    expert_ram_miss_rate: float | None
     tokens_per_window: float
     acceptance_by_depth: list[float]
     retired_runs: int
@@ -160,10 +161,14 @@ def _compare(job: BenchmarkSpec, case: Case, way: Way, samples: list[Sample]) ->
     )
 
 
+def _median_rate(rates: Iterable[float | None]) -> float | None:
+    known = [rate for rate in rates if rate is not None]
+    return statistics.median(known) if known else None
+
+
 def _side(samples: list[Sample]) -> Side:
     results = [sample.result for sample in samples]
     acceptances = _medians(dict(enumerate(result.speculation.acceptance_by_depth)) for result in results)
-    miss_rates = [result.expert_miss_rate for result in results if result.expert_miss_rate is not None]
     predicted = _medians(sample.predicted_ms for sample in samples)
     return Side(
         mode=results[0].speculation.mode,
@@ -172,7 +177,8 @@ def _side(samples: list[Sample]) -> Side:
         gb_s=statistics.median(sample.gb_s for sample in samples),
         host_share=statistics.median(sample.host_share for sample in samples),
         distinct_experts=samples[0].distinct_experts,
-        expert_miss_rate=statistics.median(miss_rates) if miss_rates else None,
+        expert_miss_rate=_median_rate(result.expert_miss_rate for result in results),
+        expert_ram_miss_rate=_median_rate(result.expert_ram_miss_rate for result in results),
         tokens_per_window=statistics.median(
             len(result.token_ids) / result.speculation.windows for result in results
         ),

@@ -24,7 +24,7 @@ Counts = NDArray[np.int32]
 _LEAST_TOKENS = 256  # of a prefill that is sent experts ahead
 _WORTH_SENDING = 2  # rows that are expected to choose an expert
 _UNSEEN_USES = 1 / 32  # so that with no history, only a prefill of some thousand tokens is sent them all
-_REMEMBERED_USES = 1 << 20  # in a layer; past this, the older ones count half
+REMEMBERED_USES = 1 << 20  # in a layer; past this, the older ones count half
 _RAISING, _LOWERING = slice(2), slice(2, 3)  # of an expert's parts
 
 
@@ -32,6 +32,17 @@ def likely_experts(uses: Counts, pairs: int) -> NDArray[np.bool_]:
     """The experts that `pairs` more choices will probably include, by each layer's `uses` so far."""
     total = uses.sum(-1, keepdims=True, dtype=np.int64) + uses.shape[-1]
     return np.asarray(pairs * (uses + _UNSEEN_USES) / total >= _WORTH_SENDING)
+
+
+class Lookups(NamedTuple):
+    """How many experts decode has `chosen`, how many of them the card lacked, and how many RAM did too."""
+
+    chosen: int = 0
+    missed: int = 0
+    read: int = 0
+
+    def plus(self, other: "Lookups", times: int = 1) -> "Lookups":
+        return Lookups(*(own + times * more for own, more in zip(self, other, strict=True)))
 
 
 class _Tables(NamedTuple):
@@ -78,10 +89,8 @@ class ExpertCache:
         self.layers[name] = CachedLayer(self, len(self.layers), (gate, up, down), last)
         return self.layers[name]
 
-    def lookups(self) -> tuple[int, int]:
-        """How many experts decode has looked for so far, and how many were not there."""
-        chosen, missed = self.backend.download(self.tally).tolist()
-        return chosen, missed
+    def lookups(self) -> Lookups:
+        return Lookups(*self.backend.download(self.tally).tolist()) if self.slots else Lookups()
 
     def lend(self, nbytes: int) -> None:
         """Gives up the start of `room`, where the last slots lie, until `refill`."""
@@ -113,7 +122,7 @@ class ExpertCache:
             busiest = lacking[np.argsort(-uses[lacking], kind="stable")][: len(empty)]
             own[0] = len(busiest)
             own[1:][: 2 * len(busiest)] = np.stack([busiest, empty[: len(busiest)]], 1).ravel()
-            uses >>= uses.sum(dtype=np.int64) > _REMEMBERED_USES
+            uses >>= uses.sum(dtype=np.int64) > REMEMBERED_USES
         tables.lent[:] = self._lent = 0
         self._write(tables)
         self.backend.write(moves.reshape(-1).view(np.uint8), self._moves)

@@ -18,6 +18,7 @@ from hipfire_cli.backends.base import GridAxis, Interlude, Launch, PerToken
 from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.errors import ModelError
 from hipfire_cli.kernel_files import CONSTANTS
+from hipfire_cli.ops.disk_tier import DiskLayer
 from hipfire_cli.ops.expert_cache import CachedLayer
 from hipfire_cli.ops.linear import (
     PREFILL_OUTPUTS,
@@ -49,7 +50,7 @@ class Experts:
     routed: FeedForward
     shared: FeedForward | None
     used: int
-    cache: CachedLayer | None = None  # if the routed ones are in host memory
+    cache: CachedLayer | DiskLayer | None = None  # if the routed ones are in host memory or on disk
     scales: Buffer | None = None  # of each routed one's share
     gelu: bool = False  # as for `swiglu`
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from hipfire_cli.ops.expert_cache import Counts, ExpertCache
+from hipfire_cli.ops.disk_tier import AnyCache
+from hipfire_cli.ops.expert_cache import Counts
 from hipfire_cli.system.files import replacing
 
 FORMAT = 1
@@ -19,7 +20,7 @@ _MOST_BYTES = 16 << 20
 
 
 class BusiestExperts:
-    def __init__(self, path: Path, caches: Sequence[ExpertCache]) -> None:
+    def __init__(self, path: Path, caches: Sequence[AnyCache]) -> None:
         self._path, self._caches = path, caches
 
     def load(self) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from hipfire_cli.backends.base import Marker
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.families.network import Network
-from hipfire_cli.ops.expert_cache import ExpertCache
+from hipfire_cli.ops.disk_tier import AnyCache
 from hipfire_cli.ops.plan import Workspace
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.runtime.stage import Share, Stage, StagePass
@@ -59,7 +59,7 @@ def chained(
 class Lane:
     stages: list[Stage]
     rows: int
-    lender: ExpertCache | None = None
+    lender: AnyCache | None = None
     busy: bool = False
 
 
@@ -73,7 +73,7 @@ class Lanes:
         self.caches = [share.expert_cache for share in shares if share.expert_cache]
         self._borrowers: WeakSet[Sequence] = WeakSet()  # that are about to borrow again
 
-        def lane(rows: int, lender: ExpertCache | None = None) -> Lane:
+        def lane(rows: int, lender: AnyCache | None = None) -> Lane:
             workspaces = (_workspace(share, rows, lender) for share in shares)
             return Lane(chained(shares, workspaces, network, context, rows), rows, lender)
 
@@ -111,7 +111,7 @@ class Lanes:
         return True
 
 
-def _workspace(share: Share, rows: int, lender: ExpertCache | None) -> Workspace:
+def _workspace(share: Share, rows: int, lender: AnyCache | None) -> Workspace:
     backend = share.backend
     if not (backend.is_gpu and rows):
         return Workspace(backend, pinned_by=share.offload.card if share.offload else None)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from hipfire_cli.backends.abi import DECODE_ROWS, divide_up
+from hipfire_cli.ops.disk_tier import LEAST_SPARE
 from hipfire_cli.reporter import format_size
 
 CONTEXT_STEP = 256  # a reduced context is a multiple of this
@@ -17,6 +18,7 @@ HOST_RESERVE_BYTES = 4 << 30
 # A chunk reads each expert once: over the bus, or else from memory, which is hidden far sooner.
 MOST_CHUNK_ROWS, MOST_RESIDENT_CHUNK_ROWS = 32768, 8192
 CHUNK_SHARE = 1 / 4  # of the spare memory, which further sequences need too
+_DISK_CONTEXTS = USEFUL_CONTEXT, 8192, 2048, CONTEXT_STEP
 _GPU_MEMORY_REMEDY = (
     "Set the BIOS's graphics memory to its least and boot with a larger ttm.pages_limit, as `hipfire doctor` "
     "explains, or use a smaller file"
@@ -60,6 +62,8 @@ class MemoryPlan:
 
     The others' are `host_experts`, of which `expert_cache` holds copies on the device. A prefill reads
     `own_chunk` tokens in the `scratch`, or up to `chunk` with the `borrowed` part of that cache.
+
+    Or they are `disk_experts`, which stay in the file, and then `host_experts` is a cache of them too.
     """
 
     context: int
@@ -77,6 +81,7 @@ class MemoryPlan:
     chunk: int = 0
     own_chunk: int = 0
     borrowed: int = 0
+    disk_experts: int = 0
 
     @property
     def total(self) -> int:
@@ -96,13 +101,24 @@ class MemoryPlan:
         """Where the experts lie, as part of a cost table's key."""
         if not self.host_experts:
             return "device"
+        if self.disk_experts:
+            return f"disk-cache-{round(10 * self.cached_share)}-ram-{round(10 * self.ram_share)}"
         # In tenths, so that a little more or less free memory finds the same table.
         cache = f"-cache-{round(10 * self.cached_share)}" if self.expert_cache else ""
         return f"device-{self.device_layers}-layers{cache}"
 
     @property
     def cached_share(self) -> float:
-        return self.expert_cache / self.host_experts if self.host_experts else 0
+        return self.expert_cache / self.moved_experts if self.host_experts else 0
+
+    @property
+    def moved_experts(self) -> int:
+        """The bytes of the layers that do not keep their experts on the device."""
+        return self.disk_experts or self.host_experts
+
+    @property
+    def ram_share(self) -> float:
+        return min(self.host_experts / self.moved_experts, 1) if self.host_experts else 0
 
 
 @dataclass(frozen=True)
@@ -110,7 +126,8 @@ class Planner:
     """Plans a device. `needs` gives what a context takes, and `cache` is any size that was asked for.
 
     A `unified` device reads host memory as fast as its own, so it has no cache. If it is `ram_backed`, its
-    own memory also comes out of the host's.
+    own memory also comes out of the host's. One that `reads_disk` can have a disk tier. `ram` is any limit
+    on the experts in host memory.
     """
 
     needs: Callable[[int], Needs]
@@ -120,10 +137,15 @@ class Planner:
     cache: int | None = None
     unified: bool = False
     ram_backed: bool = False
+    reads_disk: bool = False
+    ram: int | None = None
 
     def plan(self, context: int, *, reducible: bool, device_layers: int | None) -> MemoryPlan:
         """The plan to load with, or the nearest one with a `refusal`."""
-        if fitting := self._fitting(context, reducible, device_layers):
+        fitting = self._fitting(context, reducible, device_layers)
+        if self.reads_disk and (not fitting or self._asks_for_disk(fitting, context)):
+            fitting = self._on_disk(context, reducible, device_layers) or fitting
+        if fitting:
             return self._with_chunk(fitting)
         unsized = replace(self, cache=None)
         sized = self.cache and unsized.plan(context, reducible=reducible, device_layers=device_layers)
@@ -137,12 +159,43 @@ class Planner:
         nearest = self._nearest(asked, 0 if self.cache and device_layers is None else device_layers)
         return replace(nearest, refusal=self._refusal(nearest, remedy))
 
+    def _asks_for_disk(self, plan: MemoryPlan, context: int) -> bool:
+        """Whether the plan keeps to a limit on the RAM only at the cost of the context, or of the cache."""
+        if self.ram is None or sum(self.needs(plan.context).experts) <= self.ram:
+            return False
+        return bool(self.cache) or plan.context < min(context, USEFUL_CONTEXT)
+
+    def _on_disk(self, context: int, reducible: bool, device_layers: int | None) -> MemoryPlan | None:
+        """The plan that leaves experts in the file, and gives the memory that is left to caches of them."""
+        lengths = {min(context, each) for each in _DISK_CONTEXTS} if reducible else {context}
+        for length in sorted(lengths, reverse=True):
+            needs, kept = self.needs(length), device_layers or 0
+            if self.cache == 0 and device_layers is None and not self.unified:
+                kept = self._nearest(length, None).device_layers
+            if not (moved := needs.experts[kept:]):
+                return None
+            plan = replace(self._layout(length, kept), scratch=needs.scratch + max(moved), expert_cache=0)
+            host = self.host_available - plan.total * self.ram_backed
+            least = LEAST_SPARE * max(moved) // needs.layer_experts
+            cache = plan.available - plan.total if self.cache is None else self.cache
+            if self.ram_backed and self.cache is None:
+                cache = min(cache, host - HOST_RESERVE_BYTES - max(moved))
+            host -= (cache := max(min(cache, sum(moved)), 0)) * self.ram_backed
+            ram = host - HOST_RESERVE_BYTES if self.ram is None else min(self.ram, host)
+            plan = replace(
+                plan, expert_cache=cache, disk_experts=sum(moved), host_available=max(host, 0),
+                host_experts=max(min(ram, sum(moved)), least),
+            )  # fmt: skip
+            if plan.fits:
+                return plan
+        return None
+
     def _with_chunk(self, plan: MemoryPlan) -> MemoryPlan:
         """The plan with a longer chunk, in memory that is left over or that the cache can lend."""
         needs = self.needs(plan.context)
         if not (arena := needs.arena) or not needs.experts:
             return plan
-        streams = plan.host_experts and not self.unified
+        streams = plan.disk_experts or (plan.host_experts and not self.unified)
         most = min(MOST_CHUNK_ROWS if streams else MOST_RESIDENT_CHUNK_ROWS, arena.most_rows, plan.context)
 
         def longest(room: float) -> int:
@@ -154,7 +207,7 @@ class Planner:
             return next(fitting, 0)
 
         spare = min(plan.spare, plan.host_available - plan.host_experts) if self.ram_backed else plan.spare
-        slots = int(plan.cached_share * needs.layer_experts) * (plan.host_experts // needs.layer_experts)
+        slots = int(plan.cached_share * needs.layer_experts) * (plan.moved_experts // needs.layer_experts)
         own = max(longest(arena.nbytes + CHUNK_SHARE * spare), arena.rows)
         chunk, more = max(longest(slots), own), arena.bytes_for(own) - arena.nbytes
         borrowed = arena.bytes_for(chunk) if chunk > own else 0
@@ -177,7 +230,7 @@ class Planner:
         best = plan
         for count in range(plan.device_layers, -1, -1):
             moved = self._layout(plan.context, count)
-            if count < plan.device_layers and moved.host_experts > moved.host_available - HOST_RESERVE_BYTES:
+            if count < plan.device_layers and moved.host_experts > self.host_available - HOST_RESERVE_BYTES:
                 break
             if moved.fits:
                 best = replace(moved, expert_cache=min(moved.available - moved.total, moved.host_experts))
@@ -225,11 +278,8 @@ class Planner:
             self.host_available, expert_cache=0 if self.unified else min(self.cache or 0, on_host),
             token_bytes=needs.token_bytes, chunk=needs.chunk_rows, own_chunk=needs.chunk_rows,
         )  # fmt: skip
-        return (
-            replace(plan, host_available=max(self.host_available - plan.total, 0))
-            if self.ram_backed
-            else plan
-        )
+        host = max(self.host_available - plan.total * self.ram_backed, 0)
+        return replace(plan, host_available=host if self.ram is None else min(host, self.ram))
 
     def _refusal(self, plan: MemoryPlan, remedy: str | None) -> str:
         if plan.total > plan.available:

@@ -5,7 +5,7 @@ import weakref
 from collections import abc
 from contextlib import ExitStack
 from enum import Enum, auto
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from hipfire_cli.backends.abi import DECODE_ROWS, TAP_SLOTS
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.families.network import Network
+from hipfire_cli.ops.disk_tier import DiskTier
+from hipfire_cli.ops.expert_cache import Lookups
 from hipfire_cli.ops.movement import copy, tap
 from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.select import MAX_PENALTY_WINDOW, select_best
@@ -77,6 +79,7 @@ class Runner:
         self.vocabulary = network.output.outputs
         self.lanes = Lanes(shares, network, context, chunks)
         self.chunk_rows, self.expert_caches = self.lanes.longest.rows, self.lanes.caches
+        self.disk_tiers = [cache for cache in self.expert_caches if isinstance(cache, DiskTier)]
         self.result_rows = self.lanes.usual_rows  # the most in a prefill that returns logits or states
         # Enough to keep the devices busy, and few enough that a cancelled request does not lose much.
         self.overlapped_chunks = 2 * len(shares) if len(shares) > 1 else 1
@@ -235,10 +238,13 @@ class Runner:
             [each.plan for each in self._recorded(lane.rows, Output.STATE, lane).passes] if lane.rows else []
         )
 
-    def expert_lookups(self) -> tuple[int, int]:
-        """How many experts decode has looked for in the cards' caches so far, and how many were not there."""
-        tallies = [cache.lookups() for cache in self.expert_caches if cache.slots]
-        return sum(chosen for chosen, _ in tallies), sum(missed for _, missed in tallies)
+    def expert_lookups(self) -> Lookups:
+        return reduce(Lookups.plus, (cache.lookups() for cache in self.expert_caches), Lookups())
+
+    @property
+    def stalled_s(self) -> float:
+        """How long decode has waited for experts of a disk tier so far."""
+        return sum(tier.stalled_s for tier in self.disk_tiers)
 
     def wait(self) -> None:
         """Waits for every device, even if one has failed."""

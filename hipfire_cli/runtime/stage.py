@@ -10,7 +10,7 @@ from hipfire_cli.backends.abi import DECODE_ROWS
 from hipfire_cli.backends.base import Backend, Program, Step
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.families.network import Inputs, Network
-from hipfire_cli.ops.expert_cache import ExpertCache
+from hipfire_cli.ops.disk_tier import AnyCache
 from hipfire_cli.ops.movement import copy
 from hipfire_cli.ops.plan import Plan, Workspace
 from hipfire_cli.ops.residual import Residual
@@ -28,7 +28,7 @@ class Share(NamedTuple):
     layout: StateLayout
     arena: ArenaSize | None = None
     offload: Offload | None = None
-    expert_cache: ExpertCache | None = None
+    expert_cache: AnyCache | None = None
 
     @property
     def backend(self) -> Backend:

@@ -145,6 +145,14 @@ def exclusive(path: Path, when_busy: Callable[[], None]) -> Iterator[None]:
         yield
 
 
+def open_for_random_reads(path: Path) -> IO[bytes]:
+    """Opens a file of which the system should read only what is asked."""
+    file = path.open("rb", buffering=0)
+    with suppress(OSError):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+    return file
+
+
 def read_at(file: IO[bytes], target: bytearray | memoryview, offset: int) -> int:
     """Fills `target` from that offset, and returns how many bytes there were. Threads may share the file."""
     return os.preadv(file.fileno(), [target], offset)

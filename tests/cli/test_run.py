@@ -51,7 +51,7 @@ def test_json_fields(hipfire):
     result = hipfire("run", CLOSE, "--seed", 3, "-n", 20, "--json").json
     assert " ".join(result) == (
         "text reasoning token_ids finish_reason prompt_tokens model device settings timings speculation"
-        " cached_tokens expert_miss_rate stop_string logprobs tool_calls"
+        " cached_tokens expert_miss_rate expert_ram_miss_rate stop_string logprobs tool_calls"
     )
     assert " ".join(result["timings"]) == "load_s prefill_tok_s decode_tok_s queue_s prefill_s decode_s"
     assert " ".join(result["speculation"]) == (

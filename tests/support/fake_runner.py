@@ -53,6 +53,7 @@ class FakeRunner:
 
     chunk_rows = result_rows = 16
     last_tap, mask, expert_caches = 1, 0, ()
+    disk_tiers, stalled_s = (), 0.0
     follower_of = Runner.follower_of
 
     def __init__(

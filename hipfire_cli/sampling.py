@@ -19,7 +19,10 @@ POOL = 64  # candidates of a row: all that the sampler ever looks at
 
 class NotANumberError(ModelError):
     def __init__(self) -> None:
-        super().__init__("The model produced a NaN or infinite logit. Its weights may be damaged.")
+        super().__init__(
+            "The model produced a NaN or infinite logit. Its weights may be damaged, "
+            "or an activation may be too large."
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -53,6 +53,8 @@ constexpr int MAX_PENALTY_WINDOW = 1024;
 constexpr int MAX_DRAFT_TAPS = 16;
 // Divides an unnormalised residual of up to a million, to keep it inside half precision.
 constexpr int HEADROOM = 16;
+// Divides a feed-forward's gated product, of up to 4 million. More would cost small products their digits.
+constexpr int GATED_HEADROOM = 64;
 constexpr int DRAFT_CANDIDATES = 8;
 constexpr int CHAIN_CANDIDATES = 128;  // DRAFT_CANDIDATES for each of DECODE_ROWS
 
@@ -335,7 +337,7 @@ struct Linear {
   half* halves;  // or null. In a GPU's prefill, they take the place of y and of the residual
   Residual into;
   RowCount rows;
-  float halves_scale;
+  float scale;  // of the product
 };
 
 struct Rescore {
@@ -355,9 +357,9 @@ struct Swiglu {
   Matrix up;
   const half* x;
   FoldedNorm norm;
-  half* y;
+  half* y;     // over GATED_HEADROOM
   int stride;  // of y
-  int gelu;    // the gate is GELU over HEADROOM, and not SiLU
+  int gelu;    // the gate is GELU, and not SiLU
   RowCount rows;
 };
 
@@ -416,7 +418,7 @@ struct Experts {
   u8* slot_maps;  // decode scratch [rows, used + 1, DECODE_ROWS]
   int* choices;   // scratch [rows, used + 1]
   float* shares;  // scratch [rows, used + 1]
-  half* hidden;   // scratch [rows, used + 1, hidden_stride]
+  half* hidden;   // scratch [rows, used + 1, hidden_stride], over GATED_HEADROOM
   int* members;   // prefill scratch [experts + 1, rows]
   int* counts;    // prefill scratch [experts + 1]
   int* blocks;    // prefill scratch: a count, then an expert and its first member for each block of rows
@@ -425,7 +427,8 @@ struct Experts {
   int experts;
   int used;
   int hidden_stride;
-  int gelu;  // as in Swiglu
+  int gelu;     // as in Swiglu
+  float scale;  // of the products of `down`
   RowCount rows;
 };
 

@@ -22,8 +22,8 @@ using float8 = Vector<float, 8>;
 template <int N>
 using Words = Vector<u32, N>;
 
-constexpr float HALF_MAX = 65504.0f;
-constexpr float INFINITE = __builtin_inff();
+constexpr float HALF_MAX = 65504.0f, FLOAT_MAX = __FLT_MAX__;
+constexpr float INFINITE = __builtin_inff(), NOT_A_NUMBER = __builtin_nanf("");
 constexpr float SUPPRESSED_LOGIT = -1e9f;  // finite, so that differences of logits are numbers
 constexpr float L2_NORM_EPS = 1e-6f;
 constexpr float PLE_GATE_FLOOR = 1e-6f;
@@ -46,12 +46,13 @@ INLINE T max(T a, T b) {
 
 INLINE int divide_up(int count, int step) { return (count + step - 1) / step; }
 
-// Saturates, but lets a NaN through so that it is reported and not hidden.
-INLINE half to_half(float x) { return __builtin_fabsf(x) > HALF_MAX ? __builtin_copysignf(HALF_MAX, x) : x; }
+// The nearest half, or a NaN if none is near. That reaches the logits and is reported; an infinity could be
+// lost on the way, in a sigmoid or a softmax.
+INLINE half to_half(float x) { return __builtin_fabsf(x) > HALF_MAX ? NOT_A_NUMBER : x; }
 
-// SiLU, or GELU by its tanh formula. Gemma's products are too large for halves, so that one has headroom.
+// SiLU, or GELU by its tanh formula.
 INLINE float gate_activation(float x, bool gelu, auto sigmoid) {
-  return gelu ? x * (1.0f / HEADROOM) * sigmoid(x * (1.59576912f + 0.0713548163f * x * x)) : x * sigmoid(x);
+  return x * sigmoid(gelu ? x * (1.59576912f + 0.0713548163f * x * x) : x);
 }
 
 // Unsigned order equals float order, with the zeros equal and NaN on top.

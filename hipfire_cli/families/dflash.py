@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from hipfire_cli.backends.abi import DECODE_ROWS, HEADROOM
+from hipfire_cli.backends.abi import DECODE_ROWS, GATED_HEADROOM, HEADROOM
 from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix
 from hipfire_cli.families.draft_network import Ranking, SeparateDrafter
 from hipfire_cli.families.layers import Block, DenseFeedForward, SelfAttention, load_norm
@@ -54,7 +54,7 @@ class ConvolvedBlock(Block):
             return linear(plan, [attn.output], attn.record(plan, inputs, x))
 
         def feed_forward(x: Buffer) -> Buffer:
-            return linear(plan, [ffn.down], swiglu(plan, ffn.gate, ffn.up, x))
+            return linear(plan, [ffn.down], swiglu(plan, ffn.gate, ffn.up, x), scale=GATED_HEADROOM)
 
         with plan.scope():
             self.attn_conv.around(plan, self.attn_input(plan, residual)[0], attend, residual)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hipfire_cli.backends.abi import GROUP, HEADROOM
+from hipfire_cli.backends.abi import GATED_HEADROOM, GROUP, HEADROOM
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.families.layers import SelfAttention, load_experts, load_feed_forward
 from hipfire_cli.families.loader import Loader
@@ -56,7 +56,9 @@ class GemmaExperts:
         name = _OLLAMA_SCALES if _OLLAMA_SCALES in load else "ffn_down_exps.scale"
         scales, router = load.floats(name, (sizes.count,)), load.tensor("ffn_gate_inp.scale", (s.width,))
         self.router_norm = load.backend.upload(router.floats() * np.float32(s.width**-0.5))
-        self.experts = replace(load_experts(load, s.width, sizes), scales=scales, gelu=True)
+        self.experts = replace(
+            load_experts(load, s.width, sizes), scales=scales, gelu=True, divided_by=HEADROOM
+        )
         self.input_norm, self.eps = load.floats("pre_ffw_norm_2", (s.width,)), s.eps
         self.output_norms = [load.floats(f"post_ffw_norm_{branch}", (s.width,)) for branch in (1, 2)]
 
@@ -143,7 +145,8 @@ class GemmaBlock:
         with plan.scope():
             x = norm(plan, r, norms["ffn_norm"], eps)
             routed = self.experts.record(plan, r) if self.experts else None
-            y = linear(plan, [ffn.down], swiglu(plan, ffn.gate, ffn.up, x, gelu=True))
+            hidden = swiglu(plan, ffn.gate, ffn.up, x, gelu=True)
+            y = linear(plan, [ffn.down], hidden, scale=GATED_HEADROOM / HEADROOM)
             scale = 1 if layer_inputs else self.scale
             add_normed(
                 plan, r, y, norms["post_ffw_norm"], eps, divided_by=HEADROOM, scale=scale, second=routed

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hipfire_cli.backends.abi import TILE, Arguments
+from hipfire_cli.backends.abi import GATED_HEADROOM, TILE, Arguments
 from hipfire_cli.backends.memory import Buffer, Matrix
 from hipfire_cli.families.loader import Loader
 from hipfire_cli.families.network import Inputs, Network
@@ -132,7 +132,8 @@ class DenseFeedForward:
         self.ffn = load_feed_forward(load, s.width, "", inner)
 
     def record(self, plan: Plan, x: Buffer, residual: Residual, inject: Buffer | None) -> None:
-        linear_into(plan, self.ffn.down, swiglu(plan, self.ffn.gate, self.ffn.up, x), residual, inject)
+        hidden = swiglu(plan, self.ffn.gate, self.ffn.up, x)
+        linear_into(plan, self.ffn.down, hidden, residual, inject, scale=GATED_HEADROOM)
 
 
 class MixtureOfExperts:

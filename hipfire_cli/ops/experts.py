@@ -7,6 +7,7 @@ import numpy as np
 from hipfire_cli.backends.abi import (
     DECODE_ROWS,
     DECODE_THREADS,
+    GATED_HEADROOM,
     PLAIN_THREADS,
     TILE,
     WAVE,
@@ -53,6 +54,7 @@ class Experts:
     cache: CachedLayer | DiskLayer | None = None  # if the routed ones are in host memory or on disk
     scales: Buffer | None = None  # of each routed one's share
     gelu: bool = False  # as for `swiglu`
+    divided_by: float = 1  # their sum, for headroom
 
     @property
     def parts(self) -> list[FeedForward]:
@@ -82,7 +84,8 @@ def experts_into(
     (rows, _, width), count, slots = residual.values.shape, experts.routed.down.experts, experts.used + 1
     both, logits = experts.parts, (round_up(rows, DECODE_ROWS), ROUTER_PARTS, count + 1)
     choices, shares = plan.scratch(rows, (slots,), np.int32), plan.scratch(rows, (slots,))
-    hidden, scratch = plan.activations(rows, slots * experts.hidden_width), {}
+    widths = tuple(part.gate.outputs for part in both)
+    hidden, scratch = plan.slot_activations(rows, slots, widths), {}
     if not plan.prefill:
         scratch = {"slot_maps": plan.scratch(rows, (slots, DECODE_ROWS), np.uint8)}
     elif plan.gpu_prefill:
@@ -106,7 +109,8 @@ def experts_into(
         "Experts", router=segments(experts.router), gate=[part.gate for part in both],
         up=[part.up for part in both], down=[part.down for part in both], x=x, shifts=shifts,
         into=residual.arguments(plan, inject), router_x=router_x or x, scales=experts.scales,
-        gelu=experts.gelu, choices=choices, shares=shares, hidden=hidden, experts=count,
+        gelu=experts.gelu, scale=GATED_HEADROOM / experts.divided_by,
+        choices=choices, shares=shares, hidden=hidden, experts=count,
         used=experts.used, hidden_stride=experts.hidden_width, rows=plan.count(rows),
         router_tiles=output_blocks(experts.router, TILE), **scratch,
     )  # fmt: skip

@@ -77,9 +77,15 @@ def by_height(
 
 
 def linear(
-    plan: Plan, weights: Sequence[Matrix], x: Buffer, y: Buffer | None = None, *, narrow: bool = False
+    plan: Plan,
+    weights: Sequence[Matrix],
+    x: Buffer,
+    y: Buffer | None = None,
+    *,
+    narrow: bool = False,
+    scale: float = 1,
 ) -> Buffer:
-    """The products of matrices that share the input `x`, side by side, as floats.
+    """The products of matrices that share the input `x`, times `scale`, side by side, as floats.
 
     With `narrow`, a GPU's prefill gives halves.
     """
@@ -90,25 +96,31 @@ def linear(
         launches = _prefill_launches(plan, "linear_prefill", weights, rows, weights)
     else:
         launches = [_decode_launch(plan, weights, rows)]
-    target = {"halves": y, "halves_scale": 1} if narrow else {"y": y}
+    target = {"halves" if narrow else "y": y, "scale": scale}
     arguments = pack("Linear", weights=parts, x=x, norm=fold_norm(plan, x), rows=plan.count(rows), **target)
     plan.add("linear", arguments, *launches)
     return y
 
 
 def linear_into(
-    plan: Plan, weight: Matrix, x: Buffer, residual: Residual, inject: Buffer | None = None
+    plan: Plan,
+    weight: Matrix,
+    x: Buffer,
+    residual: Residual,
+    inject: Buffer | None = None,
+    *,
+    scale: float = 1,
 ) -> None:
-    """residual[row, stream] += inject[row, stream] * (weight · x[row])."""
+    """residual[row, stream] += inject[row, stream] * (weight · x[row]) * scale."""
     rows, width = len(x), weight.outputs
-    target: dict[str, object] = {"into": residual.arguments(plan, inject)}
+    target: dict[str, object] = {"into": residual.arguments(plan, inject), "scale": scale}
     if plan.prefill:
         launches = _prefill_launches(plan, "linear_prefill", [weight], rows, [weight])
         if not plan.gpu_prefill:
             target["y"] = plan.scratch(rows, (width,))  # for a card that does the CPU's products
         elif inject or residual.addition:
             addition = residual.addition or plan.activations(rows, width)
-            target = {"halves": addition, "halves_scale": 1 / HEADROOM}
+            target = {"halves": addition, "scale": scale / HEADROOM}
             launches.append(residual.join(plan, addition.reshape(rows, 1, width), inject))
     else:
         module, grid = module_for(plan, "linear", weight), (width // _block_outputs(plan),)
@@ -178,7 +190,7 @@ def rescore(
 
 
 def swiglu(plan: Plan, gate: Matrix, up: Matrix, x: Buffer, *, gelu: bool = False) -> Buffer:
-    """silu(gate · x) * (up · x), or else with GELU and divided by HEADROOM."""
+    """silu(gate · x) * (up · x) / GATED_HEADROOM, or the same with GELU. The next product scales it back."""
     rows = len(x)
     y = plan.activations(rows, gate.outputs)
     if plan.prefill:

@@ -28,6 +28,7 @@ class ScratchKind(NamedTuple):
     dtype: np.dtype[Any]
     padding: int
     cleared: bool = False  # whoever takes it leaves it all zeros
+    written: tuple[int, ...] = ()  # the widths that its parts' writers fill, if they leave other gaps
 
 
 class Workspace:
@@ -87,8 +88,10 @@ class Plan:
 
     def buffer(self, shape: Shape, dtype: DTypeLike = np.float32, *, pad_to: int = 1) -> Buffer:
         """Scratch that nothing else gets until the enclosing `scope` ends."""
-        kind = ScratchKind(shape, np.dtype(dtype), -shape[-1] % pad_to)
-        padded = *shape[:-1], shape[-1] + kind.padding
+        return self._take(ScratchKind(shape, np.dtype(dtype), -shape[-1] % pad_to))
+
+    def _take(self, kind: ScratchKind) -> Buffer:
+        padded = *kind.shape[:-1], kind.shape[-1] + kind.padding
         nbytes, arena = (
             round_up(math.prod(padded) * kind.dtype.itemsize, ARENA_ALIGNMENT),
             self.workspace.arena,
@@ -124,6 +127,14 @@ class Plan:
     def activations(self, rows: int, width: int) -> Buffer:
         """Scratch that a matrix can take as its input."""
         return self.scratch(rows, (width,), np.float16, pad_to=GROUP)
+
+    def slot_activations(self, rows: int, slots: int, widths: tuple[int, ...]) -> Buffer:
+        """`activations` with equal slots in each row, of which an op fills only these `widths`.
+
+        No other op gets it, since a NaN left in a gap would spoil every later pass.
+        """
+        shape = round_up(rows, DECODE_ROWS), slots * round_up(max(widths), GROUP)
+        return self._take(ScratchKind(shape, np.dtype(np.float16), 0, written=widths))[:rows]
 
     @contextmanager
     def scope(self) -> Iterator[None]:

@@ -90,7 +90,7 @@ class Offload:
             copy(plan, matrix.data, fetched[-1].data)
         copy(plan, x, inputs, by_row=True)
         if step.op == "linear":
-            outputs = linear(plan, fetched, inputs)
+            outputs = linear(plan, fetched, inputs, scale=step.arguments.scale)
         else:
             outputs = swiglu(plan, fetched[0], fetched[1], inputs, gelu=bool(step.arguments.gelu))
         copy(plan, outputs, y, by_row=True)

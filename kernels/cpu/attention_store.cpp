@@ -41,8 +41,8 @@ struct Head {
   void store(CachedHead cached, i64 at, bool eight_bit) const {
     if (!eight_bit) return store(cached.halves() + at);
     for (int first = 0; first < size; first += GROUP) {
-      float largest =
-          __builtin_reduce_max(__builtin_elementwise_abs(load<Vector<float, GROUP>>(values + first)));
+      // As integers a NaN is the largest magnitude, so it reaches the scale.
+      float largest = bits<float>(__builtin_reduce_max(load<Words<GROUP>>(values + first) & 0x7fffffff));
       float scale = cached.scales[(at + first) / GROUP] = (float)to_half(largest) / cached.LARGEST;
       for (int i = first; i < first + GROUP; i++)
         cached.start[at + i] = cached.code(values[i], scale ? 1 / scale : 0);

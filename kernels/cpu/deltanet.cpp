@@ -58,7 +58,9 @@ struct HeadState {
   }
 
   void round_to_bytes() {
-    float largest[SIZE] = {}, inverses[SIZE];
+    float largest[SIZE], inverses[SIZE];
+    // Not from zero, so that a column of NaNs has a NaN for its scale.
+    for (int v = 0; v < SIZE; v++) largest[v] = __builtin_fabsf(m[0][v]);
     for (auto& row : m) {
       for (int v = 0; v < SIZE; v++) largest[v] = max(largest[v], __builtin_fabsf(row[v]));
     }

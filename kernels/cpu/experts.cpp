@@ -90,7 +90,7 @@ OP(experts, Experts) {
   each_row(pool, rows, [&](int row) {
     float* sums = results + (i64)row * slots * width;
     for (int slot = 0; slot < a.used + has_shared(a); slot++) {
-      float share = a.shares[row * slots + slot];
+      float share = a.shares[row * slots + slot] * a.scale;
       for (int i = 0; i < width; i++)
         sums[i] = multiply_add(share, sums[slot * width + i], slot ? sums[i] : 0);
     }

@@ -4,7 +4,8 @@
 OP(linear, Linear) {
   int rows = count_of(a.rows), inputs = a.weights.part[0].inputs, width = a.weights.outputs;
   const Input* x = quantized(pool, a.x, inputs, inputs, rows);
-  project(pool, a.weights, x, rows, [&](int row, int first, const float* values, int count) {
+  project(pool, a.weights, x, rows, [&](int row, int first, float* values, int count) {
+    for (int i = 0; i < count; i++) values[i] *= a.scale;
     if (a.into.values) {
       add_to_streams(a.into, row, first, values, count);
     } else {

@@ -63,7 +63,7 @@ INLINE void multiply_rows(const Matrix& w, int expert, Outputs outputs, const In
   }
 }
 
-// target(row)[output] = silu(gate x) * (up x).
+// target(row)[output] = silu(gate x) * (up x) / GATED_HEADROOM.
 template <class Target>
 INLINE void swiglu_rows(const Matrix& gate, const Matrix& up, bool gelu, int expert, Outputs outputs,
                         const Input* rows, int row_count, Target target) {
@@ -74,7 +74,7 @@ INLINE void swiglu_rows(const Matrix& gate, const Matrix& up, bool gelu, int exp
     multiply_rows(up, expert, outputs, rows + first, count, [&](int row, const float* raised) {
       half* y = target(first + row) + outputs.first;
       for (int i = 0; i < outputs.count; i++)
-        y[i] = to_half(gate_activation(gates[row][i], gelu, Sigmoid{}) * raised[i]);
+        y[i] = to_half(gate_activation(gates[row][i], gelu, Sigmoid{}) * (1.0f / GATED_HEADROOM) * raised[i]);
     });
   }
 }
@@ -95,9 +95,8 @@ void project(Pool& pool, const Segments& weights, const Input* rows, int row_cou
       column += tasks[part].outputs;
     }
     Outputs outputs = tasks[part][task];
-    multiply_rows(weights.part[part], 0, outputs, rows, row_count, [&](int row, const float* values) {
-      emit(row, column + outputs.first, values, outputs.count);
-    });
+    multiply_rows(weights.part[part], 0, outputs, rows, row_count,
+                  [&](int row, float* values) { emit(row, column + outputs.first, values, outputs.count); });
   });
 }
 

@@ -49,6 +49,12 @@ struct Head {
     }
   }
 
+  // Sets to `mark` each dimension in which `other` is a NaN or beyond `limit`.
+  INLINE void mark_where_beyond(Head other, float limit, float mark) {
+    UNROLL for (int i = 0; i < PER_LANE; i++)
+      values[i] = __builtin_fabsf(other.values[i]) <= limit ? values[i] : mark;
+  }
+
   INLINE void store(half* target) const {
     each([&](int d, float value) LAMBDA { target[d] = to_half(value); });
   }
@@ -57,7 +63,9 @@ struct Head {
   INLINE void store(CachedHead cached, i64 at, bool eight_bit) const {
     if (!eight_bit) return store(cached.halves() + at);
     UNROLL for (int i = 0; i < PER_LANE; i++) {
-      half scale = lanes_max(__builtin_fabsf(to_half(values[i]))) * (1.0f / cached.LARGEST);
+      // As integers a NaN is the largest magnitude, so it reaches the scale.
+      u32 largest = wave_largest(bits<u32>(__builtin_fabsf(to_half(values[i]))));
+      half scale = bits<float>(largest) * (1.0f / cached.LARGEST);
       if (i * GROUP >= size) continue;
       cached.start[at + dimension(i)] = cached.code(values[i], scale == 0 ? 0 : reciprocal(scale));
       if (lane_index() == 0) cached.scales[(u64)at / GROUP + i] = scale;
@@ -95,7 +103,7 @@ INLINE void store_head(const Attention& a) {
   Span span = span_of(a.table, row);
   const float* norm = nullptr;
   half* query = nullptr;
-  bool is_value = false;
+  bool is_key = false, is_value = false;
   if (head < a.heads) {
     column = head * size << a.gated;
     norm = a.query_norm;
@@ -103,6 +111,7 @@ INLINE void store_head(const Attention& a) {
   } else if ((head -= a.heads) < a.kv_heads) {
     column = key_column(a) + head * size;
     norm = a.key_norm;
+    is_key = true;
   } else if ((head -= a.kv_heads) < a.kv_heads) {
     column = value_column(a) + head * size;
     is_value = true;
@@ -114,8 +123,13 @@ INLINE void store_head(const Attention& a) {
   } else {
     return store_index_key(a, span, row);
   }
-  Head<MOST> own(a.projected + (i64)row * a.stride + column, size);
-  if (a.bias) own.values += Head<MOST>(a.bias + column, size).values;
+  int partner_column = is_key ? value_column(a) + head * size : column;
+  const float* projected = a.projected + (i64)row * a.stride;
+  Head<MOST> own(projected + column, size), partner(projected + partner_column, size);
+  if (a.bias) {
+    own.values += Head<MOST>(a.bias + column, size).values;
+    partner.values += Head<MOST>(a.bias + partner_column, size).values;
+  }
   if (!is_value) {
     own.rotate(a, norm, a.angles + row * a.angle_stride);
   } else if (a.normed_values) {
@@ -123,6 +137,10 @@ INLINE void store_head(const Attention& a) {
   }
   if (block_x() < a.heads) own.values *= a.query_scale;
   if (query) return own.store(query);
+  // Earlier rows multiply this value by zero, so a NaN in it would spoil them too. Its key carries the NaN
+  // instead, since they never use that score.
+  if (is_value) own.mark_where_beyond(own, HALF_MAX, 0);
+  if (is_key) own.mark_where_beyond(partner, a.normed_values ? FLOAT_MAX : HALF_MAX, NOT_A_NUMBER);
   LayerCache cache(a, span);
   bool eight_bit = is_value ? a.eight_bit_values : a.eight_bit_keys;
   own.store(cache.head(a, is_value ? cache.values_at : cache.keys_at, head, eight_bit),

@@ -167,7 +167,8 @@ INLINE void project_decode(const Segments& weights, int block, Groups groups, in
   }
 }
 
-// emit(row, output, silu(gate x) * (up x)) for a block's tiles. Half of its waves take each matrix.
+// emit(row, output, silu(gate x) * (up x) / GATED_HEADROOM) for a block's tiles. Half of its waves take each
+// matrix.
 constexpr int SWIGLU_THREADS = EXPERT_SLICES * WAVE;
 
 template <int TILES = 1, class Input, class Emit>
@@ -187,7 +188,8 @@ INLINE void swiglu_tiles(const Matrix& gate, const Matrix& up, bool gelu, int ex
   UNROLL for (int t = 0; t < TILES; t++) {
     int row = thread_index() / TILE, output = first_output + t * TILE + thread_index() % TILE;
     if (row >= rows || output >= w.outputs) return;
-    float gated = gate_activation(sums.total(0, SLICES, t) * scale, gelu, Sigmoid{});
+    float gated =
+        gate_activation(sums.total(0, SLICES, t) * scale, gelu, Sigmoid{}) * (1.0f / GATED_HEADROOM);
     emit(row, output, to_half(gated * (sums.total(SLICES, SLICES, t) * scale)));
   }
 }

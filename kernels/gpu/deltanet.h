@@ -170,9 +170,11 @@ struct StateShare {
   }
 
   INLINE void round_to_bytes() {
-    float4 largest[COLUMNS] = {};
-    each([&](int c, int quad)
-             LAMBDA { largest[c] = max(largest[c], __builtin_elementwise_abs(m[c][quad])); });
+    float4 largest[COLUMNS];  // not from zero, so that a column of NaNs has a NaN for its scale
+    each([&](int c, int quad) LAMBDA {
+      float4 sizes = __builtin_elementwise_abs(m[c][quad]);
+      largest[c] = quad ? max(largest[c], sizes) : sizes;
+    });
     UNROLL for (int c = 0; c < COLUMNS; c++) {
       float extreme =
           lanes_max<COLUMN_LANES>(max(max(largest[c].x, largest[c].y), max(largest[c].z, largest[c].w)));

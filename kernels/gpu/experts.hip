@@ -124,7 +124,7 @@ DECODE_KERNEL(DECODE_THREADS, 2) experts_down_decode(Experts a) {
         results[map.slot(sum_row(i))][sum_row(i) * TILE + sum_output(i)] = product.sums[0][i];
     }
   }
-  if (thread_index() < a.rows.fixed * slots) shares[thread_index()] = share;
+  if (thread_index() < a.rows.fixed * slots) shares[thread_index()] = share * a.scale;
   sync_shared();
   if (!update.needed(a.into)) return;
   int row = min(update.row, a.rows.fixed - 1);

@@ -71,6 +71,7 @@ PREFILL_KERNEL(PREFILL_THREADS) experts_down_prefill(Experts a) {
   product.each_row([&](int row, int step, int index) LAMBDA {
     half* at = block.results(a.results)(row, column);
     UNROLL for (int t = 0; t < product.TILES; t++)
-      *(Outputs<half>*)(at + t * TILE) = to_halves(product.of(t, step, index) * (1.0f / HEADROOM));
+      *(Outputs<half>*)(at + t * TILE) =
+          to_halves(product.of(t, step, index) * (a.scale * (1.0f / HEADROOM)));
   });
 }

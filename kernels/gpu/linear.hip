@@ -18,7 +18,7 @@ INLINE void linear(const Linear& a) {
       a.weights, block_x(), {0, inputs / GROUP}, a.rows.fixed - first_row,
       rows_of(input_of(a), inputs, first_row, a.rows.fixed),
       [&](int row, int column, float value)
-          LAMBDA { a.y[(first_row + row) * a.weights.outputs + column] = value; },
+          LAMBDA { a.y[(first_row + row) * a.weights.outputs + column] = value * a.scale; },
       a.norm);
 }
 
@@ -42,8 +42,8 @@ INLINE void linear_add(const Linear& a) {
            DecodeProduct<BLOCK_TILES>(w, 0, tile * TILE, groups, rows_of(a.x, w.inputs, 0, a.rows.fixed)));
   sync_shared();
   if (!first.needed(a.into)) return;
-  first.add(a.into, sums.total(0, SLICES));
-  if constexpr (BLOCK_TILES > 1) second.add(a.into, sums.total(0, SLICES, 1));
+  first.add(a.into, sums.total(0, SLICES) * a.scale);
+  if constexpr (BLOCK_TILES > 1) second.add(a.into, sums.total(0, SLICES, 1) * a.scale);
 }
 
 DECODE_KERNEL(DECODE_THREADS, 2) linear_add_decode(Linear a) { linear_add<MAX_SLICES>(a); }
@@ -52,7 +52,7 @@ DECODE_KERNEL(DECODE_THREADS, 2) linear_add_decode(Linear a) { linear_add<MAX_SL
 // smaller.
 LONG_KERNEL(LONG_THREADS) linear_add_long_decode(Linear a) { linear_add<LONG_SLICES>(a); }
 
-// y = silu(gate x) * (up x). Grid: runs of tiles.
+// y = silu(gate x) * (up x) / GATED_HEADROOM. Grid: runs of tiles.
 DECODE_KERNEL(SWIGLU_THREADS, 4) swiglu_decode(Swiglu a) {
   prefetch_arguments(a);
   swiglu_tiles<BLOCK_TILES>(

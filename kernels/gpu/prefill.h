@@ -193,7 +193,7 @@ struct Projection {
         aligned(!((w.outputs | segment.column | weights.outputs) % LANE_OUTPUTS)),
         product(w, 0, segment.first_output, groups, rows, input) {}
 
-  // At target(row, column), as floats, or as halves times `scale`.
+  // Writes the sums times `scale` at target(row, column), as floats or halves.
   template <class Target>
   INLINE void store(Target target, float scale = 1) const {
     int first = product.output(0);
@@ -205,7 +205,7 @@ struct Projection {
         if constexpr (__is_same(Value, half)) {
           values = to_halves(product.of(t, step, index) * scale);
         } else {
-          values = product.of(t, step, index);
+          values = product.of(t, step, index) * scale;
         }
         if (aligned) {
           if (first + t * TILE < w.outputs) *(Outputs<Value>*)(at + t * TILE) = values;
@@ -219,8 +219,8 @@ struct Projection {
   }
 };
 
-// target(row, output) = silu(gate x) * (up x) for one block's outputs, and zeros up to a whole group. Between
-// the two products, each thread keeps its gates in the target.
+// target(row, output) = silu(gate x) * (up x) / GATED_HEADROOM for one block's outputs, and zeros up to a
+// whole group. Between the two products, each thread keeps its gates in the target.
 template <class Weights, class Input, class Target>
 INLINE void swiglu_block(Weights gate_or_up, bool gelu, int expert, int first_output, int rows, Input input,
                          Target target) {
@@ -242,7 +242,7 @@ INLINE void swiglu_block(Weights gate_or_up, bool gelu, int expert, int first_ou
         Outputs<> values = product.of(t, step, index);
         UNROLL for (int o = 0; o < LANE_OUTPUTS; o++)
           values[o] = first + t * TILE + o < w.outputs ? gate_activation(values[o], gelu, Sigmoid{}) : 0;
-        *gates(row, t) = to_halves(values);
+        *gates(row, t) = to_halves(values * (1.0f / GATED_HEADROOM));
       }
     });
   }

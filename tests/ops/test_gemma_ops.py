@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hipfire_cli.backends.abi import HEADROOM
+from hipfire_cli.backends.abi import GATED_HEADROOM, HEADROOM
 from hipfire_cli.ops.experts import Experts, FeedForward, experts_into
 from hipfire_cli.ops.gemma import add_normed, gate_layer_input, limit_logits
 from hipfire_cli.ops.linear import linear, norm, rescore, swiglu
@@ -44,7 +44,7 @@ def test_a_gated_product_beyond_a_half_s_range_has_headroom(rig):
     assert np.abs(expected).max() > 65504
     rig.check_rows(
         lambda plan, rows: swiglu(plan, gate, up, rig.activations(x[rows]), gelu=True),
-        expected / HEADROOM,
+        expected / GATED_HEADROOM,
         2 * rig.tolerance,
     )
 
@@ -55,7 +55,10 @@ def test_experts_without_a_shared_one_with_scales_and_a_router_s_own_input(rig):
     )
     x, routing, scales = rig.halves(16, 64), rig.halves(16, 64), rig.norm(5)
     experts = Experts([rig.matrix_of("F32", np.eye(64)[:5])], FeedForward(*matrices), None, 2)
-    experts, expected = replace(experts, scales=rig.upload(scales), gelu=True), np.zeros((16, 64))
+    experts, expected = (
+        replace(experts, scales=rig.upload(scales), gelu=True, divided_by=HEADROOM),
+        np.zeros((16, 64)),
+    )
     for row, logits in enumerate(routing[:, :5]):
         for expert, share in zip(best(logits, 2), softmax(np.sort(logits)[:-3:-1]), strict=True):
             gate, up, down = (each[expert] for each in values)

@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
+from hipfire_cli.backends.abi import GATED_HEADROOM
 from hipfire_cli.errors import ModelError
 from hipfire_cli.ops.experts import Experts, FeedForward, experts_into
 from hipfire_cli.ops.linear import LONG_WIDTH, TALL_ROWS, linear, linear_into, norm, rescore, swiglu
@@ -87,7 +88,7 @@ def test_swiglu(rig, type_name):
     width = whole_blocks(type_name, 64)
     (gate, gate_values), (up, up_values) = rig.matrix(type_name, 144, width), rig.matrix("Q8_0", 144, width)
     x = rig.halves(35, width)
-    expected = np.pad(definitions.swiglu(x, gate_values, up_values), ((0, 0), (0, 16)))
+    expected = np.pad(definitions.swiglu(x, gate_values, up_values) / GATED_HEADROOM, ((0, 0), (0, 16)))
     rig.check_rows(
         lambda plan, rows: swiglu(plan, gate, up, rig.activations(x[rows])), expected, 2 * rig.tolerance
     )
@@ -138,7 +139,7 @@ def test_a_tall_product_has_the_usual_bits(rig, monkeypatch, op, type_name):
         return linear(plan, [weight], inputs, narrow=op == "narrow")
 
     if op == "swiglu":
-        check_tall(rig, record, definitions.swiglu(x, values, up_values), 2 * rig.tolerance)
+        check_tall(rig, record, definitions.swiglu(x, values, up_values) / GATED_HEADROOM, 2 * rig.tolerance)
     else:
         check_tall(rig, record, x @ values.T + (op == "into") * residual[:, 0], rig.tolerance)
 
@@ -201,9 +202,8 @@ def test_a_norm_between_an_addition_and_a_product(rig, size, gated):
         assert len(plan.steps[1].launches) == plan.prefill, "decode needs no launch for the norm"
         return y
 
-    rig.check_rows(
-        record, definitions.swiglu(normed, values, values) if gated else normed @ values.T, 3 * rig.tolerance
-    )
+    expected = definitions.swiglu(normed, values, values) / GATED_HEADROOM if gated else normed @ values.T
+    rig.check_rows(record, expected, 3 * rig.tolerance)
 
 
 def test_a_norm_that_a_second_op_reads_is_not_folded_away(rig):

@@ -55,10 +55,10 @@ def test_norm(rig):
     )
 
 
-def test_activations_saturate_but_keep_a_nan(rig):
-    weight = np.resize([1e9, -1e9, np.nan, 1], 32)
+def test_an_activation_beyond_a_half_s_range_is_a_nan(rig):
+    weight = np.resize([7e4, -1e9, np.nan, 65500], 32)
     y = rig.run(lambda plan: norm(plan, rig.upload(np.ones((1, 32))), rig.upload(weight), 0))
-    np.testing.assert_array_equal(y[0, :4], [65504, -65504, np.nan, 1])
+    np.testing.assert_array_equal(y[0, :4], [np.nan, np.nan, np.nan, 65504])
 
 
 @pytest.mark.parametrize(("prefill", "lengths"), [(False, [3, 9]), (True, [TAP_SLOTS + 5])])

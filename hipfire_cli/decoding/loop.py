@@ -1,7 +1,7 @@
 """The one generation loop. Plain decoding is the window with no drafts."""
 
 import time
-from collections.abc import Callable, Container, Generator, Iterable
+from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice, takewhile, tee
@@ -17,12 +17,12 @@ from hipfire_cli.decoding.mask_writer import MaskWriter
 from hipfire_cli.decoding.policy import Choice, FixedPolicy, Policy
 from hipfire_cli.decoding.verification import Verifier
 from hipfire_cli.decoding.window import FORCED, PLAIN, Window
-from hipfire_cli.drafters.drafter import Draft, Drafter
+from hipfire_cli.drafters.drafter import Draft, Drafter, DraftSampler
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.runtime.snapshot import common_prefix
-from hipfire_cli.sampling import Candidates, Steering
+from hipfire_cli.sampling import Candidates, NotANumberError, Steering
 
 _LONGEST_OPENING = 32  # tokens that a template puts between the last message and the reply
 _UNSETTLED = 8  # tokens at the end of a text, which may be tokenised anew when it is continued
@@ -126,6 +126,8 @@ class Loop:
     steering: Steering | None = None  # without the constraint's masks
     drafts_forced: bool = False  # what the constraint forces is drafted, at no cost
     on_prompt_logits: Callable[[int, NDArray[np.float32]], None] | None = None  # by their first position
+    on_drafter_failure: Callable[[], None] | None = None  # its numbers were not finite, and the model's were
+    _drafter_failed: bool = False  # in this window
     _cuts: list[int] = field(default_factory=list)
     _reading: Generator[int, None, None] | None = None
     _lag: int = 0
@@ -223,6 +225,10 @@ class Loop:
             window.source = proposal.drafter.name if proposal.drafter else FORCED
             window.free = proposal.drafter in (None, self.free_drafter)
         self.policy.record(window)
+        # Only now is it clear that the drafter did not just read the model's own NaNs.
+        failed, self._drafter_failed = self._drafter_failed, False
+        if failed and self.on_drafter_failure:
+            self.on_drafter_failure()
         return window
 
     def _verified(self, drafts: list[Draft], rows: Iterable[Candidates]) -> list[int]:
@@ -310,9 +316,16 @@ class Loop:
 
     def _drafts_of(self, drafter: Drafter, choice: Choice) -> tuple[list[Draft], int]:
         if not self.constraint:
-            return read_drafts(drafter.propose(self.sequence, choice.depth, self.verifier), choice.stop)
+            return read_drafts(self._while_finite(drafter, choice.depth, self.verifier), choice.stop)
         sampler = ConstrainedSampler(self.verifier, self.constraint)
         with self.constraint.trying():
             return read_drafts(
-                sampler.until_left(drafter.propose(self.sequence, choice.depth, sampler)), choice.stop
+                sampler.until_left(self._while_finite(drafter, choice.depth, sampler)), choice.stop
             )
+
+    def _while_finite(self, drafter: Drafter, depth: int, sampler: DraftSampler) -> Iterator[Draft]:
+        """The drafts before the first that is not a number. Dropping those too would skew what is drawn."""
+        try:
+            yield from drafter.propose(self.sequence, depth, sampler)
+        except NotANumberError:
+            self._drafter_failed = True

@@ -311,10 +311,12 @@ class Policy(Protocol):
 class FixedPolicy:
     """The main drafter at one depth; with depth 0, whatever the free drafter offers, or else AR."""
 
-    retirement = None
-
     def __init__(self, depth: int) -> None:
         self._depth = depth
+        self.retirement: str | None = None
+
+    def retire(self, reason: str) -> None:
+        self._depth, self.retirement = 0, reason
 
     def choose(self, room: int, guess: Sequence[Draft], requests: int = 1) -> Choice:
         return Choice(min(self._depth or len(guess), room), free=not self._depth)
@@ -352,10 +354,14 @@ class PricedPolicy:
         self._earnings = Earnings()
         self._guess: Sequence[Draft] = ()
         self._stop: EarlyStop | None = None
+        self._retirement: str | None = None
 
     @property
     def retirement(self) -> str | None:
-        return self._floor.retirement if self._floor else None
+        return self._floor.retirement if self._floor else self._retirement
+
+    def retire(self, reason: str) -> None:
+        self._floor, self._retirement = None, reason
 
     def choose(self, room: int, guess: Sequence[Draft], requests: int = 1) -> Choice:
         if requests not in self._prices_among:

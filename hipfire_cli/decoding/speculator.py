@@ -4,6 +4,8 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 from hipfire_cli.decoding.costs import CostTable
 from hipfire_cli.decoding.loop import Loop, TurnTokens
@@ -12,7 +14,6 @@ from hipfire_cli.decoding.policy import (
     ClockPrices,
     FixedPolicy,
     MissPrices,
-    Policy,
     PricedPolicy,
     Stalls,
     TablePrices,
@@ -20,6 +21,7 @@ from hipfire_cli.decoding.policy import (
 from hipfire_cli.decoding.verification import Verifier
 from hipfire_cli.drafters.drafter import Drafter
 from hipfire_cli.drafters.ngram import NgramDrafter
+from hipfire_cli.errors import ModelError
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.sampling import Sampler
@@ -27,6 +29,8 @@ from hipfire_cli.settings import DEFAULT_DEPTH, MAX_DEPTH, LoadConfig, Spec
 
 _WARM_UP_STEPS = 6
 _WARM_UP_MS = 50.0
+
+Note = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ class Speculator:
         table: CostTable,
         settings: LoadConfig,
         clock: Callable[[], float] = time.perf_counter,
+        *,
+        drafter_file: Path | None = None,
     ) -> None:
         self.runner = runner
         self.drafter = drafter
@@ -58,6 +64,8 @@ class Speculator:
         self._settings = settings
         self._clock = clock
         self._ar_timings, self._stalls = ArTimings(), Stalls()
+        self._drafter_file = drafter_file
+        self._told: Note | None = None  # who last heard that the drafter failed
 
     def new_sequence(self, capacity: int) -> Sequence:
         """A sequence with the drafter's own memory, which is so never claimed in the middle of a request."""
@@ -95,8 +103,12 @@ class Speculator:
         by_table: bool = False,
         confidence: bool = True,
         reuse: TurnTokens | None = None,
+        note: Note | None = None,
     ) -> Loop:
-        """A warmed-up loop. Measurements can make it decide `by_table`, or without drafts' `confidence`."""
+        """A warmed-up loop. Measurements can make it decide `by_table`, or without drafts' `confidence`.
+
+        A drafter whose numbers are not finite is retired with a `note`. Without one, that is an error.
+        """
         settings, drafter = self._settings, self.drafter
         if not (strategy.depth or (reuse and drafter and drafter.taps)):  # that one cannot catch up later
             drafter = None
@@ -104,7 +116,7 @@ class Speculator:
         usual_copy = DEFAULT_DEPTH if strategy.long_copies else strategy.free_depth
         rows = max(strategy.depth, usual_copy) + 1
         self._warm_up(rows, [each for each in (drafter, free_drafter) if each])
-        policy: Policy = FixedPolicy(strategy.depth)
+        policy: FixedPolicy | PricedPolicy = FixedPolicy(strategy.depth)
         if not strategy.fixed:
             if settings.ar_floor and not self._ar_timings:
                 self._time_ar_steps(verifier.sampler)
@@ -128,7 +140,18 @@ class Speculator:
             strategy.free_depth,
             reuse,
             self._clock,
+            on_drafter_failure=partial(self._retire_drafter, policy, note),
         )
+
+    def _retire_drafter(self, policy: FixedPolicy | PricedPolicy, note: Note | None) -> None:
+        """Retires it for this request only, since another's tokens may not reach the damage."""
+        damage = f"The drafter in {self._drafter_file} produced a NaN or infinity. Its weights may be damaged"
+        if not note:
+            raise ModelError(f"{damage}.")
+        policy.retire("its numbers were not finite")
+        if note != self._told:
+            self._told = note
+            note(f"{damage}, so replies go on without it.")
 
     def _warm_up(self, rows: int, drafters: list[Drafter]) -> None:
         """Runs each plan once, since a slow first run would tell the floor nothing about the drafter."""

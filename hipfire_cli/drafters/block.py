@@ -20,7 +20,7 @@ from hipfire_cli.ops.select import CHAIN, DRAFT_CANDIDATES, chain_step, read_cha
 from hipfire_cli.runtime.feed import Span, TableReader
 from hipfire_cli.runtime.runner import Output, Runner
 from hipfire_cli.runtime.sequence import Sequence
-from hipfire_cli.sampling import Candidates, best_first, penalize_candidates
+from hipfire_cli.sampling import Candidates, NotANumberError, best_first, penalize_candidates
 from hipfire_cli.weights.requantize import float_rows
 
 _BLOCK_STEP = 1
@@ -114,8 +114,9 @@ class BlockDrafter(Drafter):
 
 
 def _sigmoid(x: float) -> float:
-    """A NaN is no confidence. If the logits have one too, the sampler reports it."""
-    return 0.0 if math.isnan(x) else (1 + math.tanh(x / 2)) / 2
+    if not math.isfinite(x):
+        raise NotANumberError
+    return (1 + math.tanh(x / 2)) / 2
 
 
 class DFlashDrafter(BlockDrafter):
@@ -147,9 +148,11 @@ class DFlashDrafter(BlockDrafter):
         if not (selector := network.selector):
             yield from best_first(ids, logits)
             return
-        gated = float_rows(selector.successor, ids) * self._host_gates[:depth, None]
+        with np.errstate(all="ignore"):  # The sampler reports what is not finite.
+            gated = float_rows(selector.successor, ids) * self._host_gates[:depth, None]
         for row in range(depth):
-            scores = logits[row] + gated[row] @ float_rows(selector.predecessor, np.array(history[-1]))
+            with np.errstate(all="ignore"):
+                scores = logits[row] + gated[row] @ float_rows(selector.predecessor, np.array(history[-1]))
             yield from best_first(ids[row : row + 1], scores[None])
 
     def _capped(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -60,6 +60,7 @@ class Drafter(ABC):
 
         The loop asks for the first, may stop after any, and closes a generator before the target's pass.
         Whether a draft is given must not depend on the token drawn for it, or on later ones.
+        A `NotANumberError`, its own or the sampler's, ends its drafts and retires it.
         """
 
     def warm_up(self, rows: int) -> None:  # noqa: B027

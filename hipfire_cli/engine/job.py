@@ -100,7 +100,11 @@ class Job:
         opening = model.tokenizer.encode_within(tags.token) if self.reuse else []
         turns = TurnTokens(model.tokenizer.stop_ids, opening[0] if len(opening) == 1 else None)
         loop = model.speculator.loop(
-            sequence, self._strategy, self._verifier, reuse=turns if self.reuse else None
+            sequence,
+            self._strategy,
+            self._verifier,
+            reuse=turns if self.reuse else None,
+            note=self._reporter.note,
         )
         if request.grammar or options.reasoning_budget is not None:
             phase = _PHASES[request.prompt.reasons]

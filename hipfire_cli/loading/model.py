@@ -93,7 +93,8 @@ def load(files: Files, reporter: Reporter, make_room: MakeRoom | None = None) ->
         # The published fits were measured on one card, with whole layers of experts on the host.
         comparable = len(large.backends) == 1 and not (large.plan.expert_cache or large.on_disk)
         published = target.card.row_costs.get(runner.backend.target) if target.card and comparable else None
-        speculator = Speculator(runner, drafter, _cost_table(cost_file, published, drafter, note), config)
+        table = _cost_table(cost_file, published, drafter, note)
+        speculator = Speculator(runner, drafter, table, config, drafter_file=files.models[-1].path)
         pool = SequencePool(speculator.new_sequence, runner.context, config.parallel, large.spare)
         pool.prefixes = _prefix_cache(files, large, pool.latest, note)
         busiest = None

@@ -96,7 +96,9 @@ def test_any_sizes_of_the_caches_give_the_resident_bits(open_, expected, cache, 
     assert answer(engine, SHORT, DRAFTED) == expected(SHORT)
     result = engine.generate(SHORT, GREEDY).result()
     assert bits(result) == expected(SHORT) and 0 <= result.expert_ram_miss_rate <= result.expert_miss_rate
-    assert result.expert_ram_miss_rate > 0 if shrunk or (cache, ram) == (1, 0) else result.expert_miss_rate < 1
+    assert (
+        result.expert_ram_miss_rate > 0 if shrunk or (cache, ram) == (1, 0) else result.expert_miss_rate < 1
+    )
 
 
 def test_a_long_prompt_borrows_the_cache_and_reads_each_expert_once_while_others_run(open_, expected):

@@ -34,7 +34,7 @@ def drafter(tmp_path_factory, open_engine):
     """For the built-in model. It knows only the commonest tokens of its reply, so that some guesses hit."""
     common = [token for token, _ in Counter(answer(open_engine(), LONG).token_ids).most_common(16)]
     return cache(
-        lambda kind: write_drafter(tmp_path_factory.mktemp(kind), TINY, kind, drafted=sorted(common))
+        lambda kind: write_drafter(tmp_path_factory.mktemp(kind), TINY, kind, drafted=sorted(common), seed=1)
     )
 
 

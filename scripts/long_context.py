@@ -42,10 +42,10 @@ def layers_in(file: GgufModel, mib: int) -> int:
 
 
 @contextmanager
-def all_else_held(settings: Settings) -> Iterator[None]:
+def all_else_held(settings: Settings, context: int = CONTEXT) -> Iterator[None]:
     """Takes what the card has beyond the model, its expert cache and a usual chunk's scratch."""
     with patch.object(memory_plan, "CHUNK_SHARE", 0):
-        (share,) = inspect_model(settings.with_flags(context=CONTEXT), print).devices
+        (share,) = inspect_model(settings.with_flags(context=context), print).devices
     with closing(open_backend(settings.device)) as card:
         spare = card.free_bytes() * share.memory.spare // share.memory.available  # A plan leaves some unused.
         _ballast = card.allocate((max(spare - SLACK_BYTES, 0),), np.uint8)

@@ -7,14 +7,15 @@
     side_by_side.py LLAMA_BIN trained MODEL DRAFTER... --prompts FILE
     side_by_side.py LLAMA_BIN host UNEVEN_MODEL --expert-cache MIB
     side_by_side.py LLAMA_BIN long UNEVEN_MODEL --expert-cache MIB
+    side_by_side.py LLAMA_BIN disk UNEVEN_MODEL
     side_by_side.py LLAMA_BIN deep DENSE_MODEL
     side_by_side.py LLAMA_BIN cpu MODEL... [--draft SMALL_MODEL]
 
 LLAMA_BIN holds llama-bench and llama-server. The host suite gives each engine that much of the card for
-experts. The long suite reads a prompt of 32K tokens with that
-much, and the deep suite times passes after one. The drafted suite keeps each draft at a synthetic rate, and
-the trained suite answers a batch file's prompts. In the cpu suite, the last model is also run with the
-drafter.
+experts. The long suite reads a prompt of 32K tokens with that much, and the deep suite times passes after
+one. The disk suite fills the RAM, so that half of the experts fit nowhere. The drafted suite keeps each
+draft at a synthetic rate, and the trained suite answers a batch file's prompts. In the cpu suite, the last
+model is also run with the drafter.
 """
 
 import argparse
@@ -32,6 +33,7 @@ from pathlib import Path
 
 from figures import RUNS, plot, print_medians, record
 from long_context import DEPTH, both_deep, both_with_long_prompt
+from on_disk import both_on_disk
 from peer import clients_speed, llama_bench, llama_server, output_of, served_speed, served_timings, server_of
 
 from hipfire_cli.backends.abi import DECODE_ROWS
@@ -360,7 +362,7 @@ def both_drafted_on_cpu(folder: Path, model: Path, draft: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("llama_bin", type=Path)
-    one_model = "gpu", "serve", "drafted", "host", "long", "deep"
+    one_model = "gpu", "serve", "drafted", "host", "long", "disk", "deep"
     parser.add_argument("suite", choices=[*one_model, "dense", "trained", "cpu"])
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--device", default="auto", help="hipfire's GPU")
@@ -391,6 +393,8 @@ def main() -> None:
         both_with_host_experts(args.llama_bin, args.models[0], args.device, args.expert_cache)
     elif args.suite == "long":
         both_with_long_prompt(args.llama_bin, args.models[0], args.device, args.expert_cache)
+    elif args.suite == "disk":
+        both_on_disk(args.llama_bin, args.models[0], args.device, args.rates)
     elif args.suite == "deep":
         both_deep(args.llama_bin, args.models[0], args.device)
     elif args.suite == "gpu":

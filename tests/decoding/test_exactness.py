@@ -99,7 +99,7 @@ def test_a_rejection_at_any_depth_leaves_ars_logit_bytes(open_engine, device, mo
     passes, real_logits = [], runner.logits
     monkeypatch.setattr(runner, "logits", lambda span: passes.append(real_logits(span)) or passes[-1])
 
-    def decode(drafter):
+    def reply(drafter):
         policy = FixedPolicy(MAX_DEPTH if drafter else 0)
         loop = Loop(runner, runner.new_sequence(), Verifier(Sampler(), float), policy, drafter)
         prefill(loop, prompt)
@@ -107,9 +107,9 @@ def test_a_rejection_at_any_depth_leaves_ars_logit_bytes(open_engine, device, mo
         tokens = [token for window, _ in windows for token in window.emitted]
         return tokens, b"".join(rows for _, rows in windows), windows[0][0].accepted
 
-    tokens, logit_bytes, _ = decode(None)
+    tokens, logit_bytes, _ = reply(None)
     for depth in range(1, MAX_DEPTH + 1):
-        assert decode(Oracle(prompt + tokens, depth)) == (tokens, logit_bytes, depth - 1)
+        assert reply(Oracle(prompt + tokens, depth)) == (tokens, logit_bytes, depth - 1)
 
 
 def test_the_prepass_and_the_host_give_the_same_ids_on_24_prompts(open_engine, device):

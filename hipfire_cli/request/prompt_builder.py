@@ -33,6 +33,14 @@ _NO_PENALTIES = {"repeat_penalty": 1.0, "presence_penalty": 0.0, "frequency_pena
 _NEAREST_EFFORT = {"minimal": "low", "high": "xhigh", "max": "xhigh"}
 
 
+class LongPromptError(ContextError):
+    """The prompt has at least `tokens`, which leave no room for a reply."""
+
+    def __init__(self, message: str, tokens: int) -> None:
+        super().__init__(message)
+        self.tokens = tokens
+
+
 @dataclass(frozen=True)
 class Prompt:
     """What the model reads. The reply `reasons` first, or does not, or with None the model decides."""
@@ -241,9 +249,10 @@ class PromptBuilder:
 
     def _check_fit(self, tokens: int) -> None:
         if tokens >= self.context:
-            raise ContextError(
+            raise LongPromptError(
                 f"The prompt has {self.spelt_count(tokens)} tokens, but the context holds "
-                f"{self.context}, reply included. Shorten the prompt, or raise -c."
+                f"{self.context}, reply included. Shorten the prompt, or raise -c.",
+                tokens,
             )
 
     def _filled(self, options: Options, note: Note, *, thinking: bool) -> Options:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from hipfire_cli.errors import ContextError
+
 CLIENT_LEFT = 499  # nginx's status for a request that nobody waits for any more
 
 
@@ -25,6 +27,16 @@ class ApiError(Exception):
         if self.status == 408:
             return {"Connection": "close"}
         return {"Retry-After": "2"} if self.status in (429, 503) else {}
+
+
+class ContextExceededError(ApiError):
+    """`tokens` is the prompt's length, if it was counted."""
+
+    def __init__(self, reason: str, param: str, context: int, tokens: int | None) -> None:
+        # Agents look for these words, to know that they should shorten the conversation.
+        message = f"This model's maximum context length is {context} tokens. {reason}"
+        super().__init__(400, ContextError.code, message, param)
+        self.context, self.tokens = context, tokens
 
 
 def client_left() -> ApiError:

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from hipfire_cli.engine import Piece, Result
 from hipfire_cli.request.reply_builder import ReplyPart
-from hipfire_cli.server.api_error import ApiError
+from hipfire_cli.server.api_error import ApiError, ContextExceededError
 from hipfire_cli.server.bodies import (
     Fields,
     ForeignBody,
@@ -99,12 +99,24 @@ class _ToolResult(Fields):
     is_error: bool = False
 
 
+class _Output(Fields):
+    effort: str | None = None
+    format: dict[str, Any] | None = None
+
+
 class _Message(Fields):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[dict[str, Any]], BeforeValidator(_as_blocks)]
+    content: Annotated[list[dict[str, Any]], BeforeValidator(_as_blocks)] = Field(default_factory=list)
+    output_config: _Output | None = None
+    clear_at: Literal["never", "next_user_message"] | None = None
 
-    def as_chat(self, where: str, tools: list[_Tool], withdrawn: set[str]) -> list[Json]:
-        """The chat messages that it stands for, tool results first. It may add or withdraw tools."""
+    def as_chat(self, where: str, tools: list[_Tool], withdrawn: set[str], *, past: bool) -> list[Json]:
+        """The chat messages that it stands for, tool results first. It may add or withdraw tools.
+
+        It is `past` if a user's message follows it.
+        """
+        if self.role != "system" and "content" not in self.model_fields_set:
+            raise ApiError(400, "invalid_value", f"{where}.content is required.", f"{where}.content")
         texts, thoughts, calls, results = [], [], [], []
         for index, block in enumerate(self.content):
             kind, place = block.get("type"), f"{where}.content[{index}]."
@@ -128,10 +140,15 @@ class _Message(Fields):
                 texts.append((_AVAILABLE if added else _WITHDRAWN).format(name))
             elif isinstance(text := _readable(block), str):
                 texts.append(text)
+            elif kind == "image":
+                # On these words Claude Code drops the image, which it would otherwise send in every turn.
+                raise unsupported(f"{place}type", "Could not process image: the model reads only text.")
             elif kind not in _OF_ANOTHER_SERVER:
                 raise unsupported(
                     f"{place}type", f"It is {kind!r:.40}, but only text, thinking and tools are."
                 )
+        if self.role == "system" and (not any(texts) or (past and self.clear_at == "next_user_message")):
+            return results
         message: Json = {"role": self.role, "content": joined(texts), "tool_calls": calls}
         message["reasoning_content"] = joined(thoughts) or None
         return results + [message] * bool(texts or calls or not results)
@@ -143,9 +160,8 @@ class _ToolChoice(Fields):
     disable_parallel_tool_use: bool = False
 
 
-class _Output(Fields):
-    effort: str | None = None
-    format: dict[str, Any] | None = None
+class _ContextManagement(Fields):
+    edits: list[dict[str, Any]] = Field(default_factory=list)
 
 
 class MessagesBody(ForeignBody):
@@ -168,14 +184,28 @@ class MessagesBody(ForeignBody):
     output_format: dict[str, Any] | None = None
     container: Any = None
     mcp_servers: Any = None
+    context_management: _ContextManagement = _ContextManagement()
+    thread: dict[str, Any] = Field(default_factory=dict)
+
+    def notes(self) -> list[str]:
+        return [
+            f"A request asks for the context edit {edit.get('type')!r:.60}, which this server does not make."
+            for edit in self.context_management.edits
+            if edit.get("keep") not in ("all", {"type": "all"})
+        ]
 
     def as_chat(self) -> Json:
+        if self.thread.get("type") == "continue":
+            raise unsupported("thread", "Nothing is stored, so send the whole conversation as messages.")
         if self.container or self.mcp_servers:
             raise unsupported("container" if self.container else "mcp_servers", "The server runs no tools.")
         messages = [{"role": "system", "content": self.system}] if self.system else []
         tools, withdrawn = list(self.tools), set[str]()
+        last_user = max((at for at, each in enumerate(self.messages) if each.role == "user"), default=0)
+        effort = self.output_config.effort
         for index, message in enumerate(self.messages):
-            messages += message.as_chat(f"messages[{index}]", tools, withdrawn)
+            messages += message.as_chat(f"messages[{index}]", tools, withdrawn, past=index < last_user)
+            effort = (message.output_config and message.output_config.effort) or effort
         for index, tool in enumerate(tools):
             # Deferred tools are shown like any other, which leaves nothing to search for.
             if tool.type != "custom" and not tool.type.startswith("tool_search_tool"):
@@ -192,15 +222,18 @@ class MessagesBody(ForeignBody):
             ],
             tool_choice=_CHOICES.get(choice.type) or {"type": "function", "function": {"name": choice.name}},
             parallel_tool_calls=False if choice.disable_parallel_tool_use else None,
-            reasoning_effort=self.output_config.effort,
+            reasoning_effort=effort,
             response_format=self.output_config.format or self.output_format,
         )
 
 
 def error_body(error: ApiError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    # Clients look for these words, to know that they should shorten the conversation.
-    message = "The prompt is too long. " * (error.code == "context_length_exceeded") + str(error)
+    message = str(error)
+    if isinstance(error, ContextExceededError):
+        # From these words clients know that they should shorten the conversation, and by how much.
+        excess = f": {error.tokens} tokens > {error.context - 1} maximum" if error.tokens else ""
+        message = f"The prompt is too long{excess}. {message}"
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 

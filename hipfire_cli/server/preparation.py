@@ -10,8 +10,8 @@ from pydantic import BeforeValidator
 from hipfire_cli.errors import ContextError, HipfireError, OptionError, UnsupportedError
 from hipfire_cli.request.chat_request import ChatRequest, as_whole, parse_request
 from hipfire_cli.request.options import Options, override
-from hipfire_cli.request.prompt_builder import PromptBuilder, Request
-from hipfire_cli.server.api_error import ApiError
+from hipfire_cli.request.prompt_builder import LongPromptError, PromptBuilder, Request
+from hipfire_cli.server.api_error import ApiError, ContextExceededError
 from hipfire_cli.server.bodies import Fields, ForeignBody, Json
 from hipfire_cli.text.grammar import GrammarError
 
@@ -80,9 +80,9 @@ class _Reader:
         try:
             yield
         except ContextError as error:
-            # Agents look for these words, to know that they should shorten the conversation.
-            message = f"This model's maximum context length is {self.prompts.context} tokens. {error}"
-            raise ApiError(400, error.code, message, spelt(self.prompt_field, self.prompt_field)) from None
+            param = spelt(self.prompt_field, self.prompt_field)
+            tokens = error.tokens if isinstance(error, LongPromptError) else None
+            raise ContextExceededError(str(error), param, self.prompts.context, tokens) from None
         except OptionError as error:
             param = spelt(error.field or error.name, error.field or error.name)
             code = "unsupported_parameter" if isinstance(error, UnsupportedError) else "invalid_value"

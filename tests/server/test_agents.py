@@ -1,6 +1,7 @@
 """What agents send, through each of the three APIs, streamed and not."""
 
 import json
+import re
 import threading
 
 import pytest
@@ -141,14 +142,78 @@ def test_claude_code_s_billing_line_is_left_out(served, path, joint):
     prompts = []
     for number in 11111, 22222:
         texts = f"x-anthropic-billing-header: cc_version=2.1.{number}; cch={number};", "Be brief. " * 100
-        system = {"role": "system", "content": joint.join(texts) if joint else parts(path, *texts)}
+        first = {"role": "system", "content": joint.join(texts) if joint else parts(path, *texts)}
         sent = (
-            body(path, user("Hi"), system=system["content"])
+            body(path, user("Hi"), system=first["content"])
             if path == MESSAGES
-            else body(path, [system, *user("Hi")])
+            else body(path, [first, *user("Hi")])
         )
         prompts.append(prompt(served, path, sent))
     assert prompts[0] == prompts[1] and "system\nBe brief." in prompts[0]
+
+
+def system(content, **more):
+    return [{"role": "system", "content": content, **more}]
+
+
+def test_claude_code_s_turns_each_reuse_the_one_before(served):
+    def marked(text):
+        return [parts(MESSAGES, text)[0] | {"cache_control": {"type": "ephemeral"}}]
+
+    fields = {
+        "system": marked("Be brief."),
+        "metadata": {"user_id": json.dumps({"device_id": "d", "session_id": "s"})},
+        "max_tokens": 128000,
+        "thinking": {"type": "adaptive", "display": "omitted"},
+        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+        "output_config": {"effort": "medium"},
+    }
+    # It marks only its last message for the cache, and sends that as a string from then on.
+    first = [*user("Go."), *system(marked("On Linux."), output_config={"effort": "medium"})]
+    before = served.ask("/v1/messages?beta=true", body(MESSAGES, first, **fields))[1]
+    history = [*user("Go."), *system("On Linux.", output_config={"effort": "medium"})]
+    history += [{"role": "assistant", "content": before["content"]}]
+    history += results(MESSAGES, **{before["content"][0]["id"]: "Saved."})
+    after = served.ask("/v1/messages?beta=true", body(MESSAGES, history, **fields))[1]
+    read = before["usage"]["input_tokens"] + before["usage"]["cache_read_input_tokens"]
+    assert after["usage"]["cache_read_input_tokens"] >= read - 1
+    assert not [line for line in served.log if "context_management" in line or "clear_thinking" in line]
+
+
+def test_a_context_edit_that_is_not_made_is_noted(served):
+    edits = {"edits": [{"type": "clear_tool_uses_20250919"}]}
+    reply(served, MESSAGES, body(MESSAGES, user("Go."), context_management=edits))
+    assert any("context edit 'clear_tool_uses_20250919'" in line for line in served.log)
+
+
+@pytest.mark.parametrize("content", [{"content": []}, {"content": ""}, {}])
+def test_a_system_message_that_only_sets_the_effort_is_no_turn(served, content):
+    plain = prompt(served, MESSAGES, body(MESSAGES, user("Go.")))
+    changes = [{"role": "system", "output_config": {"effort": each}} | content for each in ("xhigh", "low")]
+    sent = body(MESSAGES, [*user("Go."), *changes], output_config={"effort": "medium"})
+    assert prompt(served, MESSAGES, sent) == plain
+    assert served.requests[-1].options.reasoning_effort == "low"
+
+
+@pytest.mark.parametrize("clear_at", ["next_user_message", "never", None])
+def test_a_system_message_may_last_for_one_turn(served, clear_at):
+    history = [*user("Go."), *system("Hurry.", clear_at=clear_at)]
+    assert "Hurry." in prompt(served, MESSAGES, body(MESSAGES, history))
+    history += [*calls(MESSAGES, "a"), *results(MESSAGES, a="ok")]
+    assert ("Hurry." in prompt(served, MESSAGES, body(MESSAGES, history))) == (
+        clear_at != "next_user_message"
+    )
+
+
+def test_refusals_have_the_words_that_claude_code_recovers_by(served):
+    status, refusal = served.ask(MESSAGES, body(MESSAGES, user([IMAGES[MESSAGES]])))
+    assert status == 400 and "Could not process image" in refusal["error"]["message"]
+
+    sent = body(MESSAGES, user("!" * 3000))
+    status, refusal = served.ask(MESSAGES, sent)
+    counts = re.search(r"prompt is too long: (\d+) tokens > (\d+) maximum", refusal["error"]["message"])
+    tokens = served.ask(f"{MESSAGES}/count_tokens", sent)[1]["input_tokens"]
+    assert (status, *map(int, counts.groups())) == (400, tokens, served.engine.context - 1)
 
 
 @both_ways

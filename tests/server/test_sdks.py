@@ -225,6 +225,8 @@ def test_errors_have_each_api_s_shape(agent):
         (MESSAGES, {"messages": []}, "messages is not valid"),
         (MESSAGES, {"messages": user([{"type": "image"}])}, "messages[0].content[0].type"),
         (MESSAGES, {"messages": user([{"type": "tool_use"}])}, "messages[0].content[0].id"),
+        (MESSAGES, {"messages": [{"role": "user"}]}, "messages[0].content is required"),
+        (MESSAGES, {"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "thread"),
         (MESSAGES, {"stop_sequences": ["a" * 999]}, "stop_sequences"),
         (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type"),
         (MESSAGES, {"tool_choice": {"type": "tool", "name": "a"}}, "tool_choice"),

@@ -127,7 +127,7 @@ def test_the_messages_that_agents_send(served, requests):
     messages = [{"role": "system", "content": "one"}, {"role": "developer", "content": "two"}, *user(parts)]
     assert served.ask(CHAT, BODY | {"messages": messages})[0] == 200
     assert requests[0].prompt.text.startswith(
-        "<|im_start|>system\none\n\ntwo<|im_end|>\n<|im_start|>user\nab \ufffd<|"
+        "<|im_start|>system\none\n\ntwo<|im_end|>\n<|im_start|>user\na\n\nb \ufffd<|"
     )
 
 

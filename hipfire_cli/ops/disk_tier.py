@@ -28,6 +28,7 @@ Experts = NDArray[np.intp]
 LEAST_SPARE = 2  # places for reads that the RAM does not keep: one for decode, and one to read ahead
 _SPARE_SHARE = 16  # They take this many times less than the RAM's share, and at most a layer's worth.
 _DECODE_SPARE = 16  # that reading ahead leaves free
+_OTHER_BYTES = 384 << 20  # of the RAM's share, for the rest of a model: its inputs, tokenizer and transfers
 _SLAB_BYTES = 256 << 20  # of the RAM's cache, pinned at a time
 _RECENT_DECAY = 0.5 ** (1 / 128)  # for each row of decode
 _CARD_MARGIN = (
@@ -84,7 +85,8 @@ class DiskTier:
         self.shifts, self.host_shifts = backend.allocate_shared((experts, 3), np.int64)
         spare = max(min(ram_bytes // _SPARE_SHARE // largest, experts), LEAST_SPARE)
         self.reader = ExpertReader(backend, spare, largest)
-        self.planned_ram_slots = min(max(ram_bytes - spare * largest, 0) // self.slot_bytes, experts)
+        ram_bytes -= spare * largest + min(ram_bytes // _SPARE_SHARE, _OTHER_BYTES)
+        self.planned_ram_slots = min(max(ram_bytes, 0) // self.slot_bytes, experts)
         self.ram: list[Place] = []
         self.layers: dict[str, DiskLayer] = {}
         self.has_gaps = False  # some of the room is lent

@@ -282,6 +282,22 @@ def test_long_prompts(emulate, target, cases):
     assert_all_passed(emulate(target, *PYTEST, *tests))
 
 
+SMALLEST_CACHES = "any_sizes and 1-1-True"
+
+
+@pytest.mark.parametrize(
+    ("card", "cases"),
+    [
+        pytest.param(Card("gfx1151", integrated=True), SMALLEST_CACHES, id="integrated"),
+        pytest.param(Card("gfx1151", integrated=True), "others_run", id="long", marks=pytest.mark.thorough),
+        pytest.param(Card("gfx1201"), "hip", id="discrete", marks=pytest.mark.thorough),
+    ],
+)
+def test_the_disk_tier(emulate, card, cases):
+    tests = "tests/runtime/test_disk_tier.py", "-k", f"hip and {cases}"
+    assert_all_passed(emulate(Machine([card]), *PYTEST, *tests))
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "qwen3moe", "qwen35moe", "granite", "gemma dense"])
 def test_score_gives_the_same_bytes_for_any_rows(emulate, tmp_path, family):

@@ -23,7 +23,7 @@ from hipfire_cli.settings import MAX_DEPTH
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY_SIDECAR, golden_ids
 from tests.support.engines import LONG, PENALIZED, answer
-from tests.support.passes import Reader, prefill
+from tests.support.passes import Reader, decode, prefill
 from tests.support.random_models import write_llama
 
 

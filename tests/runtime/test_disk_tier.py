@@ -15,7 +15,6 @@ from hipfire_cli.backends.gpu import GpuBackend
 from hipfire_cli.engine import Engine, Options
 from hipfire_cli.errors import ModelError, PinningError, ReadError
 from hipfire_cli.ops import disk_tier, expert_reads
-from hipfire_cli.reporter import Reporter
 from hipfire_cli.runtime import lanes, memory_plan
 from hipfire_cli.settings import Settings
 from tests.support.engines import bits
@@ -149,9 +148,8 @@ def test_a_read_error_ends_its_request_and_no_other(open_, expected, disk, steps
     for _ in range(steps):
         engine.step()
     assert bool(failing._source.reply.token_ids) == bool(steps)
-    disk.before = unreadable
+    disk.before = lambda: failing.done or unreadable()
     engine.step()
-    disk.before = lambda: None
     with pytest.raises(ReadError, match=r"could not be read from .*small.gguf: Input/output error"):
         failing.result()
     assert bits(waiting.result()) == expected(SHORT)
@@ -221,7 +219,7 @@ def test_what_cannot_be_pinned_stays_on_disk(open_, expected, monkeypatch, ram):
     monkeypatch.setattr(
         memory_plan.Planner, "_fitting", lambda planner, context, *_: _all_moved(planner, context)
     )
-    engine = open_(1, ram, reporter=Reporter(notes.append))
+    engine = open_(1, ram, note=notes.append)
     assert any("could be pinned" in note for note in notes) and 0 < len(tier_of(engine).ram) < EXPERTS / 2
     assert answer(engine, SHORT) == expected(SHORT)
 

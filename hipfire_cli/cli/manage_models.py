@@ -48,7 +48,7 @@ def pull(model: str, force: bool, as_json: bool, quiet: bool) -> None:
         reporter = Reporter(terminal.inform, terminal.progress)
         name, path = pull_model(model, settings.data_directory, reporter, check=check_runnable, force=force)
         retire_all(settings)
-        sidecar, problem = examine(path, Reporter(terminal.warn))
+        sidecar, problem = examine(path, settings.data_directory, Reporter(terminal.warn))
     if problem and not force:
         raise ModelError(f"{name} is downloaded, but hipfire cannot run it: {problem}")
     size = disk_size(shard for file in filter(None, (path, sidecar)) for shard in shard_paths(file))
@@ -126,7 +126,7 @@ def _listed_models(home: Path, everything: bool) -> Iterator[ListedModel]:
     sound = [card for card in cards(home).values() if card.name not in faulty]
     for card in sound:
         if (file := card.source.file) and Path(file).is_absolute():
-            problem = examine(Path(file))[1] if not os.path.isdir(file) else None  # noqa: PTH112
+            problem = examine(Path(file), home)[1] if not os.path.isdir(file) else None  # noqa: PTH112
             yield ListedModel(
                 card.name,
                 "unusable" if problem else "ready",
@@ -138,7 +138,7 @@ def _listed_models(home: Path, everything: bool) -> Iterator[ListedModel]:
             yield ListedModel(card.name, "built in", path=str(MODELS_FOLDER / file), bytes=size)
     stored = stored_models(home)
     for model in stored:
-        sidecar, problem = examine(model.path) if model.path else (None, None)
+        sidecar, problem = examine(model.path, home) if model.path else (None, None)
         if model.path and not (sidecar or problem):
             problem = model.short_sidecar()
         is_whole = model.path and not isinstance(problem, TruncatedError)

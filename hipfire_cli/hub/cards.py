@@ -38,8 +38,9 @@ _CARD_SAMPLING = {*_SAMPLING_KEYS, "top_k", "presence_penalty", "frequency_penal
 _NO_OTHER_FIELDS = {"extra": "forbid"}
 _WHOLE_CONTEXT = 1 << 24
 
+_OWNER_AND_REPO = r"\w[\w.-]*/\w[\w.-]*"
 _REPOSITORY = re.compile(
-    r"(hf://|(https://)?(hf|huggingface)\.co/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)"
+    rf"(hf://|(https://)?(hf|huggingface)\.co/)?(?P<repository>{_OWNER_AND_REPO})"
     r"(@(?P<revision>refs/\w+/[\w.-]+|[\w.%+-]+))?(:(?P<quant>[\w.-]+))?"
 )
 _ADDRESS = re.compile(r"(hf://|https?://|(hf|huggingface)\.co/)\S+")
@@ -58,6 +59,7 @@ class ModelSource:
     former_quants: Sequence[str] = ()  # what the name used to fetch, and still finds
     revision: str = MAIN  # a branch, a tag or a commit
     path: str = ""  # a file or folder in the repository
+    sidecar: str | None = None  # the repository whose MTP sidecar serves if the model comes with no head
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,11 @@ def _built_in_cards() -> Mapping[str, Card]:
     }
 
 
+def _card_name(text: str) -> str:
+    """A name in lower case, unless a built-in card spells it otherwise."""
+    return next((name for name in _built_in_tables() if name.lower() == text.lower()), text.lower())
+
+
 def cards(home: Path | None = None) -> Mapping[str, Card]:
     """Every sound card, by name. With a `home`, the user's own too, which win."""
     own = {name: card for name, card in _user_cards(home).items() if isinstance(card, Card)}
@@ -120,10 +127,10 @@ def faulty_cards(home: Path | None) -> Mapping[str, ModelError]:
 def _user_cards(home: Path | None) -> dict[str, Card | ModelError]:
     found: dict[str, Card | ModelError] = {}
     for path in user_card_files(home) if home else ():
-        name = path.stem.lower()
+        name = _card_name(path.stem)
         try:
             table = _read_table(path)
-            name = table["name"] = str(table.get("name", name)).lower()
+            name = table["name"] = _card_name(str(table.get("name", name)))
             if name in found:
                 raise ModelError(f"{path}: another card in that folder is named {name} too")
             found[name] = _user_card(path, table)
@@ -178,6 +185,8 @@ def _user_card(path: Path, table: dict[str, Any]) -> Card:
         f"{card.source.repository}@{card.source.revision}"
     ):
         raise ModelError(f"{path}: its repository must be owner/repo")
+    if card.source.sidecar is not None and not re.fullmatch(_OWNER_AND_REPO, card.source.sidecar):
+        raise ModelError(f"{path}: its sidecar must be owner/repo. The key `draft` names a file")
     if card.source.file and table["source"] is not base.get("source"):
         file = path.parent.absolute() / os.path.expanduser(card.source.file)  # noqa: PTH111 - it must not raise
         file.resolve()  # Every model's path is compared with it, so it must fail here if it can.
@@ -240,10 +249,14 @@ class ModelName:
 
 def parse_name(text: str, home: Path | None = None) -> ModelName | None:
     """The model that `text` names, if any. The name of a faulty card raises its fault."""
-    known = {**_built_in_cards(), **_user_cards(home)}
+    own = _user_cards(home)
+    known = {**_built_in_cards(), **own}
     name, _, quant = text.rpartition(":")
-    has_quant = text.lower() not in known and re.fullmatch(QUANT, quant, re.IGNORECASE)
-    card = known.get((name if has_quant else text).lower())
+    whole, base = _card_name(text), own.get(_card_name(name))
+    # A user's card for a repository covers its other quants, even those that have a built-in card.
+    covered = whole not in own and isinstance(base, Card) and base.source.repository
+    has_quant = (whole not in known or covered) and re.fullmatch(QUANT, quant, re.IGNORECASE)
+    card = known.get(_card_name(name) if has_quant else whole)
     if isinstance(card, ModelError):
         raise card
     if card and not has_quant:

@@ -11,6 +11,7 @@ from hipfire_cli.hub.cards import QUANT
 from hipfire_cli.weights.gguf_file import shard_paths
 
 DEFAULT_QUANT = "Q8_0"
+SIDECAR_QUANT = "mtp"  # `owner/repo:mtp` is its sidecar alone
 
 _SIDECAR = re.compile(r"(^|/)mtp[-_/]", re.IGNORECASE)
 _SHARED = re.compile(r"[-_.]shared(?=[-_.])", re.IGNORECASE)

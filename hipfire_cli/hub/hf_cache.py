@@ -26,8 +26,19 @@ _RECORD = "downloads-v1.json"
 
 
 def cached_repositories() -> list[str]:
-    folders = sorted(_root().glob(f"{_PREFIX}*--*"))
-    return [folder.name.removeprefix(_PREFIX).replace("--", "/", 1) for folder in folders]
+    return list(map(_repository_of, sorted(_root().glob(f"{_PREFIX}*--*"))))
+
+
+def repository_holding(path: Path) -> str | None:
+    """The repository of a file in a snapshot."""
+    for folder in path.absolute().parents:
+        if folder.name == "snapshots" and folder.parent.name.startswith(_PREFIX):
+            return _repository_of(folder.parent)
+    return None
+
+
+def _repository_of(folder: Path) -> str:
+    return folder.name.removeprefix(_PREFIX).replace("--", "/", 1)
 
 
 def files_in(folder: Path) -> list[str]:

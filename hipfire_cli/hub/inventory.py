@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -13,6 +13,7 @@ from hipfire_cli.errors import ModelError
 from hipfire_cli.hub.cards import MAIN, MODELS_FOLDER, ModelSource, card_of, cards, parse_name, unknown_name
 from hipfire_cli.hub.file_names import (
     DEFAULT_QUANT,
+    SIDECAR_QUANT,
     drafter_names,
     has_quant,
     model_names,
@@ -22,6 +23,7 @@ from hipfire_cli.hub.file_names import (
     sidecar_names,
 )
 from hipfire_cli.hub.hf_cache import HubCache, cached_repositories
+from hipfire_cli.hub.lent_sidecars import lender_to
 from hipfire_cli.hub.repository import Repository, conversion_of, pinned_name
 from hipfire_cli.system.files import disk_size, exclusive
 from hipfire_cli.weights import hf_checkpoint
@@ -46,19 +48,20 @@ class StoredModel:
     cached: list[Path]
     sidecars: list[Path]  # the repository's other models share them
     converted: list[Path]
+    borrowed: Sequence[Path] = ()  # the sidecars that another repository lends to it
 
     @property
     def name(self) -> str:
         if self.revision != MAIN:
             return f"{pinned_name(self.repository, self.revision)}:{self.quant}"
-        card = card_of(self.repository)
+        card = card_of(self.repository) if self.quant != SIDECAR_QUANT else None
         if card and (card.source.quant or DEFAULT_QUANT).lower() == self.quant.lower():
             return card.name
         return f"{card.name if card else self.repository}:{self.quant}"
 
     @property
     def size(self) -> int:
-        return disk_size([*self.cached, *self.sidecars, *self.converted])
+        return disk_size([*self.cached, *self.sidecars, *self.converted, *self.borrowed])
 
     @property
     def removable(self) -> bool:
@@ -67,7 +70,7 @@ class StoredModel:
 
     def short_sidecar(self) -> TruncatedError | None:
         """The model would run without it, but the download is not whole."""
-        for path in self.sidecars:
+        for path in *self.sidecars, *self.borrowed:
             try:
                 read_file(path)
             except TruncatedError as error:
@@ -104,25 +107,49 @@ def _stored_for(repository: str, revision: str, home: Path) -> Iterator[StoredMo
     def paths(names: Iterable[str]) -> list[Path]:
         return [path for name in names for path in copies.get(name, ())]
 
-    sidecars = paths(shard for name in sidecar_names(copies) for shard in shard_names(name))
+    sidecars, lender = _sidecars_in(copies), lender_to(repository, home)
+    lent = _sidecars_in(HubCache(lender).copies(MAIN)) if lender and not sidecars else []
     for name in *model_names(copies), *drafter_names(copies):
         quant = quant_label(name, copies)
         path = Repository(ModelSource(repository=repository, quant=quant, revision=revision), home).ready()
-        own_sidecars = [] if names_a_drafter(name) else sidecars
-        yield StoredModel(repository, revision, quant, path, paths(shard_names(name)), own_sidecars, [])
+        own, borrowed = ([], []) if names_a_drafter(name) else (sidecars, lent)
+        yield StoredModel(repository, revision, quant, path, paths(shard_names(name)), own, [], borrowed)
+    if any(map(cache.owns, sidecars)) and not _uses_sidecars(repository, revision, home):
+        source = ModelSource(repository=repository, quant=SIDECAR_QUANT, revision=revision)
+        yield StoredModel(
+            repository, revision, SIDECAR_QUANT, Repository(source, home).ready(), sidecars, [], []
+        )
 
     target = conversion_of(repository, revision, home)
     converted = [path for path in conversion_files(target) if _is_conversion(path)]
     weights = [name for name in copies if name.endswith(".safetensors")]
-    source = paths((*hf_checkpoint.DESCRIPTION_FILES, hf_checkpoint.TEMPLATE_FILE, *weights))
+    checkpoint = paths((*hf_checkpoint.DESCRIPTION_FILES, hf_checkpoint.TEMPLATE_FILE, *weights))
     if any(holds_drafter(config.parent) for config in paths([hf_checkpoint.CONFIG_FILE])):
         path = Repository(
             ModelSource(repository=repository, quant=DEFAULT_QUANT, revision=revision), home
         ).ready()
-        yield StoredModel(repository, revision, DEFAULT_QUANT, path, source, [], [])
-    elif converted or any(map(cache.owns, source)):
+        yield StoredModel(repository, revision, DEFAULT_QUANT, path, checkpoint, [], [])
+    elif converted or any(map(cache.owns, checkpoint)):
         path = target if is_converted(target) else None
-        yield StoredModel(repository, revision, DEFAULT_QUANT, path, source, [], converted)
+        yield StoredModel(repository, revision, DEFAULT_QUANT, path, checkpoint, [], converted)
+
+
+def _sidecars_in(copies: dict[str, list[Path]]) -> list[Path]:
+    shards = (shard for name in sidecar_names(copies) for shard in shard_names(name))
+    return [path for shard in shards for path in copies.get(shard, ())]
+
+
+def _uses_sidecars(repository: str, revision: str, home: Path) -> bool:
+    """Whether the cache holds a model of this repository, or one that it lends its sidecar to."""
+    if model_names(HubCache(repository).copies(revision)):
+        return True
+    borrowers = (name for name in cached_repositories() if lender_to(name, home) == repository)
+    stored = (HubCache(name).copies() for name in borrowers)
+    return revision == MAIN and any(model_names(copies) and not sidecar_names(copies) for copies in stored)
+
+
+def _is_lent_to_a_file(repository: str, home: Path) -> bool:
+    return any(card.source.file and card.source.sidecar == repository for card in cards(home).values())
 
 
 def _is_conversion(path: Path) -> bool:
@@ -154,15 +181,23 @@ def find_removable(name: str, home: Path) -> StoredModel:
             if not model.removable:
                 raise ModelError(f"hipfire has no record of downloading {name}. {how_to_clear(model)}")
             return model
+    if source.quant == SIDECAR_QUANT and sidecar_names(HubCache(source.repository).copies(source.revision)):
+        raise ModelError(f"{name} goes with the last model that uses it, if hipfire downloaded it")
     raise ModelError(f"{name} is not downloaded. `hipfire list` shows what is")
 
 
 def remove_model(model: StoredModel, home: Path) -> tuple[int, int]:
-    """Returns the bytes freed and the bytes kept. A sidecar goes with its repository's last model."""
+    """Returns the bytes freed and the bytes kept. A sidecar goes with the last model that uses it."""
     cache, revision, unwanted = HubCache(model.repository), model.revision, []
+    lender = lender_to(model.repository, home) if model.borrowed else None
 
     def refuse() -> NoReturn:
         raise ModelError(f"{model.repository} is being downloaded or converted. Stop that first, or wait")
+
+    def delete_if_unused(sidecars: Sequence[Path], repository: str, revision: str) -> int:
+        if _uses_sidecars(repository, revision, home) or _is_lent_to_a_file(repository, home):
+            return 0
+        return HubCache(repository).delete(HubCache(repository).release(sidecars, revision))
 
     with ExitStack() as locks:
         if model.cached:
@@ -173,8 +208,10 @@ def remove_model(model: StoredModel, home: Path) -> tuple[int, int]:
         freed = _delete(model.converted)
         if model.cached:
             freed += cache.delete(unwanted := cache.release(model.cached, revision))
-            if not model_names(cache.copies(revision)):
-                freed += cache.delete(cache.release(model.sidecars, revision))
+            freed += delete_if_unused(model.sidecars, model.repository, revision)
+    if lender:  # One that is busy keeps its sidecar, which `list` shows if no model comes to use it.
+        with suppress(ModelError), HubCache(lender).locked(refuse):
+            freed += delete_if_unused(model.borrowed, lender, MAIN)
     return freed + remove_orphaned_overlays(model.repository, home), disk_size(unwanted)
 
 

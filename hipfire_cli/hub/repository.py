@@ -10,6 +10,7 @@ from hipfire_cli.hub.cards import MAIN, ModelSource, card_of
 from hipfire_cli.hub.download import Listing, download, fetch, is_intact, is_offline, list_files
 from hipfire_cli.hub.file_names import (
     DEFAULT_QUANT,
+    SIDECAR_QUANT,
     drafter_names,
     has_quant,
     model_names,
@@ -84,8 +85,9 @@ class Repository:
 
     def _fetch(self, reporter: Reporter, implicit: str | None) -> Path:
         listing = list_files(self.name, self._revision, reporter)
-        wants_gguf = self._path or model_names(listing.files) or model_names(listing.files, self._quant)
-        sources, drafts = ([], False) if wants_gguf else self._vetted_checkpoint(listing, reporter)
+        sources, drafts = (
+            ([], False) if self._wants_gguf(listing) else self._vetted_checkpoint(listing, reporter)
+        )
         if not sources:
             return self._download(listing, self._choose(listing.files), reporter, implicit)
         if not self._may_convert:
@@ -96,6 +98,10 @@ class Repository:
         snapshot = download(wanted, reporter, implicit=implicit, revision=self._revision)
         self._adopt(snapshot, [], reporter)
         return snapshot / CONFIG_FILE if drafts else self._convert(snapshot, reporter)
+
+    def _wants_gguf(self, listing: Listing) -> bool:
+        offered = model_names(listing.files) or model_names(listing.files, self._quant)
+        return bool(self._path or offered or _is_sidecar_quant(self._quant))
 
     def _vetted_checkpoint(self, listing: Listing, reporter: Reporter) -> tuple[list[str], bool]:
         """A checkpoint's files, and whether it is a drafter. It is refused before the big ones come."""
@@ -132,9 +138,10 @@ class Repository:
     def _models(self, names: Collection[str], quant: str | None) -> list[str]:
         """The models that the source's path leaves. Any shard names its model."""
         first_shard = shard_names(self._path)[0] if self._path else None
+        models = model_names(names, quant) or (sidecar_names(names) if _is_sidecar_quant(quant) else [])
         return [
             name
-            for name in (*model_names(names, quant), *(drafter_names(names) if self._path else ()))
+            for name in (*models, *(drafter_names(names) if self._path else ()))
             if first_shard in (None, name) or name.startswith(f"{self._path}/")
         ]
 
@@ -151,14 +158,12 @@ class Repository:
         return self._converted
 
     def _download(self, listing: Listing, model: str, reporter: Reporter, implicit: str | None) -> Path:
-        names, before = _with_sidecar(model, listing.files), self._cached(self._quant)
-        whole = listing.files.get(unshared_name(names[0]))
-        if (
-            whole
-            and names[0] in sidecar_names(names)
-            and self._cache.blob(listing.checked(whole.name).digest).exists()
-        ):
-            names = [*shard_names(whole.name), *shard_names(model)]  # It is here, and serves as well.
+        head = sidecar_to_fetch(listing)
+        if head and model in sidecar_names(listing.files):
+            model, head = head, None
+        # The sidecar goes first: once the model's shards are there, the download counts as done.
+        names = [*(shard_names(head) if head and not names_a_drafter(model) else ()), *shard_names(model)]
+        before = self._cached(self._quant)
         earlier = before[0] if before and before[0].name != listing.revision else None
 
         def refusal(error: ModelError) -> ModelError:
@@ -243,7 +248,9 @@ class Repository:
         offered, matching = [*model_names(names), *drafter_names(names)], self._models(names, quant)
         if self._path and not matching:
             raise ModelError(f"{self.name} has no GGUF model at {self._path}")
-        if not offered:
+        if _is_sidecar_quant(quant) and not matching:
+            raise ModelError(f"{self.name} has no MTP sidecar")
+        if not (offered or matching):
             raise ModelError(f"{self.name} holds neither a GGUF model nor a whole safetensors checkpoint")
         if matching and (quant or len(matching) == 1 or has_quant(matching[0], DEFAULT_QUANT)):
             return matching[0]
@@ -262,10 +269,23 @@ def pinned_name(repository: str, revision: str) -> str:
     return f"{repository}@{quote(revision, safe='')}"
 
 
+def sidecar_to_fetch(listing: Listing) -> str | None:
+    """The best sidecar. In place of a shared one, the whole one serves as well if it is here already."""
+    for name in sidecar_names(listing.files):
+        whole, cache = unshared_name(name), HubCache(listing.repository)
+        return (
+            whole if whole in listing.files and cache.blob(listing.checked(whole).digest).exists() else name
+        )
+    return None
+
+
+def _is_sidecar_quant(quant: str | None) -> bool:
+    return (quant or "").lower() == SIDECAR_QUANT
+
+
 def _with_sidecar(model: str, names: Collection[str]) -> list[str]:
-    """The sidecar goes first: once the model's shards are there, the download counts as done."""
     sidecars = [] if names_a_drafter(model) else sidecar_names(names)[:1]
-    return [shard for name in (*sidecars, model) for shard in shard_names(name)]
+    return [shard for name in dict.fromkeys((*sidecars, model)) for shard in shard_names(name)]
 
 
 def _checkpoint_files(names: Collection[str]) -> list[str]:

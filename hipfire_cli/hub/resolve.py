@@ -1,6 +1,7 @@
 """Model resolution: from what `-m` and `--draft` accept (a path, a card or a repository) to an open file."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from hipfire_cli.errors import ModelError
 from hipfire_cli.hub.cards import MODELS_FOLDER, Card, ModelName, card_for, cards, parse_name, unknown_name
 from hipfire_cli.hub.file_names import drafter_names, model_names, sidecar_names
 from hipfire_cli.hub.inventory import remove_orphaned_overlays
+from hipfire_cli.hub.lent_sidecars import fetch_lent_sidecar
 from hipfire_cli.hub.repository import Check, Repository
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.weights.checksum import matches_checksum
@@ -94,10 +96,14 @@ def pull_model(
     if not named:
         raise unknown_name(name, home)
     if named.source.file:
-        return named.name, MODELS_FOLDER / named.source.file
-    repository = Repository(named.source, home, check, force)
-    path = repository.pull(reporter)
-    remove_orphaned_overlays(repository.name, home)
+        path = MODELS_FOLDER / named.source.file
+    else:
+        repository = Repository(named.source, home, check, force)
+        path = repository.pull(reporter)
+        remove_orphaned_overlays(repository.name, home)
+    with suppress(ModelError):  # A forced download may not open, which the caller finds out.
+        model = open_model(_only_model_in(path) if path.is_dir() else path)
+        fetch_lent_sidecar(model, home, reporter, None if force else check, update=True)
     return named.name, path
 
 
@@ -128,13 +134,16 @@ def _open_named(
         path = MODELS_FOLDER / named.source.file
         return open_model(_only_model_in(path) if path.is_dir() else path)
     repository = Repository(named.source, home, check)
-    found = repository.obtain(reporter, implicit=named.name) if download else repository.ready()
+    stored = repository.ready(remember=download)
+    found = stored or (repository.obtain(reporter, implicit=named.name) if download else None)
     if not found:
         raise ModelError(f"{named.name} is not downloaded. Fetch it with: hipfire pull {named.name}")
     try:
         model = open_model(found)
         if download:
             repository.check_changed(found, reporter)
+        if not stored:
+            fetch_lent_sidecar(model, home, reporter, check, update=False)
         return model
     except ModelError as error:
         raise ModelError(f"{error}. `hipfire pull {named.name}` repairs a damaged download") from error

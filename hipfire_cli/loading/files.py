@@ -12,6 +12,8 @@ from hipfire_cli.families.draft_network import DraftSizes
 from hipfire_cli.families.registry import check_architecture, declares_head, has_other_senses
 from hipfire_cli.families.sizes import Keys
 from hipfire_cli.hub.cards import Card, file_sampling, unsupported_sampling
+from hipfire_cli.hub.file_names import SIDECAR_QUANT
+from hipfire_cli.hub.lent_sidecars import lender_for, sidecar_for
 from hipfire_cli.hub.resolve import Resolved, resolve_draft, resolve_model
 from hipfire_cli.loading.blueprint import Blueprint
 from hipfire_cli.reporter import SILENT, Reporter
@@ -24,7 +26,7 @@ from hipfire_cli.text.tokenizer import Tokenizer
 from hipfire_cli.weights.draft_checkpoint import drafter_kind, is_drafter
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.requantize import requantize
-from hipfire_cli.weights.sidecar import find_sidecar, holds_head, is_sidecar
+from hipfire_cli.weights.sidecar import holds_head, is_sidecar
 
 _LEAST_CONTEXT = 2
 
@@ -72,12 +74,14 @@ def find_files(config: LoadConfig, reporter: Reporter, target: Resolved | None =
             reporter.note("--draft is not used, since nothing here drafts with it.")
         return Files(config, target)
     published = (
-        target.card and spec in target.card.drafters and not (spec == "mtp" and find_sidecar(target.model))
+        target.card
+        and spec in target.card.drafters
+        and not (spec == "mtp" and sidecar_for(target.model, home))
     )
     if draft is None and (published or spec not in ("auto", "mtp")):
         draft = _published_drafter(target, spec)
     if draft is None:
-        return Files(config, target, head=_own_head(target, spec == "mtp", reporter))
+        return Files(config, target, head=_own_head(target, home, spec == "mtp", reporter))
 
     named = resolve_draft(draft, target.model, home, reporter, download=download, check=check_runnable)
     check_architecture(named.model)
@@ -132,16 +136,19 @@ def _narrowed(target: Resolved, config: LoadConfig, reporter: Reporter, *, write
     return Resolved(target.name, model, card)
 
 
-def _own_head(target: Resolved, required: bool, reporter: Reporter) -> GgufModel | None:
-    head = target.model if holds_head(target.model) else find_sidecar(target.model, reporter)
-    declared = head is None and declares_head(target.model)
+def _own_head(target: Resolved, home: Path, required: bool, reporter: Reporter) -> GgufModel | None:
+    if head := target.model if holds_head(target.model) else sidecar_for(target.model, home, reporter):
+        return head
+    declared, lender = declares_head(target.model), lender_for(target.model, home)
     lack = "declares an MTP head but does not hold it" if declared else "has no MTP head"
     message = f"{target.name} {lack}, and no sidecar was found beside it. --draft names one."
-    if required and head is None:
+    if lender:
+        message = f"{target.name} {lack}. `hipfire pull {lender}:{SIDECAR_QUANT}` fetches its sidecar."
+    if required:
         raise ModelError(message)
-    if declared:
+    if declared or lender:
         reporter.note(f"{message} Going on without it.")
-    return head
+    return None
 
 
 def load_text(files: Files, note: Callable[[str], None] = SILENT.note) -> tuple[Tokenizer, ChatTemplate]:

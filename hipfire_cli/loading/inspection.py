@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from hipfire_cli.errors import ModelError, UsageError
+from hipfire_cli.hub.lent_sidecars import sidecar_for
 from hipfire_cli.hub.resolve import resolve_model
 from hipfire_cli.loading.files import check_runnable, find_files, load_text
 from hipfire_cli.loading.placing import Placer
@@ -18,7 +19,6 @@ from hipfire_cli.settings import LoadConfig
 from hipfire_cli.weights.draft_checkpoint import drafter_kind, is_drafter, open_model
 from hipfire_cli.weights.gguf_file import GgufModel, shard_paths
 from hipfire_cli.weights.gguf_header import Metadata
-from hipfire_cli.weights.sidecar import find_sidecar
 
 LONGEST_LIST = 128
 
@@ -92,12 +92,12 @@ def inspect_model(config: LoadConfig, note: Callable[[str], None]) -> Inspection
     return found
 
 
-def examine(path: Path, reporter: Reporter = SILENT) -> tuple[Path | None, ModelError | None]:
+def examine(path: Path, home: Path, reporter: Reporter = SILENT) -> tuple[Path | None, ModelError | None]:
     """A stored model's sidecar, and why it would load on no device."""
     sidecar = None
     try:
         model = open_model(path)
-        sidecar = None if is_drafter(model) else find_sidecar(model, reporter)
+        sidecar = None if is_drafter(model) else sidecar_for(model, home, reporter)
         try:
             check_runnable(model, sidecar)
         except ModelError:  # A load would leave out a head that is at fault.

@@ -6,8 +6,9 @@ This recognises one, finds the one that belongs to a model (its trunk), and chec
 import difflib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from hipfire_cli.errors import ModelError
@@ -92,12 +93,17 @@ def check_sidecar(sidecar: GgufModel, trunk: GgufModel) -> None:
         raise ModelError(f"{sidecar.path} holds no MTP head")
 
 
-def find_sidecar(trunk: GgufModel, reporter: Reporter = SILENT) -> GgufModel | None:
-    """The best-fitting sidecar near `trunk`. If none fits, a note says what was wrong with each."""
+def find_sidecar(
+    trunk: GgufModel, reporter: Reporter = SILENT, elsewhere: Sequence[Path] = ()
+) -> GgufModel | None:
+    """The best-fitting sidecar near `trunk`, or else the first of those `elsewhere` that fits.
+
+    If none fits, a note says what was wrong with each.
+    """
     if holds_head(trunk) or is_sidecar(trunk):
         return None
     faults = []
-    for candidates in map(_candidates, _folders(trunk.path)):
+    for candidates in chain(map(_candidates, _folders(trunk.path)), ([path] for path in elsewhere)):
         fitting = []
         for path in candidates:
             try:
@@ -136,6 +142,8 @@ def _traits(model: GgufModel) -> dict[str, object]:
         traits = {"architecture": "gemma4", "embedding_length": sizes.integer("embedding_length_out")}
     else:
         traits |= {key: sizes.integer(key) for key in _SHARED_SIZES if key in sizes and not sizes.length(key)}
+    if traits.get("expert_count"):  # No layer has this width, so converters may write any.
+        traits.pop("feed_forward_length", None)
     if "token_embd.weight" in model.tensors:
         traits["vocabulary size"] = model.tensors["token_embd.weight"].shape[0]
     elif "tokenizer.ggml.token_type" in model.metadata:

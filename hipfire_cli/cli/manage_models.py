@@ -3,13 +3,15 @@
 import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import click
 
 from hipfire_cli.cli import flags
 from hipfire_cli.cli.flags import flag
+from hipfire_cli.cli.forecast import print_forecast, warn_if_too_large
 from hipfire_cli.cli.terminal import Terminal, print_json
 from hipfire_cli.errors import ModelError
 from hipfire_cli.reporter import Reporter, format_size
@@ -20,16 +22,19 @@ State = Literal["built in", "ready", "incomplete", "unusable", "not downloaded",
 
 
 @click.argument("model")
-@flag("--force", "Fetch it even if hipfire cannot run it.")
+@flag("--dry-run", "Fetch nothing: list each quant, say whether it fits this machine, and recommend one.")
+@flag("--force", "Fetch it even if hipfire cannot run it, and ask nothing.")
+@flags.shared("device", "context")
 @flags.as_json
 @flags.quiet
-def pull(model: str, force: bool, as_json: bool, quiet: bool) -> None:
+def pull(model: str, dry_run: bool, force: bool, as_json: bool, quiet: bool, **given: Any) -> None:
     """Download a model and its MTP sidecar, or a drafter, or repair and update one.
 
     MODEL is a name from `hipfire list --all`, owner/repo[@REVISION][:QUANT], or a URL.
     After an interruption, the same command resumes. A safetensors checkpoint is converted.
 
     Examples:
+      hipfire pull flash-next --dry-run
       hipfire pull flash-next
       hipfire pull flash-next:UD-IQ4_XS
       hipfire pull Qwen/Qwen3-8B-GGUF:Q4_K_M
@@ -37,6 +42,7 @@ def pull(model: str, force: bool, as_json: bool, quiet: bool) -> None:
     """
     from hipfire_cli.hub.resolve import pull_model
     from hipfire_cli.loading.files import check_runnable
+    from hipfire_cli.loading.forecast import forecast
     from hipfire_cli.loading.inspection import examine
     from hipfire_cli.resident.registry import retire_all
     from hipfire_cli.system.files import disk_size
@@ -44,9 +50,19 @@ def pull(model: str, force: bool, as_json: bool, quiet: bool) -> None:
     from hipfire_cli.weights.hf_checkpoint import CONFIG_FILE
 
     with Terminal(quiet=quiet) as terminal:
-        settings = Settings.from_environment(note=terminal.warn)
+        settings = flags.settings(given, terminal)
         reporter = Reporter(terminal.inform, terminal.progress)
-        name, path = pull_model(model, settings.data_directory, reporter, check=check_runnable, force=force)
+        if dry_run:
+            found = forecast(model, settings, reporter)
+            if as_json:
+                print_json(asdict(found))
+            else:
+                print_forecast(found)
+            return
+        before = partial(warn_if_too_large, config=settings, terminal=terminal, ask=not force)
+        name, path = pull_model(
+            model, settings.data_directory, reporter, check=check_runnable, force=force, before=before
+        )
         retire_all(settings)
         sidecar, problem = examine(path, settings.data_directory, Reporter(terminal.warn))
     if problem and not force:

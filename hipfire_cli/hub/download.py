@@ -220,7 +220,7 @@ def download(
     repository, commit = files[0].repository, files[0].revision
     cache, reporter = HubCache(repository), _with_hub_settings(reporter)
     snapshot = cache.snapshot(commit)
-    absent = [file for file in files if not _stored(cache, file)]
+    absent = [file for file in files if not stored_path(cache, file)]
     if implicit and (size := _bytes_to_come(cache, absent)) > MAX_IMPLICIT_BYTES:
         raise ModelError(
             f"{implicit} is a download of {format_size(size)}, which is too large to start unasked. "
@@ -229,26 +229,29 @@ def download(
     damaged = [
         file
         for file in files
-        if (path := _stored(cache, file)) and not is_intact(path, reporter, file.digest)
+        if (path := stored_path(cache, file)) and not is_intact(path, reporter, file.digest)
     ]
     held = cache.copies(revision)
-    if not (absent or damaged) and all(_stored(cache, file) in held.get(file.name, ()) for file in files):
+    if not (absent or damaged) and all(stored_path(cache, file) in held.get(file.name, ()) for file in files):
         return snapshot
     for file in damaged:
         reporter.note(f"{file.name} is damaged, and is fetched again.")
     with cache.locked(lambda: reporter.note(f"Waiting for another download from {repository} to end.")):
-        missing = [file for file in files if file in damaged or not _stored(cache, file)]
+        missing = [file for file in files if file in damaged or not stored_path(cache, file)]
         for file in files:
             cache.drop_stale_partials(file.name, file.digest, revision)
-        advance = _announce(cache, files, missing, reporter)
+        require_space(cache.folder, to_come := _bytes_to_come(cache, missing))
         # All are begun at once, so that the model is listed, and can be removed, from the start.
         partials = {file: cache.partial(file.name, file.digest) for file in missing}
         for partial in partials.values():
             cache.begin(partial, revision)
         if vet:
             for file, partial in partials.items():
-                _fetch_header(file, partial, reporter, advance)
+                _fetch_header(file, partial, reporter)
             _show_headers(vet, cache, files, partials)
+        advance = _announce(files, to_come, reporter)
+        if begun := to_come - _bytes_to_come(cache, missing):
+            advance(begun)
         for file in files:
             path, blob = snapshot / file.name, cache.blob(file.digest)
             if file in partials:
@@ -286,13 +289,13 @@ def fetch(
         raise ModelError(f"{file.name} arrived with the wrong checksum, and was discarded. Try again")
 
 
-def _fetch_header(file: RemoteFile, path: Path, reporter: Reporter, advance: Callable[[int], None]) -> None:
+def _fetch_header(file: RemoteFile, path: Path, reporter: Reporter) -> None:
     """A header does not state its length, so ever more is fetched until it can be read."""
     wanted = min(_FIRST_HEADER_BYTES, RANGE_BYTES)
     while True:
         with _appending(path) as stream:
             for piece in _pieces(file, stream.tell(), min(wanted, file.size), reporter):
-                advance(stream.write(piece))
+                stream.write(piece)
         try:
             read_file(path, file.size)
         except HeaderPendingError:
@@ -311,7 +314,7 @@ def _show_headers(
         folder = Path(scratch)
         for file in files:
             (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
-            source = partials.get(file) or _stored(cache, file) or cache.blob(file.digest)
+            source = partials.get(file) or stored_path(cache, file) or cache.blob(file.digest)
             os.symlink(source.absolute(), folder / file.name)  # noqa: PTH211
         try:
             vet(folder, {folder / file.name: file.size for file in partials})
@@ -348,7 +351,12 @@ def _checksum(stream: BinaryIO, digest: str, whole_size: int, reporter: Reporter
     return checksum
 
 
-def _pieces(file: RemoteFile, at: int, end: int, reporter: Reporter) -> Iterator[bytes]:
+def read_bytes(file: RemoteFile, start: int, end: int, reporter: Reporter) -> bytes:
+    """The file's bytes from `start` to `end`, or to its own end."""
+    return b"".join(_pieces(file, start, min(end, file.size), reporter, kept=False))[: end - start]
+
+
+def _pieces(file: RemoteFile, at: int, end: int, reporter: Reporter, *, kept: bool = True) -> Iterator[bytes]:
     """The file's bytes from `at` to at least `end`, in ranges that are retried when they break off."""
     failures = 0
     while at < end:
@@ -361,7 +369,8 @@ def _pieces(file: RemoteFile, at: int, end: int, reporter: Reporter) -> Iterator
         except HubUnavailableError as error:
             what = "The hub is busy" if isinstance(error, HubBusyError) else f"{file.name} broke off"
             if not _wait(error, failures, what, reporter):
-                raise HubError(f"{error}. What has arrived is kept, and the same command resumes") from error
+                resumes = ". What has arrived is kept, and the same command resumes" * kept
+                raise HubError(f"{error}{resumes}") from error
             failures += 1
 
 
@@ -371,15 +380,12 @@ def _with_hub_settings(reporter: Reporter) -> Reporter:
     return replace(reporter, progress=SILENT.progress) if constants.HF_HUB_DISABLE_PROGRESS_BARS else reporter
 
 
-def _announce(
-    cache: HubCache, files: Sequence[RemoteFile], missing: Sequence[RemoteFile], reporter: Reporter
-) -> Callable[[int], None]:
-    """Check the free space and state the size. Returns what moves the progress bar."""
+def _announce(files: Sequence[RemoteFile], to_come: int, reporter: Reporter) -> Callable[[int], None]:
+    """State the size. Returns what moves the progress bar."""
     from huggingface_hub import constants
 
     label = f"Downloading {files[0].repository}"
-    total, to_come = sum(file.size for file in files), _bytes_to_come(cache, missing)
-    require_space(cache.folder, to_come)
+    total = sum(file.size for file in files)
     if to_come:
         rest = f" of {format_size(total)} to go" if to_come < total else ""
         reporter.note(f"{label} ({format_size(to_come)}{rest}) from {urlsplit(constants.ENDPOINT).hostname}.")
@@ -393,11 +399,17 @@ def _announce(
     return advance
 
 
+def bytes_to_fetch(files: Sequence[RemoteFile]) -> int:
+    """What the cache lacks of these files, which may be of several repositories."""
+    absent = (file for file in files if not stored_path(HubCache(file.repository), file))
+    return sum(_bytes_to_come(HubCache(file.repository), [file]) for file in absent)
+
+
 def _bytes_to_come(cache: HubCache, files: Sequence[RemoteFile]) -> int:
     return sum(max(file.size - (_size(cache.partial(file.name, file.digest)) or 0), 0) for file in files)
 
 
-def _stored(cache: HubCache, file: RemoteFile) -> Path | None:
+def stored_path(cache: HubCache, file: RemoteFile) -> Path | None:
     """Where the cache has the file at its full size."""
     paths = cache.snapshot(file.revision) / file.name, cache.blob(file.digest)
     return next((path for path in paths if _size(path) == file.size), None)

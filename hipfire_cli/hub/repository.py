@@ -21,6 +21,7 @@ from hipfire_cli.hub.file_names import (
     unshared_name,
 )
 from hipfire_cli.hub.hf_cache import HubCache, files_in
+from hipfire_cli.hub.remote_headers import planned_conversion
 from hipfire_cli.reporter import Reporter
 from hipfire_cli.weights import hf_checkpoint
 from hipfire_cli.weights.convert import convert, converted_path, is_converted
@@ -37,14 +38,21 @@ class Repository:
     """One quantisation of one revision of a repository. Conversions are kept under `home`.
 
     A model that fails `check` is not fetched, unless by `force`, and never takes another's place.
+    `before` sees the headers of one that is about to be downloaded, and may raise to stop that.
     """
 
     def __init__(
-        self, source: ModelSource, home: Path, check: Check | None = None, force: bool = False
+        self,
+        source: ModelSource,
+        home: Path,
+        check: Check | None = None,
+        force: bool = False,
+        before: Check | None = None,
     ) -> None:
         assert source.repository
         self.name, self._revision, self._path = source.repository, source.revision, source.path
         self._cache, self._check, self._force = HubCache(self.name), check, force
+        self._before = before
         self._converted = conversion_of(self.name, self._revision, home)
         self._quant = next(filter(self._cached, (source.quant, *source.former_quants)), source.quant)
         self._may_convert = not self._path and (self._quant or DEFAULT_QUANT).upper() == DEFAULT_QUANT
@@ -85,26 +93,31 @@ class Repository:
 
     def _fetch(self, reporter: Reporter, implicit: str | None) -> Path:
         listing = list_files(self.name, self._revision, reporter)
-        sources, drafts = (
-            ([], False) if self._wants_gguf(listing) else self._vetted_checkpoint(listing, reporter)
-        )
+        sources, drafts = self.vetted_checkpoint(listing, reporter)
         if not sources:
-            return self._download(listing, self._choose(listing.files), reporter, implicit)
-        if not self._may_convert:
-            raise ModelError(
-                f"{self.name} holds safetensors, which convert to Q8_0 only. Leave out ':{self._quant}'"
-            )
+            return self._download(listing, self.choose(listing.files), reporter, implicit)
         wanted = [listing.checked(name) for name in sources]
+        if self._before and not drafts:
+            with tempfile.TemporaryDirectory() as folder:
+                self._before(planned_conversion(wanted, Path(folder), reporter)[0], None)
         snapshot = download(wanted, reporter, implicit=implicit, revision=self._revision)
         self._adopt(snapshot, [], reporter)
         return snapshot / CONFIG_FILE if drafts else self._convert(snapshot, reporter)
 
-    def _wants_gguf(self, listing: Listing) -> bool:
+    def vetted_checkpoint(self, listing: Listing, reporter: Reporter) -> tuple[list[str], bool]:
+        """A checkpoint's files, unless a GGUF is wanted, and whether it is a drafter."""
         offered = model_names(listing.files) or model_names(listing.files, self._quant)
-        return bool(self._path or offered or _is_sidecar_quant(self._quant))
+        if self._path or offered or _is_sidecar_quant(self._quant):
+            return [], False
+        sources, drafts = self._read_config(listing, reporter)
+        if sources and not self._may_convert:
+            raise ModelError(
+                f"{self.name} holds safetensors, which convert to Q8_0 only. Leave out ':{self._quant}'"
+            )
+        return sources, drafts
 
-    def _vetted_checkpoint(self, listing: Listing, reporter: Reporter) -> tuple[list[str], bool]:
-        """A checkpoint's files, and whether it is a drafter. It is refused before the big ones come."""
+    def _read_config(self, listing: Listing, reporter: Reporter) -> tuple[list[str], bool]:
+        """An unusable checkpoint is refused by its config, before the big files come."""
         if CONFIG_FILE not in listing.files:
             return [], False
         with tempfile.TemporaryDirectory() as folder:
@@ -132,10 +145,10 @@ class Repository:
             return snapshot / model
         listing = list_files(self.name, self._revision, reporter)
         if self._quant or model not in listing.files:  # uploads get renamed, and split differently
-            model = self._choose(listing.files)
+            model = self.choose(listing.files)
         return self._download(listing, model, reporter, None)
 
-    def _models(self, names: Collection[str], quant: str | None) -> list[str]:
+    def models_among(self, names: Collection[str], quant: str | None) -> list[str]:
         """The models that the source's path leaves. Any shard names its model."""
         first_shard = shard_names(self._path)[0] if self._path else None
         models = model_names(names, quant) or (sidecar_names(names) if _is_sidecar_quant(quant) else [])
@@ -148,7 +161,7 @@ class Repository:
     def _cached(self, quant: str | None) -> tuple[Path, str] | None:
         """The snapshot and name of a GGUF whose shards are all in the cache."""
         for snapshot, files in self._cache.contents(self._revision):
-            for name in self._models(files, quant):
+            for name in self.models_among(files, quant):
                 if set(shard_names(name)) <= set(files):
                     return snapshot, name
         return None
@@ -176,14 +189,16 @@ class Repository:
 
         def vet(folder: Path, whole_sizes: Mapping[Path, int]) -> None:
             try:
-                self._open(folder, model, names[0], whole_sizes)
+                opened = self._open(folder, model, names[0], whole_sizes)
             except ModelError as error:
+                if self._force:
+                    return
                 raise refusal(error) from error
+            if self._before and any(folder / name in whole_sizes for name in shard_names(model)):
+                self._before(*opened)
 
         files, revision = [listing.checked(name) for name in names], self._revision
-        snapshot = download(
-            files, reporter, implicit=implicit, revision=revision, vet=None if self._force else vet
-        )
+        snapshot = download(files, reporter, implicit=implicit, revision=revision, vet=vet)
         try:
             trunk, sidecar = self._open(snapshot, model, names[0], {})
         except ModelError as error:
@@ -242,10 +257,11 @@ class Repository:
             self._cache.release(paths, self._revision)
         reporter.note(f"The earlier upload keeps its name. The new one is {self.name}@{commit}.")
 
-    def _choose(self, names: Collection[str]) -> str:
+    def choose(self, names: Collection[str]) -> str:
+        """The model that a download takes. If there is none, the error lists what there is."""
         card = card_of(self.name)
         quant = self._quant or (card.source.quant if card and not self._path else None)
-        offered, matching = [*model_names(names), *drafter_names(names)], self._models(names, quant)
+        offered, matching = [*model_names(names), *drafter_names(names)], self.models_among(names, quant)
         if self._path and not matching:
             raise ModelError(f"{self.name} has no GGUF model at {self._path}")
         if _is_sidecar_quant(quant) and not matching:

@@ -1,6 +1,8 @@
 """Model resolution: from what `-m` and `--draft` accept (a path, a card or a repository) to an open file."""
 
 import os
+import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +12,7 @@ from hipfire_cli.hub.cards import MODELS_FOLDER, Card, ModelName, card_for, card
 from hipfire_cli.hub.file_names import drafter_names, model_names, sidecar_names
 from hipfire_cli.hub.inventory import remove_orphaned_overlays
 from hipfire_cli.hub.lent_sidecars import fetch_lent_sidecar
+from hipfire_cli.hub.offers import lent_header
 from hipfire_cli.hub.repository import Check, Repository
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.weights.checksum import matches_checksum
@@ -89,16 +92,32 @@ def resolve_draft(
 
 
 def pull_model(
-    name: str, home: Path, reporter: Reporter = SILENT, *, check: Check | None = None, force: bool = False
+    name: str,
+    home: Path,
+    reporter: Reporter = SILENT,
+    *,
+    check: Check | None = None,
+    force: bool = False,
+    before: Callable[[Resolved, GgufModel | None], None] | None = None,
 ) -> tuple[str, Path]:
-    """Download a named model whatever its size, or repair and update it. Returns its name and its path."""
+    """Download a named model whatever its size, or repair and update it. Returns its name and its path.
+
+    `before` sees the headers of the model and of its sidecar first, and may raise to stop the download.
+    """
     named = parse_name(name, home)
     if not named:
         raise unknown_name(name, home)
+
+    def with_lent_sidecar(trunk: GgufModel, own: GgufModel | None) -> None:
+        assert before and named.source.repository
+        with tempfile.TemporaryDirectory() as folder:
+            sidecar = own or lent_header(trunk, named.source.repository, home, Path(folder))
+            before(Resolved(named.name, trunk, named.card), sidecar)
+
     if named.source.file:
         path = MODELS_FOLDER / named.source.file
     else:
-        repository = Repository(named.source, home, check, force)
+        repository = Repository(named.source, home, check, force, with_lent_sidecar if before else None)
         path = repository.pull(reporter)
         remove_orphaned_overlays(repository.name, home)
     with suppress(ModelError):  # A forced download may not open, which the caller finds out.

@@ -11,7 +11,7 @@ from hipfire_cli.errors import DeviceError, ModelError, OptionError, UsageError
 from hipfire_cli.families.draft_network import DraftSizes
 from hipfire_cli.families.registry import check_architecture, declares_head, has_other_senses
 from hipfire_cli.families.sizes import Keys
-from hipfire_cli.hub.cards import Card, file_sampling, unsupported_sampling
+from hipfire_cli.hub.cards import file_sampling, unsupported_sampling
 from hipfire_cli.hub.file_names import SIDECAR_QUANT
 from hipfire_cli.hub.lent_sidecars import lender_for, sidecar_for
 from hipfire_cli.hub.resolve import Resolved, resolve_draft, resolve_model
@@ -62,8 +62,7 @@ def find_files(config: LoadConfig, reporter: Reporter, target: Resolved | None =
     usable_sampling(target.model, reporter.note)
     if has_other_senses(target.model):
         reporter.note("The file's tensors for images and sound are left unread: hipfire runs on text only.")
-    if target.card and target.card.path:
-        config = _with_card(config, target.card, target)
+    config = with_card(config, target)
     if config.requantize != "off":
         target = _narrowed(target, config, reporter, write=download)
     spec, draft = config.spec, config.draft
@@ -104,8 +103,10 @@ def _published_drafter(target: Resolved, kind: str) -> str:
     )
 
 
-def _with_card(config: LoadConfig, card: Card, target: Resolved) -> LoadConfig:
+def with_card(config: LoadConfig, target: Resolved) -> LoadConfig:
     """Checks a user's card. Its load flags apply unless only its architecture matches the model."""
+    if not ((card := target.card) and card.path):
+        return config
     is_its_file = card.source.file and Path(card.source.file).resolve() == target.model.path.resolve()
     try:
         for table in card.sampling, card.thinking_sampling:

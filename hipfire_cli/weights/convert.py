@@ -15,6 +15,7 @@ from hipfire_cli.system.files import replacing, require_space, unfinished
 from hipfire_cli.weights import hf_checkpoint
 from hipfire_cli.weights.checksum import matches_checksum, record_checksum
 from hipfire_cli.weights.gguf_file import open_gguf
+from hipfire_cli.weights.gguf_header import DEFAULT_ALIGNMENT
 from hipfire_cli.weights.tensor import F16, F32, Q8_0, TensorType
 
 if TYPE_CHECKING:
@@ -29,10 +30,9 @@ _WEIGHTS_AT_ONCE = 1 << 20
 
 @dataclass(frozen=True)
 class _OutputTensor:
-    """A tensor to write, and the safetensors file that holds its source."""
+    """A tensor to write."""
 
     mapping: hf_checkpoint.TensorMapping
-    file: Path
     source_shape: tuple[int, ...]
 
     @property
@@ -52,6 +52,10 @@ class _OutputTensor:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape[:-1]) * self.type.row_bytes(self.shape[-1])
+
+    @property
+    def entry(self) -> tuple[str, TensorType, tuple[int, ...]]:
+        return self.mapping.name, self.type, self.shape
 
 
 def converted_path(home: Path, repository: str) -> Path:
@@ -78,11 +82,10 @@ def convert(folder: Path, target: Path, name: str, reporter: Reporter = SILENT) 
     `target` appears whole or not at all. A second process waits for the first and reuses its work.
     """
     from filelock import FileLock
-    from safetensors import SafetensorError
 
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(target.with_suffix(".lock")):
+        with _explained(folder), FileLock(target.with_suffix(".lock")):
             if is_converted(target):
                 return
             reporter.note(f"Converting {name} to Q8_0, once, as {target}.")
@@ -95,19 +98,38 @@ def convert(folder: Path, target: Path, name: str, reporter: Reporter = SILENT) 
         raise ModelError(
             f"cannot write {target}: {error.strerror or error}. HIPFIRE_HOME chooses another folder"
         ) from error
+
+
+def write_header(folder: Path, shapes: Mapping[str, tuple[int, ...]], path: Path, name: str) -> int:
+    """Write only the header of a conversion, from the shapes of its sources. Returns the whole one's size."""
+    with _explained(folder):
+        architecture, metadata, outputs = _contents(folder, shapes, name)
+        with new_gguf(path, architecture, metadata, (output.entry for output in outputs)):
+            pass
+    sizes = path.stat().st_size, *(output.nbytes for output in outputs)
+    return sum(size + -size % DEFAULT_ALIGNMENT for size in sizes)
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    from safetensors import SafetensorError
+
+    try:
+        yield
     except KeyError as key:
         raise ModelError(f"cannot convert {folder}: it lacks {key}") from key
     except (ArithmeticError, IndexError, SafetensorError, TypeError, ValueError) as error:
         raise ModelError(f"cannot convert {folder}: {error}") from error
 
 
-def _write(folder: Path, path: Path, name: str, reporter: Reporter) -> None:
+def _contents(
+    folder: Path, shapes: Mapping[str, tuple[int, ...]], name: str
+) -> tuple[str, dict[str, Any], list[_OutputTensor]]:
+    """A conversion's architecture, metadata and tensors."""
     import gguf
 
     config = hf_checkpoint.read_config(folder / "config.json", name)
-    weights = hf_checkpoint.weight_files([path.name for path in folder.iterdir()])
-    files = {tensor: folder / file for file in weights for tensor in _open(folder / file).keys()}  # noqa: SIM118
-    metadata = hf_checkpoint.model_metadata(config, has_head=hf_checkpoint.HEAD_PROJECTION in files)
+    metadata = hf_checkpoint.model_metadata(config, has_head=hf_checkpoint.HEAD_PROJECTION in shapes)
     metadata |= hf_checkpoint.tokenizer_metadata(folder, config["vocab_size"])
     metadata |= {
         "general.name": name,
@@ -115,19 +137,25 @@ def _write(folder: Path, path: Path, name: str, reporter: Reporter) -> None:
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         FORMAT_VERSION_KEY: FORMAT_VERSION,
     }
-    outputs = []
-    for mapping in hf_checkpoint.tensor_mappings(config, files):
-        shard = files[mapping.source]
-        outputs.append(
-            _OutputTensor(mapping, shard, tuple(_open(shard).get_slice(mapping.source).get_shape()))
-        )
+    outputs = [
+        _OutputTensor(each, shapes[each.source]) for each in hf_checkpoint.tensor_mappings(config, shapes)
+    ]
+    return hf_checkpoint.architecture_of(config), metadata, outputs
+
+
+def _write(folder: Path, path: Path, name: str, reporter: Reporter) -> None:
+    weights = hf_checkpoint.weight_files([path.name for path in folder.iterdir()])
+    files = {tensor: folder / file for file in weights for tensor in _open(folder / file).keys()}  # noqa: SIM118
+    shapes = {tensor: tuple(_open(file).get_slice(tensor).get_shape()) for tensor, file in files.items()}
+    architecture, metadata, outputs = _contents(folder, shapes, name)
     total, done = sum(output.nbytes for output in outputs), 0
     require_space(path.parent, total)
 
-    entries = [(output.mapping.name, output.type, output.shape) for output in outputs]
-    with new_gguf(path, hf_checkpoint.architecture_of(config), metadata, entries) as writer:
+    with new_gguf(path, architecture, metadata, (output.entry for output in outputs)) as writer:
         for output in outputs:
-            writer.write_tensor_data(output.mapping.row_order(_quantise(output)))
+            writer.write_tensor_data(
+                output.mapping.row_order(_quantise(output, files[output.mapping.source]))
+            )
             done += output.nbytes
             reporter.progress(f"Converting {name}", done, total)
 
@@ -163,10 +191,10 @@ def _open(path: Path) -> Any:
     return safe_open(path, "numpy")
 
 
-def _quantise(output: _OutputTensor) -> np.ndarray:
+def _quantise(output: _OutputTensor, file: Path) -> np.ndarray:
     import gguf
 
-    source, change = _open(output.file).get_slice(output.mapping.source), output.mapping.within_rows
+    source, change = _open(file).get_slice(output.mapping.source), output.mapping.within_rows
     if output.type == F32:
         return change(np.asarray(source[:], np.float32).reshape(output.shape))
     count = output.shape[0]  # of rows, or of experts

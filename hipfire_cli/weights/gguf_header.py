@@ -10,6 +10,7 @@ import stat
 import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -166,6 +167,17 @@ def read_file(path: Path, whole_size: int | None = None) -> tuple[Metadata, dict
     return metadata, header.tensors(entries, alignment)
 
 
+def vocabulary_bytes(path: Path) -> bytes:
+    """The part of a header from its list of tokens to the end of the tokenizer's lists that follow."""
+    header = _Header(path, file := _map(path))
+    values, run = header.values(header.counts()[1]), list[int]()
+    for key in dropwhile(TOKENS_KEY.__ne__, values):
+        if not (key.startswith("tokenizer.") and isinstance(values[key], LazyStrings | np.ndarray)):
+            break
+        run += header.spans[key]
+    return file[run[0] : run[-1]] if run else b""
+
+
 def _map(path: Path) -> mmap.mmap:
     try:
         # Opening a pipe would block, and a folder or device cannot be mapped.
@@ -203,6 +215,7 @@ class _Header:
         self._file = file
         self._size = whole_size or len(file)
         self._at = len(MAGIC)
+        self.spans: dict[str, tuple[int, int]] = {}  # where each key and its value lie
 
     def damaged(self, cause: str) -> ModelError:
         return ModelError(f"{self._path} is damaged: {cause}")
@@ -217,10 +230,11 @@ class _Header:
     def values(self, count: int) -> dict[str, Value]:
         values: dict[str, Value] = {}
         for _ in range(count):
-            key = self._name()
+            start, key = self._at, self._name()
             if key in values:
                 raise self.damaged(f"the metadata key {key} appears twice")
             values[key] = self._value(key)
+            self.spans[key] = start, self._at
         return values
 
     def tensor_entry(self) -> _TensorEntry:

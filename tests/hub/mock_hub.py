@@ -15,7 +15,7 @@ class MockHub(ThreadingHTTPServer):
     `status` makes every request fail, and `token` those without it. `on_download(name, start, body)` returns
     what is really sent of a body. `downloads` lists the files asked for from their start.
     `refusals` has a status and headers, or None, for each of the next requests. `revisions[name]` is the
-    commit and the files of a branch or tag.
+    commit and the files of a branch or tag. With `redirects`, files are sent from another path.
     """
 
     def __init__(self):
@@ -23,7 +23,7 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories, self.requests, self.downloads = {}, [], []
         self.commit, self.status, self.token = "1" * 40, None, None
-        self.refusals, self.revisions = [], {}
+        self.refusals, self.revisions, self.redirects = [], {}, False
         self.on_download, self.takes_ranges, self.bytes_sent = lambda name, start, body: body, True, 0
 
     def __enter__(self):
@@ -70,6 +70,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(200, json.dumps({"id": "/".join(parts[:2]), "sha": commit}).encode())
         elif parts[2] == "tree":
             self._send(200, json.dumps([_entry(*file) for file in files.items()]).encode())
+        elif hub.redirects and not self.path.endswith("?signed"):
+            self._send(302, b"", {"Location": f"{path}?signed"})
         else:
             self._send_file("/".join(parts[4:]), files["/".join(parts[4:])])
 

@@ -96,6 +96,7 @@ def test_a_model_runs_without_it_and_says_how_to_fetch_it(hipfire, hub, trunk):
     hub.repositories[BASE] = base
     assert hipfire("pull", f"{BASE}:mtp").status == 0
     assert hipfire("show", "flash-next:ista", "--json").json["head"].endswith(SHARED)
+    assert hipfire("show", trunk, "--draft", f"{BASE}:mtp", "--json").json["head"].endswith(SHARED)
 
 
 def test_a_damaged_one_is_listed_and_repaired(hipfire, hub, trunk):

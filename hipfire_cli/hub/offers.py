@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from hipfire_cli.system.files import require_space
 from hipfire_cli.weights.convert import is_converted
 from hipfire_cli.weights.draft_checkpoint import is_drafter
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
-from hipfire_cli.weights.sidecar import fitting_sidecar
+from hipfire_cli.weights.sidecar import would_use
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,15 @@ class Offer:
     sidecar_bytes: int = 0
     download_bytes: int = 0  # of both, less what is here
     problem: str | None = None  # why it cannot be read or stored
+
+
+@dataclass(frozen=True)
+class _Sidecar:
+    files: list[RemoteFile]
+    header: GgufModel | None  # None if it is damaged
+
+    def head_for(self, trunk: GgufModel) -> GgufModel | None:
+        return self.header if self.header and would_use(trunk, self.header) else None
 
 
 def read_offers(named: ModelName, home: Path, folder: Path, reporter: Reporter) -> list[Offer]:
@@ -70,59 +80,52 @@ def read_offers(named: ModelName, home: Path, folder: Path, reporter: Reporter) 
         except ModelError as error:
             offers.append(replace(offer, problem=str(error)))
     headers.read([file for files in shards.values() for file in files])
-    sidecar = _own_sidecar(listing, headers)
-    lent = [] if sidecar else _lent_sidecar(listing.repository, home, headers, reporter)
-    return offers + [_opened(offer, files, sidecar, lent, headers) for offer, files in shards.items()]
-
-
-def _own_sidecar(listing: Listing, headers: RemoteHeaders) -> list[RemoteFile]:
-    name = sidecar_to_fetch(listing)
-    headers.read(files := [listing.checked(shard) for shard in shard_names(name)] if name else [])
-    return files
+    sidecar = _own_sidecar(listing, headers) or _lent_sidecar(listing.repository, home, headers, reporter)
+    return offers + [_opened(offer, files, sidecar, headers) for offer, files in shards.items()]
 
 
 def lent_header(trunk: GgufModel, repository: str, home: Path, folder: Path) -> GgufModel | None:
     """The sidecar that a model of `repository` would be lent, without its weights."""
-    headers = RemoteHeaders(folder, SILENT)
-    shards = _lent_sidecar(repository, home, headers, SILENT) if takes_sidecar(trunk) else []
-    return fitting_sidecar(headers.path(shards[0]), trunk, headers.sizes) if shards else None
+    lent = (
+        _lent_sidecar(repository, home, RemoteHeaders(folder, SILENT), SILENT)
+        if takes_sidecar(trunk)
+        else None
+    )
+    return lent.head_for(trunk) if lent else None
 
 
-def _lent_sidecar(
-    repository: str, home: Path, headers: RemoteHeaders, reporter: Reporter
-) -> list[RemoteFile]:
-    """The shards of any sidecar that is lent to the repository's models, with their headers read."""
+def _own_sidecar(listing: Listing, headers: RemoteHeaders) -> _Sidecar | None:
+    if not (name := sidecar_to_fetch(listing)):
+        return None
+    headers.read(files := [listing.checked(shard) for shard in shard_names(name)])
+    with suppress(ModelError):
+        return _Sidecar(files, open_gguf(headers.path(files[0]), headers.sizes))
+    return _Sidecar(files, None)
+
+
+def _lent_sidecar(repository: str, home: Path, headers: RemoteHeaders, reporter: Reporter) -> _Sidecar | None:
     if lender := lender_to(repository, home):
         try:
             return _own_sidecar(list_files(lender, MAIN, reporter), headers)
         except ModelError as error:
             reporter.note(f"The plan leaves out the MTP sidecar: {str(error).rstrip('.')}.")
-    return []
+    return None
 
 
-def _opened(
-    offer: Offer,
-    files: list[RemoteFile],
-    own: list[RemoteFile],
-    lent: list[RemoteFile],
-    headers: RemoteHeaders,
-) -> Offer:
+def _opened(offer: Offer, files: list[RemoteFile], sidecar: _Sidecar | None, headers: RemoteHeaders) -> Offer:
     try:
         model = open_gguf(headers.path(files[0]), headers.sizes)
     except ModelError as error:
         return replace(offer, problem=str(error).removesuffix(". Download it again"))
-    shards = own or lent
-    head = fitting_sidecar(headers.path(shards[0]), model, headers.sizes) if shards else None
+    repository, wanted = files[0].repository, set(files)
+    if sidecar and (head := sidecar.head_for(model)):
+        offer = replace(offer, sidecar=head, sidecar_bytes=sum(file.size for file in sidecar.files))
     # A repository's own sidecar comes with every model, but a lent one only if it is of use.
-    to_come = bytes_to_fetch([*files, *(shards if head else () if is_drafter(model) else own)])
-    return replace(
-        offer,
-        model=model,
-        sidecar=head,
-        sidecar_bytes=sum(file.size for file in shards) if head else 0,
-        download_bytes=to_come,
-        problem=_lack_of_space({HubCache(files[0].repository).folder: to_come}),
-    )
+    if sidecar and (offer.sidecar or (sidecar.files[0].repository == repository and not is_drafter(model))):
+        wanted.update(sidecar.files)
+    to_come = bytes_to_fetch(list(wanted))
+    problem = _lack_of_space({HubCache(repository).folder: to_come})
+    return replace(offer, model=model, download_bytes=to_come, problem=problem)
 
 
 def _checkpoint_offer(

@@ -107,7 +107,7 @@ def find_sidecar(
         fitting = []
         for path in candidates:
             try:
-                if sidecar := _open_for(path, trunk, {}):
+                if sidecar := _if_for(open_gguf(path), trunk):
                     fitting.append(sidecar)
             except ModelError as fault:
                 faults.append(fault)
@@ -123,12 +123,19 @@ def fitting_sidecar(
 ) -> GgufModel | None:
     """The file at `path`, if it is a sidecar that `trunk` would use. `whole_sizes` is `open_gguf`'s."""
     with suppress(ModelError):
-        return None if holds_head(trunk) else _open_for(path, trunk, whole_sizes or {})
+        sidecar = open_gguf(path, whole_sizes)
+        return sidecar if would_use(trunk, sidecar) else None
     return None
 
 
-def _open_for(path: Path, trunk: GgufModel, whole_sizes: Mapping[Path, int]) -> GgufModel | None:
-    sidecar = open_gguf(path, whole_sizes)
+def would_use(trunk: GgufModel, sidecar: GgufModel) -> bool:
+    with suppress(ModelError):
+        return not holds_head(trunk) and _if_for(sidecar, trunk) is not None
+    return False
+
+
+def _if_for(sidecar: GgufModel, trunk: GgufModel) -> GgufModel | None:
+    """None for another kind of file. A sidecar that does not fit raises."""
     if _traits(sidecar)["architecture"] != trunk.architecture or not is_sidecar(sidecar):
         return None
     check_sidecar(sidecar, trunk)

@@ -24,7 +24,7 @@ State = Literal["built in", "ready", "incomplete", "unusable", "not downloaded",
 @click.argument("model")
 @flag("--dry-run", "Fetch nothing: list each quant, say whether it fits this machine, and recommend one.")
 @flag("--force", "Fetch it even if hipfire cannot run it, and ask nothing.")
-@flags.shared("device", "context")
+@flags.shared("device", "context", "expert_ram")
 @flags.as_json
 @flags.quiet
 def pull(model: str, dry_run: bool, force: bool, as_json: bool, quiet: bool, **given: Any) -> None:

@@ -137,7 +137,11 @@ def _tiers(placed: Blueprint) -> tuple[int, int, int]:
     pairs = zip(placed.backends, placed.plans, strict=True)
     card = sum(own.total for backend, own in pairs if backend.is_card)
     ram = sum(own.total + own.host_experts for own in placed.plans) - card
-    return card, ram, sum(own.disk_experts for own in placed.plans)
+    return (
+        card,
+        ram,
+        sum(max(own.disk_experts - own.host_experts - own.expert_cache, 0) for own in placed.plans),
+    )
 
 
 def _merit(model: GgufModel, placed: Blueprint) -> tuple[float, ...]:

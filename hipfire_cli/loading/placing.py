@@ -71,11 +71,13 @@ class Placer:
         cramped = (
             placed.target.on_disk and plan.chunk < min(_USEFUL_CHUNK, plan.context) and len(backends) == 1
         )
-        if not (plan.expert_layers and (placed.target.refusal or cramped)):
+        if self.config.expert_cache or not (plan.expert_layers and (placed.target.refusal or cramped)):
             return placed
         head, self.head = self.head, None
         without = self._divide(backends)
-        if without.target.refusal or (not placed.target.refusal and without.target.plan.chunk <= plan.chunk):
+        if not without.target.on_disk or (
+            not placed.target.refusal and without.target.plan.chunk <= plan.chunk
+        ):
             self.head = head
             return placed
         without.notes.append("The MTP head is left out, to make room for experts.")

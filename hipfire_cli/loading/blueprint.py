@@ -22,7 +22,7 @@ from hipfire_cli.families.sizes import Keys, trunk_layers
 from hipfire_cli.ops.experts import LARGEST_BUFFER
 from hipfire_cli.ops.plan import Plan, Workspace
 from hipfire_cli.ops.state import StateLayout
-from hipfire_cli.reporter import format_size
+from hipfire_cli.reporter import SILENT, format_size
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.runtime.lanes import ChunkRows, spare_rows
 from hipfire_cli.runtime.memory_plan import (
@@ -114,7 +114,6 @@ class Blueprint:
             context or trained,
             None if self._config.expert_ram is None else self._config.expert_ram << 20,
         )
-        self._note = note
         self._planners = planners = list(
             _planners(self.backends, self._needs, wanted, expert_cache, ram, reserved)
         )
@@ -188,13 +187,17 @@ class Blueprint:
         caches = sum(plan.caches for plan in self.plans)
         return min(plan.spare * caches // plan.caches for plan in self.plans if plan.caches)
 
-    def load(self, progress: Callable[[int, int], None] = lambda *_: None) -> Runners:
+    def load(
+        self,
+        progress: Callable[[int, int], None] = lambda *_: None,
+        note: Callable[[str], None] = SILENT.note,
+    ) -> Runners:
         """Uploads the weights. `progress` gets the bytes done and in all."""
         if self.refusal:
             raise DeviceError(self.refusal)
         placements: list[Placement] = []
         try:
-            return self._load(placements, progress)
+            return self._load(placements, progress, note)
         except PinningError:
             if self.on_disk or not any(plan.host_experts for plan in self.plans):
                 raise
@@ -205,13 +208,15 @@ class Blueprint:
             if plan.host_experts:
                 short = replace(planner, ram=int(pinned[at] * _PINNED_SHARE))
                 self.plans[at] = short.plan(plan.context, reducible=False, device_layers=None)
-                self._note(f"Only {format_size(pinned[at])} of the host's memory could be pinned.")
-                _explain_experts(self.plans[at], self.backends[at], self._note)
+                note(f"Only {format_size(pinned[at])} of the host's memory could be pinned.")
+                _explain_experts(self.plans[at], self.backends[at], note)
         if self.refusal:
             raise DeviceError(self.refusal)
-        return self._load([], progress)
+        return self._load([], progress, note)
 
-    def _load(self, placements: list[Placement], progress: Callable[[int, int], None]) -> Runners:
+    def _load(
+        self, placements: list[Placement], progress: Callable[[int, int], None], note: Callable[[str], None]
+    ) -> Runners:
         (needs, arenas), done = self._measured(self.plan.context), 0
         weights = sum(own.weights for own in needs)
 
@@ -239,9 +244,7 @@ class Blueprint:
             tier.pin()
             if len(tier.ram) < tier.planned_ram_slots:
                 pinned = format_size(len(tier.ram) * tier.slot_bytes)
-                self._note(
-                    f"Only {pinned} of the host's memory could be pinned, so more experts stay on disk."
-                )
+                note(f"Only {pinned} of the host's memory could be pinned, so more experts stay on disk.")
         progress(weights, weights)
         for backend in self.backends:
             backend.check_replay(lambda: _probe(runners.trunk))

@@ -74,10 +74,10 @@ def load(files: Files, reporter: Reporter, make_room: MakeRoom | None = None) ->
             raise DeviceError(
                 f"{large.refusal}. If `hipfire ps` lists models, `hipfire stop` frees their memory"
             )
-        runner, drafting = large.load(partial(reporter.progress, f"Loading {target.name}"))
+        runner, drafting = large.load(partial(reporter.progress, f"Loading {target.name}"), note)
         runner.prepass = config.penalty_prepass
         if small and files.draft:
-            drafting = small.load(partial(reporter.progress, f"Loading {files.draft.name}")).trunk
+            drafting = small.load(partial(reporter.progress, f"Loading {files.draft.name}"), note).trunk
             drafting.prepass = config.penalty_prepass
         drafter = KINDS[files.kind].make(drafting, runner) if drafting else None
 

@@ -208,7 +208,7 @@ def test_what_cannot_be_pinned_stays_on_disk(open_, expected, monkeypatch, ram):
         """Only the experts' memory runs out."""
         if read_only:
             pinned[:] = [(lease, size) for lease, size in pinned if lease()]
-            if sum(size for _, size in pinned) + nbytes > 1 << 20:
+            if sum(size for _, size in pinned) + nbytes > (1 << 19 if ram else 1 << 20):
                 raise PinningError("out of memory")
         buffer, array = real(backend, nbytes, read_only=read_only)
         pinned.extend([(weakref.ref(buffer.owner), nbytes)] * read_only)

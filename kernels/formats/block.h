@@ -19,7 +19,7 @@ template <int WEIGHTS_, int BYTES_, int BODY_AT_ = 0, int BODY_BYTES_ = 0, class
 struct QuantizedFormat {
   using Edge = Edge_;
   static constexpr int WEIGHTS = WEIGHTS_, BYTES = BYTES_, BODY_AT = BODY_AT_, BODY_BYTES = BODY_BYTES_;
-  static constexpr int CODE_BITS = 8 * BODY_BYTES / WEIGHTS;  // 0 if codes are looked up from the edge
+  static constexpr int CODE_BITS = 8 * BODY_BYTES / WEIGHTS;  // 0 if codes are looked up in a grid
   static constexpr int ZERO = 0;
   static constexpr int MIDDLE = 0;    // a code near the weight 0, if `offset` is more precise than a half
   static constexpr int SPAN = GROUP;  // weights that share a scale: a group, or half of one

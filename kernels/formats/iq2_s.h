@@ -4,17 +4,19 @@
 
 #include "grids.h"
 
-struct IQ2_S : QuantizedFormat<256, 82> {
+struct IQ2_S : GridFormat<IQ2_S, 82, IQ2_S_GRID, Signs::EACH> {
   static constexpr int SPAN = 16;
-  static constexpr bool SIGNED = true, TUNED = false;
 
-  static INLINE auto codes(auto block, u32 group, u32 at) {
-    auto own_byte = [&](u32 first) LAMBDA { return block.edge(first + 4 * group + at / 16 * 2) >> at % 16; };
-    auto point = (own_byte(2) & 255) | (bits_at(block, 66 + group) << (8 - at / 4) & 0x300);
-    return signed_points(block, IQ2_S_GRID, block.pair(2 * point, 2 * point + 1), own_byte(34));
+  static INLINE auto point(auto block, u32 group, u32 at) {
+    auto low = block.edge(2 + 4 * group + at / 16 * 2) >> at % 16 & 255;
+    return low | (bits_at(block, 66 + group) << (8 - at / 4) & 0x300);
   }
 
-  static INLINE auto scale(auto block, u32 group, u32 at) {
-    return half_at(block, 0) * 0.125f * as_float((bits_at(block, 74 + group) << 1 >> at / 16 * 4 & 30) | 1);
+  static INLINE auto signs(auto block, u32 group, u32 at) {
+    return block.edge(34 + 4 * group + at / 16 * 2) >> at % 16;
+  }
+
+  static INLINE auto subscale(auto block, u32 group, u32 at) {
+    return bits_at(block, 74 + group) >> at / 16 * 4 & 15;
   }
 };

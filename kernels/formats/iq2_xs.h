@@ -4,16 +4,16 @@
 
 #include "grids.h"
 
-struct IQ2_XS : QuantizedFormat<256, 74> {
+struct IQ2_XS : GridFormat<IQ2_XS, 74, IQ2_XS_GRID, Signs::EVEN> {
   static constexpr int SPAN = 16;
-  static constexpr bool SIGNED = true, TUNED = false;
 
-  static INLINE auto codes(auto block, u32 group, u32 at) {
-    auto word = block.edge(2 + 8 * group + at / 4), place = 2 * (word & 511);
-    return signed_points(block, IQ2_XS_GRID, block.pair(place, place + 1), with_parity(word >> 9));
+  static INLINE auto point(auto block, u32 group, u32 at) { return block.edge(2 + 8 * group + at / 4) & 511; }
+
+  static INLINE auto signs(auto block, u32 group, u32 at) {
+    return with_parity(block.edge(2 + 8 * group + at / 4) >> 9);
   }
 
-  static INLINE auto scale(auto block, u32 group, u32 at) {
-    return half_at(block, 0) * 0.125f * as_float((bits_at(block, 66 + group) << 1 >> at / 16 * 4 & 30) | 1);
+  static INLINE auto subscale(auto block, u32 group, u32 at) {
+    return bits_at(block, 66 + group) >> at / 16 * 4 & 15;
   }
 };

@@ -4,16 +4,14 @@
 
 #include "grids.h"
 
-struct IQ2_XXS : QuantizedFormat<256, 66> {
-  static constexpr bool SIGNED = true, TUNED = false;
-
-  static INLINE auto codes(auto block, u32 group, u32 at) {
-    auto point = block.edge(2 + 8 * group + at / 16 * 2) >> at % 16 & 255;
-    auto signs = (block.edge(6 + 8 * group) | block.edge(8 + 8 * group) << 16) >> at / 8 * 7 & 127;
-    return signed_points(block, IQ2_XXS_GRID, block.pair(2 * point, 2 * point + 1), with_parity(signs));
+struct IQ2_XXS : GridFormat<IQ2_XXS, 66, IQ2_XXS_GRID, Signs::EVEN> {
+  static INLINE auto point(auto block, u32 group, u32 at) {
+    return block.edge(2 + 8 * group + at / 16 * 2) >> at % 16 & 255;
   }
 
-  static INLINE auto scale(auto block, u32 group, u32) {
-    return half_at(block, 0) * (as_float(block.edge(8 + 8 * group) >> 12) + 0.5f) * 0.25f;
+  static INLINE auto signs(auto block, u32 group, u32 at) {
+    return with_parity((block.edge(6 + 8 * group) | block.edge(8 + 8 * group) << 16) >> at / 8 * 7 & 127);
   }
+
+  static INLINE auto subscale(auto block, u32 group, u32) { return block.edge(8 + 8 * group) >> 12; }
 };

@@ -4,16 +4,17 @@
 
 #include "grids.h"
 
-struct IQ3_XXS : QuantizedFormat<256, 98> {
-  static constexpr bool SIGNED = true, TUNED = false;
+struct IQ3_XXS : GridFormat<IQ3_XXS, 98, IQ3_XXS_GRID, Signs::EVEN> {
+  static constexpr float UNIT = 0.25f;
 
-  static INLINE auto codes(auto block, u32 group, u32 at) {
-    auto points = block.edge(2 + 8 * group + at / 4);
-    auto signs = (block.edge(66 + 4 * group) | block.edge(68 + 4 * group) << 16) >> at / 8 * 7 & 127;
-    return signed_points(block, IQ3_XXS_GRID, block.pair(points & 255, points >> 8), with_parity(signs));
+  static INLINE auto point(auto block, u32 group, u32 at) {
+    auto both = block.edge(2 + 8 * group + at / 4);
+    return block.pair(both & 255, both >> 8);
   }
 
-  static INLINE auto scale(auto block, u32 group, u32) {
-    return half_at(block, 0) * (as_float(block.edge(68 + 4 * group) >> 12) + 0.5f) * 0.5f;
+  static INLINE auto signs(auto block, u32 group, u32 at) {
+    return with_parity((block.edge(66 + 4 * group) | block.edge(68 + 4 * group) << 16) >> at / 8 * 7 & 127);
   }
+
+  static INLINE auto subscale(auto block, u32 group, u32) { return block.edge(68 + 4 * group) >> 12; }
 };

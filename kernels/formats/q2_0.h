@@ -5,7 +5,6 @@
 
 struct Q2_0 : QuantizedFormat<64, 18, 2, 16> {
   static constexpr int ZERO = 1;
-  static constexpr bool TUNED = false;
 
   static INLINE auto codes(auto block, u32 group, u32 at) {
     auto eight = block.edge(2 + 8 * group + at / 4);

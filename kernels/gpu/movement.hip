@@ -1,5 +1,5 @@
 // Kernels that move or re-encode data. Each thread takes one item.
-#include "tiles.h"
+#include "grid_tiles.h"
 
 INLINE int item_index() { return block_x() * PLAIN_THREADS + thread_index(); }
 
@@ -55,6 +55,20 @@ INLINE void fill_plane(u32* block, u32 first, auto codes_of) {
   *(decltype(words)*)(block + P::word(start)) = words;
 }
 
+// A wave writes one block of a tile. `from(output)` is a row's block in the file.
+template <class Format>
+INLINE void fill_records(u8* block, auto from) {
+  using Records = GridRecords<Format>;
+  int lane = lane_index();
+  if (lane < TILE) *Records::factor(block, 0, lane) = bits<half>((unsigned short)Format::factor(from(lane)));
+  _Pragma("nounroll") for (u32 first = 0; first < BLOCK_GROUPS<Format>; first += BUNDLE_GROUPS) {
+    Records records;
+    UNROLL for (int s = 0; s < SHARES; s++)
+      records.encode(s, from(lane_output(lane) + s % LANE_OUTPUTS), first + share_piece(lane, s));
+    records.store(block, first, lane);
+  }
+}
+
 // Grid: tiles, by runs of a tile's blocks, of which a wave takes one. Rows past the end repeat the last.
 KERNEL(PLAIN_THREADS) repack(Repack a) {
   with_format(a.format, [&]<class Format>(Format) LAMBDA {
@@ -65,7 +79,11 @@ KERNEL(PLAIN_THREADS) repack(Repack a) {
       return FileBlock<Format>(a.source + (i64)min(first + output, a.outputs - 1) * a.row_bytes, group);
     };
     TiledBlock<Format> to(a.target + (i64)first * a.row_bytes, lane % TILE, group);
-    if (lane < TILE) to.fill_unplaned(from(lane));
+    if constexpr (HasGrid<Format>) {
+      fill_records<Format>((u8*)to.start, from);
+    } else if (lane < TILE) {
+      to.fill_unplaned(from(lane));
+    }
     if constexpr (Format::CODE_BITS) {
       auto codes_of = [&](u32 step, int share) LAMBDA {
         u32 column = column_of<Format>(step, share_piece(lane, share));
@@ -88,9 +106,14 @@ KERNEL(WAVE) requantize(Requantize a) {
   if (column == 0) a.tokens[entry] = row;
   float8 weights[GROUP / 8] = {};
   with_format(a.source.format, [&]<class Format>(Format) LAMBDA {
-    TiledBlock<Format> from(tile_start(a.source, 0, row), row % TILE, column / GROUP);
-    UNROLL for (int i = 0; i < GROUP / 8; i++)
-      weights[i] = dequantize<Format>(from, column + 8 * i);
+    const u8* tile = tile_start(a.source, 0, row);
+    if constexpr (HasGrid<Format>) {
+      dequantize_group<Format>(tile, row % TILE, column / GROUP, weights);
+    } else {
+      TiledBlock<Format> from(tile, row % TILE, column / GROUP);
+      UNROLL for (int i = 0; i < GROUP / 8; i++)
+        weights[i] = dequantize<Format>(from, column + 8 * i);
+    }
   });
   alignas(Q4_0::Edge) u8 block[Q4_0::BYTES];
   Q4_0::encode(weights, block);

@@ -104,6 +104,12 @@ INLINE u32 pick_bytes(u32 low, u32 high) {
   return __builtin_amdgcn_perm(high, low, SPREAD);
 }
 
+// The same for four selectors that are known only at run time, in the low bits of a word.
+constexpr int SELECTOR_BITS = 8;
+INLINE u32 select_bytes(u32 low, u32 high, u32 selectors) {
+  return __builtin_amdgcn_perm(high, low, selectors);
+}
+
 // The bytes of `table` that a word's nibbles pick, each under a byte of `tops`, in pairs. The low nibbles
 // come first.
 INLINE Words<4> look_up(u32 word, Words<4> table, u32 tops) {
@@ -217,6 +223,9 @@ template <u32 SELECT>
 INLINE u32 pick_bytes(u32 low, u32 high) {
   return __nvvm_prmt(low, high, SELECT);
 }
+
+constexpr int SELECTOR_BITS = 4;
+INLINE u32 select_bytes(u32 low, u32 high, u32 selectors) { return __nvvm_prmt(low, high, selectors); }
 
 INLINE Words<4> look_up(u32 word, Words<4> table, u32 tops) {
   Words<4> pairs;

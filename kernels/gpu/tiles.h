@@ -14,7 +14,7 @@ constexpr int CELL_BYTES = 8;
 // A long block's scales are costly to unpack, so its groups are multiplied in bundles: step s of a bundle
 // takes piece s of each group. A lane then stays in one group, and unpacks that scale once.
 template <class Format>
-constexpr int BUNDLE = Format::CODE_BITS && BLOCK_GROUPS<Format> > BUNDLE_GROUPS ? BUNDLE_GROUPS : 1;
+constexpr int BUNDLE = BLOCK_GROUPS<Format> > BUNDLE_GROUPS ? BUNDLE_GROUPS : 1;
 static_assert(BUNDLE_GROUPS == GROUP_PIECES);
 
 // The first input of one piece of a matrix step.

@@ -2,7 +2,7 @@
 // that many loads are in flight before the first is waited for.
 #pragma once
 
-#include "tiles.h"
+#include "grid_widening.h"
 
 // A byte placed under the exponent of 1024 reads as the half 1024 + byte.
 constexpr u32 EXPONENTS = 0x64646464;
@@ -17,12 +17,11 @@ INLINE half8 biased_codes(Words<2> bytes) {
                               pick_bytes<0x4342>(bytes.y, EXPONENTS)});
 }
 
-// Eight weights. `biased` is their codes, if those lie in planes.
+// Eight weights, from their `biased` codes.
 template <class Format>
 INLINE half8 widen(auto block, u32 column, half8 biased) {
   constexpr half BIAS = 1024 + Format::ZERO + Format::MIDDLE + (Format::SIGNED ? 128 : 0);
   u32 group = column % Format::WEIGHTS / GROUP, at = column % GROUP;
-  if constexpr (!Format::CODE_BITS) biased = biased_codes<Format>(Format::codes(block, group, at));
   half8 codes = biased - BIAS;
   float scale = Format::scale(block, group, at);
   if constexpr (HasOffset<Format>) {
@@ -157,3 +156,6 @@ struct PackedWeights {
     return from_shares(shares);
   }
 };
+
+template <HasGrid Format, int STEPS, bool ONCE>
+struct PackedWeights<Format, STEPS, ONCE> : GridWeights<Format, STEPS> {};

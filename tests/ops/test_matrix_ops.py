@@ -153,6 +153,7 @@ def test_a_tall_product_has_the_usual_bits(rig, monkeypatch, op, type_name):
         ("F16", 3, 20),
         ("BF16", 2, 64),
         ("Q6_K", 2, 256),
+        ("IQ2_XS", 2, 256),
         ("Q8_0", 1, 1024),
     ],
 )
@@ -254,6 +255,7 @@ def feed_forward(rig, type_name, width, inner, *count):
         ("F32", 3, 1, 32, 9),
         ("Q4_K", 3, 2, 256, 9),
         ("Q5_1", 3, 2, 224, 9),
+        ("IQ3_S", 3, 2, 256, 9),
     ],
 )
 def test_experts(rig, type_name, count, used, inner, row_count):

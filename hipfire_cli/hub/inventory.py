@@ -28,13 +28,21 @@ from hipfire_cli.hub.repository import Repository, conversion_of, pinned_name
 from hipfire_cli.system.files import disk_size, exclusive
 from hipfire_cli.weights import hf_checkpoint
 from hipfire_cli.weights.checksum import record_path
-from hipfire_cli.weights.convert import FORMAT_VERSION_KEY, conversion_files, converted_path, is_converted
+from hipfire_cli.weights.convert import (
+    FORMAT_VERSION_KEY,
+    TOWER_PREFIX,
+    conversion_files,
+    converted_path,
+    is_converted,
+)
 from hipfire_cli.weights.draft_checkpoint import holds_drafter
 from hipfire_cli.weights.gguf_file import open_gguf
 from hipfire_cli.weights.gguf_header import TruncatedError, read_file
 from hipfire_cli.weights.requantize import LEVELS, StoredOverlay, overlay_lock, stored_overlays
 
-_CONVERSION = re.compile(rf"\.?(?P<name>[^@]+)(@(?P<revision>.+))?-{DEFAULT_QUANT}\.(gguf|partial).*")
+_CONVERSION = re.compile(
+    rf"\.?({TOWER_PREFIX})?(?P<name>[^@]+)(@(?P<revision>.+))?-{DEFAULT_QUANT}\.(gguf|partial).*"
+)
 
 
 @dataclass(frozen=True)
@@ -123,7 +131,7 @@ def _stored_for(repository: str, revision: str, home: Path) -> Iterator[StoredMo
     target = conversion_of(repository, revision, home)
     converted = [path for path in conversion_files(target) if _is_conversion(path)]
     weights = [name for name in copies if name.endswith(".safetensors")]
-    checkpoint = paths((*hf_checkpoint.DESCRIPTION_FILES, hf_checkpoint.TEMPLATE_FILE, *weights))
+    checkpoint = paths((*hf_checkpoint.DESCRIPTION_FILES, *hf_checkpoint.OPTIONAL_FILES, *weights))
     if any(holds_drafter(config.parent) for config in paths([hf_checkpoint.CONFIG_FILE])):
         path = Repository(
             ModelSource(repository=repository, quant=DEFAULT_QUANT, revision=revision), home

@@ -16,7 +16,7 @@ from hipfire_cli.hub.remote_headers import RemoteHeaders, planned_conversion
 from hipfire_cli.hub.repository import Repository, conversion_of, pinned_name, sidecar_to_fetch
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.system.files import require_space
-from hipfire_cli.weights.convert import is_converted
+from hipfire_cli.weights.convert import is_converted, may_lack_tower
 from hipfire_cli.weights.draft_checkpoint import is_drafter
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
 from hipfire_cli.weights.sidecar import would_use
@@ -32,7 +32,8 @@ class Offer:
     model: GgufModel | None = None
     sidecar: GgufModel | None = None
     sidecar_bytes: int = 0
-    download_bytes: int = 0  # of both, less what is here
+    tower_bytes: int = 0
+    download_bytes: int = 0  # of all three, less what is here
     problem: str | None = None  # why it cannot be read or stored
 
 
@@ -132,12 +133,14 @@ def _checkpoint_offer(
     name: str, files: Sequence[RemoteFile], target: Path | None, folder: Path, reporter: Reporter
 ) -> Offer:
     """`target` is where it would be converted to. A drafter has none."""
-    model, size, to_come = None, sum(file.size for file in files), bytes_to_fetch(files)
+    model, size, tower, to_come = None, sum(file.size for file in files), 0, bytes_to_fetch(files)
     needs = {HubCache(files[0].repository).folder: to_come}
     if target:
-        model, size = planned_conversion(files, folder, reporter)
-        needs, to_come = ({}, 0) if is_converted(target) else (needs | {target.parent: size}, to_come)
-    return Offer(name, DEFAULT_QUANT, size, model, download_bytes=to_come, problem=_lack_of_space(needs))
+        model, size, tower = planned_conversion(files, folder, reporter)
+        to_write = tower * may_lack_tower(target) if is_converted(target) else size + tower
+        needs, to_come = (needs | {target.parent: to_write}, to_come) if to_write else ({}, 0)
+    problem = _lack_of_space(needs)
+    return Offer(name, DEFAULT_QUANT, size, model, tower_bytes=tower, download_bytes=to_come, problem=problem)
 
 
 def _lack_of_space(needs: Mapping[Path, int]) -> str | None:

@@ -11,7 +11,7 @@ from hipfire_cli.errors import ModelError
 from hipfire_cli.hub.download import RemoteFile, fetch, read_bytes, stored_path
 from hipfire_cli.hub.hf_cache import HubCache
 from hipfire_cli.reporter import Reporter
-from hipfire_cli.weights.convert import write_header
+from hipfire_cli.weights.convert import tower_path, write_headers
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
 from hipfire_cli.weights.gguf_header import MAX_HEADER_BYTES, HeaderPendingError, read_file, vocabulary_bytes
 
@@ -83,8 +83,8 @@ def _is_pending(path: Path, whole_size: int) -> bool:
 
 def planned_conversion(
     files: Sequence[RemoteFile], folder: Path, reporter: Reporter
-) -> tuple[GgufModel, int]:
-    """The model that a checkpoint's files would be converted to, without its weights, and its size."""
+) -> tuple[GgufModel, int, int]:
+    """The model that a checkpoint would be converted to, without its weights; its size; and its tower's."""
     repository = files[0].repository
     weights = [file for file in files if file.name.endswith(".safetensors")]
     for file in files:
@@ -95,8 +95,8 @@ def planned_conversion(
         shapes = {name: shape for index in indexes for name, shape in index.items()}
     path = folder / "converted.gguf"
     try:
-        size = write_header(folder, shapes, path, repository.partition("/")[2])
-        return open_gguf(path, {path: size}), size
+        sizes = write_headers(folder, shapes, path, repository.partition("/")[2])
+        return open_gguf(path, sizes), sizes[path], sizes.get(tower_path(path), 0)
     except ModelError as error:
         raise ModelError(str(error).replace(str(folder), repository)) from None
 

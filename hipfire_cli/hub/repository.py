@@ -307,6 +307,6 @@ def _with_sidecar(model: str, names: Collection[str]) -> list[str]:
 def _checkpoint_files(names: Collection[str]) -> list[str]:
     """What a conversion reads, or nothing if any is absent. The weights go last, as they complete it."""
     weights = hf_checkpoint.weight_files(names)
-    template = [hf_checkpoint.TEMPLATE_FILE] if hf_checkpoint.TEMPLATE_FILE in names else []
+    optional = [name for name in hf_checkpoint.OPTIONAL_FILES if name in names]
     is_whole = weights and all(name in names for name in hf_checkpoint.DESCRIPTION_FILES)
-    return [*hf_checkpoint.DESCRIPTION_FILES, *template, *weights] if is_whole else []
+    return [*hf_checkpoint.DESCRIPTION_FILES, *optional, *weights] if is_whole else []

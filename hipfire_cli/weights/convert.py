@@ -1,8 +1,8 @@
-"""Convert a checkpoint from safetensors to a Q8_0 GGUF that llama.cpp also runs."""
+"""Convert a checkpoint from safetensors to a Q8_0 GGUF that llama.cpp also runs, and its tower to another."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,8 +14,9 @@ from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.system.files import replacing, require_space, unfinished
 from hipfire_cli.weights import hf_checkpoint
 from hipfire_cli.weights.checksum import matches_checksum, record_checksum
-from hipfire_cli.weights.gguf_file import open_gguf
+from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
 from hipfire_cli.weights.gguf_header import DEFAULT_ALIGNMENT
+from hipfire_cli.weights.hf_tower import tower_contents
 from hipfire_cli.weights.tensor import F16, F32, Q8_0, TensorType
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 # Raise this when the output changes, and older conversions are made again.
 FORMAT_VERSION = 1
 FORMAT_VERSION_KEY = "hipfire.conversion_version"
+TOWER_PREFIX = "mmproj-"
+_HAS_TOWER_KEY = "hipfire.has_tower"
 
 _WEIGHTS_AT_ONCE = 1 << 20
 
@@ -40,6 +43,9 @@ class _OutputTensor:
         if self.mapping.half is not None:
             experts, rows, width = self.source_shape
             return experts, rows // 2, width
+        if self.mapping.frame is not None:
+            rows, channels, _, height, width = self.source_shape
+            return rows, channels, height, width
         is_convolution = self.mapping.unquantised and len(self.source_shape) == 3
         return self.source_shape[::2] if is_convolution else self.source_shape  # whose middle axis is 1
 
@@ -58,13 +64,42 @@ class _OutputTensor:
         return self.mapping.name, self.type, self.shape
 
 
+@dataclass(frozen=True)
+class _Output:
+    """A file to write."""
+
+    architecture: str
+    metadata: dict[str, Any]
+    tensors: list[_OutputTensor]
+
+    def opened(self, path: Path) -> AbstractContextManager["GGUFWriter"]:
+        return new_gguf(path, self.architecture, self.metadata, (tensor.entry for tensor in self.tensors))
+
+
 def converted_path(home: Path, repository: str) -> Path:
     return home / "models" / f"{repository}-Q8_0.gguf"
 
 
+def tower_path(conversion: Path) -> Path:
+    return conversion.with_name(TOWER_PREFIX + conversion.name)
+
+
 def conversion_files(target: Path) -> list[Path]:
-    """The conversion, then what an interrupted one may have left."""
-    return [target, target.with_suffix(".partial"), *unfinished(target)]
+    """The conversion and its tower, then what an interrupted one may have left."""
+    tower = tower_path(target)
+    return [target, tower, target.with_suffix(".partial"), *unfinished(target), *unfinished(tower)]
+
+
+def has_own_tower(conversion: GgufModel) -> bool:
+    """Whether a tower was written with it."""
+    return conversion.metadata.flag(_HAS_TOWER_KEY, False)
+
+
+def may_lack_tower(conversion: Path) -> bool:
+    """Whether its tower is gone or damaged, or may have been left out, as earlier releases did Qwen3.5's."""
+    model = open_gguf(conversion)
+    expected = model.metadata.flag(_HAS_TOWER_KEY, model.architecture == "qwen35")
+    return expected and not is_converted(tower_path(conversion))
 
 
 def is_converted(path: Path, *, remember: bool = False) -> bool:
@@ -79,35 +114,37 @@ def is_converted(path: Path, *, remember: bool = False) -> bool:
 def convert(folder: Path, target: Path, name: str, reporter: Reporter = SILENT) -> None:
     """Convert the checkpoint in `folder`.
 
-    `target` appears whole or not at all. A second process waits for the first and reuses its work.
+    `target` appears whole or not at all, and after any tower. One of the two that is sound stays as it is.
+    A second process waits for the first and reuses its work.
     """
     from filelock import FileLock
 
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with _explained(folder), FileLock(target.with_suffix(".lock")):
-            if is_converted(target):
+            if is_converted(target) and not may_lack_tower(target):
                 return
-            reporter.note(f"Converting {name} to Q8_0, once, as {target}.")
-            for leftover in conversion_files(target)[1:]:
+            for leftover in conversion_files(target)[2:]:
                 leftover.unlink(missing_ok=True)
-            with replacing(target) as partial:
-                _write(folder, partial, name, reporter)
-                record_checksum(target, partial)
+            _write_missing(folder, target, name, reporter)
     except OSError as error:
         raise ModelError(
             f"cannot write {target}: {error.strerror or error}. HIPFIRE_HOME chooses another folder"
         ) from error
 
 
-def write_header(folder: Path, shapes: Mapping[str, tuple[int, ...]], path: Path, name: str) -> int:
-    """Write only the header of a conversion, from the shapes of its sources. Returns the whole one's size."""
+def write_headers(
+    folder: Path, shapes: Mapping[str, tuple[int, ...]], target: Path, name: str
+) -> dict[Path, int]:
+    """Write only the headers of a conversion, from its sources' shapes. Returns each file's whole size."""
+    whole_sizes = {}
     with _explained(folder):
-        architecture, metadata, outputs = _contents(folder, shapes, name)
-        with new_gguf(path, architecture, metadata, (output.entry for output in outputs)):
-            pass
-    sizes = path.stat().st_size, *(output.nbytes for output in outputs)
-    return sum(size + -size % DEFAULT_ALIGNMENT for size in sizes)
+        for path, output in _outputs(folder, shapes, target, name).items():
+            with output.opened(path):
+                pass
+            sizes = path.stat().st_size, *(tensor.nbytes for tensor in output.tensors)
+            whole_sizes[path] = sum(size + -size % DEFAULT_ALIGNMENT for size in sizes)
+    return whole_sizes
 
 
 @contextmanager
@@ -122,42 +159,58 @@ def _explained(folder: Path) -> Iterator[None]:
         raise ModelError(f"cannot convert {folder}: {error}") from error
 
 
-def _contents(
-    folder: Path, shapes: Mapping[str, tuple[int, ...]], name: str
-) -> tuple[str, dict[str, Any], list[_OutputTensor]]:
-    """A conversion's architecture, metadata and tensors."""
+def _outputs(
+    folder: Path, shapes: Mapping[str, tuple[int, ...]], target: Path, name: str
+) -> dict[Path, _Output]:
+    """A conversion's files, in the order in which they are written."""
     import gguf
 
+    def tensors(mappings: Iterable[hf_checkpoint.TensorMapping]) -> list[_OutputTensor]:
+        return [_OutputTensor(each, shapes[each.source]) for each in mappings]
+
     config = hf_checkpoint.read_config(folder / "config.json", name)
-    metadata = hf_checkpoint.model_metadata(config, has_head=hf_checkpoint.HEAD_PROJECTION in shapes)
-    metadata |= hf_checkpoint.tokenizer_metadata(folder, config["vocab_size"])
-    metadata |= {
+    architecture, outputs = hf_checkpoint.architecture_of(config), {}
+    general = {
         "general.name": name,
         "general.file_type": int(gguf.LlamaFileType.MOSTLY_Q8_0),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         FORMAT_VERSION_KEY: FORMAT_VERSION,
     }
-    outputs = [
-        _OutputTensor(each, shapes[each.source]) for each in hf_checkpoint.tensor_mappings(config, shapes)
-    ]
-    return hf_checkpoint.architecture_of(config), metadata, outputs
+    metadata = hf_checkpoint.model_metadata(config, has_head=hf_checkpoint.HEAD_PROJECTION in shapes)
+    metadata |= hf_checkpoint.tokenizer_metadata(folder, config["vocab_size"]) | general
+    if tower := tower_contents(folder, shapes, config["hidden_size"]):
+        keys = {"general.type": "mmproj"} | general | tower[0]
+        outputs[tower_path(target)] = _Output("clip", keys, tensors(tower[1]))
+    if tower or architecture == "qwen35":
+        metadata[_HAS_TOWER_KEY] = bool(tower)
+    text = _Output(architecture, metadata, tensors(hf_checkpoint.tensor_mappings(config, shapes)))
+    return outputs | {target: text}
 
 
-def _write(folder: Path, path: Path, name: str, reporter: Reporter) -> None:
+def _write_missing(folder: Path, target: Path, name: str, reporter: Reporter) -> None:
     weights = hf_checkpoint.weight_files([path.name for path in folder.iterdir()])
     files = {tensor: folder / file for file in weights for tensor in _open(folder / file).keys()}  # noqa: SIM118
     shapes = {tensor: tuple(_open(file).get_slice(tensor).get_shape()) for tensor, file in files.items()}
-    architecture, metadata, outputs = _contents(folder, shapes, name)
-    total, done = sum(output.nbytes for output in outputs), 0
-    require_space(path.parent, total)
+    outputs = _outputs(folder, shapes, target, name)
+    # A tower from before may be of another upload, so it is made again with its model.
+    if is_converted(target):
+        del outputs[target]
+    if not outputs:
+        return
+    what, where = (name, target) if target in outputs else (f"the vision tower of {name}", tower_path(target))
+    reporter.note(f"Converting {what} to Q8_0, once, as {where}.")
+    total, done = sum(tensor.nbytes for output in outputs.values() for tensor in output.tensors), 0
+    require_space(target.parent, total)
 
-    with new_gguf(path, architecture, metadata, (output.entry for output in outputs)) as writer:
-        for output in outputs:
-            writer.write_tensor_data(
-                output.mapping.row_order(_quantise(output, files[output.mapping.source]))
-            )
-            done += output.nbytes
-            reporter.progress(f"Converting {name}", done, total)
+    for path, output in outputs.items():
+        with replacing(path) as partial:
+            with output.opened(partial) as writer:
+                for tensor in output.tensors:
+                    packed = _quantise(tensor, files[tensor.mapping.source])
+                    writer.write_tensor_data(tensor.mapping.row_order(packed))
+                    done += tensor.nbytes
+                    reporter.progress(f"Converting {name}", done, total)
+            record_checksum(path, partial)
 
 
 @contextmanager
@@ -195,6 +248,8 @@ def _quantise(output: _OutputTensor, file: Path) -> np.ndarray:
     import gguf
 
     source, change = _open(file).get_slice(output.mapping.source), output.mapping.within_rows
+    if output.mapping.frame is not None:
+        return np.ascontiguousarray(source[:][:, :, output.mapping.frame], np.float32)
     if output.type == F32:
         return change(np.asarray(source[:], np.float32).reshape(output.shape))
     count = output.shape[0]  # of rows, or of experts

@@ -15,7 +15,10 @@ from hipfire_cli.errors import ModelError
 CONFIG_FILE = "config.json"
 DESCRIPTION_FILES = (CONFIG_FILE, "tokenizer.json", "tokenizer_config.json")
 WEIGHTS_FILE = "model.safetensors"
-TEMPLATE_FILE = "chat_template.jinja"
+TEMPLATE_FILE, PROCESSOR_TEMPLATE_FILE = "chat_template.jinja", "chat_template.json"
+PREPROCESSOR_FILE = "preprocessor_config.json"
+OPTIONAL_FILES = (TEMPLATE_FILE, PROCESSOR_TEMPLATE_FILE, PREPROCESSOR_FILE)
+IDEFICS_TYPES = ("idefics3", "smolvlm")  # a vision tower, and a text model with a type of its own
 
 _SHARD = re.compile(r"model(\.safetensors)?-\d{5}-of-(?P<count>\d{5})\.safetensors")
 _NORMAL, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5
@@ -91,7 +94,10 @@ def read_config(path: Path, name: str) -> dict[str, Any]:
     """The language model's part of config.json, if the converter supports it."""
     config = read_json(path)
     try:
-        config = dict(config.get("text_config") or {}) | config
+        text = dict(config.get("text_config") or {})
+        config = text | config
+        if config.get("model_type") in IDEFICS_TYPES:
+            config["model_type"] = text.get("model_type", "llama")
         config |= config.get("rope_parameters") or {}
         slides = "sliding_attention" in (config.get("layer_types") or ())
     except (TypeError, ValueError) as error:
@@ -221,6 +227,8 @@ def tokenizer_metadata(folder: Path, size: int) -> dict[str, Any]:
         if special := options.get(f"{role}_token"):
             text = special if isinstance(special, str) else special["content"]
             metadata[f"tokenizer.ggml.{key}_token_id"] = tokens.index(text)
+    if (folder / PROCESSOR_TEMPLATE_FILE).exists():  # The tokenizer's own may know nothing of pictures.
+        options |= read_json(folder / PROCESSOR_TEMPLATE_FILE)
     if isinstance(options.get("chat_template"), str):
         metadata["tokenizer.chat_template"] = options["chat_template"]
     elif (folder / TEMPLATE_FILE).exists():
@@ -270,10 +278,12 @@ class TensorMapping:
     row_order: Transform = _same  # of the whole tensor, once it is quantised
     unquantised: bool = False  # although it is no vector
     half: int | None = None  # which half of each expert's rows it takes, if not all
+    frame: int | None = None  # which frame it takes of a kernel for video
 
 
 def tensor_mappings(config: dict[str, Any], sources: Container[str]) -> Iterator[TensorMapping]:
-    trunk = "model.language_model" if "model.language_model.norm.weight" in sources else "model"
+    nested = ("model.language_model", "model.text_model")
+    trunk = next((name for name in nested if f"{name}.norm.weight" in sources), "model")
     yield _weight("token_embd", f"{trunk}.embed_tokens")
     for layer, recurrent in enumerate(recurrent_layers(config)):
         yield from _block(config, f"blk.{layer}", f"{trunk}.layers.{layer}", recurrent)

@@ -45,6 +45,10 @@ def _devices(text: object) -> str:
     raise ValueError(f"has the unknown device {text!r:.80}: use {DEVICES.expected}")
 
 
+def _tower(given: object) -> object:
+    return "off" if isinstance(given, str) and given.lower() == "off" else path("FILE").normal(given)
+
+
 def _layer_counts(given: object) -> tuple[int, ...]:
     counts = given if isinstance(given, list | tuple) else str(given).split(",")
     return tuple(_LAYERS.normal(_LAYERS.read(str(count))) for count in counts or [None])
@@ -95,6 +99,9 @@ class LoadConfig:
     draft: str | None = declared(
         _NAME, None, MODEL, "What guesses tokens ahead: an EAGLE-3, DFlash or DSpark drafter, a smaller "
         "model with the same vocabulary, or a file with the model's multi-token prediction (MTP) head.")
+    mmproj: Path | Literal["off"] | None = declared(
+        Rule("a path, or off", _tower, metavar="FILE"), None, MODEL, "The vision tower that reads pictures, "
+        "or off for none. By default, one that comes with the model.", variable="MMPROJ")
     expert_cache: int | None = declared(
         _MIB, None, MODEL, "The card's cache of experts. By default, what is free if they do not all fit.",
         variable="EXPERT_CACHE")

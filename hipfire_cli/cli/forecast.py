@@ -31,6 +31,8 @@ def print_forecast(found: "Forecast") -> None:
     lines += ["", *(f"{fit.quant}: {fit.problem}" for fit in found.files if fit.problem)]
     if sidecar := max(fit.sidecar_bytes for fit in found.files):
         lines.append(f"The downloads and plans include an MTP sidecar of {format_size(sidecar)}.")
+    if tower := max(fit.tower_bytes for fit in found.files):
+        lines.append(f"A vision tower of {format_size(tower)} comes too.")
     lines.append(_advice(found.files, found.recommended))
     for line in lines:
         print(neutralise(line).replace("\n", "␊"))

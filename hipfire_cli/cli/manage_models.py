@@ -24,11 +24,11 @@ State = Literal["built in", "ready", "incomplete", "unusable", "not downloaded",
 @click.argument("model")
 @flag("--dry-run", "Fetch nothing: list each quant, say whether it fits this machine, and recommend one.")
 @flag("--force", "Fetch it even if hipfire cannot run it, and ask nothing.")
-@flags.shared("device", "context", "expert_ram")
+@flags.shared("device", "context", "expert_ram", "mmproj")
 @flags.as_json
 @flags.quiet
 def pull(model: str, dry_run: bool, force: bool, as_json: bool, quiet: bool, **given: Any) -> None:
-    """Download a model and its MTP sidecar, or a drafter, or repair and update one.
+    """Download a model with its MTP sidecar and tower, or a drafter, or repair one.
 
     MODEL is a name from `hipfire list --all`, owner/repo[@REVISION][:QUANT], or a URL.
     After an interruption, the same command resumes. A safetensors checkpoint is converted.
@@ -41,12 +41,13 @@ def pull(model: str, dry_run: bool, force: bool, as_json: bool, quiet: bool, **g
       hipfire pull z-lab/Qwen3-8B-DFlash-b16
     """
     from hipfire_cli.hub.resolve import pull_model
+    from hipfire_cli.hub.towers import tower_for
     from hipfire_cli.loading.files import check_runnable
     from hipfire_cli.loading.forecast import forecast
     from hipfire_cli.loading.inspection import examine
     from hipfire_cli.resident.registry import retire_all
     from hipfire_cli.system.files import disk_size
-    from hipfire_cli.weights.gguf_file import shard_paths
+    from hipfire_cli.weights.gguf_file import open_gguf, shard_paths
     from hipfire_cli.weights.hf_checkpoint import CONFIG_FILE
 
     with Terminal(quiet=quiet) as terminal:
@@ -61,22 +62,33 @@ def pull(model: str, dry_run: bool, force: bool, as_json: bool, quiet: bool, **g
             return
         before = partial(warn_if_too_large, config=settings, terminal=terminal, ask=not force)
         name, path = pull_model(
-            model, settings.data_directory, reporter, check=check_runnable, force=force, before=before
+            model,
+            settings.data_directory,
+            reporter,
+            check=check_runnable,
+            force=force,
+            before=before,
+            with_tower=settings.mmproj is None,
         )
         retire_all(settings)
         sidecar, problem = examine(path, settings.data_directory, Reporter(terminal.warn))
+        may_see = not (problem or settings.mmproj) and path.is_file() and path.name != CONFIG_FILE
+        found_tower = tower_for(open_gguf(path), Reporter(terminal.warn), remember=True) if may_see else None
+    tower = found_tower.path if found_tower else None
     if problem and not force:
         raise ModelError(f"{name} is downloaded, but hipfire cannot run it: {problem}")
-    size = disk_size(shard for file in filter(None, (path, sidecar)) for shard in shard_paths(file))
+    size = disk_size(shard for file in filter(None, (path, sidecar, tower)) for shard in shard_paths(file))
     if path.name == CONFIG_FILE:
         path, size = path.parent, disk_size(path.parent.iterdir())
     if as_json:
         paths = {"path": str(path), "sidecar": str(sidecar) if sidecar else None}
+        paths["tower"] = str(tower) if tower else None
         print_json({"name": name, **paths, "bytes": size, "problem": str(problem) if problem else None})
     elif problem:
         print(neutralise(f"{name} is downloaded ({format_size(size)}), but hipfire cannot run it: {problem}"))
     else:
-        head = " with its MTP sidecar" if sidecar else ""
+        parts = " and ".join(["MTP sidecar"] * bool(sidecar) + ["vision tower"] * bool(tower))
+        head = f" with its {parts}" if parts else ""
         print(neutralise(f"{name} is ready ({format_size(size)}{head}): {path}"))
 
 

@@ -194,6 +194,8 @@ def _user_card(path: Path, table: dict[str, Any]) -> Card:
     for name in flags.keys() & {"draft", "chat_template_file", "cache_dir"}:
         beside = path.parent.absolute() / os.path.expanduser(str(flags[name]))  # noqa: PTH111
         flags[name] = beside if name != "draft" or os.path.lexists(beside) else flags[name]
+    if isinstance(tower := flags.get("mmproj"), str) and tower.lower() not in ("", "off"):
+        flags["mmproj"] = path.parent.absolute() / os.path.expanduser(tower)  # noqa: PTH111
     return replace(card, path=path, load=flags)
 
 

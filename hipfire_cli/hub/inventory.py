@@ -34,11 +34,13 @@ from hipfire_cli.weights.convert import (
     conversion_files,
     converted_path,
     is_converted,
+    tower_path,
 )
 from hipfire_cli.weights.draft_checkpoint import holds_drafter
 from hipfire_cli.weights.gguf_file import open_gguf
 from hipfire_cli.weights.gguf_header import TruncatedError, read_file
 from hipfire_cli.weights.requantize import LEVELS, StoredOverlay, overlay_lock, stored_overlays
+from hipfire_cli.weights.tower_file import names_a_tower
 
 _CONVERSION = re.compile(
     rf"\.?({TOWER_PREFIX})?(?P<name>[^@]+)(@(?P<revision>.+))?-{DEFAULT_QUANT}\.(gguf|partial).*"
@@ -57,6 +59,7 @@ class StoredModel:
     sidecars: list[Path]  # the repository's other models share them
     converted: list[Path]
     borrowed: Sequence[Path] = ()  # the sidecars that another repository lends to it
+    towers: Sequence[Path] = ()  # shared like its sidecars
 
     @property
     def name(self) -> str:
@@ -69,7 +72,7 @@ class StoredModel:
 
     @property
     def size(self) -> int:
-        return disk_size([*self.cached, *self.sidecars, *self.converted, *self.borrowed])
+        return disk_size([*self.cached, *self.sidecars, *self.converted, *self.borrowed, *self.towers])
 
     @property
     def removable(self) -> bool:
@@ -117,11 +120,14 @@ def _stored_for(repository: str, revision: str, home: Path) -> Iterator[StoredMo
 
     sidecars, lender = _sidecars_in(copies), lender_to(repository, home)
     lent = _sidecars_in(HubCache(lender).copies(MAIN)) if lender and not sidecars else []
+    towers = paths(filter(names_a_tower, copies))
     for name in *model_names(copies), *drafter_names(copies):
         quant = quant_label(name, copies)
         path = Repository(ModelSource(repository=repository, quant=quant, revision=revision), home).ready()
-        own, borrowed = ([], []) if names_a_drafter(name) else (sidecars, lent)
-        yield StoredModel(repository, revision, quant, path, paths(shard_names(name)), own, [], borrowed)
+        own, borrowed, seeing = ([], [], []) if names_a_drafter(name) else (sidecars, lent, towers)
+        yield StoredModel(
+            repository, revision, quant, path, paths(shard_names(name)), own, [], borrowed, seeing
+        )
     if any(map(cache.owns, sidecars)) and not _uses_sidecars(repository, revision, home):
         source = ModelSource(repository=repository, quant=SIDECAR_QUANT, revision=revision)
         yield StoredModel(
@@ -195,7 +201,7 @@ def find_removable(name: str, home: Path) -> StoredModel:
 
 
 def remove_model(model: StoredModel, home: Path) -> tuple[int, int]:
-    """Returns the bytes freed and the bytes kept. A sidecar goes with the last model that uses it."""
+    """Returns the bytes freed and the bytes kept. A sidecar or tower goes with the last model to use it."""
     cache, revision, unwanted = HubCache(model.repository), model.revision, []
     lender = lender_to(model.repository, home) if model.borrowed else None
 
@@ -214,9 +220,13 @@ def remove_model(model: StoredModel, home: Path) -> tuple[int, int]:
             lock = conversion_of(model.repository, revision, home).with_suffix(".lock")
             locks.enter_context(exclusive(lock, refuse))
         freed = _delete(model.converted)
+        if model.converted:  # The record of a tower that is gone.
+            record_path(tower_path(conversion_of(model.repository, revision, home))).unlink(missing_ok=True)
         if model.cached:
             freed += cache.delete(unwanted := cache.release(model.cached, revision))
             freed += delete_if_unused(model.sidecars, model.repository, revision)
+            if model.towers and not model_names(cache.copies(revision)):
+                freed += cache.delete(cache.release(model.towers, revision))
     if lender:  # One that is busy keeps its sidecar, which `list` shows if no model comes to use it.
         with suppress(ModelError), HubCache(lender).locked(refuse):
             freed += delete_if_unused(model.borrowed, lender, MAIN)

@@ -14,6 +14,7 @@ from hipfire_cli.hub.hf_cache import HubCache
 from hipfire_cli.hub.lent_sidecars import lender_to, takes_sidecar
 from hipfire_cli.hub.remote_headers import RemoteHeaders, planned_conversion
 from hipfire_cli.hub.repository import Repository, conversion_of, pinned_name, sidecar_to_fetch
+from hipfire_cli.hub.towers import tower_to_fetch
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.system.files import require_space
 from hipfire_cli.weights.convert import is_converted, may_lack_tower
@@ -46,7 +47,9 @@ class _Sidecar:
         return self.header if self.header and would_use(trunk, self.header) else None
 
 
-def read_offers(named: ModelName, home: Path, folder: Path, reporter: Reporter) -> list[Offer]:
+def read_offers(
+    named: ModelName, home: Path, folder: Path, reporter: Reporter, *, with_tower: bool = True
+) -> list[Offer]:
     """The repository's models, or only those that the name picks. They open from the scratch `folder`."""
     source = named.source
     assert source.repository
@@ -82,7 +85,8 @@ def read_offers(named: ModelName, home: Path, folder: Path, reporter: Reporter) 
             offers.append(replace(offer, problem=str(error)))
     headers.read([file for files in shards.values() for file in files])
     sidecar = _own_sidecar(listing, headers) or _lent_sidecar(listing.repository, home, headers, reporter)
-    return offers + [_opened(offer, files, sidecar, headers) for offer, files in shards.items()]
+    towers = listing if with_tower else None
+    return offers + [_opened(offer, files, sidecar, headers, towers) for offer, files in shards.items()]
 
 
 def lent_header(trunk: GgufModel, repository: str, home: Path, folder: Path) -> GgufModel | None:
@@ -113,7 +117,14 @@ def _lent_sidecar(repository: str, home: Path, headers: RemoteHeaders, reporter:
     return None
 
 
-def _opened(offer: Offer, files: list[RemoteFile], sidecar: _Sidecar | None, headers: RemoteHeaders) -> Offer:
+def _opened(
+    offer: Offer,
+    files: list[RemoteFile],
+    sidecar: _Sidecar | None,
+    headers: RemoteHeaders,
+    towers: Listing | None,
+) -> Offer:
+    """`towers` is where to look for a vision tower, if one is wanted."""
     try:
         model = open_gguf(headers.path(files[0]), headers.sizes)
     except ModelError as error:
@@ -124,6 +135,11 @@ def _opened(offer: Offer, files: list[RemoteFile], sidecar: _Sidecar | None, hea
     # A repository's own sidecar comes with every model, but a lent one only if it is of use.
     if sidecar and (offer.sidecar or (sidecar.files[0].repository == repository and not is_drafter(model))):
         wanted.update(sidecar.files)
+    with suppress(ModelError):  # A download would go on without it too.
+        is_model = model_names([files[0].name])
+        if towers and is_model and (tower := tower_to_fetch(towers, model, headers)):
+            offer = replace(offer, tower_bytes=tower.size)
+            wanted.add(tower)
     to_come = bytes_to_fetch(list(wanted))
     problem = _lack_of_space({HubCache(repository).folder: to_come})
     return replace(offer, model=model, download_bytes=to_come, problem=problem)

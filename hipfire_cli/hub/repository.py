@@ -21,14 +21,16 @@ from hipfire_cli.hub.file_names import (
     unshared_name,
 )
 from hipfire_cli.hub.hf_cache import HubCache, files_in
-from hipfire_cli.hub.remote_headers import planned_conversion
+from hipfire_cli.hub.remote_headers import RemoteHeaders, planned_conversion
+from hipfire_cli.hub.towers import tower_to_fetch
 from hipfire_cli.reporter import Reporter
 from hipfire_cli.weights import hf_checkpoint
-from hipfire_cli.weights.convert import convert, converted_path, is_converted
+from hipfire_cli.weights.convert import convert, converted_path, has_own_tower, is_converted, may_lack_tower
 from hipfire_cli.weights.draft_checkpoint import check_files, holds_drafter, read_settings
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
 from hipfire_cli.weights.hf_checkpoint import CONFIG_FILE
 from hipfire_cli.weights.sidecar import fitting_sidecar, holds_head
+from hipfire_cli.weights.tower_file import names_a_tower
 
 # Raises ModelError unless a model runs, with that sidecar if there is one. It reads only their headers.
 Check = Callable[[GgufModel, GgufModel | None], None]
@@ -39,6 +41,7 @@ class Repository:
 
     A model that fails `check` is not fetched, unless by `force`, and never takes another's place.
     `before` sees the headers of one that is about to be downloaded, and may raise to stop that.
+    `with_tower` fetches a GGUF's vision tower too.
     """
 
     def __init__(
@@ -48,11 +51,13 @@ class Repository:
         check: Check | None = None,
         force: bool = False,
         before: Check | None = None,
+        *,
+        with_tower: bool = False,
     ) -> None:
         assert source.repository
         self.name, self._revision, self._path = source.repository, source.revision, source.path
         self._cache, self._check, self._force = HubCache(self.name), check, force
-        self._before = before
+        self._before, self._with_tower = before, with_tower
         self._converted = conversion_of(self.name, self._revision, home)
         self._quant = next(filter(self._cached, (source.quant, *source.former_quants)), source.quant)
         self._may_convert = not self._path and (self._quant or DEFAULT_QUANT).upper() == DEFAULT_QUANT
@@ -73,6 +78,9 @@ class Repository:
             return path
         if self._may_convert and self._converted.exists():
             reporter.note(f"{self._converted} is damaged or in an older format, so it is made again.")
+        return self._from_sources(reporter, implicit)
+
+    def _from_sources(self, reporter: Reporter, implicit: str | None) -> Path:
         for snapshot, names in self._cache.contents(self._revision) if self._may_convert else ():
             sources = _checkpoint_files(names)
             if sources and all(is_intact(snapshot / name, reporter) for name in sources):
@@ -96,6 +104,8 @@ class Repository:
         sources, drafts = self.vetted_checkpoint(listing, reporter)
         if not sources:
             return self._download(listing, self.choose(listing.files), reporter, implicit)
+        if not drafts and hf_checkpoint.PREPROCESSOR_FILE not in sources and self._is_text_only():
+            return self._converted
         wanted = [listing.checked(name) for name in sources]
         if self._before and not drafts:
             with tempfile.TemporaryDirectory() as folder:
@@ -103,6 +113,10 @@ class Repository:
         snapshot = download(wanted, reporter, implicit=implicit, revision=self._revision)
         self._adopt(snapshot, [], reporter)
         return snapshot / CONFIG_FILE if drafts else self._convert(snapshot, reporter)
+
+    def _is_text_only(self) -> bool:
+        """Whether there is a sound conversion, with which no tower was written."""
+        return is_converted(self._converted) and not has_own_tower(open_gguf(self._converted))
 
     def vetted_checkpoint(self, listing: Listing, reporter: Reporter) -> tuple[list[str], bool]:
         """A checkpoint's files, unless a GGUF is wanted, and whether it is a drafter."""
@@ -134,7 +148,13 @@ class Repository:
         """Like `obtain`, but of any size, and a GGUF that is here is checked and brought up to date."""
         found = self._cached(self._quant)
         if not found:
-            has_drafter = (ready := self.ready()) and ready.name == CONFIG_FILE and not is_offline()
+            ready = self.ready()
+            if ready == self._converted and self._with_tower and may_lack_tower(ready):
+                try:
+                    self._from_sources(reporter, None)
+                except ModelError as error:  # The model still runs on text.
+                    reporter.note(f"No vision tower was converted: {str(error).rstrip('.')}.")
+            has_drafter = ready and ready.name == CONFIG_FILE and not is_offline()
             return self._fetch(reporter, None) if has_drafter else self.obtain(reporter, implicit=None)
         snapshot, model = found
         if is_offline():
@@ -212,7 +232,24 @@ class Repository:
         if names[0] != model and not (sidecar or holds_head(trunk)):
             reporter.note(f"{names[0]} is damaged or another model's, so it is not used.")
         self._adopt(snapshot, self._replaced(snapshot, model, trunk, sidecar), reporter)
+        if self._with_tower and model in model_names(listing.files):
+            self._fetch_tower(listing, trunk, reporter, implicit)
         return snapshot / model
+
+    def _fetch_tower(
+        self, listing: Listing, trunk: GgufModel, reporter: Reporter, implicit: str | None
+    ) -> None:
+        """Downloads, repairs or updates it. The model runs on text without, so a failure is only noted."""
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                file = tower_to_fetch(listing, trunk, RemoteHeaders(Path(folder), reporter))
+            if file:
+                snapshot = download([file], reporter, implicit=implicit, revision=self._revision)
+                copies = filter(Path.exists, self._cache.copies(self._revision)[file.name])
+                earlier = [path for path in copies if not path.samefile(snapshot / file.name)]
+                self._adopt(snapshot, earlier, reporter, "vision tower")
+        except ModelError as error:
+            reporter.note(f"The vision tower was not fetched: {str(error).rstrip('.')}.")
 
     def _open(
         self, folder: Path, model: str, sidecar: str, whole_sizes: Mapping[Path, int]
@@ -242,12 +279,12 @@ class Repository:
                 replaced += differing(shard_names(name))
         return replaced
 
-    def _adopt(self, snapshot: Path, replaced: list[Path], reporter: Reporter) -> None:
+    def _adopt(self, snapshot: Path, replaced: list[Path], reporter: Reporter, what: str = "model") -> None:
         if replaced or not self._cache.is_at(snapshot, self._revision):
             with self._cache.locked(lambda: None):
                 self._cache.set_ref(self._revision, snapshot.name)
                 if replaced and self._cache.delete(self._cache.release(replaced, self._revision)):
-                    reporter.note("The earlier upload of this model is deleted.")
+                    reporter.note(f"The earlier upload of this {what} is deleted.")
 
     def _set_aside(self, paths: list[Path], commit: str, reporter: Reporter) -> None:
         """Leave the model's name to the earlier upload."""
@@ -262,6 +299,11 @@ class Repository:
         card = card_of(self.name)
         quant = self._quant or (card.source.quant if card and not self._path else None)
         offered, matching = [*model_names(names), *drafter_names(names)], self.models_among(names, quant)
+        if self._path and names_a_tower(self._path):
+            raise ModelError(
+                f"{self._path} is a vision projector (mmproj), not a language model. "
+                f"Name a model of {self.name}, and its projector comes with it"
+            )
         if self._path and not matching:
             raise ModelError(f"{self.name} has no GGUF model at {self._path}")
         if _is_sidecar_quant(quant) and not matching:

@@ -54,14 +54,20 @@ def resolve_model(
     *,
     download: bool = True,
     check: Check | None = None,
+    with_tower: bool = True,
 ) -> Resolved:
     """Open a path, a card's name or a repository; None is the default model.
 
     Conversions are kept under `home`. Without `download`, a model that is not ready on disk is an error.
-    A download must pass `check`.
+    A download must pass `check`, and `with_tower` brings its vision tower.
     """
     resolved = _resolve(
-        _default_model(home) if reference is None else str(reference), home, reporter, download, check
+        _default_model(home) if reference is None else str(reference),
+        home,
+        reporter,
+        download,
+        check,
+        with_tower,
     )
     if resolved.is_sidecar:
         raise ModelError(
@@ -85,7 +91,7 @@ def resolve_draft(
     check: Check | None = None,
 ) -> Resolved:
     """Open a draft model, a drafter, or a sidecar, which is checked against `target`."""
-    resolved = _resolve(str(reference), home, reporter, download, check)
+    resolved = _resolve(str(reference), home, reporter, download, check, with_tower=False)
     if resolved.is_sidecar:
         check_sidecar(resolved.model, target)
     return resolved
@@ -99,6 +105,7 @@ def pull_model(
     check: Check | None = None,
     force: bool = False,
     before: Callable[[Resolved, GgufModel | None], None] | None = None,
+    with_tower: bool = True,
 ) -> tuple[str, Path]:
     """Download a named model whatever its size, or repair and update it. Returns its name and its path.
 
@@ -117,7 +124,9 @@ def pull_model(
     if named.source.file:
         path = MODELS_FOLDER / named.source.file
     else:
-        repository = Repository(named.source, home, check, force, with_lent_sidecar if before else None)
+        repository = Repository(
+            named.source, home, check, force, with_lent_sidecar if before else None, with_tower=with_tower
+        )
         path = repository.pull(reporter)
         remove_orphaned_overlays(repository.name, home)
     with suppress(ModelError):  # A forced download may not open, which the caller finds out.
@@ -131,28 +140,33 @@ def _default_model(home: Path) -> str:
     return PREFERRED_MODEL if source.file or Repository(source, home).ready() else FALLBACK_MODEL
 
 
-def _resolve(reference: str, home: Path, reporter: Reporter, download: bool, check: Check | None) -> Resolved:
+def _resolve(
+    reference: str, home: Path, reporter: Reporter, download: bool, check: Check | None, with_tower: bool
+) -> Resolved:
     path = Path(os.path.expanduser(reference))  # noqa: PTH111 - Path.expanduser raises on an unknown user
     named = parse_name(reference, home)
     if named and named.card:
-        return Resolved(named.name, _open_named(named, home, reporter, download, check), named.card)
+        with_tower &= "mmproj" not in named.card.load
+        return Resolved(
+            named.name, _open_named(named, home, reporter, download, check, with_tower), named.card
+        )
     if reference and os.path.lexists(path):
         path = path.parent if path.suffix == ".safetensors" and holds_drafter(path.parent) else path
         return _described(reference, open_model(_only_model_in(path) if path.is_dir() else path), home)
     if named and not path.parent.is_dir():
-        return _described(reference, _open_named(named, home, reporter, download, check), home)
+        return _described(reference, _open_named(named, home, reporter, download, check, with_tower), home)
     if "://" not in reference and ("/" in reference or reference.lower().endswith(".gguf")):
         raise ModelError(f"{reference}: no such file or folder")
     raise unknown_name(reference, home, takes_paths=True)
 
 
 def _open_named(
-    named: ModelName, home: Path, reporter: Reporter, download: bool, check: Check | None
+    named: ModelName, home: Path, reporter: Reporter, download: bool, check: Check | None, with_tower: bool
 ) -> GgufModel:
     if named.source.file:
         path = MODELS_FOLDER / named.source.file
         return open_model(_only_model_in(path) if path.is_dir() else path)
-    repository = Repository(named.source, home, check)
+    repository = Repository(named.source, home, check, with_tower=with_tower)
     stored = repository.ready(remember=download)
     found = stored or (repository.obtain(reporter, implicit=named.name) if download else None)
     if not found:
@@ -171,8 +185,9 @@ def _open_named(
 def _described(name: str, model: GgufModel, home: Path) -> Resolved:
     kind = "mmproj" if model.architecture == "clip" else model.metadata.string("general.type", "model")
     if kind in _NOT_MODELS:
+        also = " with -m, and this with --mmproj" * (kind == "mmproj")
         raise ModelError(
-            f"{model.path} is {_NOT_MODELS[kind]}, not a language model. Pass the model's own GGUF"
+            f"{model.path} is {_NOT_MODELS[kind]}, not a language model. Pass the model's own GGUF{also}"
         )
     if FORMAT_VERSION_KEY in model.metadata and not matches_checksum(model.path, remember=False):
         raise ModelError(f"{model.path} is damaged. Name it as owner/repo to have it converted again")

@@ -1,4 +1,4 @@
-"""Finds the files of a model and its drafter, and refuses what cannot work, before any weight moves."""
+"""Finds the files of a model, its drafter and tower, and refuses what cannot work before any weight moves."""
 
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -15,6 +15,7 @@ from hipfire_cli.hub.cards import file_sampling, unsupported_sampling
 from hipfire_cli.hub.file_names import SIDECAR_QUANT
 from hipfire_cli.hub.lent_sidecars import lender_for, sidecar_for
 from hipfire_cli.hub.resolve import Resolved, resolve_draft, resolve_model
+from hipfire_cli.hub.towers import tower_for
 from hipfire_cli.loading.blueprint import Blueprint
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.request.options import DECLARED, Options, override
@@ -27,6 +28,7 @@ from hipfire_cli.weights.draft_checkpoint import drafter_kind, is_drafter
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.requantize import requantize
 from hipfire_cli.weights.sidecar import holds_head, is_sidecar
+from hipfire_cli.weights.tower_file import open_tower
 
 _LEAST_CONTEXT = 2
 
@@ -36,13 +38,14 @@ class Files:
     """What to load, and the `config` with its card's values.
 
     `head` holds a drafter that reads taps: a sidecar, the trunk itself, or an EAGLE-3 or DFlash file. `draft`
-    is a whole model. At most one of the two is set.
+    is a whole model. At most one of the two is set. `tower` is the vision tower, which `models` leaves out.
     """
 
     config: LoadConfig
     target: Resolved
     head: GgufModel | None = None
     draft: Resolved | None = None
+    tower: GgufModel | None = None
 
     @property
     def models(self) -> list[GgufModel]:
@@ -57,15 +60,27 @@ class Files:
 def find_files(config: LoadConfig, reporter: Reporter, target: Resolved | None = None) -> Files:
     """Downloads, converts and narrows what is missing, unless the `target` has been found already."""
     home, download = config.data_directory, target is None
-    target = target or resolve_model(config.model, home, reporter, check=check_runnable)
+    target = target or resolve_model(
+        config.model, home, reporter, check=check_runnable, with_tower=config.mmproj is None
+    )
     check_architecture(target.model)
     usable_sampling(target.model, reporter.note)
     if has_other_senses(target.model):
-        reporter.note("The file's tensors for images and sound are left unread: hipfire runs on text only.")
+        reporter.note(
+            "The file's tensors for images and sound are left unread. Pictures need an mmproj file."
+        )
     config = with_card(config, target)
+    if config.mmproj is None:
+        tower = tower_for(target.model, reporter, remember=download)
+    else:
+        tower = None if config.mmproj == "off" else open_tower(config.mmproj)
     if config.requantize != "off":
         target = _narrowed(target, config, reporter, write=download)
-    spec, draft = config.spec, config.draft
+    return replace(_with_drafter(config, target, reporter, download), tower=tower)
+
+
+def _with_drafter(config: LoadConfig, target: Resolved, reporter: Reporter, download: bool) -> Files:
+    spec, draft, home = config.spec, config.draft, config.data_directory
     if spec == "model" and draft is None:
         raise UsageError("--spec model needs --draft with a smaller model.")
     if spec in ("off", "ngram"):

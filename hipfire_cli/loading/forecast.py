@@ -35,6 +35,7 @@ class Fit:
     quant: str
     bytes: int
     sidecar_bytes: int
+    tower_bytes: int
     download_bytes: int
     fits: bool
     problem: str | None
@@ -65,7 +66,8 @@ def forecast(name: str, config: LoadConfig, reporter: Reporter) -> Forecast:
         )
     fits, merits, text_faults = [], {}, dict[str, str | None]()
     with tempfile.TemporaryDirectory() as scratch:
-        offers = sorted(read_offers(named, home, Path(scratch), reporter), key=lambda offer: offer.bytes)
+        offers = read_offers(named, home, Path(scratch), reporter, with_tower=config.mmproj is None)
+        offers.sort(key=lambda offer: offer.bytes)
         for done, offer in enumerate(offers, 1):
             placed, problem = None, None
             if (model := offer.model) and _runs_alone(model):
@@ -117,7 +119,7 @@ def _text_fault(target: Resolved, config: LoadConfig, known: dict[str, str | Non
 
 
 def _fit(offer: Offer, placed: Blueprint | None, problem: str | None) -> Fit:
-    sizes = offer.bytes, offer.sidecar_bytes, offer.download_bytes
+    sizes = offer.bytes, offer.sidecar_bytes, offer.tower_bytes, offer.download_bytes
     fit = Fit(offer.name, offer.quant, *sizes, problem is None, problem)
     if not placed or placed.refusal:
         return fit

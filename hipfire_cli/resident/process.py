@@ -190,13 +190,15 @@ class Resident:
 def _file_stamp(loaded: "Model") -> object:
     """A value that changes if a new load could differ: a file is replaced or appears, or costs are timed."""
     from hipfire_cli.hub.cards import user_card_files
+    from hipfire_cli.weights.tower_file import towers_near
 
     folders = {path.parent for path in loaded.watch.paths}
     stamps: list[object] = [sorted(folder.glob("*.gguf")) for folder in sorted(folders)]
     own_cards = sorted(user_card_files(loaded.config.data_directory))
-    for path in filter(
-        None, (*loaded.watch.paths, loaded.cost_file.path, loaded.config.chat_template_file, *own_cards)
-    ):
+    named = loaded.config.mmproj
+    towers = towers_near(loaded.source.model.path) if named is None else [] if named == "off" else [named]
+    others = loaded.cost_file.path, loaded.config.chat_template_file, *own_cards, *towers
+    for path in filter(None, (*loaded.watch.paths, *others)):
         with suppress(OSError):
             status = path.stat()
             stamps.append((path, status.st_ino, status.st_size, status.st_mtime_ns))

@@ -52,13 +52,13 @@ def tower_contents(folder: Path, sources: Container[str], text_width: int) -> Co
     if vision.get("hidden_act", _GELU) != _GELU or vision.get("deepstack_visual_indexes"):
         return None
     if config.get("model_type") in IDEFICS_TYPES and f"{_SIGLIP}.post_layernorm.weight" in sources:
-        kind, read = "idefics3", _siglip
+        kind = "idefics3"
     elif vision and f"{_QWEN}.merger.norm.weight" in sources and vision.get("temporal_patch_size", 2) == 2:
-        kind, read = "qwen3vl_merger", _qwen
+        kind = "qwen3vl_merger"
     else:
         return None
     pixels = read_json(path) if (path := folder / PREPROCESSOR_FILE).exists() else {}
-    keys, tensors = read(config, pixels)
+    keys, tensors = _siglip(config, pixels) if kind == "idefics3" else _qwen(config)
     keys["projection_dim"] = text_width
     for name in "image_mean", "image_std":
         keys[name] = [float(value) for value in pixels.get(name) or [0.5] * 3]
@@ -84,7 +84,7 @@ def _siglip(config: dict[str, Any], pixels: dict[str, Any]) -> Contents:
     ]
 
 
-def _qwen(config: dict[str, Any], _pixels: dict[str, Any]) -> Contents:
+def _qwen(config: dict[str, Any]) -> Contents:
     vision = _QWEN_DEFAULTS | dict(config["vision_config"])
     side = math.isqrt(vision["num_position_embeddings"]) * vision["patch_size"]
     keys = _sizes(vision, vision["depth"], vision["num_heads"], side)

@@ -35,7 +35,7 @@ def upload(tmp_path):
         "MTP/mtp-m-Q8_0.gguf": sidecar_path(trunk).read_bytes(),
         "m-Q4_K_M.gguf": trunk.read_bytes(),
         "m-BF16.gguf": 16_100_000_000,
-        "mmproj-Q8_0.gguf": 1,
+        "imatrix.gguf": 1,
     }
 
 

@@ -12,7 +12,7 @@ from click.exceptions import Exit
 
 from hipfire_cli.cli import flags
 from hipfire_cli.cli.flags import flag
-from hipfire_cli.cli.prompt_input import STDIN, note_unread, open_input, read_text
+from hipfire_cli.cli.prompt_input import STDIN, note_unread, open_input, read_picture, read_text_or_picture
 from hipfire_cli.cli.terminal import Terminal, print_json
 from hipfire_cli.errors import HipfireError, UsageError
 from hipfire_cli.request.options import PROMPT, SPECULATION
@@ -39,6 +39,7 @@ _LONG_INPUT = 2000  # characters
     type=Path,
     multiple=True,
 )
+@flag("--image images", "Show the model this picture. Repeatable.", PROMPT, type=Path, multiple=True)
 @flag("--no-stdin", "Leave standard input unread.", PROMPT)
 @flag(
     "--batch", "Answer each request in this JSON or JSON Lines file (- is standard input).", PROMPT, type=Path
@@ -52,6 +53,7 @@ def run(
     prompt: str | None,
     prompt_flag: str | None,
     files: tuple[Path, ...],
+    images: tuple[Path, ...],
     no_stdin: bool,
     batch: Path | None,
     parallel: int,
@@ -62,13 +64,14 @@ def run(
 ) -> None:
     """Answer a prompt, or a batch of them.
 
-    Piped input is the prompt, or is joined to PROMPT.
+    Piped input is the prompt, or is joined to PROMPT. It may be a picture.
 
     Examples:
         hipfire run "Why is the sky blue?"
         git diff | hipfire run "Write a commit message for this change."
         hipfire run -m smollm2:1.7b --draft smollm2:135m -t 0 -f task.txt
         echo '{"id": 1, "prompt": "Name a colour."}' | hipfire run --batch -
+        hipfire run --image photo.jpg "What is this?"
         hipfire run --regex '(yes|no)' "Is 91 a prime?"
         hipfire run --batch requests.jsonl --parallel 8
         for f in *.py; do hipfire run --keep-alive 10m "Summarise this." < "$f"; done
@@ -80,13 +83,16 @@ def run(
         raise UsageError("--logprobs are given in the JSON, so add --json.")
     with Terminal(quiet=quiet) as terminal:
         settings = flags.settings(given, terminal).with_flags(parallel=parallel)
+        if STDIN in images and [*images, *files, batch].count(STDIN) > 1:
+            raise UsageError("Standard input can be read only once, and `--image -` takes it.")
+        no_stdin |= STDIN in images
+        pictures = [read_picture(file, warn=terminal.warn) for file in images]
 
         def load() -> "tuple[AnyEngine, Options]":
             engine = flags.attach_or_open(settings, terminal)
             engine.trace = terminal.line if trace else None
-            return engine, replace(
-                options, reuse_prefix=isinstance(engine, ResidentEngine)
-            )  # which outlives us
+            outlives_us = isinstance(engine, ResidentEngine)
+            return engine, replace(options, images=pictures, reuse_prefix=outlives_us)
 
         if batch:
             if files or (prompt, prompt_flag) != (None, None):
@@ -99,10 +105,13 @@ def run(
             raise UsageError("--parallel is for --batch. One prompt is one request.")
         if prompt is not None and prompt_flag is not None:
             raise UsageError("The prompt was given twice, as an argument and with -p.")
-        parts = _read_parts(
+        parts, read = _read_parts(
             list(files), prompt or prompt_flag or "", terminal, stdin=not no_stdin, raw=options.raw
         )
+        pictures += read
         if not (text := "\n\n".join(filter(None, parts))).strip():
+            if pictures:
+                raise UsageError('There is a picture but no prompt. Add one, such as "What is this?"')
             model = f" -m {shlex.quote(given['model'])}" if given["model"] else ""
             raise UsageError(
                 f'There is no prompt. Give one as in `hipfire run{model} "Hello"`, with -f FILE, or by a '
@@ -113,8 +122,10 @@ def run(
             _answer(engine, text, own, terminal, trace=trace, as_json=as_json)
 
 
-def _read_parts(files: list[Path], typed: str, terminal: Terminal, *, stdin: bool, raw: bool) -> list[str]:
-    """What was typed, and then each file or else standard input.
+def _read_parts(
+    files: list[Path], typed: str, terminal: Terminal, *, stdin: bool, raw: bool
+) -> tuple[list[str], list[bytes]]:
+    """What was typed, and then each file or else standard input. Those that are pictures come apart.
 
     A long input goes first, so that prompts with different questions about it share their start.
     """
@@ -122,9 +133,12 @@ def _read_parts(files: list[Path], typed: str, terminal: Terminal, *, stdin: boo
 
     if files and stdin:
         note_unread("-f", files, "Add `-f -` to read it, or --no-stdin to hide this note.", terminal.warn)
-    parts, empty = [typed], []
+    parts, pictures, empty = [typed], [], []
     for file in files or [STDIN] * (stdin and is_redirected()):
-        text = read_text(file, remedy="--no-stdin leaves it unread.", warn=terminal.warn)
+        text = read_text_or_picture(file, remedy="--no-stdin leaves it unread.", warn=terminal.warn)
+        if isinstance(text, bytes):
+            pictures.append(text)
+            continue
         parts.append(text if raw else text.rstrip("\n"))
         if sum(map(len, parts[1:])) > MAX_BYTES:
             raise too_large("The text of the files together")
@@ -133,8 +147,8 @@ def _read_parts(files: list[Path], typed: str, terminal: Terminal, *, stdin: boo
     if empty and any(map(str.strip, parts)):
         terminal.warn(f"{empty[0]} is empty, so the prompt has nothing from it.")
     if sum(map(len, parts[1:])) > _LONG_INPUT and not (raw or typed.rstrip().endswith(":")):
-        return [*parts[1:], typed]
-    return parts
+        return [*parts[1:], typed], pictures
+    return parts, pictures
 
 
 def _answer_batch(

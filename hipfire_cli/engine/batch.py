@@ -1,12 +1,15 @@
 """Many requests on one load: JSON Lines or an array in, and a result or an error for each."""
 
 import json
+import os
 import queue
+import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from hipfire_cli.engine.generation import Generation, Result
@@ -22,6 +25,7 @@ Entry = tuple[int, object]  # a line's number, and its JSON value or the error i
 
 _EXAMPLE = 'Each line is one object, such as {"prompt": "Hello"}.'
 _RAW_BY_URL = {"/v1/chat/completions": False, "/v1/completions": True}
+_URL = re.compile(r"data:|https?://", re.IGNORECASE)
 _MOST_HELD = 64  # answers, for each that may run, that wait behind a long one
 
 
@@ -123,17 +127,43 @@ def _checked(
     if not isinstance(entry, dict):
         raise UsageError(f"The line is not a JSON object. {_EXAMPLE}")
     names |= _take_names(entry)
+    for fields in entry, entry.get("body"):
+        _locate_parts(fields.get("messages") if isinstance(fields, dict) else None)
     sent = _flattened(entry)
     if (sent.get("prompt") is None) == (sent.get("messages") is None):
         raise UsageError(f'The line needs "prompt" or "messages", and not both. {_EXAMPLE}')
     if isinstance(sent.get("prompt"), str) and not sent["prompt"].strip():
         raise UsageError('"prompt" must be a string that is not blank.')
     columns = [key for key, value in sent.items() if _is_column(key, value)]
-    request = parse_request({key: _typed(key, sent[key]) for key in sent if key not in columns}, defaults)
+    fields = {key: _typed(key, sent[key]) for key in sent if key not in columns}
+    if isinstance(fields.get("images"), list):
+        fields["images"] = [*defaults.images, *map(_located, fields["images"])]
+    request = parse_request(fields, defaults)
     for key in *request.ignored, *columns:
         if key != "stream":
             note(f"The batch has the key {key!r:.60}, which is not a line's setting and is ignored.")
     return request.content, request.options
+
+
+def _locate_parts(messages: object) -> None:
+    """Turns the file names in these messages' image parts into paths."""
+    for message in messages if isinstance(messages, list) else ():
+        content = message.get("content") if isinstance(message, dict) else None
+        for part in content if isinstance(content, list) else ():
+            if isinstance(part, dict) and part.get("type") in ("image", "image_url", "input_image"):
+                key = "image" if part["type"] == "image" else "image_url"
+                holder, key = (part[key], "url") if isinstance(part.get(key), dict) else (part, key)
+                if key in holder:
+                    holder[key] = _located(holder[key])
+
+
+def _located(picture: object) -> object:
+    """A file's name as its path, which is absolute since a resident model works in another folder."""
+    if not isinstance(picture, str) or _URL.match(picture):
+        return picture
+    if not picture or "\0" in picture:
+        raise UsageError(f"The picture {picture!r:.60} is neither a file's name nor a data: URL.")
+    return Path(os.path.expanduser(picture)).absolute()  # noqa: PTH111 - Path.expanduser raises on an unknown user
 
 
 def _is_column(key: str, value: object) -> bool:

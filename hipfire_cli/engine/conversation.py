@@ -31,12 +31,20 @@ class ChatEngine(Protocol):
 
 @dataclass
 class Turn:
-    """A question and its reply. `result` stays None if the reply is given up."""
+    """A question, the files of its pictures, and its reply. `result` stays None if that is given up."""
 
     question: str
     reasoning: str = ""
     answer: str = ""
     result: Result | None = None
+    pictures: tuple[bytes, ...] = ()
+
+    @property
+    def message(self) -> Message:
+        """The user's message, with its pictures first."""
+        images = [{"type": "image", "image": picture} for picture in self.pictures]
+        content = [*images, {"type": "text", "text": self.question}] if images else self.question
+        return {"role": "user", "content": content}
 
 
 class Conversation:
@@ -62,9 +70,9 @@ class Conversation:
     def reply(self, turn: Turn, *, replace_last: bool = False) -> Generator[Piece, None, None]:
         """Fills in `turn`. Nothing changes until the reply begins, and what there is of it is then kept."""
         earlier = self.turns[:-1] if replace_last else self.turns
-        forgotten = self._turns_to_forget(earlier, turn.question)
+        forgotten = self._turns_to_forget(earlier, turn)
         turns = [*earlier, turn]
-        messages = _messages(earlier[forgotten:], turn.question)
+        messages = _messages(earlier[forgotten:], turn)
         with closing(self.engine.generate(messages, replace(self.options, reuse_prefix=True))) as generation:
             for piece in generation:
                 self.turns, self.forgotten = turns, forgotten
@@ -72,12 +80,12 @@ class Conversation:
                 yield piece
             self.turns, self.forgotten, turn.result = turns, forgotten, generation.result()
 
-    def _turns_to_forget(self, earlier: list[Turn], question: str) -> int:
+    def _turns_to_forget(self, earlier: list[Turn], asked: Turn) -> int:
         """How many turns to leave out. That means reading the rest again, so it frees half the context."""
         context = self.engine.context
 
         def fits(start: int, room: int) -> bool:
-            return self._length(_messages(earlier[start:], question)) + room <= context
+            return self._length(_messages(earlier[start:], asked)) + room <= context
 
         start = min(self.forgotten, len(earlier))
         if fits(start, min(_REPLY_ROOM, context // 4, self.options.max_tokens or context)):
@@ -93,10 +101,10 @@ class Conversation:
             return math.inf
 
 
-def _messages(turns: list[Turn], question: str) -> list[Message]:
+def _messages(turns: list[Turn], asked: Turn) -> list[Message]:
     messages: list[Message] = []
     for turn in turns:
         reasoning = {"reasoning_content": turn.reasoning} if turn.reasoning else {}
-        messages.append({"role": "user", "content": turn.question})
+        messages.append(turn.message)
         messages.append({"role": "assistant", "content": turn.answer, **reasoning})
-    return [*messages, {"role": "user", "content": question}]
+    return [*messages, asked.message]

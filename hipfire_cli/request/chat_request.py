@@ -113,10 +113,19 @@ def _owners(fields: Mapping[str, Any]) -> list[str]:
 def without_surrogates(sent: Any) -> Any:
     """Replaces halves of surrogate pairs. Clients cut strings in mid-emoji, and send them in every turn."""
     try:
-        text, count = SURROGATE.subn("\ufffd", json.dumps(sent, ensure_ascii=False))
-        return json.loads(text) if count else sent
+        # A picture's bytes or path is no JSON, and no text.
+        text = json.dumps(sent, ensure_ascii=False, default=lambda _: None)
+        return _mended(sent) if SURROGATE.search(text) else sent
     except RecursionError:
         raise UsageError("The request is nested too deeply.") from None
+
+
+def _mended(node: object) -> object:
+    if isinstance(node, dict):
+        return {_mended(key): _mended(value) for key, value in node.items()}
+    if isinstance(node, list | tuple):
+        return list(map(_mended, node))
+    return SURROGATE.sub("\ufffd", node) if isinstance(node, str) else node
 
 
 def check_depth(sent: object) -> None:

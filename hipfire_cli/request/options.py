@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from hipfire_cli.errors import OptionError, UnsupportedError, UsageError
@@ -58,6 +59,12 @@ def _stops(stop: object) -> tuple[str, ...]:
     if len(strings) > _MOST_STOPS or any(len(string) > _LONGEST_STOP for string in strings):
         raise ValueError(f"takes at most {_MOST_STOPS} strings of {_LONGEST_STOP} characters")
     return strings
+
+
+def _images(images: object) -> tuple[bytes | Path | str, ...]:
+    if not (isinstance(images, list | tuple) and all(isinstance(x, bytes | Path | str) for x in images)):
+        raise ValueError
+    return tuple(images)
 
 
 def _check_function(tool: object, where: str) -> None:
@@ -180,6 +187,7 @@ class Options:
 
     reuse_prefix: bool = declared(SWITCH, False, aliases="cache_prompt")
     cache_salt: str | None = declared(TEXT)
+    images: Sequence[bytes | Path | str] = declared(Rule("an array of pictures", _images), ())
     tools: Sequence[Mapping[str, Any]] | None = declared(Rule("an array", _tools))
     tool_choice: str | Mapping[str, Any] | None = declared(
         Rule("auto, none, required or a function", _tool_choice)

@@ -12,6 +12,7 @@ from hipfire_cli.request.options import DECLARED, FLAGS, SPELLINGS
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY
 from tests.support.engines import CLOSE
+from tests.support.picture_files import PICTURE, PICTURE_URL, pictures_asked_for
 from tests.support.scripted_model import write_phrase_model
 from tests.support.servers import CHAT, COMPLETIONS, serving, user
 
@@ -22,6 +23,7 @@ BEGUN = [*user(CLOSE), {"role": "assistant", "content": "def close"}]
 # For each option: a value, and a bad one.
 TABLE = {
     "cache_salt": ("a", 1),
+    "images": ([PICTURE_URL], [1]),
     "system": ("Be brief.", 1),
     "raw": (True, 1),
     "think": (False, 0),
@@ -110,7 +112,20 @@ def test_the_table_has_every_option():
     assert TABLE.keys() == DECLARED.keys()
 
 
-@pytest.mark.parametrize("name", TABLE)
+def test_pictures_reach_the_prompt_through_every_door(hipfire, served, monkeypatch, tmp_path):
+    asked, fields = pictures_asked_for(monkeypatch), USUAL | {"images": TABLE["images"][0]}
+    for path, key in {CHAT: "messages", **OTHER_APIS}.items():
+        assert served.ask(path, {key: user("a"), **fields})[0] == 200
+        assert asked.pop() == [PICTURE_URL]
+    assert hipfire("run", "--batch", "-", stdin=json.dumps({"prompt": "a", **fields}).encode()).status == 0
+    assert asked.pop() == [PICTURE_URL]
+    (file := tmp_path / "a.png").write_bytes(PICTURE)
+    for command in "run", "chat":
+        assert hipfire(command, "-n", 1, "--image", file, stdin=b"a\n").status == 0
+        assert asked.pop() == [PICTURE]
+
+
+@pytest.mark.parametrize("name", [name for name in TABLE if name != "images"])  # The model has no tower.
 def test_an_option_does_the_same_at_every_door(hipfire, open_engine, model, served, ran, monkeypatch, name):
     value, content, engine = TABLE[name][0], content_for(name), open_engine(model, context=511)
     monkeypatch.setattr("hipfire_cli.cli.flags.open_engine", lambda *_: engine)  # Loading is most of a call.

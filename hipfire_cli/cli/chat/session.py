@@ -3,23 +3,22 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from hipfire_cli.cli.chat.screen import Screen, Stopped
-from hipfire_cli.cli.chat.transcript import as_markdown, from_markdown
+from hipfire_cli.cli.chat.transcript import from_markdown, save
 from hipfire_cli.cli.flags import REPLY
-from hipfire_cli.cli.prompt_input import STDIN, open_input, read_text
+from hipfire_cli.cli.prompt_input import STDIN, open_input, read_picture, read_text
 from hipfire_cli.cli.terminal import print_json
 from hipfire_cli.engine import Options, Result
 from hipfire_cli.engine.conversation import Conversation, Turn
 from hipfire_cli.errors import ContextError, ModelError, UsageError
 from hipfire_cli.request.chat_request import as_whole
 from hipfire_cli.request.options import CONSTRAINTS, flag_name, override
-from hipfire_cli.system.files import PRIVATE, replacing
 from hipfire_cli.text.prompt_file import decode_lines
 
 _COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.DOTALL)  # so that /etc/hosts is a message
@@ -41,6 +40,13 @@ class Session:
     screen: Screen
     as_json: bool
     attached: list[str] = field(default_factory=list)  # for the next message
+    pictures: list[bytes] = field(default_factory=list)  # likewise
+
+    def attach_picture(self, picture: bytes) -> None:
+        """Adds it to the next message, if the model can read it."""
+        trial = Turn("?", pictures=(*self.pictures, picture))
+        self.conversation.engine.check([trial.message], self.conversation.options)
+        self.pictures.append(picture)
 
     def resume(self, system: str | None, turns: list[Turn]) -> None:
         """Goes on from a saved conversation. A system message that is set already stays."""
@@ -72,8 +78,7 @@ class Session:
                 if _COMMAND.fullmatch(entry):
                     _run_command(self, entry)
                 elif entry.strip():
-                    attached, self.attached = self.attached, []
-                    self.answer("\n\n".join([entry, *attached]))
+                    self._send(entry)
             except _Exit:
                 break
             except (UsageError, ModelError) as error:
@@ -85,10 +90,21 @@ class Session:
             except KeyboardInterrupt:
                 if not self.screen.interactive:
                     raise
+        if self.pictures:
+            self.screen.warn(f"No message followed the last {_counted(self.pictures)}.")
         return status
 
-    def answer(self, question: str, *, replace_last: bool = False) -> None:
-        conversation, screen, turn = self.conversation, self.screen, Turn(question)
+    def _send(self, entry: str) -> None:
+        turn = Turn("\n\n".join([entry, *self.attached]), pictures=tuple(self.pictures))
+        self.attached, self.pictures = [], []
+        try:
+            self.answer(turn)
+        finally:
+            if turn.pictures and not any(kept is turn for kept in self.conversation.turns):
+                self.screen.warn(f"The message's {_counted(turn.pictures)} went with it. Use /image again.")
+
+    def answer(self, turn: Turn, *, replace_last: bool = False) -> None:
+        conversation, screen = self.conversation, self.screen
         forgotten = conversation.forgotten
         try:
             with screen.replying(), closing(conversation.reply(turn, replace_last=replace_last)) as pieces:
@@ -134,6 +150,10 @@ class _SlashCommand(NamedTuple):
     help: str
 
 
+def _counted(pictures: Sized) -> str:
+    return "picture" if len(pictures) == 1 else f"{len(pictures)} pictures"
+
+
 def _completions(typed: str) -> list[str]:
     return [f"/set {name}" for name in REPLY] if typed.startswith("/set ") else list(_COMMANDS)
 
@@ -156,23 +176,26 @@ def _help(session: Session, _: str) -> None:
 def _clear(session: Session, _: str) -> None:
     session.conversation.keep(0)
     session.attached.clear()
+    session.pictures.clear()
     session.screen.inform("The conversation starts afresh.")
 
 
-def _last_question(session: Session) -> str:
+def _last_turn(session: Session) -> Turn:
     if not session.conversation.turns:
         raise UsageError("There is no exchange yet.")
-    return session.conversation.turns[-1].question
+    return session.conversation.turns[-1]
 
 
 def _retry(session: Session, _: str) -> None:
-    session.answer(_last_question(session), replace_last=True)
+    last = _last_turn(session)
+    session.answer(Turn(last.question, pictures=last.pictures), replace_last=True)
 
 
 def _undo(session: Session, _: str) -> None:
-    question = _last_question(session)
+    last = _last_turn(session)
     session.conversation.keep(len(session.conversation.turns) - 1)
-    session.screen.inform(f"Took back {question!r:.60} and its reply.")
+    shown = f", its {_counted(last.pictures)}" if last.pictures else ""
+    session.screen.inform(f"Took back {last.question!r:.60}{shown} and its reply.")
 
 
 def _set(session: Session, text: str) -> None:
@@ -211,36 +234,48 @@ def _save(session: Session, name: str) -> None:
     if os.path.lexists(path):
         raise UsageError(f"{path}: File exists. Save under another name.")
     try:
-        with replacing(path, PRIVATE) as partial:
-            conversation = session.conversation
-            partial.write_text(as_markdown(conversation.options.system, conversation.turns), "utf-8")
+        save(path, session.conversation.options.system, session.conversation.turns)
+    except FileExistsError as error:
+        raise UsageError(f"{error.filename}: File exists. Save under another name.") from None
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}. Save under another name.") from None
-    session.screen.inform(f"Saved to {path}")
+    has_pictures = any(turn.pictures for turn in session.conversation.turns)
+    session.screen.inform(f"Saved to {path}" + ", with its pictures in a folder beside it" * has_pictures)
+    if session.pictures:
+        session.screen.warn(f"That leaves out the {_counted(session.pictures)} for your next message.")
 
 
-def _file_text(session: Session, name: str, usage: str) -> str:
+def _path(name: str, usage: str) -> Path:
     if not name:
         raise UsageError(f"That needs a file name, as in {usage}")
     unquoted = name[1:-1] if name[0] == name[-1] in "'\"" and not os.path.lexists(name) else name
-    path = Path(os.path.expanduser(unquoted)).absolute()  # noqa: PTH111 - Path.expanduser raises on an unknown user
+    return Path(os.path.expanduser(unquoted)).absolute()  # noqa: PTH111 - Path.expanduser raises on an unknown user
+
+
+def _file_text(session: Session, path: Path) -> str:
     try:
         return read_text(path, warn=session.screen.warn)
     except OSError as error:
-        raise UsageError(f"{unquoted}: {error.strerror}.") from None
+        raise UsageError(f"{path}: {error.strerror}.") from None
 
 
 def _load(session: Session, name: str) -> None:
     if session.conversation.turns:
         raise UsageError("/load would lose this conversation. /save it if you like, and /clear first.")
-    session.resume(*from_markdown(_file_text(session, name, "/load chat.md"), name))
+    path = _path(name, "/load chat.md")
+    session.resume(*from_markdown(_file_text(session, path), path))
 
 
 def _read(session: Session, name: str) -> None:
-    if not (text := _file_text(session, name, "/read notes.txt").rstrip("\n")).strip():
+    if not (text := _file_text(session, _path(name, "/read notes.txt")).rstrip("\n")).strip():
         raise UsageError(f"{name} is empty.")
     session.attached.append(text)
     session.screen.inform(f"{name} ({len(text):,} characters) will follow your next message.")
+
+
+def _image(session: Session, name: str) -> None:
+    session.attach_picture(read_picture(_path(name, "/image photo.jpg"), warn=session.screen.warn))
+    session.screen.inform(f"{name} will go with your next message.")
 
 
 def _exit(session: Session, _: str) -> None:
@@ -255,6 +290,7 @@ _COMMANDS = {
     "/save": _SlashCommand(_save, "FILE", "Write the conversation as Markdown"),
     "/load": _SlashCommand(_load, "FILE", "Resume a conversation that /save wrote"),
     "/read": _SlashCommand(_read, "FILE", "Add a file's text to your next message"),
+    "/image": _SlashCommand(_image, "FILE", "Add a picture to your next message"),
     "/help": _SlashCommand(_help, "", "Show this"),
     "/exit": _SlashCommand(_exit, "", "Leave"),
 }

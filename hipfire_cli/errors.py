@@ -35,6 +35,16 @@ class ContextError(UsageError):
     code = "context_length_exceeded"
 
 
+class PictureError(UsageError):
+    """A picture cannot be taken."""
+
+    code = "invalid_image"
+
+    def __str__(self) -> str:
+        # On these words Claude Code drops the picture, which it would otherwise send in every turn.
+        return f"Could not process image: {self.args[0]}."
+
+
 class OptionError(UsageError):
     """One option has a bad value. It and any `other` are named as flags, or as a request's `field`."""
 

@@ -102,6 +102,9 @@ class LoadConfig:
     mmproj: Path | Literal["off"] | None = declared(
         Rule("a path, or off", _tower, metavar="FILE"), None, MODEL, "The vision tower that reads pictures, "
         "or off for none. By default, one that comes with the model.", variable="MMPROJ")
+    image_max_tokens: int | None = declared(
+        number(int, 1, 1 << 14), None, MODEL, "The most tokens of a picture. By default 4096 for Qwen, "
+        "and 280 for Gemma.")
     expert_cache: int | None = declared(
         _MIB, None, MODEL, "The card's cache of experts. By default, what is free if they do not all fit.",
         variable="EXPERT_CACHE")

@@ -487,7 +487,7 @@ struct Attention {
   int rope_dims;
   int rope_adjacent;  // 1 pairs dimension 2i with 2i + 1; 0 pairs i with i + rope_dims / 2
   int window;         // a row sees this many positions up to its own; 0 is all
-  int sees_ahead;     // and in decode, the later rows of its span too
+  int sees_ahead;     // and the later rows of its span too
   int most_blocks;
   int scored_rows;
   int first_scored;
@@ -560,4 +560,105 @@ struct Select {
   int slices;
   int count;
   int rows;
+};
+
+// A picture's patches. As rows they go in squares of `merge` by `merge`, row by row, and so inside each.
+struct PatchGrid {
+  int height;
+  int width;
+  int merge;
+};
+
+struct Patches {
+  const u8* pixels;  // [height * side, width * side, 3]
+  float* y;          // [patches, 3, side, side]: byte * scale + shift
+  PatchGrid grid;
+  int side;
+  float scale[3];
+  float shift[3];
+};
+
+// Adds each patch's place to its row.
+struct Places {
+  float* x;
+  const float* table;  // [side, side, width], stretched over the grid; or `by_axis`, [x and y, side, width]
+  PatchGrid grid;
+  int side;
+  int by_axis;
+  int width;
+};
+
+// x += addition + addition_bias, and then its norm. Any pointer but `x` may be null.
+struct LayerNorm {
+  float* x;
+  const float* addition;
+  const float* addition_bias;
+  const float* weight;
+  const float* bias;
+  half* y;  // [rows, stride]. If null, the norm replaces x
+  int stride;
+  int width;
+  int rows;
+  int centred;  // 0 is an RMS norm
+  float eps;
+};
+
+constexpr int TANH_GELU = 1;
+constexpr int EXACT_GELU = 2;
+
+// y = function(x + bias, held between `low` and `high`) * factors * scale.
+struct Activate {
+  float* x;
+  const half* half_x;    // [rows, stride], or null. It stands in for x
+  const float* bias;     // or null
+  const float* factors;  // [rows, width], or null
+  half* y;               // [rows, stride]. If null, the result replaces x
+  int stride;
+  int width;
+  int rows;
+  int function;  // 0 is none
+  float low;
+  float high;
+  float scale;
+};
+
+// y = (gain * the sum of `count` neighbouring rows - offset) * scale.
+struct SumRows {
+  const float* x;
+  const float* offset;  // with `scale`, or null
+  const float* scale;
+  float* y;
+  int count;
+  int width;
+  int rows;  // of y
+  float gain;
+};
+
+// Attention in which every patch sees all the others.
+struct PatchAttention {
+  const float* projected[3];  // queries, keys and values: [patches, stride]
+  const float* bias[3];       // or null
+  const float* norm[2];       // or null. If not, each head is normed, and the values' without a weight
+  const float* angles;        // or null: [coordinate, size / 4, cos and sin]
+  half* queries;              // scratch [patches, heads, padded]
+  half* keys;                 // scratch [keys and values, heads, patches, padded]
+  half* y;                    // [patches, y_stride]
+  PatchGrid grid;
+  int stride;
+  int y_stride;
+  int heads;
+  int size;
+  int padded;
+  int turns_halves;   // 1: the first half by x, the second by y. 0: the whole head, by y and x in turn
+  float query_scale;  // besides the division by the root of `padded`
+  float eps;
+};
+
+// Puts pictures' rows in place of their tokens' embeddings.
+struct PictureRows {
+  const i64* sources;  // for each row: the address of its `width` floats, or 0
+  float* target;       // [rows, copies, width]
+  int copies;
+  int width;
+  RowCount rows;
 };

@@ -28,7 +28,7 @@ SERVER = "Server"
 )
 @flag("--parallel", "How many requests run at once.", SERVER, type=int, default=4)
 @flag("--queue", "How many requests may wait; more get 429.", SERVER, type=click.IntRange(0), default=16)
-@flag("--max-body", "The largest request, in MiB.", SERVER, type=click.IntRange(1), default=8)
+@flag("--max-body", "The largest request, in MiB.", SERVER, type=click.IntRange(1), default=32)
 @flags.shared(MODEL, PREFIX_CACHE, *flags.REPLY)
 @flags.quiet
 @flags.as_json

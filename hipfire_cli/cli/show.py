@@ -17,6 +17,12 @@ if TYPE_CHECKING:
     from hipfire_cli.runtime.memory_plan import MemoryPlan
 
 VALUE_COLUMNS = 60
+_ROOMS = {
+    "reserved": "reserved on the card",
+    "spare": "what the card has to spare",
+    "borrowed": "borrowed from the expert cache, with the weights on the host",
+    "host": "on the host, where the CPU runs it",
+}
 
 
 @click.argument("name", metavar="[MODEL]", required=False)
@@ -58,6 +64,10 @@ def show(name: str | None, as_json: bool, **given: Any) -> None:
         print_section(
             f"\nMemory on {title}", [*rows, *_memory_rows(share.memory, last=share is found.devices[-1])]
         )
+    if tower := found.tower:
+        rows = [("file", tower.file), _row("weights", tower.weights)]
+        rows.append(_row("scratch", tower.scratch, f"for up to {tower.tokens} tokens of a picture at once"))
+        print_section("\nVision tower, from the first picture on", [*rows, ("room", _ROOMS[tower.room])])
     print_section("\nIt cannot be loaded", [("", found.problem)] if found.problem else [])
 
 
@@ -66,32 +76,33 @@ def _one_line(value: object) -> str:
     return text if len(text) <= VALUE_COLUMNS else f"{text[: VALUE_COLUMNS - 3]}..."
 
 
-def _memory_rows(plan: "MemoryPlan", *, last: bool) -> Iterator[tuple[str, str]]:
-    def row(label: str, nbytes: int, remark: str = "") -> tuple[str, str]:
-        return label, f"{format_size(nbytes):>8}  {remark}".rstrip()
+def _row(label: str, nbytes: int, remark: str = "") -> tuple[str, str]:
+    return label, f"{format_size(nbytes):>8}  {remark}".rstrip()
 
+
+def _memory_rows(plan: "MemoryPlan", *, last: bool) -> Iterator[tuple[str, str]]:
     split = f"with the experts of {plan.device_layers} of {plan.expert_layers} layers"
-    yield row("weights", plan.weights, split if plan.expert_layers else "")
-    yield row("caches", plan.caches, f"for a context of {plan.context} tokens")
-    yield row("scratch", plan.scratch, f"for chunks of {plan.own_chunk} tokens")
+    yield _row("weights", plan.weights, split if plan.expert_layers else "")
+    yield _row("caches", plan.caches, f"for a context of {plan.context} tokens")
+    yield _row("scratch", plan.scratch, f"for chunks of {plan.own_chunk} tokens")
     if plan.expert_cache:
-        yield row(
+        yield _row(
             "expert cache",
             plan.expert_cache,
             f"for {plan.cached_share:.0%} of those on {'disk' if plan.disk_experts else 'the host'}",
         )
     if plan.borrowed:
-        yield row("  it lends", plan.borrowed, f"to a long prompt, for chunks of {plan.chunk} tokens")
-    yield row("total", plan.total, f"of {format_size(plan.available)} available")
+        yield _row("  it lends", plan.borrowed, f"to a long prompt, for chunks of {plan.chunk} tokens")
+    yield _row("total", plan.total, f"of {format_size(plan.available)} available")
     if last:
-        yield row("a token reads", plan.token_bytes)
+        yield _row("a token reads", plan.token_bytes)
     if plan.disk_experts:
         available = f"of {format_size(plan.host_available)} available"
-        yield row(
+        yield _row(
             "cache in RAM", plan.host_experts, f"for {plan.ram_share:.0%} of those on disk, {available}"
         )
-        yield row("experts on disk", plan.disk_experts)
+        yield _row("experts on disk", plan.disk_experts)
     elif plan.host_experts:
-        yield row(
+        yield _row(
             "experts on the host", plan.host_experts, f"of {format_size(plan.host_available)} available"
         )

@@ -18,6 +18,7 @@ from hipfire_cli.decoding.policy import Choice, FixedPolicy, Policy
 from hipfire_cli.decoding.verification import Verifier
 from hipfire_cli.decoding.window import FORCED, PLAIN, Window
 from hipfire_cli.drafters.drafter import Draft, Drafter, DraftSampler
+from hipfire_cli.families.pictures import NO_PICTURES, Pictures
 from hipfire_cli.runtime.feed import Span
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.runtime.sequence import Sequence
@@ -132,8 +133,9 @@ class Loop:
     _reading: Generator[int, None, None] | None = None
     _lag: int = 0
 
-    def begin(self, prompt: list[int]) -> int:
+    def begin(self, prompt: list[int], pictures: Pictures = NO_PICTURES) -> int:
         """Takes the prompt, and returns how many of its tokens the sequence had read already."""
+        self.sequence.show(pictures)
         shared = common_prefix(self.sequence.tokens, prompt)
         forks = shared < len(self.sequence.tokens)
         cached = self.sequence.resume(prompt)
@@ -272,12 +274,14 @@ class Loop:
         end, boundaries = len(prompt) - 1, turn_boundaries(prompt, self.reuse)
         is_chat = prompt[max(*boundaries, 0)] in self.reuse.turn_ends
         boundaries |= document_end(prompt, self.reuse, cached, fork, max(boundaries))
+        pictures = self.sequence.pictures  # Another question about the last is likely too.
+        boundaries = {*map(pictures.outside, boundaries), *(frame.end for frame in pictures.frames[-1:])}
         self.sequence.boundaries = boundaries if is_chat else {*boundaries, end}  # Raw text is one message.
         if not self.sequence.needs_checkpoints:
             return []
         stride = max(_STRIDE, self.runner.chunk_rows)
         wanted = {*boundaries, fork, *range(cached + stride, end - _WORTH_A_PASS, stride)}
-        return sorted(cut for cut in wanted if cached < cut < end)
+        return sorted(cut for cut in set(map(pictures.outside, wanted)) if cached < cut < end)
 
     def _working_drafter(self) -> Drafter | None:
         """The drafter, unless it is retired. One that reads taps still keeps up, as they do not last."""

@@ -1,6 +1,7 @@
 """Drafts by prompt lookup: it copies what followed the last few tokens earlier in the conversation."""
 
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from hipfire_cli.drafters.drafter import Draft, Drafter, DraftSampler
 from hipfire_cli.runtime.sequence import Sequence
@@ -40,6 +41,7 @@ class NgramDrafter(Drafter):
         if not place:
             return []
         copied = (sequence.tokens[place : place + depth] * depth)[:depth]  # one that runs out is a cycle
+        copied = list(takewhile(lambda token: token >= 0, copied))  # and none of a picture's rows
         return [
             Draft(token, {token: 1.0}, _CONFIDENCE[matched if matched < _LONGEST else _LONGEST])
             for matched, token in enumerate(copied, length)

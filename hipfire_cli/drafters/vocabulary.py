@@ -51,7 +51,7 @@ class DraftVocabulary:
             self._entry_of = {token: entry for entry, token in changes.items()}
             self._starts += 1
         self._latest, entry_of = lambda: None, self._entry_of  # so that an interrupt here starts it anew
-        for token in sequence.tokens[seen if start == self._starts else 0 :]:
+        for token in sequence.pictures.plain(sequence.tokens[seen if start == self._starts else 0 :]):
             if token in entry_of:
                 entry_of[token] = entry_of.pop(token)
             elif token not in self._fixed:

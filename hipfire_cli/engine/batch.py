@@ -18,7 +18,7 @@ from hipfire_cli.fields import TEXT
 from hipfire_cli.reporter import once
 from hipfire_cli.request.chat_request import FIELDS, Content, parse_request
 from hipfire_cli.request.options import CONSTRAINTS, DECLARED, NAMES, Options
-from hipfire_cli.text.messages import checked_messages, from_openai
+from hipfire_cli.text.messages import checked_messages, from_openai, has_pictures
 from hipfire_cli.text.prompt_file import MAX_BYTES, too_large
 
 Entry = tuple[int, object]  # a line's number, and its JSON value or the error in its place
@@ -246,7 +246,9 @@ def _flattened(entry: dict[str, Any]) -> dict[str, Any]:
     if url not in _RAW_BY_URL:
         raise UsageError(f"The url {url!r:.60} is not supported, only {' and '.join(_RAW_BY_URL)}.")
     if "messages" in request:  # A training folder knows its prompts in this form.
-        request["messages"] = from_openai(checked_messages(request["messages"]))
+        messages = request["messages"] = checked_messages(request["messages"])
+        if not any(has_pictures(message["content"]) for message in messages):
+            request["messages"] = from_openai(messages)
     return {"raw": _RAW_BY_URL[url], **entry, **request}
 
 

@@ -10,6 +10,7 @@ from hipfire_cli.decoding.loop import Loop, Proposal, TurnTokens
 from hipfire_cli.decoding.verification import Verifier, verifier_for
 from hipfire_cli.decoding.window import Tally, Window
 from hipfire_cli.engine.generation import NO_ANSWER, Result, Speculation, Timings
+from hipfire_cli.families.pictures import Pictures
 from hipfire_cli.loading.model import Model
 from hipfire_cli.ops.expert_cache import Lookups
 from hipfire_cli.reporter import SILENT, Reporter
@@ -63,6 +64,7 @@ class Job:
         self._lookups = Lookups()  # in the expert cache, before the reply
 
         self.request, self.prompt, self.sender = request, request.prompt.ids, sender
+        self.pictures = Pictures(request.prompt.frames, request.prompt.picture_token)
         self.reply = ReplyBuilder(model.tokenizer, request, **reply)
         self.most = min(len(self.prompt) + (options.max_tokens or context), context)  # tokens, with the reply
         self.reuse = options.reuse_prefix and not request.scores_prompt
@@ -117,7 +119,7 @@ class Job:
         loop.on_prompt_logits = self.reply.score_prompt if request.scores_prompt else None
         model.load_s += time.perf_counter() - began  # Warming up is part of starting, and happens once.
         self.loop, self._lookups, began = loop, model.runner.expert_lookups(), time.perf_counter()
-        self.cached_tokens = loop.begin(self.prompt)
+        self.cached_tokens = loop.begin(self.prompt, self.pictures)
         self.prefill_s += time.perf_counter() - began
 
     def read(self) -> None:

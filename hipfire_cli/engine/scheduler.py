@@ -165,7 +165,9 @@ class Scheduler:
 
     def _resume(self, job: Job) -> bool:
         tokens = job.suspended.tokens if job.suspended else job.prompt
-        began = time.perf_counter()
+        began, encoder = time.perf_counter(), self.runner.encoder
+        if job.pictures.frames and encoder and not self.pool.set_aside(encoder.device_bytes):
+            return False
         sequence = self.pool.acquire(
             tokens, job.most, reuse=job.reuse, scope=job.request.scope, suspended=job.suspended
         )
@@ -175,6 +177,7 @@ class Scheduler:
         job.sequence, job.suspended = sequence, None
         if job.loop:
             job.loop.sequence = sequence
+            sequence.show(job.pictures)
             return True
         job.prefill_s = time.perf_counter() - began
         with self._own_failures(job):

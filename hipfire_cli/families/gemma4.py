@@ -19,6 +19,7 @@ from hipfire_cli.ops.linear import linear, norm, swiglu
 from hipfire_cli.ops.movement import as_halves, expand
 from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.residual import Residual
+from hipfire_cli.ops.vision import place_pictures
 
 # A sliding layer keeps this many positions besides its window, so a longer chunk would cost much memory.
 _MOST_CHUNK_ROWS = 512
@@ -73,6 +74,7 @@ class LayerInputs:
     """A row of a table for each token, with a part for each layer."""
 
     heads, size = 1, 0
+    picture_token: int | None = 0
 
     def __init__(self, load: Loader, s: GemmaSizes, width: int, vocabulary: int) -> None:
         load.tensor("per_layer_token_embd", (vocabulary, s.layers * width))
@@ -179,7 +181,9 @@ class Gemma4(Network):
         experts = ExpertSizes(keys, shared=False) if keys.values.integer("expert_count", 0) else None
         self.last_cached: dict[int, SelfAttention] = {}  # of the full layers, and of the sliding ones
         self._owners: dict[int, int] = {}  # those layers' numbers
-        self._chunk_rows = min(load.backend.chunk_rows, self.most_chunk_rows)  # the last device's is enough
+        self.two_way_rows = load.two_way_rows
+        # The last device's is enough.
+        self._chunk_rows = max(min(load.backend.chunk_rows, self.most_chunk_rows), self.two_way_rows)
         self.layers = []
         for index in range(s.layers):
             block = load.block(index)
@@ -234,6 +238,7 @@ class Gemma4(Network):
             embedded = plan.scratch(len(residual), embedded.shape[1:])
         if self.lookup or not inputs.layers.start:
             expand(plan, inputs.token_rows, self.embedding.type, embedded, self.sizes.width**0.5)
+            place_pictures(plan, inputs.pictures, embedded)
         layer_inputs = self.lookup.record(plan, inputs, embedded) if self.lookup else None
         for index in inputs.layers:
             tap(index)

@@ -80,7 +80,8 @@ class SelfAttention:
 
     def store(self, plan: Plan, inputs: Inputs, x: Buffer) -> Arguments:
         projected = linear(plan, self.projections, x)
-        return attention_store(plan, self.layer, self.cache, inputs.angles, projected)
+        layer = replace(self.layer, sees_ahead=True) if inputs.two_way and self.layer.window else self.layer
+        return attention_store(plan, layer, self.cache, inputs.angles, projected)
 
     def record(self, plan: Plan, inputs: Inputs, x: Buffer) -> Buffer:
         return attend(plan, self.store(plan, inputs, x))

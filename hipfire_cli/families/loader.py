@@ -106,6 +106,8 @@ class Loader:
     matrices: list[Matrix] = field(default_factory=list)
     layout: StateLayout = field(default_factory=StateLayout)
     earlier: tuple[Home, ...] = ()  # the first layers, if they go to other devices
+    sees: bool = False  # prompts may have pictures
+    two_way_rows: int = 0  # the most in a picture whose rows see each other, and so share a chunk
 
     def block(self, index: int) -> "Loader":
         return replace(self._at(index), prefix=f"blk.{index}.")

@@ -17,15 +17,16 @@ from hipfire_cli.ops.linear import linear
 from hipfire_cli.ops.movement import expand
 from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.residual import Residual
+from hipfire_cli.ops.vision import place_pictures
 
 
 class MtpHead(DraftNetwork):
     """An MTP head. It shares the trunk's embedding and output matrix; its own copies stay unread."""
 
-    kind = "mtp"
+    kind, token_lead = "mtp", 1
 
     def __init__(self, load: Loader, s: Sizes, trunk: Network, block: Block, final: PreNorm) -> None:
-        self.sizes, self.block, self.final = s, block, final
+        self.sizes, self.block, self.final, self.sees = s, block, final, load.sees
         self.embedding, self.output, self.rope = trunk.embedding, trunk.output, trunk.rope
         self.streams, self.layers, self.layout = trunk.streams, [block], load.layout
         self.eh_proj = _load_projection(load, s.width)
@@ -39,6 +40,7 @@ class MtpHead(DraftNetwork):
         with plan.scope():
             embedded = plan.scratch(len(residual), (self.sizes.width,))
             expand(plan, inputs.token_rows, self.embedding.type, embedded)
+            place_pictures(plan, inputs.pictures, embedded)
             joined = head_input(plan, embedded, self.streams, self.norms, self.sizes.eps)
             linear(plan, [self.eh_proj], joined, residual.values)
         tap(0)

@@ -20,6 +20,7 @@ from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.residual import Residual
 from hipfire_cli.ops.select import select_best
 from hipfire_cli.ops.state import StateLayout
+from hipfire_cli.ops.vision import place_pictures
 from hipfire_cli.sampling import POOL
 from hipfire_cli.weights.tensor import Table
 
@@ -34,6 +35,8 @@ class Inputs:
     # Records the fetch of [rows, heads, bytes] of the `Lookup`, left until a layer needs them.
     table_rows: Callable[[], Buffer]
     layers: range  # that are on this device
+    pictures: Buffer | None = None  # for each row, the address of a picture's row that takes its place, or 0
+    two_way: bool = False  # the rows are one picture's, and in sliding layers each sees them all
     step: int = 0  # which of a drafter's passes for one window this is
 
 
@@ -47,6 +50,7 @@ class Lookup(Protocol):
     table: Table
     heads: int
     size: int
+    picture_token: int | None  # what a picture's row counts as, if not as its placeholder
 
     def rows(
         self, spans: Iterable[tuple[Sequence[int], Sequence[int]]]
@@ -66,6 +70,9 @@ class Network(ABC):
     logit_cap = 0.0
     suppressed: Buffer | None = None  # a flag for each token that must never come
     most_chunk_rows = 1 << 30  # in a prefill
+    sees = False  # its prefills take pictures' rows
+    two_way_rows = 0  # as in its Loader
+    token_lead = 0  # how far a row's token is ahead of its position
     last_cut = 1 << 30  # this layer and all after it must be on one device
     candidates = POOL  # that it returns for a row
     taps: tuple[int, ...] = ()  # ascending: the layers of another network whose input its rows also take
@@ -92,6 +99,7 @@ class Network(ABC):
             residual.add_nothing(plan)
         else:
             expand(plan, inputs.token_rows, self.embedding.type, residual.values, self.embedding_scale)
+            place_pictures(plan, inputs.pictures, residual.values)
         for index in inputs.layers:
             tap(index)
             self.layers[index].record(plan, inputs, residual)

@@ -23,6 +23,8 @@ class NgramHash:
         self.width = self.heads * self.table.width
         keys.require(self.width <= MAX_WIDTH, "embedding_length_per_layer_input", "smaller")
         self._boundary = keys.size("ple.eos_token_id", WORD, least=0)
+        key = "ple.image_token_id"
+        self.picture_token = keys.size(key, WORD, least=0) if key in keys.values else None
         multipliers = keys.values.integers("ple.layer_multipliers")
         keys.require(len(multipliers) == self.size, "ple.layer_multipliers", f"{self.size} numbers")
         sizes, offsets = (keys.values.integers(f"ple.head_{name}") for name in ("vocab_sizes", "offsets"))

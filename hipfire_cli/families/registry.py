@@ -126,6 +126,7 @@ def load_networks(load: Loader, head_file: GgufModel | None) -> tuple[Network, N
     if (own := head_block(load.file)) is not None and own not in head_blocks:
         raise keys.refuse(f"block {own} is an MTP head, but nextn_predict_layers does not count it")
     network = FAMILIES[load.file.architecture](load)
+    network.sees = load.sees
     if suppressed := load.file.metadata.integers("tokenizer.ggml.suppress_tokens", []):
         network.suppressed = load.backend.upload(np.isin(np.arange(network.output.outputs), suppressed))
     _refuse_unread(load, lambda block: block is None or block not in head_blocks)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from hipfire_cli.backends.dry_run import DryRun
 from hipfire_cli.families.loader import Loader
+from hipfire_cli.families.pictures import NO_PICTURES, Pictures
 from hipfire_cli.families.sizes import Keys
 
 HIGHEST_FREQUENCY = 1e6  # radians a position; trained models stay at or below 1
@@ -55,13 +56,39 @@ class Rope:
         gains = np.where(np.arange(self.pairs) < len(full), gain, 1)
         first_page = np.stack([_turns(range(-back, PAGE - back), frequencies) for back in self.look_backs], 1)
         self._page = lru_cache(CACHED_PAGES)(partial(_page, frequencies, first_page * gains[:, None]))
+        self._frequencies, self._gains, self._axes = frequencies, gains, _axes(sections, self.pairs)
 
-    def write(self, position: int, angles: NDArray[np.float32]) -> None:
+    def write(self, position: int, angles: NDArray[np.float32], pictures: Pictures = NO_PICTURES) -> None:
         """Fills [rows, look-backs, pairs, cosine and sine] for rows from `position` on."""
+        start, end = position, position + len(angles)
+        frames = pictures.frames if self._axes.any() else ()
+        for frame, lag in zip(frames, pictures.lags, strict=False):
+            first, last = (min(max(at, start), end) for at in (frame.start, frame.end + self.look_backs[-1]))
+            self._write_text(start - lag, angles[start - position : first - position])
+            if first < last:
+                indices = np.arange(first, last)[:, None] - self.look_backs
+                self._write_axes(pictures.positions(indices), angles[first - position : last - position])
+            start = last
+        self._write_text(start - pictures.lags[len(frames)], angles[start - position :])
+
+    def _write_axes(self, positions: NDArray[np.int64], angles: NDArray[np.float32]) -> None:
+        """For a picture's rows and those that look back at one, where each pair turns by its own axis."""
+        first, last = positions.min(), positions.max()
+        table = _turns(range(first, last + 1), self._frequencies)[..., 0] * self._gains
+        turned = table.astype(np.complex64)[positions[..., self._axes] - first, np.arange(self.pairs)]
+        angles[..., 0], angles[..., 1] = turned.real, turned.imag
+
+    def _write_text(self, position: int, angles: NDArray[np.float32]) -> None:
         while len(angles):
             part = self._page(position // PAGE)[position % PAGE :][: len(angles)]
             angles[: len(part)] = part
             position, angles = position + len(part), angles[len(part) :]
+
+
+def _axes(sections: list[int], pairs: int) -> NDArray[np.int64]:
+    """Whether each pair takes the time (0), y or x. They take turns, while y's and x's sections last."""
+    index = np.arange(pairs)
+    return np.where(index < 3 * np.array([*sections, 0, 0, 0])[index % 3], index % 3, 0)
 
 
 def _unscaled(keys: Keys, head_size: int, suffix: str = "") -> Floats:

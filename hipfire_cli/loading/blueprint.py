@@ -19,6 +19,7 @@ from hipfire_cli.families.loader import Home, Loader, Placement
 from hipfire_cli.families.network import Network
 from hipfire_cli.families.registry import check_architecture, load_networks, longest_context
 from hipfire_cli.families.sizes import Keys, trunk_layers
+from hipfire_cli.families.towers.base import Tower
 from hipfire_cli.ops.experts import LARGEST_BUFFER
 from hipfire_cli.ops.plan import Plan, Workspace
 from hipfire_cli.ops.state import StateLayout
@@ -68,8 +69,9 @@ class Blueprint:
     `head_file` holds a drafter that reads taps; without it, the model's own head is used if it has one.
     Without `context`, the trained length is reduced until it fits.
     Experts that do not fit get a cache, of `expert_cache` bytes if that is given. `reserved` bytes of the
-    device are left for something else. Tests can fix the `expert_layers` that keep theirs on the device, and
-    turn off the `offload` of the CPU's prefill to a discrete `backend`.
+    device are left for something else. With a `tower`, prompts may have its pictures. Tests can fix the
+    `expert_layers` that keep theirs on the device, and turn off the `offload` of the CPU's prefill to a
+    discrete `backend`.
     """
 
     def __init__(
@@ -85,6 +87,7 @@ class Blueprint:
         expert_layers: int | None = None,
         expert_cache: int | None = None,
         reserved: int = 0,
+        tower: Tower | None = None,
         offload: bool = True,
         note: Callable[[str], None] = lambda _: None,
     ) -> None:
@@ -98,6 +101,7 @@ class Blueprint:
         if head_file and head_file.architecture != file.architecture:
             check_architecture(head_file)
         self._file, self._config = file, config or LoadConfig(draft_vocabulary=0)
+        self._tower = tower
         self._head_file = (head_file or (file if holds_head(file) else None)) if use_head else None
         self.backends = [*(each for each, _ in earlier), backend]
         cuts = [*accumulate((count for _, count in earlier), initial=0), trunk_layers(Keys(file))]
@@ -265,6 +269,8 @@ class Blueprint:
             draft_vocabulary=self._config.draft_vocabulary,
             layout=last.layout,
             earlier=tuple(earlier),
+            sees=self._tower is not None,
+            two_way_rows=self._tower.most_tokens if self._tower and self._tower.two_way else 0,
         )
 
     def _count_needs(

@@ -8,14 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
+from hipfire_cli.backends.base import Backend
 from hipfire_cli.errors import ModelError, UsageError
+from hipfire_cli.families.towers.base import Tower
 from hipfire_cli.hub.lent_sidecars import sidecar_for
 from hipfire_cli.hub.resolve import resolve_model
 from hipfire_cli.loading.files import check_runnable, find_files, load_text
 from hipfire_cli.loading.placing import Placer
+from hipfire_cli.loading.tower_plan import TowerPlan, check_tower, lacking_token, plan_tower
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.runtime.memory_plan import MemoryPlan
 from hipfire_cli.settings import LoadConfig
+from hipfire_cli.text.tokenizer import Tokenizer
 from hipfire_cli.weights.draft_checkpoint import drafter_kind, is_drafter, open_model
 from hipfire_cli.weights.gguf_file import GgufModel, shard_paths
 from hipfire_cli.weights.gguf_header import Metadata
@@ -56,6 +60,7 @@ class Inspection:
     device: str | None = None
     memory: MemoryPlan | None = None  # of the last device
     devices: list[DeviceShare] = field(default_factory=list)
+    tower: TowerPlan | None = None
     problem: str | None = None
 
 
@@ -78,18 +83,33 @@ def inspect_model(config: LoadConfig, note: Callable[[str], None]) -> Inspection
         with ExitStack() as opened:
             placer = Placer(files, note)
             placed = placer.place(opened).target
+            if placer.tower:
+                found.tower = plan_tower(placer.tower, placed, files.config)
         found.head = found.head if placer.head else None
         found.device, found.memory, found.problem = placed.device, placed.plan, placed.refusal
         found.devices = [
             DeviceShare(backend.id, backend.name, layers.start, len(layers), plan)
             for backend, layers, plan in zip(placed.backends, placed.layers, placed.plans, strict=True)
         ]
-        _, template = load_text(files, note)
+        tokenizer, template = load_text(files, note)
+        if placer.tower and (fault := _tower_fault(placer.tower, placed.backends[-1], tokenizer)):
+            if files.config.mmproj:
+                raise ModelError(fault)
+            note(f"The vision tower cannot be used: {fault}.")
+            found.tower = None
         with suppress(UsageError):  # It may want other messages than these.
             template.render([{"role": "user", "content": "Hello"}])
     except ModelError as error:
         found.problem = str(error)
     return found
+
+
+def _tower_fault(tower: Tower, backend: Backend, tokenizer: Tokenizer) -> str | None:
+    try:
+        check_tower(tower, backend)
+    except ModelError as fault:
+        return str(fault)
+    return lacking_token(tower, tokenizer)
 
 
 def examine(path: Path, home: Path, reporter: Reporter = SILENT) -> tuple[Path | None, ModelError | None]:

@@ -8,19 +8,25 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 
+from hipfire_cli.backends.base import Backend
+from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.decoding.costs import CostFile, CostTable
 from hipfire_cli.decoding.speculator import Speculator
 from hipfire_cli.drafters import KINDS
 from hipfire_cli.drafters.drafter import Drafter
-from hipfire_cli.errors import DeviceError
+from hipfire_cli.errors import DeviceError, ModelError
+from hipfire_cli.families.towers.base import Tower
 from hipfire_cli.hub.cards import RowCosts
 from hipfire_cli.hub.resolve import Resolved
 from hipfire_cli.loading.blueprint import Blueprint
 from hipfire_cli.loading.files import Files, load_text, usable_sampling
 from hipfire_cli.loading.placing import MakeRoom, Placer
+from hipfire_cli.loading.tower_plan import check_tower, lacking_token, plan_tower
 from hipfire_cli.reporter import Reporter
+from hipfire_cli.request.attachments import Sight
 from hipfire_cli.request.prompt_builder import Capacity, PromptBuilder
 from hipfire_cli.runtime.busiest_experts import BusiestExperts
+from hipfire_cli.runtime.picture_encoder import PictureEncoder
 from hipfire_cli.runtime.prefix_cache import PrefixCache
 from hipfire_cli.runtime.prefix_files import PrefixFiles, build_digest, prepare_folder
 from hipfire_cli.runtime.runner import Runner
@@ -63,19 +69,28 @@ def load(files: Files, reporter: Reporter, make_room: MakeRoom | None = None) ->
     """Puts the files' weights on their devices. Any refusal comes before the first of them moves."""
     started = time.perf_counter()
     target, config, note = files.target, files.config, reporter.note
-    watch = FileWatch(files.models)
+    watch = FileWatch([*files.models, *filter(None, [files.tower])])
     if config.cache_dir:
         prepare_folder(config.cache_dir)
     tokenizer, template = load_text(files, note)
 
     with ExitStack() as on_failure:
-        large, small, _ = Placer(files, note).place(on_failure, make_room)
+        placer = Placer(files, note)
+        if placer.tower and (fault := lacking_token(placer.tower, tokenizer)):
+            if config.mmproj:
+                raise ModelError(fault)
+            placer.tower = None
+        large, small, _ = placer.place(on_failure, make_room)
+        if placer.tower and config.mmproj:
+            check_tower(placer.tower, large.backends[-1])
         if large.refusal and not make_room:
             raise DeviceError(
                 f"{large.refusal}. If `hipfire ps` lists models, `hipfire stop` frees their memory"
             )
         runner, drafting = large.load(partial(reporter.progress, f"Loading {target.name}"), note)
         runner.prepass = config.penalty_prepass
+        if placer.tower:
+            runner.encoder = _picture_encoder(placer.tower, large, runner, config, note)
         if small and files.draft:
             drafting = small.load(partial(reporter.progress, f"Loading {files.draft.name}"), note).trunk
             drafting.prepass = config.penalty_prepass
@@ -106,11 +121,30 @@ def load(files: Files, reporter: Reporter, make_room: MakeRoom | None = None) ->
         on_failure.pop_all()
     drafts = (drafter.name, drafter.most_depth) if drafter else (None, MAX_DEPTH)
     capacity = Capacity(runner.context, runner.vocabulary, *drafts)
-    prompts = PromptBuilder(tokenizer, template, config, capacity, target.card, usable_sampling(target.model))
+    sight = Sight(runner.encoder.tower, runner.encoder.kernels) if runner.encoder else None
+    prompts = PromptBuilder(
+        tokenizer, template, config, capacity, target.card, usable_sampling(target.model), sight
+    )
     load_s = time.perf_counter() - started
     return Model(
         target, config, tokenizer, large.device, runner, speculator, pool, cost_file, watch, busiest, load_s
     ), prompts
+
+
+def _picture_encoder(
+    tower: Tower, placed: Blueprint, runner: Runner, config: LoadConfig, note: Callable[[str], None]
+) -> PictureEncoder:
+    plan, card = plan_tower(tower, placed, config), runner.backend
+    if plan.room == "host" and card.is_gpu:
+
+        def processor() -> Backend:
+            note(f"{card.name} has no room for the vision tower, so the CPU runs it. --mmproj reserves room.")
+            return open_backend("cpu", threads=config.threads)
+
+        return PictureEncoder(tower, processor, "cpu")
+    lane = runner.lanes.longest if plan.room == "borrowed" else None
+    aside = (plan.weights + plan.scratch) * (plan.room == "spare")
+    return PictureEncoder(tower, lambda: card, f"{card.kind} {card.target}", lane, aside)
 
 
 def _prefix_cache(

@@ -13,6 +13,7 @@ from hipfire_cli.errors import ModelError, UsageError
 from hipfire_cli.families.sizes import Keys, trunk_layers
 from hipfire_cli.loading.blueprint import Blueprint, trained_context
 from hipfire_cli.loading.files import Files
+from hipfire_cli.loading.tower_plan import reserved_bytes, usable_tower
 from hipfire_cli.runtime.memory_plan import USEFUL_CONTEXT
 from hipfire_cli.settings import LoadConfig
 
@@ -35,6 +36,7 @@ class Placer:
     def __init__(self, files: Files, note: Callable[[str], None]) -> None:
         self.config, self.note = files.config, note
         self.target, self.head, self.draft = files.target.model, files.head, files.draft and files.draft.model
+        self.tower = usable_tower(files, note)
 
     def place(self, opened: ExitStack, make_room: MakeRoom | None = None) -> Placed:
         """The plans of the model and of a draft model. `opened` is given the devices to close."""
@@ -173,7 +175,8 @@ class Placer:
             use_head=self.head is not None,
             context=context,
             expert_cache=None if config.expert_cache is None else config.expert_cache << 20,
-            reserved=draft.plan.total if draft else 0,
+            reserved=(draft.plan.total if draft else 0) + (reserved_bytes(self.tower, config) * last.is_gpu),
+            tower=self.tower,
             note=notes.append,
         )
         return Placed(target, draft, notes)

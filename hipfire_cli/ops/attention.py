@@ -58,7 +58,7 @@ class Attention:
     key_norm: Buffer | None = None
     indexer: Indexer | None = None
     window: int = 0  # a row sees this many positions up to its own; 0 is all
-    sees_ahead: bool = False  # and in decode, the later rows of its span too
+    sees_ahead: bool = False  # and the later rows of its span too
     slots: int = 0  # if not 0, it keeps only this many positions: its window, and the rows of a pass
     rope_pairs: range | None = None  # which of a position's angles are its own, if not all; may be empty
     scale: float | None = None  # of the scores, if not one over the root of `size`

@@ -84,10 +84,12 @@ def linear(
     *,
     narrow: bool = False,
     scale: float = 1,
+    in_floats: bool = False,
 ) -> Buffer:
     """The products of matrices that share the input `x`, times `scale`, side by side, as floats.
 
-    With `narrow`, a GPU's prefill gives halves.
+    With `narrow`, a GPU's prefill gives halves. `in_floats`, the CPU takes one matrix of whole tiles, and
+    does not round `x` to 8 bits.
     """
     rows, parts, narrow = len(x), segments(weights), narrow and plan.gpu_prefill
     if y is None:
@@ -98,7 +100,7 @@ def linear(
         launches = [_decode_launch(plan, weights, rows)]
     target = {"halves" if narrow else "y": y, "scale": scale}
     arguments = pack("Linear", weights=parts, x=x, norm=fold_norm(plan, x), rows=plan.count(rows), **target)
-    plan.add("linear", arguments, *launches)
+    plan.add("float_linear" if in_floats else "linear", arguments, *launches)
     return y
 
 

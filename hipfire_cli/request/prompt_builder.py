@@ -11,7 +11,9 @@ from typing import Any, NamedTuple, cast
 
 from hipfire_cli.drafters import KINDS
 from hipfire_cli.errors import ContextError, OptionError, UsageError
+from hipfire_cli.families.pictures import Frame
 from hipfire_cli.hub.cards import Card
+from hipfire_cli.request.attachments import Attachments, Sight
 from hipfire_cli.request.options import Options
 from hipfire_cli.sampling import POOL, Penalties, Sampler
 from hipfire_cli.settings import PENALTY_WINDOW, LoadConfig
@@ -48,6 +50,8 @@ class Prompt:
     text: str
     ids: list[int]
     reasons: bool | None = False
+    frames: tuple[Frame, ...] = ()  # of its pictures
+    picture_token: int = 0  # that stands in for their ids
 
 
 @dataclass(frozen=True)
@@ -97,11 +101,14 @@ class PromptBuilder:
         capacity: Capacity,
         card: Card | None,
         recommended: Mapping[str, float],
+        sight: Sight | None = None,
     ) -> None:
         self.tokenizer, self.template, self.context = tokenizer, template, capacity.context
         self.grammars = Grammars(tokenizer, template.for_tools.format.call_tokens)
         self._config, self._capacity, self._card, self._recommended = config, capacity, card, recommended
-        self._repairs = {each: Repairs(each) for each in (template, template.for_tools)}
+        self._sight, placeholder = sight, sight.tower.placeholder if sight else ""
+        self.picture_token = tokenizer.id_of(sight.tower.token) if sight else 0
+        self._repairs = {each: Repairs(each, placeholder) for each in (template, template.for_tools)}
         # Where tokenising gives up: past the context, so that a near miss is told its length.
         self._most_counted = max(self.context * 5 // 4, _ALWAYS_COUNTED)
 
@@ -148,6 +155,8 @@ class PromptBuilder:
     ) -> tuple[Prompt, Options]:
         """Tokenises up to `most` tokens. Returns the options too, with thinking as the prompt needs it."""
         tokenizer, add_bos = self.tokenizer, None if options.add_special_tokens else False
+        if options.raw and options.images:
+            raise OptionError("raw", "cannot go with a picture, which only a chat template can place")
         if isinstance(content, list | tuple) and content and type(content[0]) is int:
             return self._from_ids(cast(list[int], list(content)), options), options
         if options.raw:
@@ -155,10 +164,14 @@ class PromptBuilder:
                 raise OptionError("raw", "needs a prompt that is text, not messages")
             self._check_length(content, most)
             return Prompt(content, tokenizer.encode(content, add_bos, most=most)), options
-        text, options = self._chat(content, options, note, most)
+        pictures = Attachments(self._sight, partial(self._check_count, most=most))
+        text, options = self._chat(content, options, note, most, pictures)
         self._check_length(text, most)
         marked = tokenizer.mark(unmarked(text)) if self._config.parse_special else text
-        ids, text = tokenizer.encode_marked(marked, add_bos, most=most), unmarked(text)
+        (ids, frames), text = (
+            pictures.tokenised(marked, tokenizer, add_bos, most),
+            pictures.as_text(unmarked(text)),
+        )
         template = self._template(options)
         tags = template.format.reasoning
         closed = (
@@ -166,7 +179,8 @@ class PromptBuilder:
             or text.rstrip().endswith(tags.closing)
             or tags.token not in template.source
         )
-        return Prompt(text, ids, tags.left_open(text) or (False if closed else None)), options
+        reasons = tags.left_open(text) or (False if closed else None)
+        return Prompt(text, ids, reasons, frames, self.picture_token), options
 
     def _from_ids(self, ids: list[int], options: Options) -> Prompt:
         size = self.tokenizer.size
@@ -177,13 +191,15 @@ class PromptBuilder:
         self._check_fit(len(ids))
         return Prompt(self.tokenizer.decode(ids), ids)
 
-    def _chat(self, content: object, options: Options, note: Note, most: float) -> tuple[str, Options]:
+    def _chat(
+        self, content: object, options: Options, note: Note, most: float, pictures: Attachments
+    ) -> tuple[str, Options]:
         """The conversation through the template, and then any start of the reply. Real tokens are marked."""
         messages = checked_messages(
-            [{"role": "user", "content": content}] if isinstance(content, str) else content
+            [{"role": "user", "content": content}] if isinstance(content, str) else content, pictures.attach
         )
         system = [] if options.system is None else [{"role": "system", "content": options.system}]
-        messages = from_openai([*system, *messages])
+        messages = pictures.arranged(from_openai([*system, *messages]), options.images)
         begun = messages.pop() if options.continue_final_message else {}
         if begun and (begun["role"] != "assistant" or "tool_calls" in begun or not messages):
             raise OptionError(
@@ -246,6 +262,10 @@ class PromptBuilder:
         """Refuses, without tokenising it, a text that `most` of the longest tokens could not spell."""
         if len(text) > most and len(text) > most * self.tokenizer.longest_token:
             self._check_fit(self._most_counted + 1)
+
+    def _check_count(self, tokens: int, most: float) -> None:
+        if tokens > most:
+            self._check_fit(tokens)
 
     def _check_fit(self, tokens: int) -> None:
         if tokens >= self.context:

@@ -14,6 +14,7 @@ from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.memory import Buffer, Shape
 from hipfire_cli.errors import ModelError
 from hipfire_cli.families.network import Inputs, Network
+from hipfire_cli.families.pictures import Pictures
 from hipfire_cli.kernel_files import host_library
 from hipfire_cli.ops.attention import Angles
 from hipfire_cli.ops.movement import copy
@@ -62,7 +63,9 @@ class Span(NamedTuple):
     def history(self) -> list[int]:
         """The tokens before `ids` that its penalties count."""
         position = self.sequence.position
-        return self.sequence.tokens[max(position - self.penalties.window, 0) : position]
+        return self.sequence.pictures.plain(
+            self.sequence.tokens[max(position - self.penalties.window, 0) : position]
+        )
 
 
 def _lay_out(network: Network, rows: int, prefill: bool) -> tuple[dict[str, Field], int]:
@@ -73,6 +76,7 @@ def _lay_out(network: Network, rows: int, prefill: bool) -> tuple[dict[str, Fiel
         "history": ((0 if prefill else rows * (MAX_PENALTY_WINDOW + 1),), INT),
         "angles": ((rows, len(rope.look_backs), rope.pairs, 2), FLOAT),
         "token_rows": ((rows, 1, network.embedding.row_bytes), BYTE),
+        "pictures": ((rows * (prefill and network.sees),), np.dtype(np.int64)),
         "table_rows": ((rows, lookup.heads, lookup.table.row_bytes) if lookup else (0,), BYTE),
     }
     fields, offset = {}, 0
@@ -89,6 +93,14 @@ class FeedMemory:
         nbytes = _lay_out(network, rows, prefill)[1]
         self.pinned, self.host = backend.allocate_shared((nbytes,), BYTE)
         self.device = None if prefill else backend.allocate((nbytes,), BYTE)
+        self._backend, self._width = backend, network.width
+        self._picture_rows: tuple[Buffer, NDArray[np.float32]] | None = None
+
+    def picture_rows(self, count: int) -> tuple[Buffer, NDArray[np.float32]]:
+        """Room for at least that many, which is pinned only once a picture comes."""
+        if not self._picture_rows or len(self._picture_rows[0]) < count:
+            self._picture_rows = self._backend.allocate_shared((count, self._width), FLOAT)
+        return self._picture_rows
 
 
 class Feed:
@@ -112,7 +124,7 @@ class Feed:
         self._looked_up: list[tuple[list[int], list[int]]] = []
         plan.spans, self.token_rows = self._device["spans"], self._pinned["token_rows"]
 
-    def record(self, plan: Plan, layers: range, step: int) -> Inputs:
+    def record(self, plan: Plan, layers: range, step: int, *, two_way: bool) -> Inputs:
         """Records the fetch of all but the lookup's rows, which the host reads while the first layer runs."""
         pinned, device, lookup = self._pinned, self._device, self._network.lookup
         if self._prefill:
@@ -130,7 +142,10 @@ class Feed:
             return device["table_rows"]
 
         angles = Angles(device["angles"], self._network.rope.look_backs)
-        return Inputs(angles, device["token_rows"], device["history"], fetch_table_rows, layers, step)
+        pictures = pinned["pictures"] or None
+        return Inputs(
+            angles, device["token_rows"], device["history"], fetch_table_rows, layers, pictures, two_way, step
+        )
 
     def write(self, spans: abc.Sequence[Span], *, penalize: bool) -> None:
         ids: list[int] = []
@@ -155,15 +170,34 @@ class Feed:
                 entry.history_start = len(history)
                 history += span.history + span.ids
                 entry.history_end = len(history) - rows + 1
+            pictures = sequence.pictures
             if lookup:
-                self._looked_up.append((sequence.tokens[max(position - lookup.size, 0) : position], span.ids))
-            self._network.rope.write(position, self._host["angles"][len(ids) : len(ids) + rows])
+                earlier, token = (
+                    sequence.tokens[max(position - lookup.size, 0) : position],
+                    lookup.picture_token,
+                )
+                self._looked_up.append((pictures.plain(earlier, token), pictures.plain(span.ids, token)))
+            self._network.rope.write(position, self._host["angles"][len(ids) : len(ids) + rows], pictures)
+            if len(self._host["pictures"]):
+                self._write_pictures(pictures, position + self._network.token_lead, rows)
             table += bytes(entry) * (1 if self._prefill else rows)
-            ids += span.ids
+            ids += pictures.plain(span.ids)
         self._table[:] = table
         if history:
             self._host["history"][: len(history)] = history
         self._embedding.read(ids)
+
+    def _write_pictures(self, pictures: Pictures, start: int, rows: int) -> None:
+        addresses, used = self._host["pictures"], 0
+        addresses[:rows] = 0
+        runs = list(pictures.rows_between(start, start + rows))
+        for first, run in runs:
+            pinned, host = self._memory.picture_rows(sum(len(each) for _, each in runs))
+            host[used : used + len(run)] = run
+            addresses[first : first + len(run)] = (
+                pinned.address + np.arange(used, used + len(run)) * run[0].nbytes
+            )
+            used += len(run)
 
 
 class TableReader:

@@ -69,7 +69,8 @@ class Lanes:
     def __init__(
         self, shares: abc.Sequence[Share], network: Network, context: int, chunks: ChunkRows
     ) -> None:
-        self.usual_rows = min(network.most_chunk_rows, context, *(share.chunk_rows for share in shares))
+        usual = min(network.most_chunk_rows, *(share.chunk_rows for share in shares))
+        self.usual_rows = min(max(usual, network.two_way_rows), context)
         self.caches = [share.expert_cache for share in shares if share.expert_cache]
         self._borrowers: WeakSet[Sequence] = WeakSet()  # that are about to borrow again
 
@@ -82,10 +83,13 @@ class Lanes:
         self._borrowed = [lane(chunks.borrowed, self.caches[-1])] if chunks.borrowed else []
         self.longest = (*self._borrowed, self.own)[0]
 
-    def free(self, tokens: int) -> Lane | None:
-        """The best for a prefill of so many tokens, which may have room for only some of them."""
+    def free(self, tokens: int, least: int = 0) -> Lane | None:
+        """The best for a prefill of so many tokens, which may have room for only the `least` of them."""
         borrowed = self._borrowed if tokens > self.own.rows or self.own.busy else []
-        return next((lane for lane in (*borrowed, self.own, *self._spare) if not lane.busy), None)
+        return next(
+            (lane for lane in (*borrowed, self.own, *self._spare) if not lane.busy and lane.rows >= least),
+            None,
+        )
 
     def plan_rows(self, lane: Lane, tokens: int) -> int:
         """What is borrowed must be fetched again, so a shorter prefill has a smaller plan there."""

@@ -23,6 +23,7 @@ from hipfire_cli.ops.select import MAX_PENALTY_WINDOW, select_best
 from hipfire_cli.ops.state import StateLayout
 from hipfire_cli.runtime.feed import Span, Tapped
 from hipfire_cli.runtime.lanes import ChunkRows, Lane, Lanes, chained, run_paced
+from hipfire_cli.runtime.picture_encoder import PictureEncoder
 from hipfire_cli.runtime.sequence import Sequence
 from hipfire_cli.runtime.stage import Share, StagePass
 from hipfire_cli.sampling import Candidates, best_first, host_candidates, mask_words
@@ -86,6 +87,7 @@ class Runner:
         self.logit_rows = min(max(_LOGITS_BYTES // (4 * self.vocabulary), 2 * DECODE_ROWS), self.result_rows)
         self.last_tap = len(network.layers)  # the residual after the last layer
         self.prepass = True  # the device applies the penalties and picks the candidates
+        self.encoder: PictureEncoder | None = None
 
         self._devices = [(share.backend, share.layout) for share in shares]
         self._stages = chained(shares, (share.workspace for share in shares), network, context)
@@ -94,7 +96,7 @@ class Runner:
         self._best_ids, self._host_ids = self.backend.allocate_shared(best, np.int32)
         self._best_logits, self._host_logits = self.backend.allocate_shared(best, np.float32)
         self._running: abc.Sequence[Span] = ()
-        self._passes: dict[tuple[int, Output, Lane | None, int], RecordedPass] = {}
+        self._passes: dict[tuple[int, Output, Lane | None, int, bool], RecordedPass] = {}
         self._exposed: list[int] = []  # layers, in the order of each sequence's taps
         # Its taps and first position. Its sequence has this too, until it is rewound or restored.
         self._latest_prefill: tuple[dict[int, Buffer], int] | None = None
@@ -110,6 +112,7 @@ class Runner:
         """This network's own sequence for a conversation of another network's."""
         if self not in leader.followers:
             leader.followers[self] = self.new_sequence(leader.capacity)
+            leader.show(leader.pictures)
         return leader.followers[self]
 
     def prefill(self, span: Span) -> None:
@@ -126,11 +129,37 @@ class Runner:
         """
         sequence, end = span.sequence, span.sequence.position + len(span.ids) + following
         self.lanes.expect(sequence, end - sequence.position)
-        if lane := self.lanes.free(len(span.ids)):
+        span, two_way = self._up_to_a_picture(span)
+        yield from self._encode_pictures(span)
+        if lane := self.lanes.free(len(span.ids), len(span.ids) * two_way):
             span = span._replace(ids=span.ids[: lane.rows * self.overlapped_chunks])
-            yield from self._read(self._prepared(span, lane, Output.STATE), lane, span, after_chunk)
+            recorded = self._prepared(span, lane, Output.STATE, two_way=two_way)
+            yield from self._read(recorded, lane, span, after_chunk)
+        if rows := sequence.pictures.rows:
+            for frame in [frame for frame in rows if frame.end <= sequence.position]:
+                del rows[frame]
         self.lanes.expect(sequence, end - sequence.position)
         self._give_back()
+
+    def _up_to_a_picture(self, span: Span) -> tuple[Span, bool]:
+        """A picture whose rows see each other is a chunk of its own. Returns whether the span now is one."""
+        sequence, start = span.sequence, span.sequence.position
+        frames = sequence.pictures.between(start, start + len(span.ids))
+        if not (frames and self.network.two_way_rows):
+            return span, False
+        inside = frames[0].start <= start
+        return span._replace(
+            ids=sequence.tokens[start : frames[0].end if inside else frames[0].start]
+        ), inside
+
+    def _encode_pictures(self, span: Span) -> abc.Iterator[int]:
+        """Those that one `read` can reach, with the token after it, which a head takes."""
+        pictures, start = span.sequence.pictures, span.sequence.position
+        reach = min(len(span.ids), self.chunk_rows * self.overlapped_chunks) + 1
+        for frame in pictures.between(start, start + reach):
+            if frame not in pictures.rows:
+                assert self.encoder
+                pictures.rows[frame] = yield from self.encoder.encode(frame)
 
     def expect(self, sequence: Sequence, tokens: int) -> None:
         """Says how many more of its tokens are to be `read`. The next pass returns room that none needs."""
@@ -259,7 +288,7 @@ class Runner:
             (1, step) for step in range(1, steps)
         ]
         if missing := [
-            (count, step) for count, step in shapes if (count, output, None, step) not in self._passes
+            (count, step) for count, step in shapes if (count, output, None, step, False) not in self._passes
         ]:
             sequence = self.new_sequence(rows)
             source = self._blank_taps() if self.network.taps else None
@@ -296,7 +325,7 @@ class Runner:
             pass
         return recorded
 
-    def _prepared(self, span: Span, lane: Lane, output: Output) -> RecordedPass:
+    def _prepared(self, span: Span, lane: Lane, output: Output, *, two_way: bool = False) -> RecordedPass:
         """The pass for each of the span's chunks, with the sequence and the lane made ready for it."""
         self._checked_rows([span], self.context, output)
         if span.sequence.replay:  # only decode replays rows, which keeps their bits however they were grouped
@@ -305,7 +334,7 @@ class Runner:
         if output is not Output.STATE:
             few = output is Output.LOGITS and len(span.ids) <= self.logit_rows
             rows = self.logit_rows if few else self.result_rows
-        recorded = self._recorded(rows, output, lane)
+        recorded = self._recorded(rows, output, lane, two_way=two_way)
         if lane.lender:
             lane.lender.lend(recorded.last.plan.arena_bytes)
         else:
@@ -348,9 +377,11 @@ class Runner:
         if self.expert_caches and self.lanes.give_back():
             self._latest_prefill = None
 
-    def _recorded(self, rows: int, output: Output, lane: Lane | None = None, step: int = 0) -> RecordedPass:
+    def _recorded(
+        self, rows: int, output: Output, lane: Lane | None = None, step: int = 0, *, two_way: bool = False
+    ) -> RecordedPass:
         """A prefill in that lane, or else a decode pass."""
-        if (key := (rows, output, lane, step)) not in self._passes:
+        if (key := (rows, output, lane, step, two_way)) not in self._passes:
             self._passes[key] = self._record(*key)
         return self._passes[key]
 
@@ -369,7 +400,7 @@ class Runner:
                 raise ValueError(f"{end} tokens do not fit a context of {sequence.capacity}")
             if ahead and sequence.layout.recurrent:
                 raise ValueError("a recurrent state cannot run ahead of its committed rows")
-            if min(ids) < 0 or max(ids) >= self.network.embedding.rows:
+            if min(sequence.pictures.plain(ids)) < 0 or max(ids) >= self.network.embedding.rows:
                 raise ValueError(f"token ids must be from 0 to {self.network.embedding.rows - 1}")
         return rows
 
@@ -428,11 +459,11 @@ class Runner:
         copy(plan, masks[: plan.rows], fetched)  # or each word would cross the bus by itself
         return fetched
 
-    def _record(self, rows: int, output: Output, lane: Lane | None, step: int) -> RecordedPass:
+    def _record(self, rows: int, output: Output, lane: Lane | None, step: int, two_way: bool) -> RecordedPass:
         *before, stage = lane.stages if lane else self._stages
         network, result = self.network, None
-        earlier = [each.record(rows, self._exposed) for each in before]
-        feed, plan, inputs, residual = stage.begin(rows, step)
+        earlier = [each.record(rows, self._exposed, two_way=two_way) for each in before]
+        feed, plan, inputs, residual = stage.begin(rows, step, two_way=two_way)
         # No later layer overwrites the last tap, so that needs no copy.
         copied = [layer for layer in self._exposed if lane and layer != self.last_tap]
         chunks = plan.buffer((len(copied) * rows, *residual.values.shape[1:])) if copied else residual.values

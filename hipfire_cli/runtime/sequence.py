@@ -14,6 +14,7 @@ from hipfire_cli.backends.abi import DECODE_ROWS, TAP_SLOTS, round_up
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.errors import DeviceError
+from hipfire_cli.families.pictures import NO_PICTURES, Pictures
 from hipfire_cli.ops.movement import copy
 from hipfire_cli.ops.plan import Plan, Workspace
 from hipfire_cli.ops.state import ALIGNMENT, StateLayout
@@ -71,6 +72,7 @@ class Sequence:
         self.tokens: list[int] = []
         self.scope = ""  # whose conversation it is
         self.position = self.prefilled = 0
+        self.pictures = NO_PICTURES  # those among its tokens
         self.followers: dict[object, Sequence] = {}
         self.derived: dict[object, Any] = {}
         self.checkpoints: list[Checkpoint] = []  # ascending
@@ -113,6 +115,11 @@ class Sequence:
         if self._earliest > self.position:
             raise ValueError("this sequence was interrupted in mid-pass, and must be rewound")
         return self.position - int(self._earliest) if self.layout.recurrent else 0
+
+    def show(self, pictures: Pictures) -> None:
+        """Says which pictures its tokens have, to it and its followers."""
+        for each in self, *self.followers.values():
+            each.pictures = pictures
 
     def begin_pass(self, rows: int) -> None:
         end, self._tried = self.position + rows, []

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from hipfire_cli.backends.abi import DECODE_ROWS, round_up
 from hipfire_cli.errors import DeviceError
+from hipfire_cli.families.pictures import NO_PICTURES
 from hipfire_cli.ops.state import ALIGNMENT
 from hipfire_cli.runtime.prefix_cache import PrefixCache
 from hipfire_cli.runtime.sequence import Sequence
@@ -41,6 +42,7 @@ class SequencePool:
         self._idle = [self.latest]  # least recently used first
         self._busy: dict[Sequence, bool] = {}  # with whether other prompts may reuse it
         self._exhausted = False  # the device gave less than the budget
+        self._aside = 0
 
     @property
     def used_bytes(self) -> int:
@@ -78,6 +80,7 @@ class SequencePool:
             sequence.restore(start)
         elif not target:
             sequence.rewind(0)
+        sequence.show(NO_PICTURES)
         self._idle.remove(sequence)
         self._busy[sequence], self.latest, sequence.scope = reuse, sequence, scope
         return sequence
@@ -89,6 +92,16 @@ class SequencePool:
         self._exhausted = False
         if keep:
             self.prefixes.keep(sequence)
+
+    def set_aside(self, nbytes: int) -> bool:
+        """Leaves that much of the first budget to something else, unless running sequences still need it."""
+        budget = self.budget + self._aside - nbytes
+        if sum(sequence.device_bytes(sequence.capacity) for sequence in self._busy) > budget:
+            return False
+        self.budget, self._aside = budget, nbytes
+        while self.used_bytes > budget:
+            self._discard(self._idle[0])
+        return True
 
     def _size(self, tokens: int, most: int) -> _Size:
         if self.size == 1:

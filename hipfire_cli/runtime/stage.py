@@ -83,13 +83,15 @@ class Stage:
             self._pinned[layer] = self.backend.allocate_shared(self._shape, np.float32)
         return self._pinned[layer][0]
 
-    def begin(self, rows: int, step: int = 0) -> tuple[Feed, Plan, Inputs, Residual]:
+    def begin(
+        self, rows: int, step: int = 0, *, two_way: bool = False
+    ) -> tuple[Feed, Plan, Inputs, Residual]:
         """A plan that has fetched its inputs, and the residual if an earlier device makes that."""
         memory = FeedMemory(self.backend, self._network, rows, prefill=False) if step else self._feed_memory
         plan = Plan(self.workspace, rows, context=self._context, prefill=self._prefill)
         feed = Feed(memory, self._network, plan, self._index)
         values = self._residual[:rows] if self._residual else plan.scratch(rows, self._shape[1:])
-        inputs, residual = feed.record(plan, self.layers, step), Residual.over(plan, values)
+        inputs, residual = feed.record(plan, self.layers, step, two_way=two_way), Residual.over(plan, values)
         if self.layers.start:
             copy(plan, self.pinned(self.layers.start)[:rows], residual.values, by_row=True)
         return feed, plan, inputs, residual
@@ -100,9 +102,9 @@ class Stage:
         parts = plan.compile_parts(self.offload) if self._prefill else [plan.compile(wait=False)]
         return StagePass(self, feed, plan, parts)
 
-    def record(self, rows: int, taps: abc.Collection[int]) -> StagePass:
+    def record(self, rows: int, taps: abc.Collection[int], *, two_way: bool) -> StagePass:
         """Records its layers, leaving the residual after them and each of their `taps` for `hand_over`."""
-        feed, plan, inputs, residual = self.begin(rows)
+        feed, plan, inputs, residual = self.begin(rows, two_way=two_way)
         leaving = {self.layers.stop, *(layer for layer in taps if layer < self.layers.stop)}
 
         def keep(layer: int) -> None:

@@ -10,9 +10,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from hipfire_cli.errors import UsageError
 from hipfire_cli.request.chat_request import check_depth, without_surrogates
 from hipfire_cli.server.api_error import ApiError
-from hipfire_cli.text.messages import text_of
+from hipfire_cli.text.messages import has_pictures, text_of
 
 Json = dict[str, Any]
+_MOST_VALUES = 1 << 22  # Other clients wait while they are parsed. A picture's long string is quick.
 # By pydantic's error type.
 _COMPLAINTS = {
     "missing": "is required",
@@ -26,6 +27,10 @@ _COMPLAINTS = {
 
 
 def parse_json(data: bytes) -> Json:
+    if sum(map(data.count, b",[{")) > _MOST_VALUES:
+        raise ApiError(
+            413, "body_too_large", f"The body has over {_MOST_VALUES:,} values, which is the limit."
+        )
     try:  # Pydantic's own parser refuses half of a surrogate pair, which clients do send.
         check_depth(sent := json.loads(data))
         sent = without_surrogates(sent)
@@ -89,8 +94,16 @@ def _text(content: object, *, of_a_tool: bool = False) -> str:
         raise ValueError(f"is not valid: {str(error).rstrip('.')}") from None
 
 
+def _with_pictures(content: object, *, of_a_tool: bool = False) -> object:
+    """Parts that hold pictures stay parts, which a chat's messages take in any API's form."""
+    return content if has_pictures(content) else _text(content, of_a_tool=of_a_tool)
+
+
 Text = Annotated[str, BeforeValidator(lambda content: _text(content))]
-ToolOutput = Annotated[str, BeforeValidator(lambda content: _text(content, of_a_tool=True))]
+Content = Annotated[str | list[Any], BeforeValidator(lambda content: _with_pictures(content))]
+ToolOutput = Annotated[
+    str | list[Any], BeforeValidator(lambda content: _with_pictures(content, of_a_tool=True))
+]
 
 
 def unsupported(param: str, remedy: str) -> ApiError:

@@ -117,7 +117,8 @@ class _Message(Fields):
         """
         if self.role != "system" and "content" not in self.model_fields_set:
             raise ApiError(400, "invalid_value", f"{where}.content is required.", f"{where}.content")
-        texts, thoughts, calls, results = [], [], [], []
+        texts: list[str | Json] = []  # and pictures
+        thoughts, calls, results = [], [], []
         for index, block in enumerate(self.content):
             kind, place = block.get("type"), f"{where}.content[{index}]."
             if kind == "text":
@@ -129,7 +130,9 @@ class _Message(Fields):
                 calls.append(call_of(use.id, use.name, use.input))
             elif kind == "tool_result":
                 result = _ToolResult.read(block, place)
-                content = "Error: " * result.is_error + result.content
+                content = result.content
+                if result.is_error:
+                    content = f"Error: {content}" if isinstance(content, str) else ["Error:", *content]
                 results.append({"role": "tool", "tool_call_id": result.tool_use_id, "content": content})
             elif kind in ("tool_addition", "tool_removal"):
                 tool, added = _ToolChange.read(block, place).tool, kind == "tool_addition"
@@ -141,15 +144,14 @@ class _Message(Fields):
             elif isinstance(text := _readable(block), str):
                 texts.append(text)
             elif kind == "image":
-                # On these words Claude Code drops the image, which it would otherwise send in every turn.
-                raise unsupported(f"{place}type", "Could not process image: the model reads only text.")
+                texts.append(block)
             elif kind not in _OF_ANOTHER_SERVER:
                 raise unsupported(
-                    f"{place}type", f"It is {kind!r:.40}, but only text, thinking and tools are."
+                    f"{place}type", f"It is {kind!r:.40}, but only text, pictures, thinking and tools are."
                 )
         if self.role == "system" and (not any(texts) or (past and self.clear_at == "next_user_message")):
             return results
-        message: Json = {"role": self.role, "content": joined(texts), "tool_calls": calls}
+        message: Json = {"role": self.role, "content": texts, "tool_calls": calls}
         message["reasoning_content"] = joined(thoughts) or None
         return results + [message] * bool(texts or calls or not results)
 

@@ -12,6 +12,7 @@ from hipfire_cli.engine import Piece, Result
 from hipfire_cli.request.reply_builder import ReplyPart
 from hipfire_cli.server.api_error import ApiError
 from hipfire_cli.server.bodies import (
+    Content,
     Fields,
     ForeignBody,
     Json,
@@ -34,7 +35,7 @@ _BETWEEN_NAMES = "__"
 
 class _Message(Fields):
     role: Literal["user", "assistant", "system", "developer"]
-    content: Text
+    content: Content
 
 
 class _Reasoning(Fields):
@@ -190,9 +191,10 @@ class ResponsesBody(ForeignBody):
 
         for index, item in enumerate(self.input):
             kind, where = item.get("type") or "message", f"input[{index}]."
-            if kind == "message" and (message := _Message.read(item, where)).role == "assistant":
+            message = _Message.read(item, where) if kind == "message" else None
+            if message and message.role == "assistant" and isinstance(message.content, str):
                 turn()["content"] = joined([turn()["content"], message.content])
-            elif kind == "message":
+            elif message:
                 messages.append({"role": message.role, "content": message.content})
             elif kind == "reasoning":
                 reasoning = _Reasoning.read(item, where)

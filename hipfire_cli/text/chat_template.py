@@ -12,7 +12,7 @@ from hipfire_cli.errors import ContextError, ModelError, UsageError
 from hipfire_cli.system.child import ChildEnded, Sandbox
 from hipfire_cli.system.console import neutralise
 from hipfire_cli.text.formats import format_of_template, format_of_vocabulary
-from hipfire_cli.text.messages import Message
+from hipfire_cli.text.messages import PICTURE, Message
 from hipfire_cli.text.prompt_file import MAX_BYTES
 from hipfire_cli.text.tokenizer import Tokenizer, check_unicode, unmarked
 from hipfire_cli.text.vocabulary import MetadataSource
@@ -113,6 +113,7 @@ def check_supplied(messages: Sequence[Message], tools: Sequence[object], *others
     """Refuses what is too large for a template, or is not text and could pass for a mark."""
     if len(tools) > _MOST_TOOLS:
         raise UsageError(f"There are {len(tools):,} tools, and the limit is {_MOST_TOOLS:,}.")
+    messages = [{**message, "content": PICTURE.sub("", str(message["content"]))} for message in messages]
     try:
         supplied = json.dumps([messages, tools, *others], ensure_ascii=False, default=_plain)
     except (TypeError, ValueError, RecursionError) as error:

@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice, pairwise, takewhile
+from itertools import groupby, islice, pairwise, takewhile
 from typing import Any, cast
 
 from hipfire_cli.errors import ContextError, UsageError
@@ -13,20 +13,29 @@ Message = Mapping[str, object]
 
 SURROGATE = re.compile("[\ud800-\udfff]")  # half of a pair, which is no text
 TOKEN_MARK = "\udc00"  # In a prompt it stands before each control or added token that is meant as one.
+PICTURE_MARK = "\udc04"  # around a picture's number, where it belongs in a text
+PICTURE = re.compile(f"{PICTURE_MARK}([0-9]+){PICTURE_MARK}")
 
+# From a picture as it was sent, its place in the request and whether a tool returned it, to its mark.
+Attach = Callable[[object, str, bool], str]
+
+_PICTURE_PARTS = ("image", "image_url", "input_image")
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 _NO_RESULT = "No result was given."
 _MOST_MESSAGES = 1 << 16
 
 
-def checked_messages(messages: object) -> list[Message]:
-    """The messages, each with one string as its content. Unknown keys are left for the template."""
+def checked_messages(messages: object, attach: Attach | None = None) -> list[Message]:
+    """The messages, each with one string as its content. Unknown keys are left for the template.
+
+    Without `attach`, content that has pictures is checked and stays in parts.
+    """
     if not isinstance(messages, Iterable) or isinstance(messages, str | bytes | Mapping):
         raise UsageError(f"The messages must be a list, but they are {_kind(messages)}.")
     listed = list(islice(messages, _MOST_MESSAGES + 1))
     if len(listed) > _MOST_MESSAGES:
         raise ContextError(f"There are more than {_MOST_MESSAGES:,} messages, which is the limit.")
-    checked = [_checked(message, f"messages[{index}]") for index, message in enumerate(listed)]
+    checked = [_checked(message, f"messages[{index}]", attach) for index, message in enumerate(listed)]
     if not checked:
         raise UsageError("There are no messages.")
     return checked
@@ -110,13 +119,15 @@ def merged_replies(messages: list[Message]) -> list[Message]:
     return merged
 
 
-def _checked(message: object, where: str) -> Message:
+def _checked(message: object, where: str, attach: Attach | None) -> Message:
     if not isinstance(message, Mapping):
         raise UsageError(f"{where} must have a role and a content, but it is {_kind(message)}.")
     fields = {name: value for name, value in message.items() if value is not None}
     role = _text(fields.get("role"), f"{where}.role")
     content = fields.get("content", "" if role in ("assistant", "tool") else None)
-    fields["content"] = text_of(content, f"{where}.content", of_a_tool=role == "tool")
+    marker = (attach or (lambda *_: "")) if role in ("user", "tool") else None
+    text = text_of(content, f"{where}.content", of_a_tool=role == "tool", attach=marker)
+    fields["content"] = content if has_pictures(content) and not attach else text
     if "reasoning_content" in fields:
         _text(fields["reasoning_content"], f"{where}.reasoning_content")
     calls = fields.pop("tool_calls", [])
@@ -127,22 +138,47 @@ def _checked(message: object, where: str) -> Message:
     return fields
 
 
-def text_of(content: object, where: str, *, of_a_tool: bool = False) -> str:
-    """A text, or parts of text. What else a tool returned is replaced, as nobody can take it back."""
+def has_pictures(content: object) -> bool:
+    return isinstance(content, list | tuple) and any(map(_is_picture, content))
+
+
+def _is_picture(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _PICTURE_PARTS
+
+
+def left_out(noun: str) -> str:
+    return f"[The tool's {noun} was left out, since only text can be shown here.]"
+
+
+def text_of(content: object, where: str, *, of_a_tool: bool = False, attach: Attach | None = None) -> str:
+    """Parts as one text. What else a tool returned is replaced, as nobody can take it back."""
     if not isinstance(content, list | tuple):
         return _text(content, where)
-    return joined(_part(part, f"{where}[{index}]", of_a_tool) for index, part in enumerate(content))
+    parts = [_part(part, f"{where}[{index}]", of_a_tool, attach) for index, part in enumerate(content)]
+    runs = groupby(parts, lambda part: part.startswith(PICTURE_MARK))
+    return "".join("".join(run) if are_pictures else joined(run) for are_pictures, run in runs)
 
 
-def _part(part: object, where: str, of_a_tool: bool) -> str:
+def _part(part: object, where: str, of_a_tool: bool, attach: Attach | None) -> str:
     if not isinstance(part, Mapping):
         return _text(part, where)
     if (kind := part.get("type", "text")) in _TEXT_PARTS:
         return _text(part.get("text", part.get("refusal")), f"{where}.text")
-    if not of_a_tool:
-        raise UsageError(f"{where} has the type {kind!r:.40}, but only text is supported.")
-    noun = next((word for word in ("image", "audio", "video") if word in str(kind)), "file")
-    return f"[The tool's {noun} was left out, since only text can be shown here.]"
+    if attach and _is_picture(part):
+        return attach(_source(part), where, of_a_tool)
+    if of_a_tool:
+        return left_out(next((word for word in ("image", "audio", "video") if word in str(kind)), "file"))
+    if _is_picture(part):
+        raise UsageError(f"{where} is a picture, and only a user or a tool can send one.")
+    raise UsageError(f"{where} has the type {kind!r:.40}, but only text and pictures are supported.")
+
+
+def _source(part: Mapping[Any, Any]) -> object:
+    """A picture's bytes, path or URL, from its part in any of the APIs."""
+    source = next((part[key] for key in ("image_url", "image", "source", "url") if key in part), None)
+    if not isinstance(source, Mapping):
+        return source
+    return f"data:;base64,{source.get('data')}" if source.get("type") == "base64" else source.get("url")
 
 
 def _call(call: object, where: str) -> Message:
@@ -165,6 +201,8 @@ def _arguments(arguments: object) -> object:
 def _text(value: object, where: str) -> str:
     if not isinstance(value, str):
         raise UsageError(f"{where} must be text, but it is {_kind(value)}.")
+    if PICTURE_MARK in value:
+        raise UsageError(f"{where} is not valid Unicode.")
     return value
 
 

@@ -8,13 +8,14 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from hipfire_cli.errors import HipfireError
 from hipfire_cli.text.chat_template import ChatTemplate
 from hipfire_cli.text.formats.base import Mark
-from hipfire_cli.text.messages import Message, calls_of, joined, merged_replies
+from hipfire_cli.text.messages import PICTURE, Message, calls_of, joined, merged_replies
 from hipfire_cli.text.schemas import Schema
 from hipfire_cli.text.tool_values import as_json
 
@@ -198,6 +199,21 @@ def _short_call_ids(messages: list[Message], _: _Writer) -> list[Message]:
     ]
 
 
+def _text_as_parts(messages: list[Message], _: _Writer) -> list[Message]:
+    return [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+
+
+def _with_picture_parts(message: Any, marks: list[str]) -> Any:
+    """A user's message with a part for each picture, whose `marks` are added to the list."""
+    text = content if isinstance(content := message["content"], str) else content[0]["text"]
+    if message["role"] != "user" or not PICTURE.search(text):
+        return message
+    marks += (found[0] for found in PICTURE.finditer(text))
+    pieces = enumerate(PICTURE.split(text))
+    parts = [{"type": "image"} if at % 2 else {"type": "text", "text": each} for at, each in pieces if each]
+    return {**message, "content": parts}
+
+
 def _probe(*turns: str) -> list[Message]:
     """A conversation of these roles. `call` and `thought` are parts of an assistant's turn, joined by `+`."""
     numbers, messages, ids = (f"probe{number}x" for number in range(10)), list[Message](), list[str]()
@@ -243,14 +259,18 @@ _REPAIRS: list[tuple[Callable[[list[Message], _Writer], list[Message]], list[Mes
     (_alternating, _probe("user", "user")),
     (_text_put_in_later, _probe("user", "text+call", "tool")),
     (_short_call_ids, _probe("user", "any call", "tool")),
+    (_text_as_parts, _probe("user")),
 ]
 
 
 class Repairs:
-    """Renders conversations through one template, with the repairs that it needs. Any thread may use it."""
+    """Renders conversations through one template, with the repairs that it needs. Any thread may use it.
 
-    def __init__(self, template: ChatTemplate) -> None:
-        self._template = template
+    `placeholder` is what the template should write for a picture.
+    """
+
+    def __init__(self, template: ChatTemplate, placeholder: str = "") -> None:
+        self._template, self._placeholder = template, placeholder
         self._needed: dict[int, bool] = {}
 
     def render(self, messages: list[Message], tools: Sequence[Schema], mark: Mark, **options: Any) -> str:
@@ -270,7 +290,18 @@ class Repairs:
                 messages = repaired if self._needs(index) else messages
         sent = [{key: each[key] for key in each if key != _PLACE} for each in messages]
         opening = writer.mark(self._template.call_format.call_tokens[0])
-        return _put_in(self._template.render(sent, **options), messages, opening)
+        return _put_in(self._with_pictures(sent, writer, options), messages, opening)
+
+    def _with_pictures(self, messages: Sequence[Message], writer: _Writer, options: dict[str, Any]) -> str:
+        """Lets the template place a user's pictures. If it cannot, their marks pass through it as text."""
+        marks: list[str] = []
+        as_parts = [_with_picture_parts(message, marks) for message in messages]
+        if marks:
+            with suppress(HipfireError):
+                pieces = self._template.render(as_parts, **options).split(writer.mark(self._placeholder))
+                if len(pieces) == len(marks) + 1:
+                    return "".join(map(str.__add__, pieces, [*marks, ""]))
+        return self._template.render(messages, **options)
 
     def _needs(self, index: int) -> bool:
         if index not in self._needed:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -20,6 +20,7 @@ from hipfire_cli.errors import ContextError, UsageError
 from hipfire_cli.reporter import Reporter
 from hipfire_cli.request.chat_request import Content
 from hipfire_cli.system.files import PRIVATE, writing
+from hipfire_cli.text.messages import has_pictures
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 20, 64
 
@@ -50,6 +51,12 @@ def read_prompts(
     """Reads all the prompts, so that a bad line is an error now, and not an hour into the job."""
     prompts, seen = [], Counter[str]()
     for line, content, options in read_requests(lines, defaults, note):
+        if options.images or any(
+            has_pictures(each["content"]) for each in content if isinstance(each, Mapping)
+        ):
+            raise UsageError(
+                f"Line {line} of the prompts has a picture, and drafters are trained on text alone."
+            )
         # Options that are not set stay out, so that a later version's new ones change no key.
         request = _digest(
             content,

@@ -27,6 +27,11 @@ INLINE void store(T* at, V value) {
 INLINE float8 load8(const float* at) { return load<float8>(at); }
 INLINE float8 load8(const half* at) { return __builtin_convertvector(load<half8>(at), float8); }
 
+// As `to_half`, for each.
+INLINE half8 to_halves(float8 x) {
+  return __builtin_convertvector(__builtin_elementwise_abs(x) > HALF_MAX ? float8(NOT_A_NUMBER) : x, half8);
+}
+
 // Fused wherever the processor can: the library call that replaces it elsewhere is far too slow.
 template <class T>
 INLINE T multiply_add(T a, T b, T c) {

@@ -1,0 +1,178 @@
+"""The ops of a vision tower, and the one that puts its rows into a prompt.
+
+A tower's plan is a prefill of exactly its picture's tokens, and each token has a square of patches.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hipfire_cli.backends.abi import PLAIN_THREADS, TILE, WAVE, Arguments, divide_up, pack, round_up
+from hipfire_cli.backends.base import GridAxis, Launch
+from hipfire_cli.backends.memory import Buffer
+from hipfire_cli.kernel_files import CONSTANTS
+from hipfire_cli.ops.plan import Plan
+
+TANH_GELU, EXACT_GELU = CONSTANTS["TANH_GELU"], CONSTANTS["EXACT_GELU"]
+# A GPU pads each head to one of these sizes, whose kernel has that many threads.
+ATTENTION_THREADS = {64: 256, 96: 384}
+
+Limits = tuple[float, float]
+NO_LIMITS = -math.inf, math.inf
+
+
+class PatchGrid(NamedTuple):
+    """A picture's patches. As rows they go in squares of `merge` by `merge`, one for each token."""
+
+    height: int
+    width: int
+    merge: int
+
+    @property
+    def patches(self) -> int:
+        return self.height * self.width
+
+    @property
+    def packed(self) -> Arguments:
+        return pack("PatchGrid", **self._asdict())
+
+
+class Norm(NamedTuple):
+    """A LayerNorm, or unless it is `centred`, an RMS norm."""
+
+    eps: float
+    weight: Buffer | None = None
+    bias: Buffer | None = None
+    centred: bool = False
+
+
+class Biased(NamedTuple):
+    """Rows of floats, with a bias that the op which reads them still has to add."""
+
+    values: Buffer | None
+    bias: Buffer | None = None
+
+
+class Heads(NamedTuple):
+    """A tower's attention. `norms` are the queries' and the keys'; with them the values are normed too."""
+
+    number: int
+    size: int
+    scale: float  # of the scores
+    eps: float
+    norms: Sequence[Buffer] = ()
+    turns_halves: bool = False  # RoPE turns the first half by x and the second by y
+
+
+def _by_row(plan: Plan, op: str, arguments: Arguments, rows: GridAxis) -> None:
+    plan.add(op, arguments, Launch("vision", op, (rows,), PLAIN_THREADS))
+
+
+def patches(
+    plan: Plan, pixels: Buffer, grid: PatchGrid, scale: Sequence[float], shift: Sequence[float]
+) -> Buffer:
+    """Cuts [height, width, 3] bytes into rows of [3, side, side], as byte * scale + shift by channel."""
+    side = len(pixels) // grid.height
+    y = plan.scratch(grid.patches, (3 * side * side,))
+    arguments = pack("Patches", pixels=pixels, y=y, grid=grid, side=side, scale=[*scale], shift=[*shift])
+    _by_row(plan, "patches", arguments, grid.patches)
+    return y
+
+
+def add_places(plan: Plan, x: Buffer, table: Buffer, grid: PatchGrid, *, by_axis: bool) -> None:
+    """Adds each patch's place. The `table` is a square to stretch, or has rows for x and then for y."""
+    _, side, width = table.shape
+    arguments = pack("Places", x=x, table=table, grid=grid, side=side, by_axis=by_axis, width=width)
+    _by_row(plan, "places", arguments, grid.patches)
+
+
+def layer_norm(
+    plan: Plan,
+    x: Buffer,
+    norm: Norm,
+    addition: Biased | None = None,
+    *,
+    in_place: bool = False,
+    merge: int = 1,
+) -> Buffer:
+    """Adds into `x`, and returns its norm: `in_place`, or as a matrix's input with `merge` rows in each."""
+    (rows, width), (values, bias) = x.shape, addition or (None, None)
+    y = None if in_place else plan.activations(rows // merge, merge * width)
+    arguments = pack(
+        "LayerNorm", x=x, addition=values, addition_bias=bias, y=y, width=width, rows=rows,
+        stride=y.shape[1] if y and merge == 1 else width, **norm._asdict(),
+    )  # fmt: skip
+    _by_row(plan, "layer_norm", arguments, rows)
+    return y or x
+
+
+def activate(
+    plan: Plan, x: Biased, function: int = 0, *, limits: Limits = NO_LIMITS, factors: Buffer | None = None,
+    scale: float = 1, in_place: bool = False,
+) -> Buffer:  # fmt: skip
+    """function(x within `limits`) * factors * scale: `in_place`, or as a matrix's input. x may be one."""
+    assert x.values
+    rows, width = x.values.shape
+    y = None if in_place else plan.activations(rows, width)
+    arguments = pack(
+        "Activate", bias=x.bias, factors=factors, y=y, stride=y.shape[1] if y else width, width=width,
+        rows=rows, function=function, low=limits[0], high=limits[1], scale=scale,
+        **{"half_x" if x.values.dtype == np.float16 else "x": x.values},
+    )  # fmt: skip
+    _by_row(plan, "activate", arguments, rows)
+    return y or x.values
+
+
+def sum_rows(plan: Plan, x: Buffer, count: int, gain: float, standard: Sequence[Buffer] = ()) -> Buffer:
+    """`gain` times the sum of each `count` rows. Any `standard` is an offset to take off, and a scale."""
+    rows, width = len(x) // count, x.shape[1]
+    y, (offset, scale) = plan.scratch(rows, (width,)), standard or (None, None)
+    arguments = pack(
+        "SumRows", x=x, offset=offset, scale=scale, y=y, count=count, width=width, rows=rows, gain=gain
+    )
+    _by_row(plan, "sum_rows", arguments, rows)
+    return y
+
+
+def attend_patches(
+    plan: Plan, heads: Heads, projected: Sequence[Biased], grid: PatchGrid, angles: Buffer | None
+) -> Buffer:
+    """Attention among all patches. Their queries, keys and values are `projected` apart, or side by side.
+
+    `angles` are RoPE's, as [coordinate, a quarter of a head, cosine and sine].
+    """
+    rows, width, first = grid.patches, heads.number * heads.size, projected[0].values
+    assert first
+    if len(projected) == 1:
+        projected = [
+            Biased(*(each and each.flat()[at * width :] for each in projected[0])) for at in range(3)
+        ]
+    built = next(size for size in ATTENTION_THREADS if size >= heads.size)
+    padded = built if plan.gpu_prefill else round_up(heads.size, TILE)
+    y = plan.activations(rows, width)
+    queries, keys = (plan.scratch(rows, (parts, heads.number, padded), np.float16) for parts in (1, 2))
+    values, biases = map(list, zip(*projected, strict=True))
+    arguments = pack(
+        "PatchAttention", projected=values, bias=biases, norm=[*heads.norms], angles=angles, queries=queries,
+        keys=keys, y=y, grid=grid, stride=first.shape[1], y_stride=y.shape[1], heads=heads.number,
+        size=heads.size, padded=padded, turns_halves=heads.turns_halves, eps=heads.eps,
+        query_scale=heads.scale * padded**0.5,
+    )  # fmt: skip
+    _by_row(plan, "split_heads", arguments, rows)
+    blocks = divide_up(rows, ATTENTION_THREADS[built] // WAVE * TILE), heads.number
+    launch = Launch("vision_attention", f"attend_patches_{built}", blocks, ATTENTION_THREADS[built])
+    plan.add("attend_patches", arguments, launch)
+    return y
+
+
+def place_pictures(plan: Plan, sources: Buffer | None, embedded: Buffer) -> None:
+    """Replaces each row, in all its streams, for which `sources` has the address of a picture's."""
+    if sources:
+        rows, width = len(embedded), embedded.shape[-1]
+        copies = math.prod(embedded.shape[1:-1])
+        arguments = pack(
+            "PictureRows", sources=sources, target=embedded, copies=copies, width=width, rows=plan.count(rows)
+        )
+        _by_row(plan, "picture_rows", arguments, plan.blocks(rows))

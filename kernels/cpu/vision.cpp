@@ -1,0 +1,112 @@
+// A vision tower's ops on single rows.
+#include "../vision.h"
+
+#include "matmul.h"
+
+OP(patches, Patches) {
+  each_row(pool, patch_count(a.grid), [&](int row) {
+    Patch patch(a.grid, row);
+    for (int at = 0; at < a.side * a.side; at++) read_pixel(a, row, patch, at);
+  });
+}
+
+OP(places, Places) {
+  each_row(pool, patch_count(a.grid), [&](i64 row) {
+    const Places own = a;  // which no value can alias, so that the loop is vectorised
+    Place place(own, Patch(own.grid, row));
+    for (int column = 0; column < own.width; column++)
+      own.x[row * own.width + column] += place.at(own, column);
+  });
+}
+
+OP(layer_norm, LayerNorm) {
+  each_row(pool, a.rows, [&](i64 row) {
+    float* x = a.x + row * a.width;
+    float8 sums = 0, squares = 0;
+    for (int i = 0; i < a.width; i += 8) {
+      float8 values = load8(x + i);
+      if (a.addition) values += load8(a.addition + row * a.width + i);
+      if (a.addition_bias) values += load8(a.addition_bias + i);
+      store(x + i, values), sums += values;
+    }
+    float mean = a.centred ? lanes_sum(sums) / a.width : 0;
+    for (int i = 0; i < a.width; i += 8) squares += (load8(x + i) - mean) * (load8(x + i) - mean);
+    float scale = 1 / __builtin_sqrtf(lanes_sum(squares) / a.width + a.eps);
+    for (int i = 0; i < a.width; i += 8) {
+      float8 values = (load8(x + i) - mean) * scale;
+      if (a.weight) values *= load8(a.weight + i);
+      if (a.bias) values += load8(a.bias + i);
+      a.y ? store(a.y + row * a.stride + i, to_halves(values)) : store(x + i, values);
+    }
+    for (int i = a.width; i < a.stride; i++) a.y[row * a.stride + i] = 0;
+  });
+}
+
+OP(activate, Activate) {
+  each_row(pool, a.rows, [&](i64 row) {
+    constexpr int RUN = 256;
+    const Activate own = a;
+    for (int first = 0; first < a.width; first += RUN) {
+      float values[RUN];
+      i64 at = row * a.width + first, padded_at = row * a.stride + first;
+      int count = min(RUN, a.width - first);
+      // A loop for each step, since one with every case in it would not be vectorised.
+      auto each = [&](auto change) LAMBDA {
+        for (int i = 0; i < count; i++) values[i] = change(i);
+      };
+      own.half_x ? each([&](int i) { return own.half_x[padded_at + i]; })
+                 : each([&](int i) { return own.x[at + i]; });
+      if (own.bias) each([&](int i) { return values[i] + own.bias[first + i]; });
+      each([&](int i) { return clamped(own, values[i]); });
+      if (own.function == TANH_GELU) each([&](int i) { return gate_activation(values[i], true, Sigmoid{}); });
+      if (own.function == EXACT_GELU) each([&](int i) { return exact_gelu(values[i], exponential); });
+      for (int i = 0; i < count; i += 8) {
+        float8 results = load8(values + i) * own.scale;
+        if (own.factors) results *= load8(own.factors + at + i);
+        own.y ? store(own.y + padded_at + i, to_halves(results)) : store(own.x + at + i, results);
+      }
+    }
+    for (int i = a.width; i < a.stride; i++) a.y[row * a.stride + i] = 0;
+  });
+}
+
+OP(sum_rows, SumRows) {
+  each_row(pool, a.rows, [&](int row) {
+    for (int column = 0; column < a.width; column++) sum_rows(a, row, column);
+  });
+}
+
+OP(split_heads, PatchAttention) {
+  each_row(pool, patch_count(a.grid), [&](i64 row) {
+    Patch patch(a.grid, row);
+    int size = a.size, quarter = size / 4;
+    for (int part = 0; part < 3; part++) {
+      for (int head = 0; head < a.heads; head++) {
+        float values[MAX_HEAD_SIZE], turned[MAX_HEAD_SIZE], scale = part ? 1 : a.query_scale;
+        const float *x = a.projected[part] + row * a.stride + head * size, *bias = a.bias[part];
+        for (int i = 0; i < size; i += 8)
+          store(values + i, load8(x + i) + (bias ? load8(bias + head * size + i) : 0));
+        if (a.norm[0]) scale *= inverse_rms(values, size, a.eps);
+        for (int i = 0; part < 2 && a.norm[0] && i < size; i++) values[i] *= a.norm[part][i];
+        bool turns = part < 2 && a.angles;
+        for (int which = 0; turns && which < 4; which++) {
+          QuarterTurn turn(a, patch, which);
+          for (int i = 0; i < quarter; i++)
+            turned[which * quarter + i] =
+                turn(i, values[which * quarter + i], values[turn.partner * quarter + i]);
+        }
+        for (int i = 0; i < a.padded; i += 8)
+          store(head_of(a, part, head, row) + i,
+                to_halves(i < size ? load8((turns ? turned : values) + i) * scale : 0));
+      }
+    }
+    for (int i = a.heads * size; i < a.y_stride; i++) a.y[row * a.y_stride + i] = 0;
+  });
+}
+
+OP(picture_rows, PictureRows) {
+  for (i64 at = 0; at < count_of(a.rows) * a.copies; at++) {
+    if (auto* source = at_address<const float>(a.sources[at / a.copies]))
+      __builtin_memcpy(a.target + at * a.width, source, a.width * sizeof(float));
+  }
+}

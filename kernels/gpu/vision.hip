@@ -1,0 +1,113 @@
+// A vision tower's ops on single rows. Each has a block for a row.
+#include "../vision.h"
+
+#include "math.h"
+
+INLINE void each_column(int count, auto work) {
+  _Pragma("unroll 2") for (int column = thread_index(); column < count; column += PLAIN_THREADS) work(column);
+}
+
+KERNEL(PLAIN_THREADS) patches(Patches a) {
+  Patch patch(a.grid, block_x());
+  each_column(a.side * a.side, [&](int at) LAMBDA { read_pixel(a, block_x(), patch, at); });
+}
+
+KERNEL(PLAIN_THREADS) places(Places a) {
+  Place place(a, Patch(a.grid, block_x()));
+  each_column(a.width,
+              [&](int column) LAMBDA { a.x[(i64)block_x() * a.width + column] += place.at(a, column); });
+}
+
+// A thread reads back only what it wrote itself.
+KERNEL(PLAIN_THREADS) layer_norm(LayerNorm a) {
+  i64 at = (i64)block_x() * a.width;
+  float* x = a.x + at;
+  float sum = block_sum(a.width, [&](int i) LAMBDA {
+    return x[i] += (a.addition ? a.addition[at + i] : 0) + (a.addition_bias ? a.addition_bias[i] : 0);
+  });
+  float mean = a.centred ? sum * reciprocal(a.width) : 0;
+  float squares = block_sum(a.width, [&](int i) LAMBDA { return (x[i] - mean) * (x[i] - mean); });
+  float scale = inverse_rms(squares, a.width, a.eps);
+  each_column(a.stride, [&](int i) LAMBDA {
+    float value = 0;
+    if (i < a.width) value = (x[i] - mean) * scale * (a.weight ? a.weight[i] : 1) + (a.bias ? a.bias[i] : 0);
+    if (a.y) {
+      a.y[(i64)block_x() * a.stride + i] = to_half(value);
+    } else {
+      x[i] = value;
+    }
+  });
+}
+
+// Four columns at a time.
+KERNEL(PLAIN_THREADS) activate(Activate a) {
+  using half4 = Vector<half, 4>;
+  i64 at = (i64)block_x() * a.width / 4, padded_at = (i64)block_x() * a.stride / 4;
+  each_column(a.stride / 4, [&](int i) LAMBDA {
+    float4 values = 0;
+    if (i < a.width / 4) {
+      values = a.half_x ? __builtin_convertvector(((const half4*)a.half_x)[padded_at + i], float4)
+                        : ((const float4*)a.x)[at + i];
+      if (a.bias) values += ((const float4*)a.bias)[i];
+      UNROLL for (int j = 0; j < 4; j++) {
+        float x = clamped(a, values[j]);
+        if (a.function == TANH_GELU) x = gate_activation(x, true, Sigmoid{});
+        if (a.function == EXACT_GELU) x = exact_gelu(x, [](float power) LAMBDA { return exp(power); });
+        values[j] = x * a.scale;
+      }
+      if (a.factors) values *= ((const float4*)a.factors)[at + i];
+    }
+    if (a.y) {
+      ((half4*)a.y)[padded_at + i] = to_halves(values);
+    } else {
+      ((float4*)a.x)[at + i] = values;
+    }
+  });
+}
+
+KERNEL(PLAIN_THREADS) sum_rows(SumRows a) {
+  each_column(a.width, [&](int column) LAMBDA { sum_rows(a, block_x(), column); });
+}
+
+// Makes a patch's queries, keys and values ready for attention. A wave takes a head at a time.
+KERNEL(PLAIN_THREADS) split_heads(PatchAttention a) {
+  i64 row = block_x();
+  Patch patch(a.grid, row);
+  u32 quarter = a.size / 4;
+  UNROLL for (int part = 0; part < 3; part++) {
+    const float* weight = part < 2 ? a.norm[part] : nullptr;
+    for (int head = wave_index(); head < a.heads; head += PLAIN_THREADS / WAVE) {
+      auto value = [&](int i) LAMBDA {
+        int column = head * a.size + i;
+        return a.projected[part][row * a.stride + column] + (a.bias[part] ? a.bias[part][column] : 0);
+      };
+      auto weighted = [&](int i) LAMBDA { return value(i) * (weight ? weight[i] : 1); };
+      float scale = part ? 1 : a.query_scale, squares = 0;
+      if (a.norm[0]) {
+        for (int i = lane_index(); i < a.size; i += WAVE) squares += value(i) * value(i);
+        scale *= inverse_rms(lanes_sum(squares), a.size, a.eps);
+      }
+      for (u32 i = lane_index(); i < (u32)a.padded; i += WAVE) {
+        float result = i < (u32)a.size ? weighted(i) : 0;
+        if (part < 2 && a.angles && i < (u32)a.size) {
+          u32 which = (i >= quarter) + (i >= 2 * quarter) + (i >= 3 * quarter), index = i - which * quarter;
+          QuarterTurn turn(a, patch, which);
+          result = turn(index, result, weighted(turn.partner * quarter + index));
+        }
+        head_of(a, part, head, row)[i] = to_half(result * scale);
+      }
+    }
+  }
+  int padding = a.heads * a.size + thread_index();
+  if (padding < a.y_stride) a.y[row * a.y_stride + padding] = 0;
+}
+
+KERNEL(PLAIN_THREADS) picture_rows(PictureRows a) {
+  auto* source = at_address<const float4>(a.sources[block_x()]);
+  if (!source) return;
+  each_column(a.width / 4, [&](int i) LAMBDA {
+    float4 values = source[i];
+    for (int copy = 0; copy < a.copies; copy++)
+      ((float4*)a.target)[((i64)block_x() * a.copies + copy) * (a.width / 4) + i] = values;
+  });
+}

@@ -634,23 +634,27 @@ struct SumRows {
   float gain;
 };
 
-// Attention in which every patch sees all the others.
+constexpr int MAX_PATCH_HEAD = 72;
+constexpr int PADDED_PATCH_HEAD = 80;
+constexpr int PATCH_CHUNK = 64;     // keys that a GPU's block stages at a time
+constexpr int PATCH_QUERIES = 256;  // that it has
+
+// Attention in which every patch sees all the others. Each back end has its own order for the scratch.
 struct PatchAttention {
   const float* projected[3];  // queries, keys and values: [patches, stride]
   const float* bias[3];       // or null
   const float* norm[2];       // or null. If not, each head is normed, and the values' without a weight
   const float* angles;        // or null: [coordinate, size / 4, cos and sin]
-  half* queries;              // scratch [patches, heads, padded]
-  half* keys;                 // scratch [keys and values, heads, patches, padded]
+  half* queries;              // scratch [patches, heads, 3 * GROUP]
+  half* keys;                 // scratch [patches in whole chunks, heads, keys and values, PADDED_PATCH_HEAD]
   half* y;                    // [patches, y_stride]
   PatchGrid grid;
   int stride;
   int y_stride;
   int heads;
   int size;
-  int padded;
-  int turns_halves;   // 1: the first half by x, the second by y. 0: the whole head, by y and x in turn
-  float query_scale;  // besides the division by the root of `padded`
+  int turns_halves;  // 1: the first half by x, the second by y. 0: the whole head, by y and x in turn
+  float scale;       // of the scores
   float eps;
 };
 

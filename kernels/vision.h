@@ -84,9 +84,3 @@ struct QuarterTurn {
     return own * angles[2 * index] + other * sign * angles[2 * index + 1];
   }
 };
-
-// Part 0 is a head's queries, 1 its keys and 2 its values.
-INLINE half* head_of(const PatchAttention& a, int part, int head, i64 row) {
-  if (!part) return a.queries + (row * a.heads + head) * a.padded;
-  return a.keys + ((i64)((part - 1) * a.heads + head) * patch_count(a.grid) + row) * a.padded;
-}

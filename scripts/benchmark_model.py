@@ -46,6 +46,7 @@ GEMMA_VOCABULARY, GEMMA_FULL_INTERVAL, GEMMA_WINDOW, GEMMA_HEAD_SIZES = (
     {True: 256, False: 512},
 )
 GEMMA_EXPERTS_USED, GEMMA_EXPERT_WIDTH = 8, 704
+TOWER_BLOCKS, TOWER_WIDTH, TOWER_INNER, TOWER_HEADS, TOWER_PATCH, TOWER_PLACES = 27, 1152, 4304, 16, 16, 48
 PATTERN_BLOCKS = 65537  # a prime, so that no two nearby rows are alike
 
 
@@ -244,6 +245,43 @@ def gemma_specs(s: Gemma) -> Iterator[Spec]:
         yield from (weights(f"{block}.{name}", *shape) for name, shape in shapes.items())
 
 
+def tower_specs() -> Iterator[Spec]:
+    """Flash-Next's vision tower, in F16."""
+    width, merged = TOWER_WIDTH, 4 * TOWER_WIDTH
+    block = {"attn_qkv": (3 * width, width), "attn_out": (width, width), "ln1": (width,), "ln2": (width,)}
+    block |= {"ffn_up": (TOWER_INNER, width), "ffn_down": (width, TOWER_INNER)}
+    layers = {f"v.blk.{at}.{name}": shape for at in range(TOWER_BLOCKS) for name, shape in block.items()}
+    kernel = width, 3, TOWER_PATCH, TOWER_PATCH
+    layers |= {
+        "v.patch_embd": kernel,
+        "v.post_ln": (width,),
+        "mm.0": (merged, merged),
+        "mm.2": (HIDDEN, merged),
+    }
+    for name, shape in layers.items():
+        yield Spec(f"{name}.weight", shape, Type.F16 if shape[1:] else Type.F32)
+        yield Spec(f"{name}.bias", shape[:1], Type.F32)
+    yield Spec("v.patch_embd.weight.1", kernel, Type.F16)
+    yield Spec("v.position_embd.weight", (TOWER_PLACES**2, width), Type.F32)
+
+
+def add_tower_metadata(writer: gguf.GGUFWriter) -> None:
+    sizes = {"block_count": TOWER_BLOCKS, "embedding_length": TOWER_WIDTH, "projection_dim": HIDDEN}
+    sizes |= {
+        "feed_forward_length": TOWER_INNER,
+        "attention.head_count": TOWER_HEADS,
+        "spatial_merge_size": 2,
+    }
+    for key, size in (sizes | {"patch_size": TOWER_PATCH, "image_size": TOWER_PATCH * TOWER_PLACES}).items():
+        writer.add_uint32(f"clip.vision.{key}", size)
+    writer.add_string("clip.projector_type", "qwen3vl_merger")
+    writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-6)
+    writer.add_bool("clip.has_vision_encoder", True)
+    writer.add_bool("clip.use_gelu", True)
+    for name in "mean", "std":
+        writer.add_array(f"clip.vision.image_{name}", [0.5] * 3)
+
+
 def add_gemma_metadata(writer: gguf.GGUFWriter, s: Gemma) -> None:
     sizes = {"block_count": s.layers, "context_length": 262144, "embedding_length": s.width}
     sizes |= {
@@ -343,7 +381,7 @@ def random_pattern(spec: Spec) -> np.ndarray:
     """Bytes to repeat through a tensor: weights of mean 0 and deviation 1 / sqrt(width), norms near 1."""
     random, deviation = np.random.default_rng(zlib.crc32(spec.name.encode())), spec.shape[-1] ** -0.5
     if spec.type in (Type.F32, Type.F16):
-        is_factor = any(word in spec.name for word in ("norm", "scale", "rope_freqs"))
+        is_factor = any(word in spec.name for word in ("norm", "scale", "rope_freqs", "ln1.w", "ln2.w"))
         values = random.normal(is_factor, min(deviation, 0.2) if is_factor else deviation, PATTERN_BLOCKS)
         values = -np.abs(values) if spec.name.endswith("ssm_a") else values
         return values.astype(np.float32 if spec.type == Type.F32 else np.float16).view(np.uint8)
@@ -417,6 +455,7 @@ def main() -> None:
     other = parser.add_mutually_exclusive_group()
     other.add_argument("--dense", choices=DENSE_SIZES, help="a dense Qwen3 of this size instead")
     other.add_argument("--gemma", choices=GEMMA_SIZES, help="a Gemma 4 of this size instead")
+    other.add_argument("--tower", action="store_true", help="Flash-Next's vision tower instead")
     parser.add_argument("--dflash", action="store_true", help="with --dense 8b: its DFlash drafter instead")
     parser.add_argument("--assistant", action="store_true", help="with --gemma: its assistant instead")
     args = parser.parse_args()
@@ -427,12 +466,14 @@ def main() -> None:
     resized = any(
         getattr(args, name) != parser.get_default(name) for name in ("layers", "experts", "mix", "skew")
     )
-    if resized and (args.dense or args.gemma):
+    if resized and (args.dense or args.gemma or args.tower):
         parser.error("--layers, --experts, --mix and --skew are for Flash-Next")
 
     describe: Callable[[gguf.GGUFWriter], None]
     layers, share = args.layers, EXPERTS_USED / args.experts
-    if gemma := GEMMA_SIZES.get(args.gemma):
+    if args.tower:
+        architecture, describe, specs = "clip", add_tower_metadata, list(tower_specs())
+    elif gemma := GEMMA_SIZES.get(args.gemma):
         gemma, architecture = (gemma.assistant, "gemma4-assistant") if args.assistant else (gemma, "gemma4")
         describe, specs = partial(add_gemma_metadata, s=gemma), list(gemma_specs(gemma))
         layers, share = gemma.layers, GEMMA_EXPERTS_USED / (gemma.experts or 1)

@@ -9,9 +9,10 @@
     side_by_side.py LLAMA_BIN long UNEVEN_MODEL --expert-cache MIB
     side_by_side.py LLAMA_BIN disk UNEVEN_MODEL
     side_by_side.py LLAMA_BIN deep DENSE_MODEL
+    side_by_side.py LLAMA_BIN pictures MODEL TOWER
     side_by_side.py LLAMA_BIN cpu MODEL... [--draft SMALL_MODEL]
 
-LLAMA_BIN holds llama-bench and llama-server. The host suite gives each engine that much of the card for
+LLAMA_BIN holds llama.cpp's programs. The host suite gives each engine that much of the card for
 experts. The long suite reads a prompt of 32K tokens with that much, and the deep suite times passes after
 one. The disk suite fills the RAM, so that half of the experts fit nowhere. The drafted suite keeps each
 draft at a synthetic rate, and the trained suite answers a batch file's prompts. In the cpu suite, the last
@@ -35,6 +36,7 @@ from figures import RUNS, plot, print_medians, record
 from long_context import DEPTH, both_deep, both_with_long_prompt
 from on_disk import both_on_disk
 from peer import clients_speed, llama_bench, llama_server, output_of, served_speed, served_timings, server_of
+from towers import both_with_pictures
 
 from hipfire_cli.backends.abi import DECODE_ROWS
 from hipfire_cli.cli.charts import check_plot
@@ -363,7 +365,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("llama_bin", type=Path)
     one_model = "gpu", "serve", "drafted", "host", "long", "disk", "deep"
-    parser.add_argument("suite", choices=[*one_model, "dense", "trained", "cpu"])
+    parser.add_argument("suite", choices=[*one_model, "dense", "trained", "pictures", "cpu"])
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--device", default="auto", help="hipfire's GPU")
     parser.add_argument("--expert-cache", type=int, default=12000, metavar="MIB")
@@ -380,6 +382,8 @@ def main() -> None:
         parser.error("the drafted suite needs --draft, and only the cpu suite takes it too")
     if (args.suite == "trained") != bool(args.prompts):
         parser.error("the trained suite needs --prompts, and no other takes it")
+    if args.suite == "pictures" and len(args.models) != 2:
+        parser.error("the pictures suite takes a model and its tower")
     if args.suite == "dense":
         for model in args.models:
             both_dense(args.llama_bin, model, args.device, args.gpu_layers)
@@ -395,6 +399,8 @@ def main() -> None:
         both_with_long_prompt(args.llama_bin, args.models[0], args.device, args.expert_cache)
     elif args.suite == "disk":
         both_on_disk(args.llama_bin, args.models[0], args.device, args.rates)
+    elif args.suite == "pictures":
+        both_with_pictures(args.llama_bin, args.models[0], args.models[1], args.device)
     elif args.suite == "deep":
         both_deep(args.llama_bin, args.models[0], args.device)
     elif args.suite == "gpu":

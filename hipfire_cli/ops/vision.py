@@ -9,15 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hipfire_cli.backends.abi import PLAIN_THREADS, TILE, WAVE, Arguments, divide_up, pack, round_up
+from hipfire_cli.backends.abi import GROUP, PLAIN_THREADS, Arguments, divide_up, pack, round_up
 from hipfire_cli.backends.base import GridAxis, Launch
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.kernel_files import CONSTANTS
 from hipfire_cli.ops.plan import Plan
 
 TANH_GELU, EXACT_GELU = CONSTANTS["TANH_GELU"], CONSTANTS["EXACT_GELU"]
-# A GPU pads each head to one of these sizes, whose kernel has that many threads.
-ATTENTION_THREADS = {64: 256, 96: 384}
+MAX_HEAD = CONSTANTS["MAX_PATCH_HEAD"]
+# The halves of scratch that a patch's head takes.
+QUERY_HALVES, KEY_HALVES = 3 * GROUP, 2 * CONSTANTS["PADDED_PATCH_HEAD"]
 
 Limits = tuple[float, float]
 NO_LIMITS = -math.inf, math.inf
@@ -149,21 +150,22 @@ def attend_patches(
         projected = [
             Biased(*(each and each.flat()[at * width :] for each in projected[0])) for at in range(3)
         ]
-    built = next(size for size in ATTENTION_THREADS if size >= heads.size)
-    padded = built if plan.gpu_prefill else round_up(heads.size, TILE)
-    y = plan.activations(rows, width)
-    queries, keys = (plan.scratch(rows, (parts, heads.number, padded), np.float16) for parts in (1, 2))
+    y, whole = plan.activations(rows, width), round_up(rows, CONSTANTS["PATCH_CHUNK"])
+    queries, keys = (
+        plan.scratch(whole, (heads.number, size), np.float16) for size in (QUERY_HALVES, KEY_HALVES)
+    )
     values, biases = map(list, zip(*projected, strict=True))
     arguments = pack(
         "PatchAttention", projected=values, bias=biases, norm=[*heads.norms], angles=angles, queries=queries,
         keys=keys, y=y, grid=grid, stride=first.shape[1], y_stride=y.shape[1], heads=heads.number,
-        size=heads.size, padded=padded, turns_halves=heads.turns_halves, eps=heads.eps,
-        query_scale=heads.scale * padded**0.5,
+        size=heads.size, turns_halves=heads.turns_halves, scale=heads.scale, eps=heads.eps,
     )  # fmt: skip
-    _by_row(plan, "split_heads", arguments, rows)
-    blocks = divide_up(rows, ATTENTION_THREADS[built] // WAVE * TILE), heads.number
-    launch = Launch("vision_attention", f"attend_patches_{built}", blocks, ATTENTION_THREADS[built])
-    plan.add("attend_patches", arguments, launch)
+    kernel = f"attend_patches_{64 if heads.size <= 64 else MAX_HEAD}"
+    for op, name, blocks in (
+        ("split_heads", "split_heads", whole // GROUP),
+        ("attend_patches", kernel, divide_up(rows, CONSTANTS["PATCH_QUERIES"])),
+    ):
+        plan.add(op, arguments, Launch("vision_attention", name, (blocks, heads.number), PLAIN_THREADS))
     return y
 
 

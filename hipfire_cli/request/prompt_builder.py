@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 
 from hipfire_cli.drafters import KINDS
 from hipfire_cli.errors import ContextError, OptionError, UsageError
-from hipfire_cli.families.pictures import Frame
+from hipfire_cli.families.pictures import Frame, Pictures
 from hipfire_cli.hub.cards import Card
 from hipfire_cli.request.attachments import Attachments, Sight
 from hipfire_cli.request.options import Options
@@ -107,7 +107,7 @@ class PromptBuilder:
         self.grammars = Grammars(tokenizer, template.for_tools.format.call_tokens)
         self._config, self._capacity, self._card, self._recommended = config, capacity, card, recommended
         self._sight, placeholder = sight, sight.tower.placeholder if sight else ""
-        self.picture_token = tokenizer.id_of(sight.tower.token) if sight else 0
+        self._picture_token = tokenizer.id_of(sight.tower.token) if sight else 0
         self._repairs = {each: Repairs(each, placeholder) for each in (template, template.for_tools)}
         # Where tokenising gives up: past the context, so that a near miss is told its length.
         self._most_counted = max(self.context * 5 // 4, _ALWAYS_COUNTED)
@@ -138,7 +138,8 @@ class PromptBuilder:
 
     def count(self, content: AnyContent, options: Options) -> list[int]:
         """The prompt's tokens, even if they would not fit the context."""
-        return self._prompt(content, options, lambda _: None, math.inf)[0].ids
+        prompt = self._prompt(content, options, lambda _: None, math.inf)[0]
+        return Pictures(prompt.frames, prompt.picture_token).plain(prompt.ids)
 
     def raw_ids(self, text: str) -> list[int]:
         """The tokens of a text without the template, as far as needed to tell that they do not fit."""
@@ -180,7 +181,7 @@ class PromptBuilder:
             or tags.token not in template.source
         )
         reasons = tags.left_open(text) or (False if closed else None)
-        return Prompt(text, ids, reasons, frames, self.picture_token), options
+        return Prompt(text, ids, reasons, frames, self._picture_token), options
 
     def _from_ids(self, ids: list[int], options: Options) -> Prompt:
         size = self.tokenizer.size

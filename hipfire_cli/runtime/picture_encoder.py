@@ -51,12 +51,16 @@ class PictureEncoder:
 
     def encode(self, frame: Frame) -> Generator[int, None, Rows]:
         """Returns the frame's rows. Other sequences' passes may run wherever it yields."""
+        return self.rows_of(self._pixels(frame))
+
+    def rows_of(self, pixels: NDArray[np.uint8]) -> Generator[int, None, Rows]:
+        """The same, from the frame's bytes at their final size."""
         while self._lane.busy:
             yield 0
         self._lane.busy = True
         try:
-            began, pixels = time.perf_counter(), self._pixels(frame)
-            recorded, backend = self._recorded((frame.height, frame.width)), self.backend
+            began, unit = time.perf_counter(), self.tower.merge * self.tower.side
+            recorded, backend = self._recorded((len(pixels) // unit, pixels.shape[1] // unit)), self.backend
             if self._lane.lender:
                 self._lane.lender.lend(recorded.plan.arena_bytes)
             backend.write(pixels.reshape(-1), recorded.pixels)

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote_to_bytes
 
+import numpy as np
+
 from hipfire_cli.errors import PictureError
 from hipfire_cli.text.prompt_file import MAX_BYTES
 
@@ -44,7 +46,9 @@ class Picture:
         with _decoded(self.data, "The picture") as image:
             shown = image
             if shown.mode.startswith("I"):  # 16 bits, which Pillow would clip
-                shown = shown.point(lambda value: value / 257 + 0.5).convert("L")
+                grey = np.asarray(shown, np.int32)
+                grey = np.where(grey == shown.info.get("transparency"), 255, (grey + 128) // 257)
+                shown = Image.fromarray(grey.astype(np.uint8))
             if not shown.has_transparency_data:
                 return shown.convert("RGB")
             ground, shown = Image.new("RGB", shown.size, "white"), shown.convert("RGBA")

@@ -58,11 +58,19 @@ void pack_weights(const Matrix& w, int first_output, int outputs, int first, int
   });
 }
 
-constexpr int KEY_RUN = 256, TASK_STRIPS = 8, MOST_PADDED = 96;
+constexpr int KEY_RUN = 256, TASK_STRIPS = 8;
+
+INLINE int padded_size(const PatchAttention& a) { return divide_up(a.size, PANEL) * PANEL; }
+
+// Part 0 is a head's queries, 1 its keys and 2 its values.
+INLINE half* head_of(const PatchAttention& a, int part, int head, i64 row) {
+  i64 at = (i64)(head + (part == 2) * a.heads) * patch_count(a.grid) + row;
+  return (part ? a.keys : a.queries) + at * padded_size(a);
+}
 
 // A strip of queries on its way through the keys.
 struct Attending {
-  float queries[STRIP][MOST_PADDED], sums[STRIP][MOST_PADDED], largest[STRIP], total[STRIP];
+  float queries[STRIP][PADDED_PATCH_HEAD], sums[STRIP][PADDED_PATCH_HEAD], largest[STRIP], total[STRIP];
 
   // Turns a row's scores into weights, under its running maximum.
   INLINE void soften(int row, float* scores, int count, int size) {
@@ -102,8 +110,36 @@ OP(float_linear, Linear) {
   });
 }
 
+OP(split_heads, PatchAttention) {
+  each_row(pool, patch_count(a.grid), [&](i64 row) {
+    Patch patch(a.grid, row);
+    int size = a.size, quarter = size / 4;
+    for (int part = 0; part < 3; part++) {
+      for (int head = 0; head < a.heads; head++) {
+        float values[MAX_PATCH_HEAD], turned[MAX_PATCH_HEAD], scale = part ? 1 : a.scale;
+        const float *x = a.projected[part] + row * a.stride + head * size, *bias = a.bias[part];
+        for (int i = 0; i < size; i += 8)
+          store(values + i, load8(x + i) + (bias ? load8(bias + head * size + i) : 0));
+        if (a.norm[0]) scale *= inverse_rms(values, size, a.eps);
+        for (int i = 0; part < 2 && a.norm[0] && i < size; i++) values[i] *= a.norm[part][i];
+        bool turns = part < 2 && a.angles;
+        for (int which = 0; turns && which < 4; which++) {
+          QuarterTurn turn(a, patch, which);
+          for (int i = 0; i < quarter; i++)
+            turned[which * quarter + i] =
+                turn(i, values[which * quarter + i], values[turn.partner * quarter + i]);
+        }
+        for (int i = 0; i < padded_size(a); i += 8)
+          store(head_of(a, part, head, row) + i,
+                to_halves(i < size ? load8((turns ? turned : values) + i) * scale : 0));
+      }
+    }
+    for (int i = a.heads * size; i < a.y_stride; i++) a.y[row * a.y_stride + i] = 0;
+  });
+}
+
 OP(attend_patches, PatchAttention) {
-  int rows = patch_count(a.grid), padded = a.padded, whole = divide_up(rows, PANEL) * PANEL;
+  int rows = patch_count(a.grid), padded = padded_size(a), whole = divide_up(rows, PANEL) * PANEL;
   // One head's, as panels: of PANEL keys by their dimensions, and of PANEL dimensions by all the values.
   float *keys = pool.scratch<float>((i64)whole * padded), *values = pool.scratch<float>((i64)whole * padded);
   for (int head = 0; head < a.heads; head++) {
@@ -122,8 +158,7 @@ OP(attend_patches, PatchAttention) {
       alignas(64) float scores[STRIP][KEY_RUN];
       for (int strip = 0; strip < strips; strip++) {
         int row = begin + strip * STRIP;
-        widen_strip(all[strip].queries, head_of(a, 0, head, row), a.heads * padded, rows - row, padded,
-                    1 / __builtin_sqrtf(padded));
+        widen_strip(all[strip].queries, head_of(a, 0, head, row), padded, rows - row, padded, 1);
         for (float& largest : all[strip].largest) largest = -FLOAT_MAX;
       }
       for (i64 first = 0; first < rows; first += KEY_RUN) {
@@ -134,8 +169,8 @@ OP(attend_patches, PatchAttention) {
                            false);
           for (int row = 0; row < STRIP; row++) own->soften(row, scores[row], count, padded);
           for (i64 i = 0; i < padded; i += PANEL)
-            multiply_panel(scores, values + i * whole + first * PANEL, count, own->sums[0] + i, MOST_PADDED,
-                           true);
+            multiply_panel(scores, values + i * whole + first * PANEL, count, own->sums[0] + i,
+                           PADDED_PATCH_HEAD, true);
         }
       }
       for (i64 at = 0; at < min(strips * STRIP, rows - begin); at++) {

@@ -206,7 +206,7 @@ struct DenseAttender {
   }
 
   // The thread's index, made opaque. Otherwise every address is computed ahead of the loop, and spills.
-  static INLINE u32 thread_here() { return (u32)from_here(thread_index()) % THREADS; }
+  static INLINE u32 thread_here() { return from_here(thread_index()) & (THREADS - 1); }
 
   template <class Visit>
   static INLINE void each_query(Visit visit) {

@@ -383,30 +383,40 @@ INLINE void hold_back_loads(float8& sums) {
 #endif
 }
 
+// Which of a group's inputs is number `i` of its half `k`.
+INLINE int half_column(int k, int i) {
+  return LANE_PIECES == 1 ? i / 4 * PIECE + 4 * k + i % 4 : k * TILE + i;
+}
+
+// Half a matrix step: the weights' half `k` with the inputs' half `x_k`.
+template <int ROWS>
+INLINE void half_step(float8& sums, const WeightFragment& w, int k, const InputFragment<ROWS>& x, int x_k) {
+#if defined(__GFX12__)
+  sums = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(x.at[0][x_k], w.at[0][k], sums);
+#elif defined(__HIP__)
+  auto joined = [](const half8* pieces) LAMBDA {
+    return __builtin_shufflevector(pieces[0], pieces[1], 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14,
+                                   15);
+  };
+  sums = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(joined(x.at[0] + 2 * x_k), joined(w.at[0] + 2 * k), sums);
+#else
+  Words<4> even = bits<Words<4>>(w.at[0][0]), odd = bits<Words<4>>(w.at[1][0]);
+  UNROLL for (int i = 0; i < ROWS / 8; i++) {
+    Words<4> input = bits<Words<4>>(x.at[i][0]);
+    float s[4] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+f"(s[0]), "+f"(s[1]), "+f"(s[2]), "+f"(s[3])
+        : "r"(even[2 * k]), "r"(odd[2 * k]), "r"(even[2 * k + 1]), "r"(odd[2 * k + 1]), "r"(input[2 * x_k]),
+          "r"(input[2 * x_k + 1]));
+    UNROLL for (int j = 0; j < 4; j++)
+      sums[4 * i + j] = s[j];
+  }
+#endif
+}
+
 template <int ROWS>
 INLINE void matrix_step(float8& sums, const WeightFragment& w, const InputFragment<ROWS>& x) {
-  UNROLL for (int k = 0; k < 2; k++) {
-#if defined(__GFX12__)
-    sums = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(x.at[0][k], w.at[0][k], sums);
-#elif defined(__HIP__)
-    auto joined = [&](const half8* pieces) LAMBDA {
-      return __builtin_shufflevector(pieces[2 * k], pieces[2 * k + 1], 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11,
-                                     12, 13, 14, 15);
-    };
-    sums = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(joined(x.at[0]), joined(w.at[0]), sums);
-#else
-    Words<4> even = bits<Words<4>>(w.at[0][0]), odd = bits<Words<4>>(w.at[1][0]);
-    UNROLL for (int i = 0; i < ROWS / 8; i++) {
-      Words<4> input = bits<Words<4>>(x.at[i][0]);
-      float s[4] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
-      asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-          "{%0,%1,%2,%3};"
-          : "+f"(s[0]), "+f"(s[1]), "+f"(s[2]), "+f"(s[3])
-          : "r"(even[2 * k]), "r"(odd[2 * k]), "r"(even[2 * k + 1]), "r"(odd[2 * k + 1]), "r"(input[2 * k]),
-            "r"(input[2 * k + 1]));
-      UNROLL for (int j = 0; j < 4; j++)
-        sums[4 * i + j] = s[j];
-    }
-#endif
-  }
+  UNROLL for (int k = 0; k < 2; k++)
+    half_step(sums, w, k, x, k);
 }

@@ -69,39 +69,6 @@ KERNEL(PLAIN_THREADS) sum_rows(SumRows a) {
   each_column(a.width, [&](int column) LAMBDA { sum_rows(a, block_x(), column); });
 }
 
-// Makes a patch's queries, keys and values ready for attention. A wave takes a head at a time.
-KERNEL(PLAIN_THREADS) split_heads(PatchAttention a) {
-  i64 row = block_x();
-  Patch patch(a.grid, row);
-  u32 quarter = a.size / 4;
-  UNROLL for (int part = 0; part < 3; part++) {
-    const float* weight = part < 2 ? a.norm[part] : nullptr;
-    for (int head = wave_index(); head < a.heads; head += PLAIN_THREADS / WAVE) {
-      auto value = [&](int i) LAMBDA {
-        int column = head * a.size + i;
-        return a.projected[part][row * a.stride + column] + (a.bias[part] ? a.bias[part][column] : 0);
-      };
-      auto weighted = [&](int i) LAMBDA { return value(i) * (weight ? weight[i] : 1); };
-      float scale = part ? 1 : a.query_scale, squares = 0;
-      if (a.norm[0]) {
-        for (int i = lane_index(); i < a.size; i += WAVE) squares += value(i) * value(i);
-        scale *= inverse_rms(lanes_sum(squares), a.size, a.eps);
-      }
-      for (u32 i = lane_index(); i < (u32)a.padded; i += WAVE) {
-        float result = i < (u32)a.size ? weighted(i) : 0;
-        if (part < 2 && a.angles && i < (u32)a.size) {
-          u32 which = (i >= quarter) + (i >= 2 * quarter) + (i >= 3 * quarter), index = i - which * quarter;
-          QuarterTurn turn(a, patch, which);
-          result = turn(index, result, weighted(turn.partner * quarter + index));
-        }
-        head_of(a, part, head, row)[i] = to_half(result * scale);
-      }
-    }
-  }
-  int padding = a.heads * a.size + thread_index();
-  if (padding < a.y_stride) a.y[row * a.y_stride + padding] = 0;
-}
-
 KERNEL(PLAIN_THREADS) picture_rows(PictureRows a) {
   auto* source = at_address<const float4>(a.sources[block_x()]);
   if (!source) return;

@@ -58,7 +58,7 @@ _GEMMA_NAMES = _NAMES | {
     "masked_embedding.token_ordering": "masked_embd_ordering",
 }
 _ARCHITECTURES = {"gemma4_text": "gemma4", "gemma4_assistant": "gemma4-assistant", "qwen3_moe": "qwen3moe"}
-_LLAMAS = ("granite", "granitemoe", "smollm3")
+_LLAMAS = ("llama", "granite", "granitemoe", "smollm3")
 
 
 def libraries():
@@ -70,7 +70,7 @@ def build(kind, **changes):
     _, transformers = libraries()
     own = _GEMMA | {"final_logit_softcapping": 6.0} if kind == "gemma4_text" else {}
     config = transformers.AutoConfig.for_model(kind, **_SIZES | own | changes)
-    return _randomised(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+    return randomised(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
 
 
 def build_assistant(trunk, text=(), **changes):
@@ -82,10 +82,10 @@ def build_assistant(trunk, text=(), **changes):
         backbone_hidden_size=trunk.config.hidden_size,
         **changes,
     )
-    return _randomised(transformers.Gemma4AssistantForCausalLM(config))
+    return randomised(transformers.Gemma4AssistantForCausalLM(config))
 
 
-def _randomised(model):
+def randomised(model):
     """So that every tensor matters. Gemma's scores have no scale, so its queries are made small."""
     torch, _ = libraries()
     random = torch.Generator().manual_seed(0)

@@ -17,7 +17,9 @@ from hipfire_cli.families.sizes import MAX_HEADS, MAX_LAYERS, MAX_WIDTH, Keys
 from hipfire_cli.families.towers.layers import Product, TowerLoader
 from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.vision import (
-    ATTENTION_THREADS,
+    KEY_HALVES,
+    MAX_HEAD,
+    QUERY_HALVES,
     Biased,
     Heads,
     Norm,
@@ -121,11 +123,11 @@ class Tower(ABC):
     def scratch_bytes(self, tokens: int) -> int:
         """At most, for a frame of that many tokens, with room for the matrices that a pass may fetch."""
         values, width = 3 * self.side**2, round_up(self.width, GROUP)
-        attention = 24 * width + 6 * self.heads.number * max(ATTENTION_THREADS) if self.ffn_width else 0
+        attention = 24 * width + 2 * self.heads.number * (QUERY_HALVES + KEY_HALVES) if self.ffn_width else 0
         patch = 7 * values + 16 * width + max(attention, self.ffn_bytes)
         matrices = (each.nbytes for each in self.file.tensors.values() if _is_matrix(each.name, each.shape))
         largest = max([4 * values * width, *matrices]) * 9 // 8  # with any padding
-        return round_up(tokens, TILE) * (self.merge**2 * patch + 4 * self.text_width) + largest + (1 << 16)
+        return (tokens + TILE) * (self.merge**2 * patch + 4 * self.text_width) + largest + (1 << 16)
 
     @property
     def ffn_bytes(self) -> int:
@@ -133,7 +135,7 @@ class Tower(ABC):
         return 6 * round_up(self.ffn_width, GROUP)
 
     def read_blocks(self) -> None:
-        keys, sizes = self.keys, range(8, max(ATTENTION_THREADS) + 1, 8)
+        keys, sizes = self.keys, range(8, MAX_HEAD + 1, 8)
         self.blocks = keys.size("vision.block_count", MAX_LAYERS)
         self.ffn_width = self._whole_tiles("vision.feed_forward_length")
         size, rest = divmod(self.width, count := keys.size("vision.attention.head_count", MAX_HEADS))

@@ -30,6 +30,7 @@ def llama_times(folder: Path, model: Path, tower: Path, images: list[Path], *fla
     done = subprocess.run(list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if not (batches := _BATCH.findall(done.stdout + done.stderr)):
         sys.exit(f"llama-mtmd-cli failed:\n{done.stderr[-2000:]}")
+    print("llama.cpp", *flags, "gave", *(ms for _, ms in batches), file=sys.stderr)
     return [int(ms) / int(frames) for frames, ms in batches for _ in range(int(frames))]
 
 
@@ -57,5 +58,4 @@ def both_with_pictures(folder: Path, model: Path, file: Path, device: str) -> No
             for image, path in zip(images, paths, strict=True):
                 image.save(path)
             tries = [llama_times(folder, model, file, paths, "-fa", on)[1:] for on in ("on", "off")]
-        print("llama.cpp with flash attention and without gave", *tries, file=sys.stderr)
         record(case, "llama.cpp", *min(tries, key=np.median))

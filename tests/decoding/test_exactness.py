@@ -18,7 +18,7 @@ from hipfire_cli.drafters import assistant
 from hipfire_cli.drafters.drafter import Draft, Drafter
 from hipfire_cli.drafters.head import HeadDrafter
 from hipfire_cli.engine import Options
-from hipfire_cli.sampling import Sampler
+from hipfire_cli.sampling import Sampler, host_candidates
 from hipfire_cli.settings import MAX_DEPTH
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY_SIDECAR, golden_ids
@@ -96,8 +96,11 @@ def test_a_rejection_at_any_depth_leaves_ars_logit_bytes(open_engine, device, mo
         open_engine(device=device, penalty_prepass=False).loaded.runner,
         golden_ids()[:119].tolist(),
     )
-    passes, real_logits = [], runner.logits
-    monkeypatch.setattr(runner, "logits", lambda span: passes.append(real_logits(span)) or passes[-1])
+    passes = []
+    monkeypatch.setattr(
+        "hipfire_cli.runtime.runner.host_candidates",
+        lambda logits, *rest: passes.append(logits) or host_candidates(logits, *rest),
+    )
 
     def reply(drafter):
         policy = FixedPolicy(MAX_DEPTH if drafter else 0)

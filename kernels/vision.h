@@ -67,20 +67,20 @@ INLINE void sum_rows(const SumRows& a, i64 row, int column) {
   a.y[row * a.width + column] = a.offset ? (sum * a.gain - a.offset[column]) * a.scale[column] : sum * a.gain;
 }
 
-// How one quarter of a head turns: y = x * cosine + x[in the partner quarter] * sign * sine.
+// How two quarters of a head turn together. Each head has two such pairs.
 struct QuarterTurn {
   const float* angles;
-  int partner;
-  float sign;
+  int first, second;  // where the quarters start
 
-  INLINE QuarterTurn(const PatchAttention& a, Patch patch, int quarter) {
-    int distance = a.turns_halves ? 1 : 2;
-    bool by_x = a.turns_halves ? quarter < 2 : quarter & 1;
-    angles = a.angles + (by_x ? patch.x : patch.y) * (a.size / 2);
-    partner = quarter ^ distance, sign = quarter & distance ? 1 : -1;
+  INLINE QuarterTurn(const PatchAttention& a, Patch patch, int pair) {
+    int quarter = a.size / 4;
+    bool by_x = pair != a.turns_halves;
+    angles = a.angles + (by_x ? patch.x : patch.y) * 2 * quarter;
+    first = (pair << a.turns_halves) * quarter, second = first + (2 - a.turns_halves) * quarter;
   }
 
-  INLINE float operator()(int index, float own, float other) const {
-    return own * angles[2 * index] + other * sign * angles[2 * index + 1];
+  INLINE void operator()(float* head, int i) const {
+    float x = head[first + i], y = head[second + i], cosine = angles[2 * i], sine = angles[2 * i + 1];
+    head[first + i] = x * cosine - y * sine, head[second + i] = x * sine + y * cosine;
   }
 };

@@ -160,12 +160,11 @@ def attend_patches(
         keys=keys, y=y, grid=grid, stride=first.shape[1], y_stride=y.shape[1], heads=heads.number,
         size=heads.size, turns_halves=heads.turns_halves, scale=heads.scale, eps=heads.eps,
     )  # fmt: skip
+    launch = Launch("vision_attention", "split_heads", (whole // GROUP, heads.number, 3), PLAIN_THREADS)
+    plan.add("split_heads", arguments, launch)
     kernel = f"attend_patches_{64 if heads.size <= 64 else MAX_HEAD}"
-    for op, name, blocks in (
-        ("split_heads", "split_heads", whole // GROUP),
-        ("attend_patches", kernel, divide_up(rows, CONSTANTS["PATCH_QUERIES"])),
-    ):
-        plan.add(op, arguments, Launch("vision_attention", name, (blocks, heads.number), PLAIN_THREADS))
+    blocks = divide_up(rows, CONSTANTS["PATCH_QUERIES"]), heads.number
+    plan.add("attend_patches", arguments, launch._replace(kernel=kernel, grid=blocks))
     return y
 
 

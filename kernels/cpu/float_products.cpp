@@ -113,25 +113,21 @@ OP(float_linear, Linear) {
 OP(split_heads, PatchAttention) {
   each_row(pool, patch_count(a.grid), [&](i64 row) {
     Patch patch(a.grid, row);
-    int size = a.size, quarter = size / 4;
+    int size = a.size;
     for (int part = 0; part < 3; part++) {
       for (int head = 0; head < a.heads; head++) {
-        float values[MAX_PATCH_HEAD], turned[MAX_PATCH_HEAD], scale = part ? 1 : a.scale;
+        float values[MAX_PATCH_HEAD], scale = part ? 1 : a.scale;
         const float *x = a.projected[part] + row * a.stride + head * size, *bias = a.bias[part];
         for (int i = 0; i < size; i += 8)
           store(values + i, load8(x + i) + (bias ? load8(bias + head * size + i) : 0));
         if (a.norm[0]) scale *= inverse_rms(values, size, a.eps);
         for (int i = 0; part < 2 && a.norm[0] && i < size; i++) values[i] *= a.norm[part][i];
-        bool turns = part < 2 && a.angles;
-        for (int which = 0; turns && which < 4; which++) {
-          QuarterTurn turn(a, patch, which);
-          for (int i = 0; i < quarter; i++)
-            turned[which * quarter + i] =
-                turn(i, values[which * quarter + i], values[turn.partner * quarter + i]);
+        for (int pair = 0; part < 2 && a.angles && pair < 2; pair++) {
+          QuarterTurn turn(a, patch, pair);
+          for (int i = 0; i < size / 4; i++) turn(values, i);
         }
         for (int i = 0; i < padded_size(a); i += 8)
-          store(head_of(a, part, head, row) + i,
-                to_halves(i < size ? load8((turns ? turned : values) + i) * scale : 0));
+          store(head_of(a, part, head, row) + i, to_halves(i < size ? load8(values + i) * scale : 0));
       }
     }
     for (int i = a.heads * size; i < a.y_stride; i++) a.y[row * a.y_stride + i] = 0;

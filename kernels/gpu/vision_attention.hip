@@ -22,58 +22,62 @@ INLINE half8* cells_of(const PatchAttention& a, i64 head) {
          head * divide_up(patch_count(a.grid), PATCH_CHUNK) * (PATCH_CHUNK / GROUP * GROUP_CELLS);
 }
 
-// Grid: groups of patches, by heads. A wave takes a patch at a time.
+// Grid: groups of patches, by heads, by queries, keys and values. A few neighbouring lanes share a patch.
 KERNEL(PLAIN_THREADS) split_heads(PatchAttention a) {
-  static SHARED half8 staged[GROUP_CELLS];
-  int head = block_y(), rows = patch_count(a.grid);
-  u32 quarter = a.size / 4;
-  _Pragma("nounroll") for (int i = thread_index(); i < GROUP_CELLS; i += PLAIN_THREADS) staged[i] = 0;
+  constexpr int LANES = PLAIN_THREADS / GROUP, WIDTH = QUERY_GROUPS * GROUP, FOURS = WIDTH / 4 / LANES;
+  static SHARED float staged[GROUP][WIDTH + 4];
+  int head = block_y(), part = block_z(), rows = patch_count(a.grid), first = block_x() * GROUP;
+  int key = (u32)thread_index() / LANES, lane = (u32)thread_index() % LANES;
+  i64 row = min(first + key, rows - 1);
+  auto own = [&](const float* const(&parts)[3]) LAMBDA {
+    return part == 0 ? parts[0] : part == 1 ? parts[1] : parts[2];
+  };
+  const float *x = own(a.projected) + row * a.stride, *bias = own(a.bias),
+              *weight = own({a.norm[0], a.norm[1]});
+  float4 values[FOURS];
+  float squares = 0;
+  UNROLL for (int i = 0; i < FOURS; i++) {
+    int at = 4 * (i * LANES + lane), column = head * a.size + min(at, a.size - 4);
+    float4 v = values[i] = *(const float4*)(x + column) + (bias ? *(const float4*)(bias + column) : 0);
+    if (at < a.size) squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+  }
+  squares = lanes_sum<LANES>(squares);
+  float scale = (part ? 1 : a.scale) * (a.norm[0] ? inverse_rms(squares, a.size, a.eps) : 1);
+  UNROLL for (int i = 0; i < FOURS; i++) {
+    int at = 4 * (i * LANES + lane);
+    float4 v = part == 2 && at >= MAX_PATCH_HEAD ? 1.0f : 0.0f;
+    if (at < a.size) v = values[i] * scale * (weight ? *(const float4*)(weight + at) : 1);
+    *(float4*)(staged[key] + at) = part == 2 && first + key >= rows ? 0 : v;
+  }
   sync_shared();
-  _Pragma("nounroll") for (u32 key = wave_index(); key < GROUP; key += PLAIN_THREADS / WAVE) {
-    i64 row = min<int>(block_x() * GROUP + key, rows - 1);
-    bool is_real = block_x() * GROUP + key == row;
-    Patch patch(a.grid, row);
-    u32 summed = 0;  // its place among the inputs of the step over values
-    UNROLL for (int i = 0; i < GROUP; i++)
-      summed = summed_row(i / PIECE, i % PIECE) == (int)key ? i : summed;
-    UNROLL for (int part = 0; part < 3; part++) {
-      const float *x = a.projected[part] + row * a.stride + head * a.size,
-                  *weight = part < 2 ? a.norm[part] : nullptr;
-      auto value = [&](int i) LAMBDA { return x[i] + (a.bias[part] ? a.bias[part][head * a.size + i] : 0); };
-      auto weighted = [&](int i) LAMBDA { return value(i) * (weight ? weight[i] : 1); };
-      float scale = part ? 1 : a.scale, squares = 0;
-      if (a.norm[0]) {
-        for (int i = lane_index(); i < a.size; i += WAVE) squares += value(i) * value(i);
-        scale *= inverse_rms(lanes_sum(squares), a.size, a.eps);
-      }
-      UNROLL for (u32 first = 0; first < PADDED_PATCH_HEAD; first += WAVE) {
-        u32 i = first + lane_index(), at = min<u32>(i, a.size - 1);
-        float result = weighted(at);
-        if (part < 2 && a.angles) {
-          u32 which = (at >= quarter) + (at >= 2 * quarter) + (at >= 3 * quarter),
-              index = at - which * quarter;
-          QuarterTurn turn(a, patch, which);
-          result = turn(index, result, weighted(turn.partner * quarter + index));
-        }
-        half rounded = to_half(i == at ? result * scale : part == 2 && i >= MAX_PATCH_HEAD);
-        auto stage = [&](u32 fragment, u32 fragment_row, u32 column) LAMBDA {
-          ((half*)(staged + fragment * FRAGMENT_CELLS +
-                   cell_of(fragment_row, column / PIECE)))[column % PIECE] = rounded;
-        };
-        u32 step = key / TILE * HALVES + i / TILE;
-        if (part == 0 && is_real)
-          a.queries[(row * a.heads + head) * QUERY_GROUPS * GROUP + first +
-                    half_column(i / TILE % 2, i % TILE)] = rounded;
-        if (part == 1 && i < PADDED_PATCH_HEAD) stage(step / 2, key % TILE, half_column(step % 2, i % TILE));
-        if (part == 2 && i < PADDED_PATCH_HEAD && is_real) stage(HALVES + i / TILE, i % TILE, summed);
-      }
-    }
-    int padding = a.heads * a.size + lane_index();
-    if (!head && is_real && padding < a.y_stride) a.y[row * a.y_stride + padding] = 0;
+  UNROLL for (int pair = 0; pair < 2; pair++) {
+    QuarterTurn turn(a, Patch(a.grid, row), pair);
+    for (int i = lane; part < 2 && a.angles && i < a.size / 4; i += LANES) turn(staged[key], i);
   }
   sync_shared();
   half8* cells = cells_of(a, head) + (i64)block_x() * GROUP_CELLS;
-  for (int i = thread_index(); i < GROUP_CELLS; i += PLAIN_THREADS) cells[i] = staged[i];
+  if (part == 2) {
+    for (u32 i = thread_index(); i < HALVES * FRAGMENT_CELLS; i += PLAIN_THREADS) {
+      u32 dimension = i / GROUP_PIECES, piece = i % GROUP_PIECES;
+      float8 keys;
+      UNROLL for (int j = 0; j < PIECE; j++)
+        keys[j] = staged[summed_row(piece, j)][dimension];
+      cells[(HALVES + dimension / TILE) * FRAGMENT_CELLS + cell_of(dimension % TILE, piece)] =
+          to_halves(keys);
+    }
+    return;
+  }
+  UNROLL for (int i = 0; i < FOURS; i++) {
+    u32 at = 4 * (i * LANES + lane), step = at / TILE + part * (key / TILE * HALVES);
+    u32 column = half_column(step % 2, at % TILE);
+    half* query = a.queries + (row * a.heads + head) * WIDTH + i * GROUP + column;
+    half* cell =
+        (half*)(cells + step / 2 * FRAGMENT_CELLS + cell_of(key % TILE, column / PIECE)) + column % PIECE;
+    if (part ? at < PADDED_PATCH_HEAD : first + key < rows)
+      *(Vector<half, 4>*)(part ? cell : query) = to_halves(*(const float4*)(staged[key] + at));
+  }
+  for (int i = a.heads * a.size + lane; !head && !part && first + key < rows && i < a.y_stride; i += LANES)
+    a.y[row * a.y_stride + i] = 0;
 }
 
 // A wave's queries, as the outputs of its matrix steps. TILES of them share each load of a fragment.

@@ -144,7 +144,10 @@ def _picture_encoder(
         return PictureEncoder(tower, processor, "cpu")
     lane = runner.lanes.longest if plan.room == "borrowed" else None
     aside = (plan.weights + plan.scratch) * (plan.room == "spare")
-    return PictureEncoder(tower, lambda: card, f"{card.kind} {card.target}", lane, aside)
+    encoder = PictureEncoder(tower, lambda: card, f"{card.kind} {card.target}", lane, aside)
+    if plan.room == "reserved":
+        encoder.load()
+    return encoder
 
 
 def _prefix_cache(

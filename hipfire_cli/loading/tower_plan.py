@@ -67,10 +67,11 @@ def reserved_bytes(tower: Tower | None, config: LoadConfig) -> int:
 
 def plan_tower(tower: Tower, placed: Blueprint, config: LoadConfig) -> TowerPlan:
     plan, weights, scratch = placed.plan, tower.weight_bytes, tower.scratch_bytes(tower.most_tokens)
+    pinnable = plan.host_available - plan.host_experts
     rooms: dict[Room, bool] = {
         "reserved": bool(config.mmproj),
         "spare": plan.spare >= weights + scratch,
-        "borrowed": plan.borrowed >= scratch and plan.host_available - plan.host_experts >= weights,
+        "borrowed": plan.borrowed > 0 and plan.expert_cache >= scratch and pinnable >= weights,
     }
     room = next((room for room, fits in rooms.items() if fits and placed.backends[-1].is_gpu), None)
     return TowerPlan(str(tower.file.path), weights, scratch, tower.most_tokens, room or "host")

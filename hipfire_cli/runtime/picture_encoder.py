@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from hipfire_cli.backends.base import Backend, Marker, Program
 from hipfire_cli.backends.memory import Buffer
+from hipfire_cli.errors import DeviceError, ModelError
 from hipfire_cli.families.loader import Loader, Placement
 from hipfire_cli.families.pictures import Frame, Rows
 from hipfire_cli.families.towers.base import Encode, Size, Tower
@@ -79,6 +80,13 @@ class PictureEncoder:
         finally:
             self._lane.busy = False
 
+    def load(self) -> tuple[Encode, Buffer | None]:
+        """The tower's network and its scratch. A lack of memory now fails only the request that asks."""
+        try:
+            return self._network, self._arena
+        except DeviceError as error:
+            raise ModelError(f"the vision tower could not be loaded: {error}") from error
+
     @cached_property
     def backend(self) -> Backend:
         return self._open_device()
@@ -107,12 +115,10 @@ class PictureEncoder:
     def _recorded(self, size: Size) -> _Pass:
         if self._latest and self._latest.size == size:
             return self._latest
-        tower, network, tokens, self._latest = self.tower, self._network, size[0] * size[1], None
+        tower, (network, arena), tokens, self._latest = self.tower, self.load(), size[0] * size[1], None
         span = np.zeros(1, SPAN)
         span["rows"] = tokens
-        plan = Plan(
-            Workspace(self.backend, arena=self._arena), tokens, self.backend.upload(span), prefill=True
-        )
+        plan = Plan(Workspace(self.backend, arena=arena), tokens, self.backend.upload(span), prefill=True)
         grid = PatchGrid(size[0] * tower.merge, size[1] * tower.merge, tower.merge)
         pixels = plan.buffer((grid.height * tower.side, grid.width * tower.side, 3), np.uint8)
         rows = network(plan, pixels, grid)

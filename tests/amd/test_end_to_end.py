@@ -282,6 +282,18 @@ def test_long_prompts(emulate, target, cases):
     assert_all_passed(emulate(target, *PYTEST, *tests))
 
 
+@pytest.mark.parametrize(
+    ("target", "cases"),
+    [
+        pytest.param("gfx1201", "logits_match and flash-next", id="Flash-Next"),
+        pytest.param("gfx1151", "logits_match", id="every tower", marks=pytest.mark.thorough),
+        pytest.param("gfx1201", "not logits_match", id="all the rest", marks=pytest.mark.thorough),
+    ],
+)
+def test_pictures(emulate, target, cases):
+    assert_all_passed(emulate(target, *PYTEST, "tests/pictures", "-k", f"hip and {cases}"))
+
+
 SMALLEST_CACHES = "any_sizes and 1-1-True"
 
 

@@ -9,6 +9,7 @@ from hipfire_cli.backends.cpu import CpuBackend
 from hipfire_cli.backends.dry_run import DryRun
 from hipfire_cli.backends.gpu import GpuBackend
 from hipfire_cli.engine import Options
+from hipfire_cli.errors import DeviceError, ModelError
 from hipfire_cli.families.loader import Loader, Placement
 from hipfire_cli.families.pictures import Frame, Pictures
 from hipfire_cli.loading.inspection import inspect_model
@@ -19,7 +20,7 @@ from hipfire_cli.runtime.feed import Span
 from hipfire_cli.runtime.memory_plan import MemoryPlan
 from hipfire_cli.settings import LoadConfig
 from hipfire_cli.weights.gguf_file import open_gguf
-from tests.support.engines import answer, bits, catch_up
+from tests.support.engines import CLOSE, answer, bits, catch_up
 from tests.support.passes import Reader
 from tests.support.random_drafters import write_drafter
 from tests.support.random_models import write_qwen35
@@ -199,3 +200,26 @@ def test_a_pass_takes_no_more_scratch_than_was_planned(open_, model_of, tmp_path
         grid = PatchGrid(tower.merge, tokens * tower.merge, tower.merge)
         encode(plan, plan.buffer((grid.height * tower.side, grid.width * tower.side, 3), np.uint8), grid)
         assert plan.arena_bytes <= tower.scratch_bytes(tokens)
+
+
+def test_a_tower_that_finds_no_memory_fails_only_its_request(open_, flash_next, monkeypatch):
+    def refuse(*_):
+        raise DeviceError("out of memory")
+
+    engine, text = open_(flash_next, parallel=2), replace(ASKED, images=())
+    expected = [bits(answer(open_(flash_next), each)) for each in (ASKED, text)]
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuBackend, "upload_matrix", refuse)
+        failing, other = engine.submit(CLOSE, ASKED), engine.submit(CLOSE, text)
+        with pytest.raises(ModelError, match="tower could not be loaded: out of memory"):
+            failing.result()
+    assert [bits(answer(engine, ASKED)), bits(other.result())] == expected
+
+
+def test_sequences_give_way_to_a_tower_that_takes_spare_memory(open_, flash_next):
+    engine, text = open_(flash_next, parallel=3), replace(ASKED, images=(), reuse_prefix=True)
+    pool, asked = engine.loaded.pool, [text, text, ASKED, text]
+    alone, least = [bits(answer(engine, each)) for each in asked], pool.latest.device_bytes(engine.context)
+    engine.loaded.runner.encoder.device_bytes = pool.budget - least
+    together = [engine.submit(CLOSE, each) for each in asked]
+    assert [bits(each.result()) for each in together] == alone and pool.used_bytes <= pool.budget == least

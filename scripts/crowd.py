@@ -26,6 +26,7 @@ import hostile
 
 CHAT = "/v1/chat/completions"
 MOST_WAIT_S, MOST_BYTES, CLIENTS = 1.0, 3 << 30, 8
+PATIENCE_S = 12  # Then the ninth client leaves, with a status of 0.
 
 Json = dict[str, Any]
 
@@ -47,6 +48,8 @@ def inputs(scale: int) -> Iterator[tuple[str, str, Json]]:
         yield f"{count} properties", CHAT, chat("Hi", json_schema=hostile.optional_properties(count * scale))
     yield "a long text", "/tokenize", {"content": "a " * 3_950_000 * scale}
     yield "its pieces", "/tokenize", {"content": "a " * 3_950_000 * scale, "with_pieces": True}
+    yield "a full body", CHAT, chat("a " * 1_650_000 * scale)
+    yield "many values", CHAT, chat("Hi", metadata={"a": [[]] * 50_000 * scale})
     scored = {"prompt": [5] * 8000 * scale, "echo": True, "logprobs": 64, "n": 8, "max_tokens": 0}
     yield "a scored prompt", "/v1/completions", scored
     yield "128 choices", CHAT, chat("Hi", n=128, max_tokens=100 * scale, ignore_eos=True)
@@ -67,8 +70,10 @@ class Crowd:
         status, data = self.post(CHAT, json.dumps(asked).encode())
         return status, json.loads(data).get("choices")
 
-    def post(self, path: str, data: bytes, *, read: bool = True) -> tuple[int, bytes]:
-        connection = http.client.HTTPConnection(self._address)
+    def post(
+        self, path: str, data: bytes, *, read: bool = True, wait_s: float | None = None
+    ) -> tuple[int, bytes]:
+        connection = http.client.HTTPConnection(self._address, timeout=wait_s)
         try:
             if not read:
                 connection.connect()
@@ -76,7 +81,7 @@ class Crowd:
             connection.request("POST", path, data)
             response = connection.getresponse()
             if not read and response.status == 200:
-                time.sleep(45)
+                time.sleep(2 * PATIENCE_S)
                 return response.status, b""
             return response.status, response.read()
         finally:
@@ -99,7 +104,11 @@ class Crowd:
             longest = pool.map(self._keep_asking, range(CLIENTS))
             try:
                 time.sleep(0.2 if body else 3)
-                status = self.post(path, data, read=not body.get("stream"))[0] if body else 0
+                status = (
+                    self.post(path, data, read=not body.get("stream"), wait_s=PATIENCE_S)[0] if body else 0
+                )
+            except TimeoutError:
+                status = 0
             finally:
                 self._done.set()
             return status, max(longest)
@@ -117,7 +126,7 @@ def main() -> None:
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         assert server.stdout
         try:
-            crowd = Crowd(json.loads(server.stdout.readline())["url"].removeprefix("http://"))
+            crowd = Crowd(json.loads(server.stdout.readline())["url"].split("/")[2])
             if given.device == "cpu":  # A GPU's driver reserves far more than it uses.
                 resource.prlimit(server.pid, resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
             calm, sound = crowd.beside("", None)[1], True

@@ -160,7 +160,7 @@ def test_a_vocabulary_that_does_not_match_the_embedding_is_refused(open_engine, 
 
 @pytest.mark.parametrize("name", [field.name for field in fields(Options)])
 def test_every_option_refuses_a_value_of_the_wrong_type(name):
-    for wrong in [{"a": b"1"}, [1], b"a", math.nan, 1 if name == "stop" else ["a"]]:
+    for wrong in [{"a": b"1"}, [1], b"a", math.nan, 1 if name in ("stop", "images") else ["a"]]:
         if name != "chat_template_kwargs" or not isinstance(wrong, dict):  # A template takes any values.
             with pytest.raises(UsageError, match=rf"{name.replace('_', '.')}\S* (must|is not JSON)"):
                 Options(**{name: wrong})
@@ -176,7 +176,11 @@ def test_every_option_refuses_a_value_of_the_wrong_type(name):
         ([{"content": "a"}], r"messages\[0\].role must be text, but it is missing"),
         ([{"role": "user", "content": "a"}, {"role": "user"}], r"messages\[1\].content .* missing"),
         ([{"role": "user", "content": 3}], "of type int"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "'image_url', but only text"),
+        (
+            [{"role": "user", "content": [{"type": "image_url"}]}],
+            r"content\[0\] is a picture, and .* only text",
+        ),
+        ([{"role": "user", "content": [{"type": "video_url"}]}], "'video_url', but only text"),
         ([{"role": "assistant", "tool_calls": [{"function": {}}]}], r"tool_calls\[0\].function.name"),
     ],
 )

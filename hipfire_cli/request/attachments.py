@@ -42,7 +42,7 @@ class Attachments:
             return left_out("image")
         if not self._sight:
             raise PictureError(
-                "the model reads only text. If it has a vision tower, --mmproj names that file"
+                f"{where} is a picture, and the model reads only text. --mmproj names a vision tower"
             )
         if len(self) == MOST_PICTURES:
             raise ContextError(f"There are more than {MOST_PICTURES} pictures, which is the limit.")

@@ -115,7 +115,7 @@ def without_surrogates(sent: Any) -> Any:
     try:
         # A picture's bytes or path is no JSON, and no text.
         text = json.dumps(sent, ensure_ascii=False, default=lambda _: None)
-        return _mended(sent) if SURROGATE.search(text) else sent
+        return _mended(sent) if not text.isascii() and SURROGATE.search(text) else sent
     except RecursionError:
         raise UsageError("The request is nested too deeply.") from None
 

@@ -31,11 +31,15 @@ _TOOL_NAME = re.compile(r"[^\s<>]+")
 
 # The bounds of penalties and biases keep their float32 arithmetic finite.
 _SHARE, _COUNT, _OFFSET = number(float, 0, 1), number(int, 0), number(float, -100, 100)
+# With any white space. A grammar takes less, but each copy of the options reads its schema again.
+_LONGEST_SCHEMA = 1 << 20
 
 
 def _schema(schema: object) -> object:
     try:
         text = schema if isinstance(schema, str) else json.dumps(schema, default=dict)
+        if len(text) > _LONGEST_SCHEMA:
+            raise UsageError(f"The JSON schema is too large, with over {_LONGEST_SCHEMA:,} characters.")
         parsed = json.loads(text, parse_constant=int)
     except (RecursionError, TypeError, ValueError) as error:
         raise ValueError(f"is not JSON: {error}") from None

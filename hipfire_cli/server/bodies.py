@@ -13,7 +13,8 @@ from hipfire_cli.server.api_error import ApiError
 from hipfire_cli.text.messages import has_pictures, text_of
 
 Json = dict[str, Any]
-_MOST_VALUES = 1 << 22  # Other clients wait while they are parsed. A picture's long string is quick.
+# Other clients wait while a body's values are parsed, but hardly for a picture's one long string.
+_LIMITS = {b",": ("commas", 1 << 22), b"[{": ("opening brackets", 1 << 19)}
 # By pydantic's error type.
 _COMPLAINTS = {
     "missing": "is required",
@@ -27,10 +28,9 @@ _COMPLAINTS = {
 
 
 def parse_json(data: bytes) -> Json:
-    if sum(map(data.count, b",[{")) > _MOST_VALUES:
-        raise ApiError(
-            413, "body_too_large", f"The body has over {_MOST_VALUES:,} values, which is the limit."
-        )
+    for marks, (noun, most) in _LIMITS.items():
+        if sum(map(data.count, marks)) > most:
+            raise ApiError(413, "body_too_large", f"The body has over {most:,} {noun}, which is the limit.")
     try:  # Pydantic's own parser refuses half of a surrogate pair, which clients do send.
         check_depth(sent := json.loads(data))
         sent = without_surrogates(sent)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
-from hipfire_cli.errors import ContextError, HipfireError, OptionError, UnsupportedError
+from hipfire_cli.errors import ContextError, HipfireError, OptionError, PictureError, UnsupportedError
 from hipfire_cli.request.chat_request import ChatRequest, as_whole, parse_request
 from hipfire_cli.request.options import Options, override
 from hipfire_cli.request.prompt_builder import LongPromptError, PromptBuilder, Request
@@ -87,6 +87,8 @@ class _Reader:
             param = spelt(error.field or error.name, error.field or error.name)
             code = "unsupported_parameter" if isinstance(error, UnsupportedError) else "invalid_value"
             raise ApiError(400, code, str(OptionError(param, error.complaint, param)), param) from None
+        except PictureError as error:
+            raise ApiError(400, error.code, str(error), spelt("messages", "messages")) from None
         except GrammarError as error:
             raise ApiError(400, "invalid_value", str(error), spelt(error.name, error.name)) from None
         except HipfireError as error:

@@ -53,7 +53,7 @@ def test_calibrate_measures_on_through_a_busy_spell(calibrate):
 def bench(hipfire, monkeypatch):
     """Reports on cases of a prompt, a depth cap and each run's speed-up."""
     speed = Spread(10, 10, 10)
-    sides = [Side(mode, speed, speed, 1, 0, None, None, 1, [0.33, 0], 1, []) for mode in ("off", "mtp")]
+    sides = [Side(mode, speed, speed, 1, 0, None, None, None, 1, [0.33, 0], 1, []) for mode in ("off", "mtp")]
 
     def run(cases, *flags):
         common = 9, 0, "greedy", 1, False, "generic", {}, *sides

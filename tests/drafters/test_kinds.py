@@ -110,7 +110,7 @@ def fit_to_p(open_engine, tmp_path, kind):
     """The p-value of the tokens that follow one prompt, three at a time, and how many drafts were kept."""
     target, sampler, trials = write_llama(tmp_path / "model.gguf", hidden=32), Sampler(1.0, 3), 1200
     plain = open_engine(target, context=32).loaded
-    prompt, sequence = plain.tokenizer.encode("ab"), plain.claim()
+    prompt, sequence = plain.tokenizer.encode("ab"), open_engine(target, context=32).scheduler.claim()
     sequence.rewind(0)
     p = {(): 1.0}
     for _ in range(3):

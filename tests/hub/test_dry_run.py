@@ -105,7 +105,7 @@ def test_experts_in_ram_beat_fewer_bits_and_those_beat_the_disk(hipfire, card, m
 
     def with_a_disk_tier(*arguments, planned=Planner.plan, **keywords):
         plan = planned(*arguments, **keywords)
-        return replace(plan, disk_experts=plan.host_experts)
+        return replace(plan, disk_experts=3 * plan.host_experts)
 
     monkeypatch.setattr(Planner, "plan", with_a_disk_tier)
     rows, recommended = dry_run(hipfire, REPO, "-c", 256)

@@ -152,7 +152,7 @@ def test_what_would_change_the_result_is_refused_by_name(client, name, value):
     [
         *[("temperature", 3), ("top_p", "1"), ("max_completion_tokens", 0), ("seed", 1.5), ("stop", [1])],
         *[("stop", "a" * 999), ("stream", "yes"), ("cache_prompt", 0), ("think", "no"), ("tools", {})],
-        *[("messages", None), ("messages", []), ("messages", user([{"type": "image_url"}]))],
+        *[("messages", None), ("messages", []), ("messages", user([{"type": "video_url"}]))],
         *[("n", 0), ("grammar", "a"), ("top_logprobs", 99), ("response_format", {"type": "json_schema"})],
         ("response_format", {"type": "json_schema", "json_schema": {"schema": {"uniqueItems": True}}}),
         *[("tool_choice", "required"), ("tool_choice", []), ("temperature", float("nan"))],

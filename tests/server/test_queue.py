@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from hipfire_cli.engine.job import Sender
 from hipfire_cli.errors import DeviceError, ModelError
 from hipfire_cli.server.queue import RequestQueue
 from tests.support.engines import CLOSE, GREEDY, answer
@@ -139,7 +140,7 @@ def test_a_device_failure_is_reported_and_ends_the_worker(open_engine, monkeypat
     worker.start(open_engine())
     monkeypatch.setattr(loaded.runner, "_run", fail)
     with (
-        worker.queued(open_engine().request("a", GREEDY), events.append, streamed=False),
+        worker.queued(open_engine().request("a", GREEDY), events.append, sender=Sender(), streamed=False),
         pytest.raises(DeviceError),
     ):
         worker.run()

@@ -215,7 +215,7 @@ def test_errors_have_each_api_s_shape(agent):
     [
         (RESPONSES, {"input": None}, "input is required"),
         (RESPONSES, {"input": []}, "input is not valid"),
-        (RESPONSES, {"input": user([{"type": "input_image"}])}, "input[0].content"),
+        (RESPONSES, {"input": user([{"type": "input_file"}])}, "input[0].content"),
         (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0].type"),
         (RESPONSES, {"max_output_tokens": 0}, "max_output_tokens"),
         (RESPONSES, {"tools": [{"type": "custom", "name": "a"}]}, "tools[0].type"),
@@ -223,7 +223,12 @@ def test_errors_have_each_api_s_shape(agent):
         (RESPONSES, {"text": {"verbosity": "low"}}, "verbosity"),
         (RESPONSES, {"n": 2}, "n must be 1"),
         (MESSAGES, {"messages": []}, "messages is not valid"),
-        (MESSAGES, {"messages": user([{"type": "image"}])}, "messages[0].content[0].type"),
+        (MESSAGES, {"messages": user([{"type": "document"}])}, "messages[0].content[0].type"),
+        (
+            MESSAGES,
+            {"messages": user([{"type": "image"}])},
+            "Could not process image: messages[0].content[0]",
+        ),
         (MESSAGES, {"messages": user([{"type": "tool_use"}])}, "messages[0].content[0].id"),
         (MESSAGES, {"messages": [{"role": "user"}]}, "messages[0].content is required"),
         (MESSAGES, {"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "thread"),

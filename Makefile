@@ -19,7 +19,7 @@ APP_DIR ?= $(HOME)/.local/lib/hipfire
 ON_PATH = $(filter $(subst :, ,$(PATH)),$(HOME)/.local/bin $(HOME)/bin $(shell test -w /usr/local/bin && echo /usr/local/bin))
 BINDIR ?= $(firstword $(ON_PATH) $(HOME)/.local/bin)
 
-.PHONY: run test test-emulated lint format kernels install wheel clean
+.PHONY: run test test-emulated lint format kernels install uninstall wheel clean
 
 run: kernels
 	@$(BIN)/hipfire run -m flash-next:tiny --no-think -t 0 --fixed-depth --no-stdin "Write close: Close the file."
@@ -59,6 +59,18 @@ install: kernels
 	mkdir -p "$(BINDIR)"
 	ln -sf "$(APP_DIR)/bin/hipfire" "$(BINDIR)/hipfire"
 	@case ":$$PATH:" in *":$(BINDIR):"*) ;; *) echo "Add $(BINDIR) to your PATH to run hipfire.";; esac
+
+# Models, cards and caches stay.
+VENV_ENTRIES := bin|include|lib|lib64|share|pyvenv.cfg|.gitignore
+uninstall:
+	@if [ -x "$(APP_DIR)/bin/hipfire" ]; then "$(APP_DIR)/bin/hipfire" stop || true; fi
+	@for link in $(foreach folder,$(filter-out $(BINDIR),$(ON_PATH)),"$(folder)/hipfire") "$(BINDIR)/hipfire"; do \
+		if [ "$$(readlink "$$link")" = "$(APP_DIR)/bin/hipfire" ]; then rm "$$link" && echo "Removed $$link."; fi; done
+	@if [ ! -x "$(APP_DIR)/bin/hipfire" ]; then echo "hipfire is not installed in $(APP_DIR)."; \
+	elif ls -A "$(APP_DIR)" | grep -qvxE '$(VENV_ENTRIES)' || [ "$$(basename "$(APP_DIR)")" != hipfire ]; then \
+		"$(APP_DIR)/bin/python" -m pip uninstall --yes --quiet hipfire-cli && \
+		echo "Removed hipfire from $(APP_DIR). The folder stays, since it may hold other things."; \
+	else rm -r "$(APP_DIR)" && echo "Removed $(APP_DIR)."; fi
 
 wheel: $(VENV)/dev.stamp
 	@$(BUILD) all

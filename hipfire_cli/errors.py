@@ -22,6 +22,13 @@ class DeviceError(HipfireError):
     code = "device_error"
 
 
+class Stopping(DeviceError):
+    """The model was stopped before a request ended."""
+
+    def __str__(self) -> str:
+        return "The model was stopped before it had answered."
+
+
 class UsageError(HipfireError):
     """A flag, setting or prompt is wrong."""
 
@@ -33,6 +40,21 @@ class ContextError(UsageError):
     """The input does not fit the context."""
 
     code = "context_length_exceeded"
+
+
+class LongTextError(ContextError):
+    """A text to embed or rerank has more `tokens` than the `limit`, even if it was to be `cut`."""
+
+    def __init__(self, index: int, tokens: str, limit: int, cut: bool = False) -> None:
+        super().__init__(index, tokens, limit, cut)
+        self.index, self.tokens, self.limit, self.cut = index, tokens, limit, cut
+
+    def worded(self, text: str, switch: str) -> str:
+        remedy = "A cut would leave none of it" if self.cut else f"Split it, or have it cut with {switch}"
+        return f"{text} has {self.tokens} tokens, but the limit is {self.limit}. {remedy}."
+
+    def __str__(self) -> str:
+        return self.worded(f"Text {self.index}", "truncate")
 
 
 class PictureError(UsageError):

@@ -105,6 +105,9 @@ class LoadConfig:
     image_max_tokens: int | None = declared(
         number(int, 1, 1 << 14), None, MODEL, "The most tokens of a picture. By default 4096 for Qwen, "
         "and 280 for Gemma.")
+    pooling: str | None = declared(
+        one_of("none", "mean", "cls", "last", "rank"), None, MODEL, "How an embedder makes one vector of a "
+        "text's. By default, as the model declares.")
     expert_cache: int | None = declared(
         _MIB, None, MODEL, "The card's cache of experts. By default, what is free if they do not all fit.",
         variable="EXPERT_CACHE")

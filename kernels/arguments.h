@@ -595,10 +595,11 @@ struct LayerNorm {
   const float* addition_bias;
   const float* weight;
   const float* bias;
-  half* y;  // [rows, stride]. If null, the norm replaces x
+  half* y;  // [rows, stride], or null
+  RowCount rows;
+  int in_place;  // the norm replaces x
   int stride;
   int width;
-  int rows;
   int centred;  // 0 is an RMS norm
   float eps;
 };
@@ -613,9 +614,9 @@ struct Activate {
   const float* bias;     // or null
   const float* factors;  // [rows, width], or null
   half* y;               // [rows, stride]. If null, the result replaces x
+  RowCount rows;
   int stride;
   int width;
-  int rows;
   int function;  // 0 is none
   float low;
   float high;
@@ -665,4 +666,62 @@ struct PictureRows {
   int copies;
   int width;
   RowCount rows;
+};
+
+// Up to GROUP neighbouring rows of one text, in a pass that holds many. A text's groups are neighbours too.
+struct TextGroup {
+  int text_row;  // where its text starts
+  int length;    // of its text. After the pass's last group, this is 0
+  int position;  // of its own first row, in its text
+  int second;    // the position at which the second text of a pair starts
+};
+
+struct TextTable {
+  const TextGroup* groups;
+  int most;
+};
+
+// x += the rows for each token's position, and for its side of a pair.
+struct TextPlaces {
+  TextTable table;
+  float* x;
+  const float* positions;
+  const float* sides;  // [2, width]
+  int width;
+};
+
+constexpr int MAX_TEXT_HEAD = 128;
+
+// Attention within each text, with no cache.
+struct TextAttention {
+  TextTable table;
+  const float* projected;  // [rows, stride]: queries, keys and values
+  const float* bias;       // or null
+  const float* norm[2];    // of the queries' and the keys' heads, or null
+  const float* angles;     // [position, angle_stride]: cosines and sines
+  half* split;             // a GPU's scratch: [groups, heads + 2 * kv_heads, GROUP * size]
+  half* y;                 // [rows, heads * size]
+  int stride;
+  int angle_stride;
+  int heads;
+  int kv_heads;
+  int size;
+  int rope_pairs;
+  int rope_adjacent;
+  int causal;
+  float scale;  // of the scores
+  float eps;
+};
+
+constexpr int MEAN_POOLING = 1;
+constexpr int FIRST_POOLING = 2;
+constexpr int LAST_POOLING = 3;
+
+// One row for each text, which is stored under the number of its first group.
+struct TextPooling {
+  TextTable table;
+  const half* x;
+  float* y;
+  int width;
+  int kind;
 };

@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import hostile
+import psutil
 
 CHAT = "/v1/chat/completions"
 MOST_WAIT_S, MOST_BYTES, CLIENTS = 1.0, 3 << 30, 8
@@ -114,6 +115,10 @@ class Crowd:
             return status, max(longest)
 
 
+def peak_mib(pid: int) -> int:
+    return sum(map(int, re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()))) >> 10
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -127,16 +132,18 @@ def main() -> None:
         assert server.stdout
         try:
             crowd = Crowd(json.loads(server.stdout.readline())["url"].split("/")[2])
-            if given.device == "cpu":  # A GPU's driver reserves far more than it uses.
-                resource.prlimit(server.pid, resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+            pids = server.pid, psutil.Process(server.pid).children()[0].pid
+            for pid in (
+                pids if given.device == "cpu" else ()
+            ):  # A GPU's driver reserves far more than it uses.
+                resource.prlimit(pid, resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
             calm, sound = crowd.beside("", None)[1], True
             print(f"In a calm crowd a chat takes at most {calm:.2f} s.")
             for scale in 1, 10:
                 for name, path, body in inputs(scale):
                     status, longest = crowd.beside(path, body)
-                    peak = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())
-                    wait, memory = max(longest - calm, 0), f"{int(peak[0]) >> 10} MiB" if peak else ""
-                    print(f"{name:>18} x {scale:<2}  {status}  {wait:5.2f} s  {memory}", flush=True)
+                    wait, peak = max(longest - calm, 0), sum(map(peak_mib, pids))
+                    print(f"{name:>18} x {scale:<2}  {status}  {wait:5.2f} s  {peak} MiB", flush=True)
                     sound &= status < 500 and wait <= MOST_WAIT_S
         finally:
             server.terminate()

@@ -10,6 +10,7 @@
     side_by_side.py LLAMA_BIN disk UNEVEN_MODEL
     side_by_side.py LLAMA_BIN deep DENSE_MODEL
     side_by_side.py LLAMA_BIN pictures MODEL TOWER
+    side_by_side.py LLAMA_BIN embed MODEL --prompts LINES [--checkpoint NAME]
     side_by_side.py LLAMA_BIN cpu MODEL... [--draft SMALL_MODEL]
 
 LLAMA_BIN holds llama.cpp's programs. The host suite gives each engine that much of the card for
@@ -32,6 +33,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from embedding import both_embedding
 from figures import RUNS, plot, print_medians, record
 from long_context import DEPTH, both_deep, both_with_long_prompt
 from on_disk import both_on_disk
@@ -364,14 +366,15 @@ def both_drafted_on_cpu(folder: Path, model: Path, draft: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("llama_bin", type=Path)
-    one_model = "gpu", "serve", "drafted", "host", "long", "disk", "deep"
+    one_model = "gpu", "serve", "drafted", "host", "long", "disk", "deep", "embed"
     parser.add_argument("suite", choices=[*one_model, "dense", "trained", "pictures", "cpu"])
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--device", default="auto", help="hipfire's GPU")
     parser.add_argument("--expert-cache", type=int, default=12000, metavar="MIB")
     parser.add_argument("--gpu-layers", type=int, help="layers on the card, in the dense suite")
     parser.add_argument("--draft", type=Path)
-    parser.add_argument("--prompts", type=Path, help="a batch file, for the trained suite")
+    parser.add_argument("--prompts", type=Path, help="the trained suite's batch file, or lines to embed")
+    parser.add_argument("--checkpoint", help="for sentence-transformers, in the embed suite")
     parser.add_argument("--rates", default=RATES, help="the share of windows that keep each draft")
     parser.add_argument("--plot", type=Path, help="draw the gpu suite's decode speeds to this .svg file")
     args = parser.parse_args()
@@ -380,8 +383,8 @@ def main() -> None:
         parser.error(f"the {args.suite} suite takes one model")
     if args.suite != "cpu" and bool(args.draft) != (args.suite == "drafted"):
         parser.error("the drafted suite needs --draft, and only the cpu suite takes it too")
-    if (args.suite == "trained") != bool(args.prompts):
-        parser.error("the trained suite needs --prompts, and no other takes it")
+    if (args.suite in ("trained", "embed")) != bool(args.prompts):
+        parser.error("the trained and embed suites need --prompts, and no other takes it")
     if args.suite == "pictures" and len(args.models) != 2:
         parser.error("the pictures suite takes a model and its tower")
     if args.suite == "dense":
@@ -401,6 +404,8 @@ def main() -> None:
         both_on_disk(args.llama_bin, args.models[0], args.device, args.rates)
     elif args.suite == "pictures":
         both_with_pictures(args.llama_bin, args.models[0], args.models[1], args.device)
+    elif args.suite == "embed":
+        both_embedding(args.llama_bin, args.models[0], args.device, args.prompts, args.checkpoint)
     elif args.suite == "deep":
         both_deep(args.llama_bin, args.models[0], args.device)
     elif args.suite == "gpu":

@@ -75,15 +75,11 @@ def open_style(tmp_path_factory):
 def prompts_of(engine):
     """Gives a function from a request's body to the ids that the server would run."""
     with serving(engine) as served:
-        seen, real = [], served.worker.queued
-        served.worker.queued = lambda request, *rest, **more: (
-            seen.append(request.prompt.ids) or real(request, *rest, **more)
-        )
 
         def ids(body, path=CHAT):
             status, answer = served.ask(path, body | {"max_tokens": 1})
             assert status == 200, answer
-            return seen.pop()
+            return served.requests[-1].prompt.ids
 
         yield ids
 

@@ -3,6 +3,7 @@
 Each gets a new home and a small Git repository to work in. The default model is the built-in one.
 """
 
+import configparser
 import json
 import os
 import re
@@ -17,6 +18,7 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
 import pytest
+import yaml
 from filelock import FileLock
 from markdown_it import MarkdownIt
 
@@ -33,7 +35,12 @@ REASONS = {
     r"^python scripts/": "it is a long benchmark",
     r"^(aider|claude|codex|lm_eval|opencode)\b": "it starts a client that is installed apart",
 }
-PARSERS = {"json": json.loads, "toml": tomllib.loads}
+PARSERS = {
+    "json": json.loads,
+    "toml": tomllib.loads,
+    "yaml": yaml.safe_load,
+    "ini": lambda text: configparser.RawConfigParser().read_string(text),
+}
 PATIENCE_S = 600
 
 

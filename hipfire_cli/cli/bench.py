@@ -109,7 +109,7 @@ def bench(
     from hipfire_cli.measure.benchmark import benchmark, best_choices, by_workload
     from hipfire_cli.measure.cases import BenchmarkSpec
     from hipfire_cli.reporter import Reporter
-    from hipfire_cli.resident.registry import stop_an_idle_one
+    from hipfire_cli.resident.registry import IDLE_RESIDENTS
 
     if profile and plot:
         raise UsageError("--profile prints tables, so it takes no --plot.")
@@ -149,7 +149,7 @@ def bench(
                 rates,
                 parallels,
                 caps or (len(rates) or None,),
-                stop_an_idle_one,
+                IDLE_RESIDENTS,
             )
             for model in models or [None]
             for draft in dict.fromkeys(drafts or [_NO_DRAFT])

@@ -124,10 +124,10 @@ def _bias(text: str) -> tuple[str, float]:
 def open_engine(settings: Settings, terminal: Terminal) -> "Engine":
     """Loads the model in this process. Idle resident models give way if memory is short."""
     from hipfire_cli.engine import Engine
-    from hipfire_cli.resident.registry import stop_an_idle_one
+    from hipfire_cli.resident.registry import IDLE_RESIDENTS
 
     engine = Engine(
-        settings=settings, note=terminal.warn, progress=terminal.progress, make_room=stop_an_idle_one
+        settings=settings, note=terminal.warn, progress=terminal.progress, neighbours=IDLE_RESIDENTS
     )
     terminal.inform(f"{engine.model} on {engine.device}")
     return engine

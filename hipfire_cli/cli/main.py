@@ -20,6 +20,7 @@ from hipfire_cli.cli import (
     chat,
     completion,
     doctor,
+    embed,
     habits,
     manage_models,
     ps,
@@ -41,6 +42,7 @@ _VALUE_WORDS = {"integer": "N", "float": "X", "Path": "FILE"}  # by an option's 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run,
     "chat": chat.chat,
+    "embed": embed.embed,
     "serve": serve.serve,
     "ps": ps.ps,
     "stop": ps.stop,

@@ -1,4 +1,4 @@
-"""`hipfire ps` and `stop`: the models that --keep-alive has left loaded."""
+"""`hipfire ps` and `stop`: the models that --keep-alive has left loaded, and those of a server."""
 
 import math
 from dataclasses import asdict
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @flags.as_json
 def ps(as_json: bool) -> None:
-    """List the resident models, which `run --keep-alive` leaves loaded.
+    """List the resident models, which `serve` holds or `run --keep-alive` leaves loaded.
 
     Examples:
       hipfire ps

@@ -48,10 +48,8 @@ def show(name: str | None, as_json: bool, **given: Any) -> None:
         [(f"{found.drafter} drafter" if found.drafter else "draft model", found.draft)] if found.draft else []
     )
     files += [("dense weights", f"narrowed to {found.requantize}")] if found.requantize else []
-    print_section(
-        neutralise(found.name),
-        [("architecture", found.architecture), *files, ("MTP head", found.head or "none"), *draft],
-    )
+    purpose = ("pooling", found.pooling) if found.pooling else ("MTP head", found.head or "none")
+    print_section(neutralise(found.name), [("architecture", found.architecture), *files, purpose, *draft])
     print_section("\nMetadata", [(key, _one_line(value)) for key, value in found.metadata.items()])
     print_section(
         "\nTensor types",
@@ -83,7 +81,8 @@ def _row(label: str, nbytes: int, remark: str = "") -> tuple[str, str]:
 def _memory_rows(plan: "MemoryPlan", *, last: bool) -> Iterator[tuple[str, str]]:
     split = f"with the experts of {plan.device_layers} of {plan.expert_layers} layers"
     yield _row("weights", plan.weights, split if plan.expert_layers else "")
-    yield _row("caches", plan.caches, f"for a context of {plan.context} tokens")
+    if plan.caches:
+        yield _row("caches", plan.caches, f"for a context of {plan.context} tokens")
     yield _row("scratch", plan.scratch, f"for chunks of {plan.own_chunk} tokens")
     if plan.expert_cache:
         yield _row(
@@ -94,7 +93,7 @@ def _memory_rows(plan: "MemoryPlan", *, last: bool) -> Iterator[tuple[str, str]]
     if plan.borrowed:
         yield _row("  it lends", plan.borrowed, f"to a long prompt, for chunks of {plan.chunk} tokens")
     yield _row("total", plan.total, f"of {format_size(plan.available)} available")
-    if last:
+    if last and plan.token_bytes:
         yield _row("a token reads", plan.token_bytes)
     if plan.disk_experts:
         available = f"of {format_size(plan.host_available)} available"

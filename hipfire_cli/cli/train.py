@@ -76,7 +76,7 @@ def train(prompts: Path, minutes: float | None, quiet: bool, as_json: bool, **gi
         raise UsageError(
             "Training needs PyTorch. Install its build for your card, or hipfire's `train` extra."
         )
-    from hipfire_cli.resident.registry import stop_an_idle_one
+    from hipfire_cli.resident.registry import IDLE_RESIDENTS
     from hipfire_cli.text.prompt_file import decode_lines
     from hipfire_cli.training.replies import read_prompts
 
@@ -87,7 +87,7 @@ def train(prompts: Path, minutes: float | None, quiet: bool, as_json: bool, **gi
         from hipfire_cli.training.job import TrainingJob
 
         reporter = Reporter(terminal.inform, terminal.progress)
-        report = TrainingJob(recipe, settings, reporter, started, stop_an_idle_one).run(read)
+        report = TrainingJob(recipe, settings, reporter, started, IDLE_RESIDENTS).run(read)
     if report and as_json:
         print_json(asdict(report))
     elif report:

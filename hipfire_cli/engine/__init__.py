@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from hipfire_cli.engine.generation import Generation, Result
+from hipfire_cli.engine.generation import Generation, Ranked, Result
 from hipfire_cli.request.options import Options
 from hipfire_cli.text.reply import Piece
 
 if TYPE_CHECKING:
     from hipfire_cli.engine.api import Engine
 
-__all__ = ["Engine", "Generation", "Options", "Piece", "Result"]
+__all__ = ["Engine", "Generation", "Options", "Piece", "Ranked", "Result"]
 
 
 def __getattr__(name: str) -> object:

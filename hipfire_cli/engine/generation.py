@@ -60,6 +60,14 @@ class Result:
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in the chat API's form
 
 
+@dataclass(frozen=True)
+class Ranked:
+    """A document's place among those that were given, and how well it answers the query, from 0 to 1."""
+
+    index: int
+    relevance_score: float
+
+
 def result_of(outcome: Result | Exception | None) -> Result:
     """The result of a request that has ended, or else its error."""
     if isinstance(outcome, Result):

@@ -7,7 +7,7 @@ from typing import Any
 from hipfire_cli.engine.api import Engine
 from hipfire_cli.engine.generation import Result, result_of
 from hipfire_cli.engine.job import Job
-from hipfire_cli.errors import DeviceError, HipfireError
+from hipfire_cli.errors import DeviceError, HipfireError, Stopping
 from hipfire_cli.reporter import Reporter
 from hipfire_cli.request.prompt_builder import Request
 from hipfire_cli.request.reply_builder import ReplyPart
@@ -18,10 +18,6 @@ Listener = Callable[[Job, Event], None]
 
 _IDLE_CHECK_S = 0.25  # A signal that reached another thread does not end a wait.
 _DELIVERY_S = 0.02  # for other threads to send a reply's end, before idle work takes the processor
-
-
-class Stopping(HipfireError):
-    """The worker was stopped before the request ended."""
 
 
 class Worker:

@@ -19,6 +19,7 @@ from hipfire_cli.ops.experts import Experts, FeedForward, experts_into
 from hipfire_cli.ops.linear import linear, linear_into, norm, swiglu
 from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.residual import Residual
+from hipfire_cli.ops.texts import attend_texts
 
 # From the residual to a layer's input, and the weights with which its output joins the streams (None for 1).
 PreNorm = Callable[[Plan, Residual], tuple[Buffer, Buffer | None]]
@@ -84,6 +85,9 @@ class SelfAttention:
         return attention_store(plan, layer, self.cache, inputs.angles, projected)
 
     def record(self, plan: Plan, inputs: Inputs, x: Buffer) -> Buffer:
+        if inputs.texts:
+            projected = linear(plan, self.projections, x)
+            return attend_texts(plan, inputs.texts, self.layer, projected, inputs.angles, causal=True)
         return attend(plan, self.store(plan, inputs, x))
 
 

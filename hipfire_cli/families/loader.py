@@ -108,6 +108,7 @@ class Loader:
     earlier: tuple[Home, ...] = ()  # the first layers, if they go to other devices
     sees: bool = False  # prompts may have pictures
     two_way_rows: int = 0  # the most in a picture whose rows see each other, and so share a chunk
+    pools: bool = False  # no logits are wanted, so the output matrix is only checked
 
     def block(self, index: int) -> "Loader":
         return replace(self._at(index), prefix=f"blk.{index}.")
@@ -205,4 +206,5 @@ class Loader:
         embedding = self.table("token_embd", width)
         if not 1 <= embedding.rows <= MAX_VOCABULARY:
             raise ModelError(f"{self.file.path}: a vocabulary of {embedding.rows} tokens is not supported")
-        return embedding, self.matrix("output" if "output" in self else "token_embd", embedding.rows, width)
+        load = replace(self, backend=DryRun(self.backend)) if self.pools else self
+        return embedding, load.matrix("output" if "output" in self else "token_embd", embedding.rows, width)

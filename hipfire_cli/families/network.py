@@ -38,6 +38,7 @@ class Inputs:
     pictures: Buffer | None = None  # for each row, the address of a picture's row that takes its place, or 0
     two_way: bool = False  # the rows are one picture's, and in sliding layers each sees them all
     step: int = 0  # which of a drafter's passes for one window this is
+    texts: Buffer | None = None  # the groups of a pass that holds many texts. Then `angles` are by position
 
 
 class Layer(Protocol):

@@ -38,6 +38,8 @@ FAMILIES: dict[str, Callable[[Loader], Network]] = {
     "granitemoe": Granite,
 }
 
+ENCODER = "bert"  # which only embeds and reranks
+
 DRAFTERS: dict[str, Callable[[Loader, Network], Network]] = {
     "eagle3": Eagle3,
     "dflash": DFlash,
@@ -53,6 +55,7 @@ _OWN_VALUES: dict[str, Mapping[str, tuple[float | str, ...]]] = {
     "dflash": dict.fromkeys(
         ("attention.causal", "embedding_scale", "logit_scale", "final_logit_softcapping"), ()
     ),
+    ENCODER: {"attention.causal": (False,), "hidden_activation": ("gelu",)},
     "mistral3": {"attention.temperature_scale": ()},  # see `longest_context`
     "smollm3": {"attention.rope_pattern": ()},
     "granite": _GRANITE,
@@ -86,9 +89,10 @@ _NEUTRAL_VALUES: dict[str, tuple[float | str, ...]] = {
 
 def check_architecture(file: GgufModel) -> None:
     keys = Keys(file)
-    if file.architecture not in FAMILIES | DRAFTERS:
+    if file.architecture not in (*FAMILIES, *DRAFTERS, ENCODER):
         raise keys.refuse(
-            f"the architecture {file.architecture!r} is not supported; hipfire runs {', '.join(FAMILIES)}"
+            f"the architecture {file.architecture!r} is not supported; "
+            f"hipfire runs {', '.join([*FAMILIES, ENCODER])}"
         )
     for key, allowed in {**_NEUTRAL_VALUES, **_OWN_VALUES.get(file.architecture, {})}.items():
         if allowed:
@@ -122,6 +126,8 @@ def declares_head(file: GgufModel) -> bool:
 def load_networks(load: Loader, head_file: GgufModel | None) -> tuple[Network, Network | None]:
     """The trunk, and the MTP head or other drafter that `head_file` holds."""
     keys = Keys(load.file)
+    if load.file.architecture == ENCODER:
+        raise keys.refuse("an encoder cannot write or draft text")
     head_blocks = range(trunk_layers(keys), keys.values.integer("block_count"))
     if (own := head_block(load.file)) is not None and own not in head_blocks:
         raise keys.refuse(f"block {own} is an MTP head, but nextn_predict_layers does not count it")
@@ -129,24 +135,24 @@ def load_networks(load: Loader, head_file: GgufModel | None) -> tuple[Network, N
     network.sees = load.sees
     if suppressed := load.file.metadata.integers("tokenizer.ggml.suppress_tokens", []):
         network.suppressed = load.backend.upload(np.isin(np.arange(network.output.outputs), suppressed))
-    _refuse_unread(load, lambda block: block is None or block not in head_blocks)
+    refuse_unread(load, lambda block: block is None or block not in head_blocks)
     if head_file and head_file.architecture in DRAFTERS:
         load = replace(load, file=head_file, layout=StateLayout(), earlier=(), taken=set(), matrices=[])
         drafter = DRAFTERS[head_file.architecture](load, network)
-        _refuse_unread(load, lambda _: True)
+        refuse_unread(load, lambda _: True)
         return network, drafter
     if head_file is None or (index := head_block(head_file)) is None:
         return network, None
     load = replace(load, file=head_file, layout=StateLayout(), earlier=()).block(index)
     try:
         head = network.load_head(load)
-        _refuse_unread(load, lambda block: block == index)
+        refuse_unread(load, lambda block: block == index)
     except ModelError as error:
         raise ModelError(f"{error}. --spec off runs the model without this head") from error
     return network, head
 
 
-def _refuse_unread(load: Loader, in_scope: Callable[[int | None], bool]) -> None:
+def refuse_unread(load: Loader, in_scope: Callable[[int | None], bool]) -> None:
     """A bias or a scale that was left out would change the text without any error."""
     for name in sorted(load.file.tensors.keys() - load.taken):
         if in_scope(block_of(name)) and not (is_head_part(name) or name.startswith(_OTHER_SENSES)):

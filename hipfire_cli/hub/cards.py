@@ -164,7 +164,7 @@ def _user_card(path: Path, table: dict[str, Any]) -> Card:
     table = {"description": "", "architecture": "", "source": {}} | base | table
     if "load" in table:
         raise ValueError("load flags are keys of their own, not a table")
-    flags = {name: table.pop(name) for name in LOAD_FLAGS if name in table and name != "model"}
+    flags = {name: table.pop(name) for name in (*LOAD_FLAGS, "parallel") if name in table and name != "model"}
     try:
         card = TypeAdapter(Card).validate_python(table)
     except ValidationError as error:

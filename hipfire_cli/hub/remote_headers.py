@@ -89,6 +89,7 @@ def planned_conversion(
     weights = [file for file in files if file.name.endswith(".safetensors")]
     for file in files:
         if file not in weights:
+            (folder / file.name).parent.mkdir(exist_ok=True)
             fetch(file, folder / file.name, reporter)
     with ThreadPoolExecutor(_CONNECTIONS) as pool:
         indexes = pool.map(lambda file: _tensor_shapes(file, reporter), weights)

@@ -29,6 +29,7 @@ from hipfire_cli.weights.convert import convert, converted_path, has_own_tower, 
 from hipfire_cli.weights.draft_checkpoint import check_files, holds_drafter, read_settings
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
 from hipfire_cli.weights.hf_checkpoint import CONFIG_FILE
+from hipfire_cli.weights.hf_pooling import POOLING_FILES, may_lack_pooling
 from hipfire_cli.weights.sidecar import fitting_sidecar, holds_head
 from hipfire_cli.weights.tower_file import names_a_tower
 
@@ -84,7 +85,9 @@ class Repository:
         for snapshot, names in self._cache.contents(self._revision) if self._may_convert else ():
             sources = _checkpoint_files(names)
             if sources and all(is_intact(snapshot / name, reporter) for name in sources):
-                return self._convert(snapshot, reporter)
+                config = hf_checkpoint.read_config(snapshot / CONFIG_FILE, self.name)
+                if not may_lack_pooling(config, self.name, names):
+                    return self._convert(snapshot, reporter)
         return self._fetch(reporter, implicit)
 
     def check_changed(self, model: Path, reporter: Reporter) -> None:
@@ -349,6 +352,6 @@ def _with_sidecar(model: str, names: Collection[str]) -> list[str]:
 def _checkpoint_files(names: Collection[str]) -> list[str]:
     """What a conversion reads, or nothing if any is absent. The weights go last, as they complete it."""
     weights = hf_checkpoint.weight_files(names)
-    optional = [name for name in hf_checkpoint.OPTIONAL_FILES if name in names]
+    optional = [name for name in (*hf_checkpoint.OPTIONAL_FILES, *POOLING_FILES) if name in names]
     is_whole = weights and all(name in names for name in hf_checkpoint.DESCRIPTION_FILES)
     return [*hf_checkpoint.DESCRIPTION_FILES, *optional, *weights] if is_whole else []

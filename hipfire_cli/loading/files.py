@@ -9,6 +9,7 @@ from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.drafters import KINDS
 from hipfire_cli.errors import DeviceError, ModelError, OptionError, UsageError
 from hipfire_cli.families.draft_network import DraftSizes
+from hipfire_cli.families.pooled import is_pooled, pooling_of
 from hipfire_cli.families.registry import check_architecture, declares_head, has_other_senses
 from hipfire_cli.families.sizes import Keys
 from hipfire_cli.hub.cards import file_sampling, unsupported_sampling
@@ -17,6 +18,7 @@ from hipfire_cli.hub.lent_sidecars import lender_for, sidecar_for
 from hipfire_cli.hub.resolve import Resolved, resolve_draft, resolve_model
 from hipfire_cli.hub.towers import tower_for
 from hipfire_cli.loading.blueprint import Blueprint
+from hipfire_cli.loading.embedder import EmbedderBlueprint
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.request.options import DECLARED, Options, override
 from hipfire_cli.settings import LoadConfig
@@ -52,6 +54,11 @@ class Files:
         return list(filter(None, (self.target.model, self.head, self.draft.model if self.draft else None)))
 
     @property
+    def are_pooled(self) -> bool:
+        """Whether the model embeds or reranks, and writes no text."""
+        return is_pooled(self.target.model, self.config.pooling)
+
+    @property
     def kind(self) -> str:
         """The drafter's kind, if there is one."""
         return (drafter_kind(self.head) or "mtp") if self.head else "model"
@@ -70,6 +77,8 @@ def find_files(config: LoadConfig, reporter: Reporter, target: Resolved | None =
             "The file's tensors for images and sound are left unread. Pictures need an mmproj file."
         )
     config = with_card(config, target)
+    if is_pooled(target.model, config.pooling):
+        return Files(config, target)
     if config.mmproj is None:
         tower = tower_for(target.model, reporter, remember=download)
     else:
@@ -201,5 +210,11 @@ def check_runnable(model: GgufModel, sidecar: GgufModel | None = None, *, use_he
     file_sampling(model.metadata)
     # Without the CPU's kernels the layers go unchecked, which is no fault of the model's.
     with suppress(DeviceError), closing(open_backend("cpu", threads=1)) as backend:
-        Blueprint(backend, model, head_file=sidecar, use_head=use_head, context=_LEAST_CONTEXT)
-    load_text(Files(LoadConfig(), Resolved(model.path.name, model, None)))
+        if is_pooled(model):  # One that declares no pooling may yet be given one.
+            EmbedderBlueprint(
+                backend, model, LoadConfig(pooling=pooling_of(model).replace("none", "mean"))
+            ).builder()
+        else:
+            Blueprint(backend, model, head_file=sidecar, use_head=use_head, context=_LEAST_CONTEXT)
+    if not is_pooled(model):
+        load_text(Files(LoadConfig(), Resolved(model.path.name, model, None)))

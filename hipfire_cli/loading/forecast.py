@@ -14,13 +14,16 @@ from hipfire_cli.hub.download import is_offline
 from hipfire_cli.hub.offers import Offer, read_offers
 from hipfire_cli.hub.resolve import Resolved
 from hipfire_cli.loading.blueprint import Blueprint, trained_context
-from hipfire_cli.loading.files import Files, load_text, with_card
+from hipfire_cli.loading.embedder import EmbedderBlueprint, place_embedder
+from hipfire_cli.loading.files import Files, check_runnable, load_text, with_card
 from hipfire_cli.loading.placing import Placer
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.settings import LoadConfig
 from hipfire_cli.weights.draft_checkpoint import is_drafter
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.sidecar import holds_head, is_sidecar
+
+AnyBlueprint = Blueprint | EmbedderBlueprint
 
 _SHORT_CONTEXT = 8192
 # Bits a weight: fewer than the first ruin answers, fewer than the second harm them, and more add nothing.
@@ -90,13 +93,15 @@ def _runs_alone(model: GgufModel) -> bool:
     return not (is_drafter(model) or is_sidecar(model))
 
 
-def _plan(target: Resolved, sidecar: GgufModel | None, config: LoadConfig) -> Blueprint:
+def _plan(target: Resolved, sidecar: GgufModel | None, config: LoadConfig) -> AnyBlueprint:
     """The plan that a load would make now, with the model's own head or `sidecar`."""
     check_architecture(target.model)
     config = with_card(config, target)
     head = target.model if holds_head(target.model) else sidecar
     files = Files(config, target, None if config.spec in ("off", "ngram") else head)
     with ExitStack() as opened:
+        if files.are_pooled:
+            return place_embedder(target.model, config, opened, SILENT.note)
         return Placer(files, SILENT.note).place(opened).target
 
 
@@ -111,14 +116,15 @@ def _text_fault(target: Resolved, config: LoadConfig, known: dict[str, str | Non
     kind = repr([(key, keys.length(key) or keys.value(key)) for key in sorted(keys.keys())])
     if kind not in known:
         try:
-            load_text(Files(with_card(config, target), target))
+            files = Files(with_card(config, target), target)
+            check_runnable(target.model) if files.are_pooled else load_text(files)
             known[kind] = None
         except ModelError as error:
             known[kind] = str(error)
     return known[kind]
 
 
-def _fit(offer: Offer, placed: Blueprint | None, problem: str | None) -> Fit:
+def _fit(offer: Offer, placed: AnyBlueprint | None, problem: str | None) -> Fit:
     sizes = offer.bytes, offer.sidecar_bytes, offer.tower_bytes, offer.download_bytes
     fit = Fit(offer.name, offer.quant, *sizes, problem is None, problem)
     if not placed or placed.refusal:
@@ -134,7 +140,7 @@ def _fit(offer: Offer, placed: Blueprint | None, problem: str | None) -> Fit:
     )
 
 
-def _tiers(placed: Blueprint) -> tuple[int, int, int]:
+def _tiers(placed: AnyBlueprint) -> tuple[int, int, int]:
     """The bytes on cards, in RAM and on disk."""
     pairs = zip(placed.backends, placed.plans, strict=True)
     card = sum(own.total for backend, own in pairs if backend.is_card)
@@ -146,7 +152,7 @@ def _tiers(placed: Blueprint) -> tuple[int, int, int]:
     )
 
 
-def _merit(model: GgufModel, placed: Blueprint) -> tuple[float, ...]:
+def _merit(model: GgufModel, placed: AnyBlueprint) -> tuple[float, ...]:
     """A sort key for plans that fit. Fewer bits beat a slow tier, but not experts in RAM."""
     (card, _, disk), bits = _tiers(placed), _bits(model)
     is_slow = bool(disk or (card and not all(backend.is_card for backend in placed.backends)))

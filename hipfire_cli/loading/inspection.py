@@ -10,9 +10,12 @@ import numpy as np
 
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.errors import ModelError, UsageError
+from hipfire_cli.families.pooled import pooling_of
 from hipfire_cli.families.towers.base import Tower
 from hipfire_cli.hub.lent_sidecars import sidecar_for
 from hipfire_cli.hub.resolve import resolve_model
+from hipfire_cli.loading.blueprint import Blueprint
+from hipfire_cli.loading.embedder import EmbedderBlueprint, place_embedder
 from hipfire_cli.loading.files import check_runnable, find_files, load_text
 from hipfire_cli.loading.placing import Placer
 from hipfire_cli.loading.tower_plan import TowerPlan, check_tower, lacking_token, plan_tower
@@ -61,6 +64,7 @@ class Inspection:
     memory: MemoryPlan | None = None  # of the last device
     devices: list[DeviceShare] = field(default_factory=list)
     tower: TowerPlan | None = None
+    pooling: str | None = None  # of an embedder or a reranker
     problem: str | None = None
 
 
@@ -74,6 +78,12 @@ def inspect_model(config: LoadConfig, note: Callable[[str], None]) -> Inspection
     found = Inspection(target.name, file.architecture, paths, metadata, _types(file))
     try:
         files = find_files(config, reporter, target)
+        if files.are_pooled:
+            found.pooling = pooling_of(file, files.config.pooling)
+            with ExitStack() as opened:
+                _add_plan(found, embedder := place_embedder(file, files.config, opened, note))
+            embedder.builder()
+            return found
         found.requantize, found.types = files.target.model.requantized, _types(files.target.model)
         found.draft = files.draft.name if files.draft else None
         if files.head and (kind := drafter_kind(files.head)):
@@ -86,11 +96,7 @@ def inspect_model(config: LoadConfig, note: Callable[[str], None]) -> Inspection
             if placer.tower:
                 found.tower = plan_tower(placer.tower, placed, files.config)
         found.head = found.head if placer.head else None
-        found.device, found.memory, found.problem = placed.device, placed.plan, placed.refusal
-        found.devices = [
-            DeviceShare(backend.id, backend.name, layers.start, len(layers), plan)
-            for backend, layers, plan in zip(placed.backends, placed.layers, placed.plans, strict=True)
-        ]
+        _add_plan(found, placed)
         tokenizer, template = load_text(files, note)
         if placer.tower and (fault := _tower_fault(placer.tower, placed.backends[-1], tokenizer)):
             if files.config.mmproj:
@@ -102,6 +108,14 @@ def inspect_model(config: LoadConfig, note: Callable[[str], None]) -> Inspection
     except ModelError as error:
         found.problem = str(error)
     return found
+
+
+def _add_plan(found: Inspection, placed: Blueprint | EmbedderBlueprint) -> None:
+    found.device, found.memory, found.problem = placed.device, placed.plan, placed.refusal
+    found.devices = [
+        DeviceShare(backend.id, backend.name, layers.start, len(layers), plan)
+        for backend, layers, plan in zip(placed.backends, placed.layers, placed.plans, strict=True)
+    ]
 
 
 def _tower_fault(tower: Tower, backend: Backend, tokenizer: Tokenizer) -> str | None:

@@ -20,7 +20,8 @@ from hipfire_cli.hub.cards import RowCosts
 from hipfire_cli.hub.resolve import Resolved
 from hipfire_cli.loading.blueprint import Blueprint
 from hipfire_cli.loading.files import Files, load_text, usable_sampling
-from hipfire_cli.loading.placing import MakeRoom, Placer
+from hipfire_cli.loading.neighbours import ALONE, Neighbours
+from hipfire_cli.loading.placing import Placer
 from hipfire_cli.loading.tower_plan import check_tower, lacking_token, plan_tower
 from hipfire_cli.reporter import Reporter
 from hipfire_cli.request.attachments import Sight
@@ -53,6 +54,7 @@ class Model:
     watch: FileWatch
     busiest_experts: BusiestExperts | None
     load_s: float
+    ram_bytes: int  # that its layers on the CPU may come to use
 
     def close(self) -> None:
         """Saves what a later load can use, and frees the devices."""
@@ -65,7 +67,7 @@ class Model:
                     self.busiest_experts.save()
 
 
-def load(files: Files, reporter: Reporter, make_room: MakeRoom | None = None) -> tuple[Model, PromptBuilder]:
+def load(files: Files, reporter: Reporter, neighbours: Neighbours = ALONE) -> tuple[Model, PromptBuilder]:
     """Puts the files' weights on their devices. Any refusal comes before the first of them moves."""
     started = time.perf_counter()
     target, config, note = files.target, files.config, reporter.note
@@ -75,15 +77,15 @@ def load(files: Files, reporter: Reporter, make_room: MakeRoom | None = None) ->
     tokenizer, template = load_text(files, note)
 
     with ExitStack() as on_failure:
-        placer = Placer(files, note)
+        placer = Placer(files, note, neighbours)
         if placer.tower and (fault := lacking_token(placer.tower, tokenizer)):
             if config.mmproj:
                 raise ModelError(fault)
             placer.tower = None
-        large, small, _ = placer.place(on_failure, make_room)
+        large, small, _ = placer.place(on_failure)
         if placer.tower and config.mmproj:
             check_tower(placer.tower, large.backends[-1])
-        if large.refusal and not make_room:
+        if large.refusal and neighbours is ALONE:
             raise DeviceError(
                 f"{large.refusal}. If `hipfire ps` lists models, `hipfire stop` frees their memory"
             )
@@ -126,9 +128,10 @@ def load(files: Files, reporter: Reporter, make_room: MakeRoom | None = None) ->
         tokenizer, template, config, capacity, target.card, usable_sampling(target.model), sight
     )
     load_s = time.perf_counter() - started
-    return Model(
-        target, config, tokenizer, large.device, runner, speculator, pool, cost_file, watch, busiest, load_s
-    ), prompts
+    plans = (pair for each in (large, small) if each for pair in zip(each.backends, each.plans, strict=True))
+    ram = sum(plan.total for backend, plan in plans if backend.kind == "cpu")
+    parts = runner, speculator, pool, cost_file, watch, busiest
+    return Model(target, config, tokenizer, large.device, *parts, load_s, ram), prompts
 
 
 def _picture_encoder(

@@ -13,12 +13,9 @@ from hipfire_cli.errors import ModelError, UsageError
 from hipfire_cli.families.sizes import Keys, trunk_layers
 from hipfire_cli.loading.blueprint import Blueprint, trained_context
 from hipfire_cli.loading.files import Files
+from hipfire_cli.loading.neighbours import ALONE, Neighbours
 from hipfire_cli.loading.tower_plan import reserved_bytes, usable_tower
 from hipfire_cli.runtime.memory_plan import USEFUL_CONTEXT
-from hipfire_cli.settings import LoadConfig
-
-MakeRoom = Callable[[LoadConfig, str | None], str | None]
-"""Stops an idle model of another process, on the device of that name or on any. Returns the model's name."""
 
 _DEFAULT_DRAFT_CONTEXT = 32768
 _USEFUL_CHUNK = 8192
@@ -33,12 +30,12 @@ class Placed(NamedTuple):
 class Placer:
     """Opens the devices that the config names, and plans the model on them. A drafter goes on the last."""
 
-    def __init__(self, files: Files, note: Callable[[str], None]) -> None:
-        self.config, self.note = files.config, note
+    def __init__(self, files: Files, note: Callable[[str], None], neighbours: Neighbours = ALONE) -> None:
+        self.config, self.note, self._neighbours = files.config, note, neighbours
         self.target, self.head, self.draft = files.target.model, files.head, files.draft and files.draft.model
         self.tower = usable_tower(files, note)
 
-    def place(self, opened: ExitStack, make_room: MakeRoom | None = None) -> Placed:
+    def place(self, opened: ExitStack) -> Placed:
         """The plans of the model and of a draft model. `opened` is given the devices to close."""
         named = self.config.device.split(",")
         backends = [self._open(device, opened) for device in named]
@@ -52,7 +49,7 @@ class Placer:
             self.head = None
             placed = self._divide(backends)  # which fails again if the head was not at fault
             self.note(f"The MTP head is left out: {str(fault.__cause__ or fault).rstrip('.')}.")
-        while make_room and self._made_room(placed, backends, make_room):
+        while self._made_room(placed, backends):
             placed = self._divide(backends)
         overflows = placed.target.refusal or (placed.target.on_disk and self.config.expert_ram is None)
         if overflows and named == ["auto"] and not self._counts_given:
@@ -126,16 +123,14 @@ class Placer:
             return [self._open("cpu", opened), *backends]
         return backends
 
-    def _made_room(self, placed: Placed, backends: Sequence[Backend], make_room: MakeRoom) -> bool:
+    def _made_room(self, placed: Placed, backends: Sequence[Backend]) -> bool:
         """Stops one idle resident model, if memory holds this one back."""
         target, draft, _ = placed
         overflows = not self._counts_given and len({each.discrete for each in target.backends}) > 1
         if not (target.cramped or overflows or (draft and draft.cramped)):
             return False
         only = backends[0].name if len(backends) == 1 and backends[0].discrete else None
-        if stopped := make_room(self.config, None if target.plan.host_experts else only):
-            self.note(f"The resident {stopped} was idle, and is stopped to make room.")
-        return bool(stopped)
+        return self._neighbours.make_room(self.config, None if target.plan.host_experts else only, self.note)
 
     def _divide(self, backends: Sequence[Backend]) -> Placed:
         plan, split, on_card = partial(self._plan, backends), self.config.split, self.config.gpu_layers
@@ -166,6 +161,7 @@ class Placer:
         if self.draft:  # Past its context, it simply stops drafting.
             length = min(trained_context(self.draft), context or _DEFAULT_DRAFT_CONTEXT)
             draft = Blueprint(last, self.draft, config, use_head=False, context=length, note=notes.append)
+        reserved = (draft.plan.total if draft else 0) + self._neighbours.promised_on(last)
         target = Blueprint(
             last,
             self.target,
@@ -175,7 +171,7 @@ class Placer:
             use_head=self.head is not None,
             context=context,
             expert_cache=None if config.expert_cache is None else config.expert_cache << 20,
-            reserved=(draft.plan.total if draft else 0) + (reserved_bytes(self.tower, config) * last.is_gpu),
+            reserved=reserved + reserved_bytes(self.tower, config) * last.is_gpu,
             tower=self.tower,
             note=notes.append,
         )

@@ -15,7 +15,7 @@ from hipfire_cli.decoding.window import Window
 from hipfire_cli.engine import Engine, Options, Result
 from hipfire_cli.engine.job import Job
 from hipfire_cli.errors import ContextError, DeviceError, HipfireError, UsageError
-from hipfire_cli.loading.placing import MakeRoom
+from hipfire_cli.loading.neighbours import ALONE, Neighbours
 from hipfire_cli.measure.profile import mean_distinct_experts
 from hipfire_cli.measure.workloads import SyntheticVerifier, distinct_tokens, filler_text
 from hipfire_cli.request.prompt_builder import Request
@@ -57,10 +57,10 @@ class BenchmarkSpec:
     rates: tuple[float, ...] = ()
     parallels: tuple[int, ...] = (1,)
     caps: tuple[int | None, ...] = (None,)  # on a window's drafts, to try in turn
-    make_room: MakeRoom | None = None
+    neighbours: Neighbours = ALONE
 
     def open_engine(self, note: Callable[[str], None]) -> Engine:
-        return Engine(settings=self.config, note=note, make_room=self.make_room)
+        return Engine(settings=self.config, note=note, neighbours=self.neighbours)
 
     @property
     def cases(self) -> list[Case]:

@@ -88,7 +88,7 @@ def linear(
 ) -> Buffer:
     """The products of matrices that share the input `x`, times `scale`, side by side, as floats.
 
-    With `narrow`, a GPU's prefill gives halves. `in_floats`, the CPU takes one matrix of whole tiles, and
+    With `narrow`, a GPU's prefill gives halves. `in_floats`, the CPU takes matrices of whole tiles, and
     does not round `x` to 8 bits.
     """
     rows, parts, narrow = len(x), segments(weights), narrow and plan.gpu_prefill

@@ -13,15 +13,12 @@ from hipfire_cli.backends.abi import GROUP, PLAIN_THREADS, Arguments, divide_up,
 from hipfire_cli.backends.base import GridAxis, Launch
 from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.kernel_files import CONSTANTS
+from hipfire_cli.ops.encoder import Biased
 from hipfire_cli.ops.plan import Plan
 
-TANH_GELU, EXACT_GELU = CONSTANTS["TANH_GELU"], CONSTANTS["EXACT_GELU"]
 MAX_HEAD = CONSTANTS["MAX_PATCH_HEAD"]
 # The halves of scratch that a patch's head takes.
 QUERY_HALVES, KEY_HALVES = 3 * GROUP, 2 * CONSTANTS["PADDED_PATCH_HEAD"]
-
-Limits = tuple[float, float]
-NO_LIMITS = -math.inf, math.inf
 
 
 class PatchGrid(NamedTuple):
@@ -38,22 +35,6 @@ class PatchGrid(NamedTuple):
     @property
     def packed(self) -> Arguments:
         return pack("PatchGrid", **self._asdict())
-
-
-class Norm(NamedTuple):
-    """A LayerNorm, or unless it is `centred`, an RMS norm."""
-
-    eps: float
-    weight: Buffer | None = None
-    bias: Buffer | None = None
-    centred: bool = False
-
-
-class Biased(NamedTuple):
-    """Rows of floats, with a bias that the op which reads them still has to add."""
-
-    values: Buffer | None
-    bias: Buffer | None = None
 
 
 class Heads(NamedTuple):
@@ -87,43 +68,6 @@ def add_places(plan: Plan, x: Buffer, table: Buffer, grid: PatchGrid, *, by_axis
     _, side, width = table.shape
     arguments = pack("Places", x=x, table=table, grid=grid, side=side, by_axis=by_axis, width=width)
     _by_row(plan, "places", arguments, grid.patches)
-
-
-def layer_norm(
-    plan: Plan,
-    x: Buffer,
-    norm: Norm,
-    addition: Biased | None = None,
-    *,
-    in_place: bool = False,
-    merge: int = 1,
-) -> Buffer:
-    """Adds into `x`, and returns its norm: `in_place`, or as a matrix's input with `merge` rows in each."""
-    (rows, width), (values, bias) = x.shape, addition or (None, None)
-    y = None if in_place else plan.activations(rows // merge, merge * width)
-    arguments = pack(
-        "LayerNorm", x=x, addition=values, addition_bias=bias, y=y, width=width, rows=rows,
-        stride=y.shape[1] if y and merge == 1 else width, **norm._asdict(),
-    )  # fmt: skip
-    _by_row(plan, "layer_norm", arguments, rows)
-    return y or x
-
-
-def activate(
-    plan: Plan, x: Biased, function: int = 0, *, limits: Limits = NO_LIMITS, factors: Buffer | None = None,
-    scale: float = 1, in_place: bool = False,
-) -> Buffer:  # fmt: skip
-    """function(x within `limits`) * factors * scale: `in_place`, or as a matrix's input. x may be one."""
-    assert x.values
-    rows, width = x.values.shape
-    y = None if in_place else plan.activations(rows, width)
-    arguments = pack(
-        "Activate", bias=x.bias, factors=factors, y=y, stride=y.shape[1] if y else width, width=width,
-        rows=rows, function=function, low=limits[0], high=limits[1], scale=scale,
-        **{"half_x" if x.values.dtype == np.float16 else "x": x.values},
-    )  # fmt: skip
-    _by_row(plan, "activate", arguments, rows)
-    return y or x.values
 
 
 def sum_rows(plan: Plan, x: Buffer, count: int, gain: float, standard: Sequence[Buffer] = ()) -> Buffer:

@@ -13,9 +13,10 @@ from typing import Any
 from hipfire_cli.errors import ContextError, OptionError, UnsupportedError, UsageError
 from hipfire_cli.fields import TEXT
 from hipfire_cli.request.options import CONSTRAINTS, DECLARED, NAMES, SPELLINGS, Options, override
+from hipfire_cli.text.infill import Infill
 from hipfire_cli.text.messages import SURROGATE, Message, checked_messages
 
-Content = str | list[int] | list[Message]
+Content = str | list[int] | list[Message] | Infill
 
 # What other engines' requests can ask for and hipfire cannot do, each with the values that ask for nothing.
 # Anything empty does too, unless the default is true.
@@ -25,7 +26,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("add_generation_prompt", "include_reasoning", "separate_reasoning"), (True,)),
     **dict.fromkeys(
         (
-            *("prompt_logprobs", "echo", "suffix", "structural_tag", "guided_whitespace_pattern"),
+            *("prompt_logprobs", "echo", "structural_tag", "guided_whitespace_pattern"),
             *("return_tokens", "return_token_ids", "response_fields", "prompt_embeds", "logits_processors"),
             *("functions", "audio", "web_search_options", "lora", "lora_path", "documents", "chat_template"),
             *("allowed_token_ids", "bad_words", "stop_token_ids", "stop_sequences", "n_indent"),
@@ -48,7 +49,7 @@ _STRUCTURED = {
     **{name: name for name in ("json_object", "regex", "choice", "grammar")},
 }
 _OWNERS = ("user", "safety_identifier", "metadata")
-FIELDS = {*NAMES, *_OWNERS, *_OBJECTS, *_TRANSLATED, *_UNSUPPORTED}
+FIELDS = {*NAMES, *_OWNERS, *_OBJECTS, *_TRANSLATED, *_UNSUPPORTED, "suffix"}
 
 _ROLES = ("developer", "system", "user", "assistant", "tool")
 # Claude Code's line for Anthropic's accounts. It changes with each request, so no prefix would be reused.
@@ -73,9 +74,13 @@ def parse_request(sent: Mapping[str, Any], defaults: Options) -> ChatRequest:
     """Reads `messages` or else `prompt`, and the options that the other fields change. Raises UsageError."""
     check_depth(sent)
     fields = {name: value for name, value in without_surrogates(sent).items() if value is not None}
-    content = (
+    content: Content = (
         _messages(fields.pop("messages")) if "messages" in fields else _prompt(fields.pop("prompt", None))
     )
+    if (suffix := fields.pop("suffix", "")) != "":
+        if not (isinstance(content, str) and isinstance(suffix, str)):
+            raise _fault("suffix", "must be a string, and go with a prompt that is one")
+        content, defaults = Infill(content, suffix), override(defaults, {"raw": True})
     ignored = [name for name in fields if name not in FIELDS]
     _check_unknown(ignored)
     for name in _OBJECTS:
@@ -88,7 +93,8 @@ def parse_request(sent: Mapping[str, Any], defaults: Options) -> ChatRequest:
     _read_thinking(fields, values)
     if owners := _owners(fields):
         values["cache_salt"] = json.dumps([values.get("cache_salt", defaults.cache_salt), *owners])
-    if isinstance(first := content and content[0], Mapping) and first["role"] in ("system", "developer"):
+    first = content[0] if isinstance(content, list) else None
+    if isinstance(first, Mapping) and first["role"] in ("system", "developer"):
         defaults = replace(defaults, system=None)
     if values.get("tool_choice") not in (None, "auto", "none"):  # Only the request makes a forced call think.
         defaults = replace(defaults, think=None)

@@ -20,12 +20,13 @@ from hipfire_cli.settings import PENALTY_WINDOW, LoadConfig
 from hipfire_cli.text.call_parser import ToolUse
 from hipfire_cli.text.chat_template import FALLBACK_NOTE, ChatTemplate, check_supplied
 from hipfire_cli.text.grammar import Grammar, Grammars
+from hipfire_cli.text.infill import Infill, InfillFormat
 from hipfire_cli.text.messages import Message, checked_messages, from_openai
 from hipfire_cli.text.repairs import Repairs
 from hipfire_cli.text.schemas import Parameters
 from hipfire_cli.text.tokenizer import Tokenizer, unmarked
 
-AnyContent = str | Sequence[int] | Sequence[Message]
+AnyContent = str | Sequence[int] | Sequence[Message] | Infill
 Note = Callable[[str], None]
 
 _ALWAYS_COUNTED = 4096  # tokens
@@ -105,6 +106,7 @@ class PromptBuilder:
     ) -> None:
         self.tokenizer, self.template, self.context = tokenizer, template, capacity.context
         self.grammars = Grammars(tokenizer, template.for_tools.format.call_tokens)
+        self._infill = InfillFormat(tokenizer)
         self._config, self._capacity, self._card, self._recommended = config, capacity, card, recommended
         self._sight, placeholder = sight, sight.tower.placeholder if sight else ""
         self._picture_token = tokenizer.id_of(sight.tower.token) if sight else 0
@@ -160,6 +162,11 @@ class PromptBuilder:
             raise OptionError("raw", "cannot go with a picture, which only a chat template can place")
         if isinstance(content, list | tuple) and content and type(content[0]) is int:
             return self._from_ids(cast(list[int], list(content)), options), options
+        if isinstance(content, Infill):
+            if not options.raw:
+                raise OptionError("raw", "must be true for a prompt with a suffix")
+            self._check_length(content.text, most)
+            return Prompt(content.prefix, self._infill.encode(content, add_bos)), options
         if options.raw:
             if not isinstance(content, str):
                 raise OptionError("raw", "needs a prompt that is text, not messages")

@@ -59,6 +59,7 @@ class ReplyBuilder:
         self.logprobs: list[TokenLogprob] = []
         self.prompt_logprobs: list[TokenLogprob] = []  # if the request scores it
         self.reasoning_tokens = 0
+        self.halted = False  # Any thread may set this, to end the reply at its next token.
 
     @property
     def length(self) -> int:
@@ -68,7 +69,7 @@ class ReplyBuilder:
     @property
     def stopped(self) -> bool:
         called = self._parser and self._parser.use.single and self._parser.calls
-        return self._met_stop_token or self._stream.stopped or bool(called)
+        return self._met_stop_token or self._stream.stopped or bool(called) or self.halted
 
     @property
     def stop_string(self) -> str | None:

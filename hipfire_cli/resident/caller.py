@@ -4,7 +4,8 @@
 |---|---|
 | (greeting) | `note` and `progress` while it loads; then an `answer` with model, device and context |
 | `check`, prompt, options | An `answer` with the prompt's length and the filled options |
-| `submit`, number, prompt, options, trace | An `answer`; and `piece` and `end` with that number |
+| `submit`, number, prompt, options, trace | An `answer` of None; and `piece` and `end` with that number |
+| `embed`, texts, keywords | An `answer` with their vectors |
 | `cancel`, number | |
 
 An answer may be an exception. `note`, `progress` and `trace` may come at any time.
@@ -13,7 +14,9 @@ An answer may be an exception. `note`, `progress` and `trace` may come at any ti
 import pickle
 import queue
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
@@ -24,70 +27,97 @@ from hipfire_cli.reporter import Reporter, once
 from hipfire_cli.text.reply import Piece
 
 if TYPE_CHECKING:
-    from hipfire_cli.engine import Engine, Options
+    from hipfire_cli.engine import Options
     from hipfire_cli.engine.job import Job
-    from hipfire_cli.engine.worker import Worker
     from hipfire_cli.request.prompt_builder import Request
+    from hipfire_cli.resident.running import Running
 
 _PREPARING = threading.Lock()  # A long prompt takes memory to tokenise, so it is one at a time.
 
 
-class Caller:
-    """One connected caller. Sending to it never waits, so one that stops reading holds up nobody else."""
+class Outbox:
+    """Messages for a connection. Sending never waits, so a reader that stops holds up nobody else."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._outbox: queue.SimpleQueue[tuple[object, ...] | None] = queue.SimpleQueue()
+        self._messages: queue.SimpleQueue[tuple[object, ...] | None] = queue.SimpleQueue()
+
+    def send(self, *message: object) -> None:
+        self._messages.put(message)
+
+    @contextmanager
+    def delivering(self) -> Iterator[None]:
+        writer = threading.Thread(target=self._write, daemon=True)
+        writer.start()
+        try:
+            yield
+        finally:
+            self._messages.put(None)
+            writer.join()
+
+    def _write(self) -> None:
+        with suppress(OSError):
+            while message := self._messages.get():
+                self._connection.send(message)
+
+
+class Caller(Outbox):
+    """One connected caller. It shares a prefix cache only with requests that have the same `keys`."""
+
+    def __init__(self, connection: Connection, keys: tuple[str, ...] = ()) -> None:
+        super().__init__(connection)
+        self._keys = keys
         self._jobs: dict[int, Job] = {}
-        self._running: tuple[Engine, Worker] | None = None
+        self._running: Running | None = None
         self._reporter = Reporter(partial(self.send, "note"), partial(self.send, "progress"))
         self._note_once = once(self._reporter.note)
 
-    def send(self, *message: object) -> None:
-        self._outbox.put(message)
-
-    def serve(self, engine: "Engine", worker: "Worker") -> None:
-        self._running = engine, worker
+    def serve(self, running: "Running") -> None:
+        self._running, engine = running, running.engine
         self.send("answer", (engine.model, engine.device, engine.context))
 
     def fail(self, error: Exception) -> None:
         """Tells it that the load failed. One that is being served has that as its requests' error."""
         if not self._running:
-            self.send("answer", _portable(error))
+            self.send("answer", portable(error))
 
     def listen(self) -> None:
         """Answers until the caller leaves, which cancels its requests."""
-        writer = threading.Thread(target=self._write, daemon=True)
-        writer.start()
-        try:
-            while True:
-                kind, *content = self._connection.recv()
-                if kind != "cancel":
-                    self._answer(kind, *content)
-                elif job := self._jobs.get(content[0]):
+        with self.delivering():
+            try:
+                while True:
+                    kind, *content = self._connection.recv()
+                    if kind != "cancel":
+                        self._answer(kind, *content)
+                    elif job := self._jobs.get(content[0]):
+                        job.cancel()
+            finally:
+                for job in self._jobs.values():
                     job.cancel()
-        finally:
-            for job in self._jobs.values():
-                job.cancel()
-            self._outbox.put(None)
-            writer.join()
-
-    def _write(self) -> None:
-        with suppress(OSError):
-            while message := self._outbox.get():
-                self._connection.send(message)
 
     def _answer(self, kind: str, *content: Any) -> None:
         try:
-            with _PREPARING:
-                answer = (self._check if kind == "check" else self._submit)(*content)
+            if kind == "embed":
+                answer = self._embed(*content)
+            else:
+                with _PREPARING:
+                    answer = (self._check if kind == "check" else self._submit)(*content)
         except Exception as error:
-            answer = _portable(error)
+            answer = portable(error)
         self.send("answer", answer)
+
+    def _embed(self, texts: Any, keywords: dict[str, Any]) -> object:
+        from hipfire_cli.engine.embedding import embedding_job
+
+        assert self._running
+        job, finish = embedding_job(self._running.engine.require_embedder(), texts, **keywords)
+        # It sends nothing while it waits, so input means that it has left.
+        self._running.run_texts(job, self._connection.poll, self._reporter)
+        return finish(job.result())
 
     def _request(self, prompt: Any, options: "Options") -> "Request":
         assert self._running
-        request = self._running[0].prompts.build(prompt, options)
+        request = replace(self._running.engine.prompts.build(prompt, options), keys=self._keys)
         for message in request.notes:
             self._note_once(message)
         return request
@@ -99,25 +129,25 @@ class Caller:
     def _submit(self, number: int, prompt: Any, options: "Options", trace: bool) -> object:
         assert self._running
         self._jobs = {number: job for number, job in self._jobs.items() if not job.done}
-        self._jobs[number] = self._running[1].add(
+        self._jobs[number] = self._running.writer.add(
             self._request(prompt, options),
             partial(self._pass_on, number),
             self._reporter,
             trace=partial(self.send, "trace") if trace else None,
             has_next_turn=not isinstance(prompt, str),  # `run` sends text, and `chat` messages
         )
-        return number
+        return None
 
     def _pass_on(self, number: int, job: "Job", event: object) -> None:
         if isinstance(event, Piece):
             self.send("piece", number, event)
         elif isinstance(event, Exception | Result):
             self.send(
-                "end", number, _portable(event) if isinstance(event, Exception) else event, job.retirement
+                "end", number, portable(event) if isinstance(event, Exception) else event, job.retirement
             )
 
 
-def _portable(error: Exception) -> Exception:
+def portable(error: Exception) -> Exception:
     """The error as it will arrive. Not every library's survives pickling."""
     try:
         copy: Exception = pickle.loads(pickle.dumps(error))

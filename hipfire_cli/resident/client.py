@@ -3,20 +3,23 @@
 import itertools
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from hipfire_cli.engine import Generation, Options, Result
 from hipfire_cli.errors import DeviceError, HipfireError
 from hipfire_cli.reporter import Reporter
-from hipfire_cli.resident.registry import ask, code_stamp, socket_path
-from hipfire_cli.settings import Settings
+from hipfire_cli.resident.registry import ask, code_stamp, server_paths, socket_path, wish
+from hipfire_cli.settings import Settings, Spec
 from hipfire_cli.system.sockets import await_exit, connect
+
+if TYPE_CHECKING:
+    from hipfire_cli.engine.embedding import Rows
 
 _ATTEMPTS = 5  # One may expire, or prove outdated, between being found and being asked.
 
@@ -24,9 +27,10 @@ _ATTEMPTS = 5  # One may expire, or prove outdated, between being found and bein
 class ResidentEngine:
     """What `run` and `chat` use of an `Engine`. Closing it cancels its requests; the model stays."""
 
-    def __init__(self, connection: Connection, reporter: Reporter) -> None:
+    def __init__(self, connection: Connection, reporter: Reporter, spec: Spec | None = None) -> None:
+        """`spec` is for requests that name none, if the model was not loaded with it."""
         began = time.perf_counter()
-        self._connection, self._reporter = connection, reporter
+        self._connection, self._reporter, self._spec = connection, reporter, spec
         self._jobs: dict[int, _RemoteJob] = {}
         self._numbers = itertools.count()
         self._questions = 0  # that await an answer
@@ -35,7 +39,7 @@ class ResidentEngine:
         self._load_s = time.perf_counter() - began
 
     def check(self, prompt: object, options: Options) -> tuple[int, Options]:
-        checked: tuple[int, Options] = self._ask("check", prompt, options)
+        checked: tuple[int, Options] = self._ask("check", prompt, self._with_spec(options))
         return checked
 
     def submit(self, prompt: object, options: Options) -> Generation:
@@ -43,13 +47,20 @@ class ResidentEngine:
         self._jobs[number] = _RemoteJob(partial(self._cancel, number))
         generation = Generation(self._jobs[number], self.step)
         try:
-            self._ask("submit", number, prompt, options, self.trace is not None)
+            self._ask("submit", number, prompt, self._with_spec(options), self.trace is not None)
         except BaseException:
             generation.close()
             raise
         return generation
 
     generate = submit
+
+    def _with_spec(self, options: Options) -> Options:
+        return replace(options, spec=options.spec or self._spec)
+
+    def embed(self, texts: Sequence[str], **keywords: Any) -> "Rows":
+        vectors: Rows = self._ask("embed", texts, keywords)
+        return vectors
 
     def catch_up(self) -> bool:
         """Does nothing, since the resident model catches up by itself."""
@@ -79,10 +90,10 @@ class ResidentEngine:
         return None
 
     def _timed(self, outcome: Result | Exception) -> Result | Exception:
-        """The outcome, with this caller's own wait as the time to load."""
+        """The outcome, under this caller's name for the model, and with its own wait as the time to load."""
         if isinstance(outcome, Exception):
             return outcome
-        return replace(outcome, timings=replace(outcome.timings, load_s=self._load_s))
+        return replace(outcome, model=self.model, timings=replace(outcome.timings, load_s=self._load_s))
 
     def _ask(self, *message: object) -> Any:
         """Sends a question and returns its answer, passing over that of any which Ctrl-C cut short."""
@@ -136,7 +147,9 @@ def _gone() -> DeviceError:
 
 
 def attach(settings: Settings, reporter: Reporter) -> ResidentEngine | None:
-    """The resident model for these settings. Only a keep-alive starts one; without, there may be None."""
+    """A server's model that suits the settings, or else their resident one, which a keep-alive starts."""
+    if served := _of_a_server(settings, reporter):
+        return served
     keep_alive_s = settings.keep_alive
     try:
         path = socket_path(settings, create=bool(keep_alive_s))
@@ -151,6 +164,24 @@ def attach(settings: Settings, reporter: Reporter) -> ResidentEngine | None:
             return None
         _start(path, settings)
     raise DeviceError(f"The resident model did not start. {path.with_suffix('.log')} may say why.")
+
+
+def _of_a_server(settings: Settings, reporter: Reporter) -> ResidentEngine | None:
+    wished, differences = wish(settings), set()
+    spec = (
+        wished["flags"].pop("spec")
+        if "spec" in wished["flags"] and settings.spec in ("off", "ngram")
+        else None
+    )
+    for connection, pid in filter(None, map(connect, server_paths(settings))):
+        silent = partial(reporter.note, f"Waiting for `hipfire serve`, process {pid}, to answer.")
+        if (answer := ask(connection, {"code": code_stamp(), **wished}, silent)) == "welcome":
+            return ResidentEngine(connection, reporter, spec)
+        connection.close()
+        differences.add(answer)
+    for difference in filter(None, differences):
+        reporter.note(f"`hipfire serve` has this model with {difference}, so this call does not share it.")
+    return None
 
 
 def _greet(path: Path, keep_alive_s: float | None, note: Callable[[str], None]) -> Connection | None:

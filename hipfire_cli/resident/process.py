@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
 from functools import partial
 from multiprocessing.connection import Connection
@@ -13,15 +13,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hipfire_cli.resident.caller import Caller
-from hipfire_cli.resident.registry import PATIENCE_S, Status, code_stamp, stop_an_idle_one
+from hipfire_cli.resident.registry import IDLE_RESIDENTS, PATIENCE_S, Status, code_stamp
 from hipfire_cli.settings import Settings
 from hipfire_cli.system.child import Channel, Terminated, outlive_parent, raise_on_termination, terminate_self
 from hipfire_cli.system.sockets import Listener
 
 if TYPE_CHECKING:
     from hipfire_cli.engine import Engine
-    from hipfire_cli.engine.worker import Worker
-    from hipfire_cli.loading.model import Model
+    from hipfire_cli.resident.running import Running
 
 PARALLEL = 8
 _TICK_S = 0.1
@@ -37,7 +36,7 @@ class Resident:
         self._callers: set[Caller] = set()
         self._idle_since, self._had_caller = time.monotonic(), False
         self._notes: list[str] = []  # of the load, which every caller gets
-        self._running: tuple[Engine, Worker] | None = None
+        self._running: Running | None = None
         self._failure: Exception | None = None
         self._files: object = None
         self._listening, self._ending = True, False
@@ -54,24 +53,34 @@ class Resident:
             self._retire()
 
     def _serve(self) -> None:
+        from hipfire_cli.resident.running import Running
+
+        with self._open() as engine:
+            engine.warm_up()
+            running = Running(engine)
+            try:
+                self._begin(running)
+                running.worker.run()
+            finally:
+                running.worker.stop()  # before the engine closes, which may take a while to save its cache
+
+    def _open(self) -> "AbstractContextManager[Engine]":
         from hipfire_cli.engine import Engine
-        from hipfire_cli.engine.worker import Worker
 
         progress = partial(self._tell_all, "progress")
-        with Engine(
+        return Engine(
             settings=self._settings,
             parallel=PARALLEL,
             note=self._note,
             progress=progress,
-            make_room=stop_an_idle_one,
-        ) as engine:
-            engine.warm_up()
-            with self._lock:
-                self._running = engine, Worker(engine)
-                self._files = _file_stamp(engine.loaded)
-                for caller in self._callers:
-                    caller.serve(*self._running)
-            self._running[1].run()
+            neighbours=IDLE_RESIDENTS,
+        )
+
+    def _begin(self, running: "Running") -> None:
+        with self._lock:
+            self._running, self._files = running, _file_stamp(running.engine)
+            for caller in self._callers:
+                caller.serve(running)
 
     def _fail(self, error: Exception) -> None:
         """Gives the error to its callers, and to the one that started it, who may not have connected yet."""
@@ -109,9 +118,11 @@ class Resident:
                 with self._lock:
                     answer = self._obey(greeting)
                     connection.send_bytes(json.dumps(answer).encode())
-                    caller = self._welcome(connection) if answer == "welcome" else None
+                    if answer == "welcome" and (caller := self._new_caller(connection, greeting)):
+                        self._welcome(caller)
                 if caller:
                     caller.listen()
+
             finally:
                 with self._lock:
                     if caller:
@@ -136,12 +147,13 @@ class Resident:
         return True
 
     def _is_outdated(self, code: str) -> bool:
-        return code != self._code or bool(
-            self._running and _file_stamp(self._running[0].loaded) != self._files
-        )
+        return code != self._code or bool(self._running and _file_stamp(self._running.engine) != self._files)
 
-    def _welcome(self, connection: Connection) -> Caller:
-        caller, self._had_caller = Caller(connection), True
+    def _new_caller(self, connection: Connection, greeting: dict[str, Any]) -> Caller | None:
+        return Caller(connection)
+
+    def _welcome(self, caller: Caller) -> None:
+        self._had_caller = True
         self._callers.add(caller)
         for note in self._notes:
             caller.send("note", note)
@@ -149,14 +161,13 @@ class Resident:
             self._retire()
             caller.fail(self._failure)
         elif self._running:
-            caller.serve(*self._running)
-        return caller
+            caller.serve(self._running)
 
     def _status(self) -> Status:
         if not self._running:
             name = self._settings.model or "the default model"
             return Status(name, None, None, os.getpid(), "loading", len(self._callers))
-        engine, idle_s = self._running[0], 0.0 if self._callers else time.monotonic() - self._idle_since
+        engine, idle_s = self._running.engine, 0.0 if self._callers else time.monotonic() - self._idle_since
         stays = self._callers or self._keep_alive_s == math.inf
         return Status(
             engine.model,
@@ -174,30 +185,41 @@ class Resident:
             self._listening = False
             self._listener.withdraw()
 
+    @property
+    def _patience_s(self) -> float:
+        """How long it stays without a caller."""
+        return PATIENCE_S if not self._had_caller else self._keep_alive_s if self._running else 0
+
     def _expire(self) -> None:
         while not self._ending:
             time.sleep(_TICK_S)
             with self._lock:
-                patience_s = (
-                    PATIENCE_S if not self._had_caller else self._keep_alive_s if self._running else 0
-                )
-                if not self._callers and time.monotonic() - self._idle_since >= patience_s:
+                if not self._callers and time.monotonic() - self._idle_since >= self._patience_s:
                     self._retire()
                     self._ending = True
+        self._interrupt()
+
+    def _interrupt(self) -> None:
         terminate_self()
 
 
-def _file_stamp(loaded: "Model") -> object:
+def _file_stamp(engine: "Engine") -> object:
     """A value that changes if a new load could differ: a file is replaced or appears, or costs are timed."""
     from hipfire_cli.hub.cards import user_card_files
     from hipfire_cli.weights.tower_file import towers_near
 
+    loaded = engine.held
     folders = {path.parent for path in loaded.watch.paths}
     stamps: list[object] = [sorted(folder.glob("*.gguf")) for folder in sorted(folders)]
     own_cards = sorted(user_card_files(loaded.config.data_directory))
     named = loaded.config.mmproj
     towers = towers_near(loaded.source.model.path) if named is None else [] if named == "off" else [named]
-    others = loaded.cost_file.path, loaded.config.chat_template_file, *own_cards, *towers
+    others = (
+        None if engine.embedder else engine.loaded.cost_file.path,
+        loaded.config.chat_template_file,
+        *own_cards,
+        *towers,
+    )
     for path in filter(None, (*loaded.watch.paths, *others)):
         with suppress(OSError):
             status = path.stat()

@@ -17,10 +17,12 @@ import hipfire_cli
 from hipfire_cli.errors import HipfireError
 from hipfire_cli.fields import declarations
 from hipfire_cli.kernel_files import FOLDER
+from hipfire_cli.loading.neighbours import Neighbours
 from hipfire_cli.settings import LoadConfig
 from hipfire_cli.system.sockets import await_exit, connect, kill, private_folder
 
 PATIENCE_S = 10.0  # for an answer that takes no work
+LEAVING_CHECK_S = 0.02  # how often a wait looks whether its caller is still there
 # Others' variables that decide which card or which files a name means.
 _ENVIRONMENT = (
     *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
@@ -59,6 +61,35 @@ def socket_path(config: LoadConfig, *, create: bool = False) -> Path:
     pinned = sorted(config.given & values.keys()) if any(config.data_directory.glob("cards/*")) else []
     key = values, places, pinned, [os.environ.get(name) for name in _ENVIRONMENT]
     return private_folder(create=create) / f"{_home(config)}-{_digest(key)[:16]}.sock"
+
+
+def served_path(config: LoadConfig, index: int) -> Path:
+    """Where one of this server's models listens."""
+    return private_folder(create=True) / f"{_home(config)}-served-{os.getpid()}-{index}.sock"
+
+
+def server_path(config: LoadConfig) -> Path:
+    """Where this server offers its models to `run` and `chat`."""
+    return private_folder(create=True) / f"{_home(config)}-{os.getpid()}.server"
+
+
+def server_paths(config: LoadConfig) -> list[Path]:
+    try:
+        return sorted(private_folder().glob(f"{_home(config)}-*.server"))
+    except (OSError, HipfireError):
+        return []
+
+
+def wish(config: LoadConfig) -> dict[str, Any]:
+    """What a server's model must be, to stand in for the one that this config would load."""
+    name = config.model and os.path.expanduser(config.model)  # noqa: PTH111
+    return {
+        "model": config.model,
+        "place": str(Path(name).absolute()) if name and os.path.lexists(name) else None,
+        "flags": {
+            name: str(getattr(config, name)) for name in declarations(LoadConfig) if name in config.given
+        },
+    }
 
 
 def code_stamp() -> str:
@@ -141,3 +172,6 @@ def stop_an_idle_one(config: LoadConfig, device: str | None) -> str | None:
             if status.state == "idle" and shares and give_order(path, "stop if idle"):
                 return status.model
     return None
+
+
+IDLE_RESIDENTS = Neighbours(stop_an_idle_one)

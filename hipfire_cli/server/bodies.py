@@ -1,6 +1,5 @@
-"""Reading request bodies, and what the other APIs need to restate one as a chat completion's."""
+"""The fields of request bodies, and what the other APIs need to restate one as a chat completion's."""
 
-import json
 from abc import abstractmethod
 from collections.abc import Container, Mapping
 from typing import Annotated, Any, ClassVar, Self
@@ -8,13 +7,10 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from hipfire_cli.errors import UsageError
-from hipfire_cli.request.chat_request import check_depth, without_surrogates
 from hipfire_cli.server.api_error import ApiError
+from hipfire_cli.server.wire import Json
 from hipfire_cli.text.messages import has_pictures, text_of
 
-Json = dict[str, Any]
-# Other clients wait while a body's values are parsed, but hardly for a picture's one long string.
-_LIMITS = {b",": ("commas", 1 << 22), b"[{": ("opening brackets", 1 << 19)}
 # By pydantic's error type.
 _COMPLAINTS = {
     "missing": "is required",
@@ -25,22 +21,6 @@ _COMPLAINTS = {
     "model_type": "must be an object",
     "int_type": "must be a whole number",
 }
-
-
-def parse_json(data: bytes) -> Json:
-    for marks, (noun, most) in _LIMITS.items():
-        if sum(map(data.count, marks)) > most:
-            raise ApiError(413, "body_too_large", f"The body has over {most:,} {noun}, which is the limit.")
-    try:  # Pydantic's own parser refuses half of a surrogate pair, which clients do send.
-        check_depth(sent := json.loads(data))
-        sent = without_surrogates(sent)
-    except (ValueError, RecursionError, UsageError) as error:
-        raise ApiError(
-            400, "invalid_json", f"The body is not valid JSON: {str(error).rstrip('.')}."
-        ) from None
-    if not isinstance(sent, dict):
-        raise ApiError(400, "invalid_json", "The body must be a JSON object.")
-    return sent
 
 
 def _invalid(error: ValidationError, where: str) -> ApiError:

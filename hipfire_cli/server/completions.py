@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from hipfire_cli.engine import Piece, Result
 from hipfire_cli.request.reply_builder import ReplyPart
 from hipfire_cli.server.api_error import ApiError
-from hipfire_cli.server.bodies import Json
 from hipfire_cli.server.preparation import PreparedRequest
+from hipfire_cli.server.wire import Json
 from hipfire_cli.server.writer import Choice, Writer, extras, new_id, spelt_logprobs
 from hipfire_cli.text.call_parser import Arguments, CallStart
 from hipfire_cli.text.reply import TokenLogprob
 
 
 class _CompletionWriter(Writer):
-    names_events = False
+    names_events, says_done = False, True
     id_prefix: str
     kind: str
     chunk_kind: str

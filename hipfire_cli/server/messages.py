@@ -6,11 +6,10 @@ from pydantic import BeforeValidator, Field
 
 from hipfire_cli.engine import Piece, Result
 from hipfire_cli.request.reply_builder import ReplyPart
-from hipfire_cli.server.api_error import ApiError, ContextExceededError
+from hipfire_cli.server.api_error import ApiError
 from hipfire_cli.server.bodies import (
     Fields,
     ForeignBody,
-    Json,
     Text,
     ToolOutput,
     call_of,
@@ -18,19 +17,11 @@ from hipfire_cli.server.bodies import (
     unsupported,
 )
 from hipfire_cli.server.preparation import PreparedRequest
+from hipfire_cli.server.wire import Json
 from hipfire_cli.server.writer import Choice, Writer, extras, new_id
 from hipfire_cli.text.call_parser import Arguments, CallStart
 from hipfire_cli.text.messages import joined
 
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    408: "timeout_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    503: "overloaded_error",
-}
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _AVAILABLE, _WITHDRAWN = "The tool {} is now available.", "The tool {} is no longer available."
 # What only the server that wrote it can read, in a conversation that began there.
@@ -229,16 +220,6 @@ class MessagesBody(ForeignBody):
         )
 
 
-def error_body(error: ApiError) -> Json:
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    message = str(error)
-    if isinstance(error, ContextExceededError):
-        # From these words clients know that they should shorten the conversation, and by how much.
-        excess = f": {error.tokens} tokens > {error.context - 1} maximum" if error.tokens else ""
-        message = f"The prompt is too long{excess}. {message}"
-    return {"type": "error", "error": {"type": kind, "message": message}}
-
-
 class MessagesWriter(Writer):
     def __init__(self, prepared: PreparedRequest, model: str) -> None:
         super().__init__(prepared, model)
@@ -318,4 +299,4 @@ class MessagesWriter(Writer):
         return self._message
 
     def failure(self, error: ApiError) -> Json:
-        return error_body(error)
+        return error.anthropic_body

@@ -1,6 +1,7 @@
 """What `/metrics` reports, in Prometheus's format."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -8,7 +9,9 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from hipfire_cli.engine import Result
-from hipfire_cli.engine.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from hipfire_cli.engine.scheduler import Scheduler
 
 _PREFIX = "hipfire"
 _OUTCOMES = "stop", "length", "cancelled", "error"
@@ -16,11 +19,14 @@ _SECONDS = 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300
 
 
 class Metrics:
-    """The server's counters. Tokens and times are counted when a request finishes."""
+    """A model's counters, since it was loaded. Tokens and times are counted when a request finishes."""
 
-    def __init__(self) -> None:
+    def __init__(self, scheduler: "Scheduler | None" = None, *, is_loaded: bool = True) -> None:
         self._registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
+        if is_loaded:
+            ProcessCollector(registry=registry)
+        if scheduler:
+            registry.register(_SchedulerCollector(scheduler))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(name, meaning, labels, _PREFIX, registry=registry)
@@ -40,9 +46,6 @@ class Metrics:
         for outcome in _OUTCOMES:
             self._requests.labels(outcome)
 
-    def watch(self, scheduler: Scheduler) -> None:
-        self._registry.register(_SchedulerCollector(scheduler))
-
     def ended(self, outcome: str) -> None:
         self._requests.labels(outcome).inc()
 
@@ -57,14 +60,37 @@ class Metrics:
         self._prefill.observe(result.timings.prefill_s)
         self._decode.observe(result.timings.decode_s)
 
+    def pooled(self, tokens: int, seconds: float) -> None:
+        self.ended("stop")
+        self._prompt.inc(tokens)
+        self._prefill.observe(seconds)
+
+    def collect(self) -> list[Metric]:
+        return list(self._registry.collect())
+
+
+class Merged(Collector):
+    """The metrics of all models, by name. If there are several, each sample is labelled with its `model`."""
+
+    def __init__(self, models: Mapping[str, list[Metric] | None]) -> None:
+        self._families: dict[str, Metric] = {}
+        for model, families in models.items():
+            label = {"model": model} if len(models) > 1 else {}
+            for one in families or Metrics(is_loaded=False).collect():
+                family = self._families.setdefault(one.name, Metric(one.name, one.documentation, one.type))
+                family.samples += (sample._replace(labels=sample.labels | label) for sample in one.samples)
+
+    def collect(self) -> Iterator[Metric]:
+        return iter(self._families.values())
+
     def exposition(self, accept: str) -> tuple[bytes, str]:
         """The body and its media type, for a request's Accept header."""
         encode, media_type = choose_encoder(accept)
-        return encode(self._registry), media_type
+        return encode(self), media_type
 
 
 class _SchedulerCollector(Collector):
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: "Scheduler") -> None:
         self._scheduler = scheduler
 
     def collect(self) -> Iterator[Metric]:

@@ -12,7 +12,8 @@ from hipfire_cli.request.chat_request import ChatRequest, as_whole, parse_reques
 from hipfire_cli.request.options import Options, override
 from hipfire_cli.request.prompt_builder import LongPromptError, PromptBuilder, Request
 from hipfire_cli.server.api_error import ApiError, ContextExceededError
-from hipfire_cli.server.bodies import Fields, ForeignBody, Json
+from hipfire_cli.server.bodies import Fields, ForeignBody
+from hipfire_cli.server.wire import Json
 from hipfire_cli.text.grammar import GrammarError
 
 MOST_CHOICES = 128
@@ -67,7 +68,7 @@ class PreparedRequest:
 
 
 @dataclass
-class _Reader:
+class Reader:
     """Reads one body, and turns any fault into a 400 that names the field as the body spelt it."""
 
     prompts: PromptBuilder
@@ -147,7 +148,7 @@ class _Reader:
 
 
 def prepare_chat(prompts: PromptBuilder, sent: Json | ForeignBody, defaults: Options) -> PreparedRequest:
-    foreign, reader = sent if isinstance(sent, ForeignBody) else None, _Reader(prompts, "messages")
+    foreign, reader = sent if isinstance(sent, ForeignBody) else None, Reader(prompts, "messages")
     with reader.refusing():
         request, delivery = reader.chat(sent, defaults)
         if not 1 <= delivery.n <= (1 if foreign else MOST_CHOICES):
@@ -159,11 +160,13 @@ def prepare_chat(prompts: PromptBuilder, sent: Json | ForeignBody, defaults: Opt
 
 
 def prepare_text(prompts: PromptBuilder, sent: Json, defaults: Options) -> PreparedRequest:
-    with (reader := _Reader(prompts, "prompt")).refusing():
+    with (reader := Reader(prompts, "prompt")).refusing():
         delivery = _TextDelivery.read(sent)
         fields, given = delivery.others, sent.get("prompt")
         if "messages" in fields:
             raise UnsupportedError.of("messages", "Send them to /v1/chat/completions")
+        if delivery.echo and fields.get("suffix"):
+            raise UnsupportedError.of("echo", "It cannot go with a suffix")
         prompt_only = delivery.echo and fields.get("max_tokens") == 0
         several = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
         if not 1 <= len(several) * delivery.n <= MOST_CHOICES:
@@ -175,6 +178,6 @@ def prepare_text(prompts: PromptBuilder, sent: Json, defaults: Options) -> Prepa
 
 def chat_ids(prompts: PromptBuilder, sent: Json | ForeignBody, defaults: Options) -> list[int]:
     """A chat's tokens, even if they would not fit the context."""
-    with (reader := _Reader(prompts, "messages")).refusing():
+    with (reader := Reader(prompts, "messages")).refusing():
         request, _ = reader.chat(sent, defaults)
         return prompts.count(request.content, request.options)

@@ -15,7 +15,6 @@ from hipfire_cli.server.bodies import (
     Content,
     Fields,
     ForeignBody,
-    Json,
     Text,
     ToolOutput,
     call_of,
@@ -23,6 +22,7 @@ from hipfire_cli.server.bodies import (
     unsupported,
 )
 from hipfire_cli.server.preparation import PreparedRequest
+from hipfire_cli.server.wire import Json
 from hipfire_cli.server.writer import Choice, Writer, extras, new_id, spelt_logprobs
 from hipfire_cli.text.call_parser import Arguments, CallStart
 from hipfire_cli.text.messages import joined

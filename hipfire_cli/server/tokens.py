@@ -8,8 +8,9 @@ from pydantic import AliasChoices, Field
 from hipfire_cli.engine import Options
 from hipfire_cli.request.prompt_builder import PromptBuilder
 from hipfire_cli.server.api_error import ApiError
-from hipfire_cli.server.bodies import Fields, Json
+from hipfire_cli.server.bodies import Fields
 from hipfire_cli.server.preparation import chat_ids
+from hipfire_cli.server.wire import Json
 
 _MOST_PIECES = 1 << 20
 

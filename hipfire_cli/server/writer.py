@@ -9,8 +9,8 @@ from hipfire_cli.engine.generation import NO_ANSWER, Result
 from hipfire_cli.request.prompt_builder import Request
 from hipfire_cli.request.reply_builder import ReplyBuilder, ReplyPart
 from hipfire_cli.server.api_error import ApiError
-from hipfire_cli.server.bodies import Json
 from hipfire_cli.server.preparation import PreparedRequest
+from hipfire_cli.server.wire import Json
 from hipfire_cli.text.reply import TokenLogprob
 
 
@@ -42,7 +42,8 @@ class Writer(ABC):
     `start`, `add`, each choice's `finish`, and `end` give events to stream; then `whole` gives it all.
     """
 
-    names_events = True  # by their `type`; if not, the stream ends with [DONE]
+    names_events = True  # by their `type`
+    says_done = False  # a stream ends with [DONE]
 
     def __init__(self, prepared: PreparedRequest, model: str) -> None:
         self.prepared, self.model, self.created = prepared, model, int(time.time())
@@ -74,7 +75,7 @@ class Writer(ABC):
 def extras(result: Result) -> Json:
     """Our own fields: the timings, and a note on a reply that only reasons, for which no API has a name."""
     only_reasoned = result.finish_reason == "stop" and result.reasoning and not result.text
-    return {"timings": _timings(result)} | ({"note": NO_ANSWER} if only_reasoned else {})
+    return {"timings": timings(result)} | ({"note": NO_ANSWER} if only_reasoned else {})
 
 
 def spelt_logprobs(logprobs: list[TokenLogprob]) -> list[Json]:
@@ -86,18 +87,18 @@ def spelt_logprobs(logprobs: list[TokenLogprob]) -> list[Json]:
     return [entry(one) | {"top_logprobs": list(map(entry, one.top))} for one in logprobs]
 
 
-def _timings(result: Result) -> Json:
+def timings(result: Result) -> Json:
     """The timings under llama-server's names, which clients already show."""
-    timings = result.timings
+    times = result.timings
     return {
         "cache_n": result.cached_tokens,
         "prompt_n": result.prompt_tokens - result.cached_tokens,
-        "prompt_ms": 1000 * timings.prefill_s,
-        "prompt_per_second": timings.prefill_tok_s,
+        "prompt_ms": 1000 * times.prefill_s,
+        "prompt_per_second": times.prefill_tok_s,
         "predicted_n": len(result.token_ids),
-        "predicted_ms": 1000 * timings.decode_s,
-        "predicted_per_second": timings.decode_tok_s,
+        "predicted_ms": 1000 * times.decode_s,
+        "predicted_per_second": times.decode_tok_s,
         "draft_n": result.speculation.drafted,
         "draft_n_accepted": result.speculation.accepted,
-        "queue_ms": 1000 * timings.queue_s,
+        "queue_ms": 1000 * times.queue_s,
     }

@@ -24,18 +24,19 @@ class ChildEnded(Exception):
             if status < 0
             else f"ended with status {status}"
         )
-        self.out_of_time = status == -signal.SIGPROF
+        self.status, self.out_of_time = status, status == -signal.SIGPROF
 
 
 class Channel:
     """One end of the pipes between a parent and its child."""
 
     def __init__(self, reader: IO[bytes], writer: IO[bytes]) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader, self._writer, self._sending = reader, writer, threading.Lock()
 
     def send(self, message: object) -> None:
-        self._writer.write(pickle.dumps(message))
-        self._writer.flush()
+        with self._sending:
+            self._writer.write(pickle.dumps(message))
+            self._writer.flush()
 
     def receive(self) -> Any:
         return pickle.load(self._reader)
@@ -64,6 +65,7 @@ class Child(Channel):
         assert process.stdin and process.stdout
         super().__init__(process.stdout, process.stdin)
         self._stop, self.kill = weakref.finalize(self, _stop, process), process.kill
+        self.pid = process.pid
         self.send(arguments)
 
     def close(self) -> None:
@@ -75,7 +77,7 @@ class Child(Channel):
         return self._process.poll() is None
 
     def send(self, message: object) -> None:
-        with suppress(BrokenPipeError):  # `receive` tells how it ended.
+        with suppress(BrokenPipeError, ValueError):  # `receive` tells how it ended.
             super().send(message)
 
     def receive(self) -> Any:
@@ -133,7 +135,8 @@ def answer_within(channel: Channel, answer: Callable[[Any], object], most_bytes:
 
 def main() -> None:
     """The child's side."""
-    channel = Channel(sys.stdin.buffer, os.fdopen(os.dup(1), "wb"))
+    # Copies, since Python aborts at exit if a thread is still reading its own standard input.
+    channel = Channel(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)  # Whatever a driver prints must not get into the channel.
     module, _, function = sys.argv[1].partition(":")
     with suppress(BrokenPipeError, EOFError):  # The parent has gone.

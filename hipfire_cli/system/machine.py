@@ -5,7 +5,7 @@ import os
 import platform
 import re
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 
 def _read(path: str) -> str:
@@ -31,17 +31,38 @@ def usable_cores() -> int:
 
 
 def total_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    import psutil
+
+    return int(psutil.virtual_memory().total)
 
 
 def available_memory() -> int:
-    """Bytes that can be had without swapping, file cache included."""
-    match = re.search(r"^MemAvailable:\s*(\d+) kB", _read("/proc/meminfo"), re.MULTILINE)
-    available, limit = (
-        int(match[1]) * 1024 if match else total_memory(),
-        _read("/sys/fs/cgroup/memory.max").strip(),
-    )
-    return min(available, int(limit)) if limit.isdigit() else available
+    """Bytes that can be had without swapping, file cache included, within any container's limit."""
+    import psutil
+
+    available = int(psutil.virtual_memory().available)
+    for group in _control_groups():
+        if (limit := _read(f"{group}/memory.max").strip()).isdigit():
+            held = re.findall(r"^(?:anon|shmem) (\d+)", _read(f"{group}/memory.stat"), re.MULTILINE)
+            available = min(available, max(int(limit) - sum(map(int, held)), 0))
+    return available
+
+
+def _control_groups() -> list[str]:
+    """This process's own, and those above it."""
+    own = re.search(r"^0::(/.*)", _read("/proc/self/cgroup"), re.MULTILINE)
+    path = PurePosixPath(own[1] if own else "/")
+    return [f"/sys/fs/cgroup{each}" for each in (path, *path.parents)]
+
+
+def private_memory(pid: int) -> int:
+    """The RAM that a process holds, apart from files that it has mapped. 0 if it has gone."""
+    import psutil
+
+    with suppress(psutil.Error):
+        memory = psutil.Process(pid).memory_info()
+        return int(memory.rss - getattr(memory, "shared", 0))
+    return 0
 
 
 def zeroed_pages(nbytes: int) -> mmap.mmap:

@@ -13,16 +13,15 @@ from pathlib import Path
 
 from hipfire_cli.errors import HipfireError
 
-_EXIT_S = 60.0  # Unpinning a large model's memory is slow.
+EXIT_S = 60.0  # Unpinning a large model's memory is slow.
 _LONGEST_ADDRESS = 103  # bytes, on any system
 _SHARED_FOLDER = "/tmp"
 
 
 def private_folder(*, create: bool = False) -> Path:
     """The folder for sockets. Their messages are trusted, so nobody else may reach or replace one."""
-    runtime = os.environ.get(
-        "XDG_RUNTIME_DIR", ""
-    )  # After su or in a container, it may be another's, or gone.
+    # After su or in a container, it may be another's, or gone.
+    runtime = os.environ.get("XDG_RUNTIME_DIR", "")
     is_usable = runtime.startswith("/") and os.access(f"{runtime}/", os.W_OK | os.X_OK)
     path = Path(runtime if is_usable else _SHARED_FOLDER) / f"hipfire-{os.geteuid()}"
     if create:
@@ -98,7 +97,7 @@ def kill(pid: int) -> None:
 
 def _exits(pid: int) -> bool:
     """Whether it ends in time. It is not our child, and nobody may be there to reap it."""
-    deadline, state = time.monotonic() + _EXIT_S, Path(f"/proc/{pid}/stat")
+    deadline, state = time.monotonic() + EXIT_S, Path(f"/proc/{pid}/stat")
     with suppress(FileNotFoundError, ProcessLookupError):
         while state.read_text().rpartition(")")[2].split()[0] != "Z":
             if time.monotonic() > deadline:

@@ -173,6 +173,10 @@ class Tokenizer:
     def id_of(self, markup: str) -> int:
         return self._added[markup]
 
+    def find(self, spellings: Iterable[str]) -> int | None:
+        """The first of these that is a token."""
+        return next((self._ids[each] for each in spellings if each in self._ids), None)
+
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
 

@@ -11,6 +11,14 @@ from hipfire_cli.errors import ModelError
 SENTENCEPIECE, GEMMA = "sentencepiece", "gemma4"  # as pre-tokenizers
 
 _END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_INFILL_KEYS = {
+    **{role: role for role in ("prefix", "suffix", "middle")},  # in older files
+    "fim_pre": "prefix",
+    "fim_suf": "suffix",
+    "fim_mid": "middle",
+    "fim_rep": "repository",
+    "fim_sep": "file",
+}
 # Under `tokenizer.ggml.`: what would change the ids, and is not implemented.
 _REFUSED_FLAGS = ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents")
 
@@ -58,6 +66,7 @@ class Vocabulary:
     nfc: bool | None = None  # likewise
     scores: Sequence[float] = field(default=(), repr=False)  # SentencePiece merges by these
     space_prefix: bool = False  # at the start of a text, and after each added token
+    infill_ids: tuple[tuple[str, int], ...] = ()  # by their role, as far as the file gives them
 
     def __post_init__(self) -> None:
         size = len(self.tokens)
@@ -65,7 +74,7 @@ class Vocabulary:
             raise ModelError(f"the vocabulary has {size} tokens and {len(self.kinds)} token types")
         if self.pre_tokenizer == SENTENCEPIECE and len(self.scores) != size:
             raise ModelError(f"the vocabulary has {size} tokens and {len(self.scores)} scores")
-        for token in (self.bos_id, *self.eos_ids):
+        for token in (self.bos_id, *self.eos_ids, *dict(self.infill_ids).values()):
             if token is not None and not 0 <= token < size:
                 raise ModelError(f"the special token id {token} is outside the vocabulary of {size}")
 
@@ -105,6 +114,9 @@ class Vocabulary:
             nfc=flag("normalizer.nfc"),
             scores=metadata.numbers("tokenizer.ggml.scores") if scored else (),
             space_prefix=scored and flag("add_space_prefix") is not False,
+            infill_ids=tuple(
+                (role, id_) for key, role in _INFILL_KEYS.items() if (id_ := token_id(key)) is not None
+            ),
         )
 
 

@@ -15,7 +15,7 @@ from hipfire_cli.engine import Engine
 from hipfire_cli.errors import UsageError
 from hipfire_cli.hub.cards import parse_name
 from hipfire_cli.loading.model import Model
-from hipfire_cli.loading.placing import MakeRoom
+from hipfire_cli.loading.neighbours import ALONE, Neighbours
 from hipfire_cli.reporter import SILENT, Reporter, format_size
 from hipfire_cli.settings import LoadConfig
 from hipfire_cli.system.machine import usable_cores
@@ -62,7 +62,7 @@ class TrainingJob:
         config: LoadConfig,
         reporter: Reporter,
         started: float,
-        make_room: MakeRoom | None = None,
+        neighbours: Neighbours = ALONE,
     ) -> None:
         self._recipe, self._started, self._folder = recipe, started, Folder(recipe.output)
         self._team = team = Team.from_environment()
@@ -76,7 +76,7 @@ class TrainingJob:
             settings=own,
             context=config.context or CONTEXT,
             note=self._reporter.note,
-            make_room=make_room,
+            neighbours=neighbours,
         )
 
     def _deadline(self, share: float) -> float:

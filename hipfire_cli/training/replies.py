@@ -20,6 +20,7 @@ from hipfire_cli.errors import ContextError, UsageError
 from hipfire_cli.reporter import Reporter
 from hipfire_cli.request.chat_request import Content
 from hipfire_cli.system.files import PRIVATE, writing
+from hipfire_cli.text.infill import Infill
 from hipfire_cli.text.messages import has_pictures
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 20, 64
@@ -51,6 +52,8 @@ def read_prompts(
     """Reads all the prompts, so that a bad line is an error now, and not an hour into the job."""
     prompts, seen = [], Counter[str]()
     for line, content, options in read_requests(lines, defaults, note):
+        if isinstance(content, Infill):
+            raise UsageError(f"Line {line} of the prompts has a suffix, which training does not take.")
         if options.images or any(
             has_pictures(each["content"]) for each in content if isinstance(each, Mapping)
         ):

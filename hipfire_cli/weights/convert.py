@@ -16,6 +16,8 @@ from hipfire_cli.weights import hf_checkpoint
 from hipfire_cli.weights.checksum import matches_checksum, record_checksum
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
 from hipfire_cli.weights.gguf_header import DEFAULT_ALIGNMENT
+from hipfire_cli.weights.hf_bert import bert_mappings, bert_metadata
+from hipfire_cli.weights.hf_pooling import POOLING_TYPES, decoder_additions, read_pooling
 from hipfire_cli.weights.hf_tower import tower_contents
 from hipfire_cli.weights.tensor import F16, F32, Q8_0, TensorType
 
@@ -40,6 +42,8 @@ class _OutputTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if self.mapping.rows:
+            return len(self.mapping.rows), self.source_shape[1]
         if self.mapping.half is not None:
             experts, rows, width = self.source_shape
             return experts, rows // 2, width
@@ -176,15 +180,36 @@ def _outputs(
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         FORMAT_VERSION_KEY: FORMAT_VERSION,
     }
-    metadata = hf_checkpoint.model_metadata(config, has_head=hf_checkpoint.HEAD_PROJECTION in shapes)
-    metadata |= hf_checkpoint.tokenizer_metadata(folder, config["vocab_size"]) | general
+    metadata, mappings = _text_model(folder, config, shapes, name)
+    metadata |= general
     if tower := tower_contents(folder, shapes, config["hidden_size"]):
         keys = {"general.type": "mmproj"} | general | tower[0]
         outputs[tower_path(target)] = _Output("clip", keys, tensors(tower[1]))
     if tower or architecture == "qwen35":
         metadata[_HAS_TOWER_KEY] = bool(tower)
-    text = _Output(architecture, metadata, tensors(hf_checkpoint.tensor_mappings(config, shapes)))
+    text = _Output(architecture, metadata, tensors(mappings))
     return outputs | {target: text}
+
+
+def _text_model(
+    folder: Path, config: dict[str, Any], shapes: Mapping[str, tuple[int, ...]], name: str
+) -> tuple[dict[str, Any], list[hf_checkpoint.TensorMapping]]:
+    """The metadata and the tensors of the model without its tower."""
+    architecture, pooling = hf_checkpoint.architecture_of(config), read_pooling(folder, config, name)
+    declared = {} if pooling == "none" else {f"{architecture}.pooling_type": POOLING_TYPES.index(pooling)}
+    if architecture == "bert":
+        return bert_metadata(folder, config) | declared, list(
+            bert_mappings(config, shapes, ranks=pooling == "rank")
+        )
+    metadata = hf_checkpoint.model_metadata(config, has_head=hf_checkpoint.HEAD_PROJECTION in shapes)
+    metadata |= hf_checkpoint.tokenizer_metadata(folder, config["vocab_size"])
+    mappings = list(hf_checkpoint.tensor_mappings(config, shapes))
+    if not declared:
+        return metadata, mappings
+    more, heads = decoder_additions(
+        folder, pooling, metadata["tokenizer.ggml.tokens"], mappings[0].source, shapes
+    )
+    return metadata | declared | more, [each for each in mappings if each.name != "output.weight"] + heads
 
 
 def _write_missing(folder: Path, target: Path, name: str, reporter: Reporter) -> None:
@@ -250,6 +275,8 @@ def _quantise(output: _OutputTensor, file: Path) -> np.ndarray:
     source, change = _open(file).get_slice(output.mapping.source), output.mapping.within_rows
     if output.mapping.frame is not None:
         return np.ascontiguousarray(source[:][:, :, output.mapping.frame], np.float32)
+    if output.mapping.rows:
+        return np.concatenate([source[row : row + 1] for row in output.mapping.rows]).astype(np.float32)
     if output.type == F32:
         return change(np.asarray(source[:], np.float32).reshape(output.shape))
     count = output.shape[0]  # of rows, or of experts

@@ -21,9 +21,9 @@ OPTIONAL_FILES = (TEMPLATE_FILE, PROCESSOR_TEMPLATE_FILE, PREPROCESSOR_FILE)
 IDEFICS_TYPES = ("idefics3", "smolvlm")  # a vision tower, and a text model with a type of its own
 
 _SHARD = re.compile(r"model(\.safetensors)?-\d{5}-of-(?P<count>\d{5})\.safetensors")
-_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5
+NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5
 _LLAMAS = ("llama", "smollm3", "granite", "granitemoe")  # with one layout of attention
-_ARCHITECTURES = {name: name for name in (*_LLAMAS, "qwen3")} | dict.fromkeys(
+_ARCHITECTURES = {name: name for name in (*_LLAMAS, "qwen3", "bert")} | dict.fromkeys(
     ("qwen3_5", "qwen3_5_text"), "qwen35"
 )
 # Those that run from a GGUF that llama.cpp has converted, and their architecture there.
@@ -58,6 +58,7 @@ _PLAIN = {
     "rope_type": "default",
     "quantization_config": None,
 }
+_PLAIN_BERT = {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}
 _GPT4_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|%s"
     r"| ?[^\s%s\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -102,7 +103,8 @@ def read_config(path: Path, name: str) -> dict[str, Any]:
         slides = "sliding_attention" in (config.get("layer_types") or ())
     except (TypeError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {error}") from error
-    unusual = [key for key, plain in _PLAIN.items() if config.get(key, plain) != plain]
+    usual = _PLAIN | (_PLAIN_BERT if config.get("model_type") == "bert" else {})
+    unusual = [key for key, plain in usual.items() if config.get(key, plain) != plain]
     unusual += ["layer_types"] * slides
     if str(config.setdefault("model_type", "llama")) not in _ARCHITECTURES:
         unusual.insert(0, "model_type")
@@ -110,8 +112,8 @@ def read_config(path: Path, name: str) -> dict[str, Any]:
         fatal = [key for key in unusual if not _runs_as_gguf(config, key)]
         key = (fatal or unusual)[0]
         remedy = (
-            "A GGUF of it would not run either. hipfire runs Qwen, Gemma 4, Granite 3, SmolLM, Llama and "
-            "Mistral models, such as those in `hipfire list --all`"
+            "A GGUF of it would not run either. hipfire runs Qwen, Gemma 4, Granite 3, SmolLM, Llama, "
+            "Mistral and BERT models, such as those in `hipfire list --all`"
             if fatal
             else "Use a GGUF of it instead"
         )
@@ -208,12 +210,12 @@ def _multiplier(config: dict[str, Any], key: str) -> float:
 def tokenizer_metadata(folder: Path, size: int) -> dict[str, Any]:
     tokenizer, options = read_json(folder / "tokenizer.json"), read_json(folder / "tokenizer_config.json")
     pre_tokenizer = _pre_tokenizer_name(tokenizer)
-    tokens, kinds = [f"[PAD{token}]" for token in range(size)], [_UNUSED] * size
+    tokens, kinds = [f"[PAD{token}]" for token in range(size)], [UNUSED] * size
     for text, token in tokenizer["model"]["vocab"].items():
-        tokens[token], kinds[token] = text, _NORMAL
+        tokens[token], kinds[token] = text, NORMAL
     for added in tokenizer["added_tokens"]:
         tokens[added["id"]] = added["content"]
-        kinds[added["id"]] = _CONTROL if added["special"] else _USER_DEFINED
+        kinds[added["id"]] = CONTROL if added["special"] else USER_DEFINED
     merges = tokenizer["model"]["merges"]
     metadata = {
         "tokenizer.ggml.model": "gpt2",
@@ -279,15 +281,17 @@ class TensorMapping:
     unquantised: bool = False  # although it is no vector
     half: int | None = None  # which half of each expert's rows it takes, if not all
     frame: int | None = None  # which frame it takes of a kernel for video
+    rows: tuple[int, ...] = ()  # which of its rows it takes, if not all
 
 
 def tensor_mappings(config: dict[str, Any], sources: Container[str]) -> Iterator[TensorMapping]:
-    nested = ("model.language_model", "model.text_model")
-    trunk = next((name for name in nested if f"{name}.norm.weight" in sources), "model")
-    yield _weight("token_embd", f"{trunk}.embed_tokens")
+    """The embedding comes first. An embedder's checkpoint may hold the trunk alone, without a prefix."""
+    prefixes = ("model.language_model.", "model.text_model.", "")
+    trunk = next((name for name in prefixes if f"{name}norm.weight" in sources), "model.")
+    yield _weight("token_embd", f"{trunk}embed_tokens")
     for layer, recurrent in enumerate(recurrent_layers(config)):
-        yield from _block(config, f"blk.{layer}", f"{trunk}.layers.{layer}", recurrent)
-    yield _norm(config, "output_norm", f"{trunk}.norm")
+        yield from _block(config, f"blk.{layer}", f"{trunk}layers.{layer}", recurrent)
+    yield _norm(config, "output_norm", f"{trunk}norm")
     if not config.get("tie_word_embeddings"):
         yield _weight("output", "lm_head")
     if HEAD_PROJECTION in sources:

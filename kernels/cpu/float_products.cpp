@@ -1,5 +1,5 @@
-// A vision tower's products and attention. They have thousands of rows, whose outliers 8 bits would not hold,
-// so both sides are widened to floats and multiplied in tiles that fill the registers.
+// Encoders' products, and a vision tower's attention. They have many rows, whose outliers 8 bits would not
+// hold, so both sides are widened to floats and multiplied in tiles that fill the registers.
 #include "../formats/formats.h"
 #include "../vision.h"
 #include "matmul.h"
@@ -88,9 +88,8 @@ struct Attending {
 
 }  // namespace
 
-OP(float_linear, Linear) {
-  const Matrix& w = a.weights.part[0];
-  int rows = count_of(a.rows), columns = divide_up(w.outputs, TASK_PANELS * PANEL);
+static void multiply_part(Pool& pool, const Linear& a, const Matrix& w, float* y) {
+  int width = a.weights.outputs, rows = count_of(a.rows), columns = divide_up(w.outputs, TASK_PANELS * PANEL);
   int task_rows = divide_up(rows, divide_up(3 * pool.threads(), columns) * STRIP) * STRIP;
   pool.each(columns * divide_up(rows, task_rows), [&](int task) {
     int first_output = task % columns * TASK_PANELS * PANEL, begin = task / columns * task_rows;
@@ -102,12 +101,18 @@ OP(float_linear, Linear) {
       for (i64 row = begin; row < end; row += STRIP) {
         widen_strip(x, a.x + row * w.inputs + first, w.inputs, end - row, depth, a.scale);
         for (int output = 0; output < outputs; output += PANEL) {
-          multiply_panel(x, panels + output * DEPTH, depth, a.y + row * w.outputs + first_output + output,
-                         w.outputs, first, end - row);
+          multiply_panel(x, panels + output * DEPTH, depth, y + row * width + first_output + output, width,
+                         first, end - row);
         }
       }
     }
   });
+}
+
+OP(float_linear, Linear) {
+  float* y = a.y;
+  for (int i = 0; i < a.weights.count; y += a.weights.part[i++].outputs)
+    multiply_part(pool, a, a.weights.part[i], y);
 }
 
 OP(split_heads, PatchAttention) {

@@ -294,6 +294,17 @@ def test_pictures(emulate, target, cases):
     assert_all_passed(emulate(target, *PYTEST, "tests/pictures", "-k", f"hip and {cases}"))
 
 
+@pytest.mark.parametrize(
+    ("target", "cases"),
+    [
+        pytest.param("gfx1151", "vectors_match and bert and mean", id="BERT"),
+        pytest.param("gfx1201", "hip", id="all", marks=pytest.mark.thorough),
+    ],
+)
+def test_embedders(emulate, target, cases):
+    assert_all_passed(emulate(target, *PYTEST, "tests/texts", "-k", f"hip and {cases}"))
+
+
 SMALLEST_CACHES = "any_sizes and 1-1-True"
 
 

@@ -18,11 +18,10 @@ from hipfire_cli.errors import DeviceError
 from hipfire_cli.resident import client
 from hipfire_cli.settings import Settings
 from hipfire_cli.system import machine
-from tests.server.test_process import heed_ctrl_c
 from tests.support.accuracy import TINY, TINY_SIDECAR
 from tests.support.engines import CLOSE
 from tests.support.random_models import write_llama
-from tests.support.servers import PATIENCE_S, wait_until
+from tests.support.servers import PATIENCE_S, heed_ctrl_c, wait_until
 
 HIPFIRE = [sys.executable, "-m", "hipfire_cli"]
 STAY = "--keep-alive", "5m"

@@ -5,18 +5,13 @@ import math
 import numpy as np
 import pytest
 
+from hipfire_cli.ops.encoder import EXACT_GELU, TANH_GELU, Biased, Norm, activate, layer_norm
 from hipfire_cli.ops.linear import linear
 from hipfire_cli.ops.vision import (
-    EXACT_GELU,
-    TANH_GELU,
-    Biased,
     Heads,
-    Norm,
     PatchGrid,
-    activate,
     add_places,
     attend_patches,
-    layer_norm,
     patches,
     place_pictures,
     sum_rows,
@@ -35,11 +30,11 @@ def coordinates(grid):
     return squares.transpose(0, 1, 3, 2, 4).reshape(2, -1)
 
 
-def run(rig, record):
+def run(rig, record, rows=1):
     """In scratch that other ops have left full of NaNs, as a GPU's is."""
     if rig.backend.is_gpu:
         rig.workspace.arena = rig.upload(np.full(1 << 20, 255), np.uint8)
-    return rig.run(record, prefill=True)
+    return rig.run(record, rows, prefill=True)
 
 
 @pytest.mark.parametrize("grid", [GRID, PatchGrid(3, 6, 3)], ids=str)

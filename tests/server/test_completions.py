@@ -184,7 +184,7 @@ def test_overflow_is_a_400_before_any_stream_begins(client, stream):
 
 def test_other_routes_say_which_there_are(client, served):
     with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
-        client.embeddings.create(model="", input="a")
+        client.moderations.create(input="a")
     assert served.ask(CHAT)[0] == 405
 
 

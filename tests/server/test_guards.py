@@ -58,11 +58,11 @@ def test_stalled_uploads_count_against_the_queue_and_time_out(open_engine):
     declared = {"Content-Length": "900000"}
     with serving(open_engine(), queue=1) as served:
         stalled = [served.send(CHAT, b"{", declared) for _ in range(2)]
-        wait_until(lambda: served.worker._admitted == 2)
+        wait_until(lambda: served.router.admissions == 2)
         assert refusal(served, CHAT, b"{", declared) == (429, "queue_full")
         for connection in stalled:
             connection.close()
-        wait_until(lambda: not served.worker._admitted)
+        wait_until(lambda: not served.router.admissions)
     with serving(open_engine(), queue=0, patience_s=0.5) as served:
         assert refusal(served, CHAT, b"{", declared) == (408, "request_timeout")
         assert served.ask(CHAT, BODY)[0] == 200

@@ -1,50 +1,29 @@
 """`hipfire serve` as a process: starting, ending, and a crowd of clients."""
 
-import json
-import os
 import random
-import re
 import signal
 import socket
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
 
-import pytest
+import psutil
 
 from hipfire_cli.cli.main import main
+from hipfire_cli.system.machine import private_memory
 from tests.support.engines import answer
-from tests.support.servers import CHAT, PATIENCE_S, Served, user
+from tests.support.servers import CHAT, PATIENCE_S, server_process, user, wait_until
 
 VERBS = ["close", "read", "write", "copy", "parse", "remove"]
 REQUESTS, CLIENTS = 1000, 32
 
 
-def heed_ctrl_c():
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A suite that is run in the background ignores it.
-
-
-@contextmanager
 def process(home, *flags, **variables):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("HIPFIRE_")}
-    command = [sys.executable, "-m", "hipfire_cli", "serve", "--port", "0", "--json"]
-    command += ["-m", "flash-next:tiny", "--device", "cpu", "--threads", "1", "-c", "1024", *flags]
-    with (home / "log").open("w") as log:
-        environment |= {"HIPFIRE_HOME": str(home), **variables}
-        with subprocess.Popen(
-            command, env=environment, stdout=subprocess.PIPE, stderr=log, preexec_fn=heed_ctrl_c
-        ) as child:
-            try:
-                yield child, Served(json.loads(child.stdout.readline())["url"].removesuffix("/v1"))
-            finally:
-                child.kill()
-    assert "Traceback" not in (home / "log").read_text()
+    return server_process(
+        home, *["-m", "flash-next:tiny"] * ("-m" not in flags), "-c", "1024", *flags, **variables
+    )
 
 
-@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 0)])
-def test_a_signal_in_mid_reply_ends_the_stream_and_the_process(tmp_path, sent, status):
+def test_ctrl_c_in_mid_reply_ends_the_stream_and_the_process(tmp_path):
     endless = "--no-think", "--ignore-eos", "-n", "60000", "-c", "65536"
     with process(tmp_path, *endless, HIPFIRE_API_KEY="k") as (child, served):
         body = {"messages": user("a"), "stream": True}
@@ -52,9 +31,26 @@ def test_a_signal_in_mid_reply_ends_the_stream_and_the_process(tmp_path, sent, s
         assert served.ask(CHAT, body)[0] == 401
         response = served.send(CHAT, body, {"Authorization": "Bearer k"}).getresponse()
         assert b'"content"' in [response.readline() for _ in range(3)][-1], "the flags are the defaults"
-        child.send_signal(sent)
-        assert b"shutting_down" in response.read() and child.wait(PATIENCE_S) == status
+        child.send_signal(signal.SIGINT)
+        assert b"shutting_down" in response.read() and child.wait(PATIENCE_S) == 130
         stalled.close()
+
+
+def test_sigterm_finishes_replies_within_a_bound_and_saves_the_cache(tmp_path):
+    flags = "--no-think", "--ignore-eos", "-c", "65536", "--cache-dir", tmp_path / "prefixes"
+    with process(tmp_path, *flags) as (child, served):
+        short, endless = (
+            served.send(
+                CHAT, {"messages": user("a b " * 200), "stream": True, "max_tokens": most}
+            ).getresponse()
+            for most in (200, 60000)
+        )
+        child.terminate()
+        wait_until(lambda: served.ask("/health")[0] == 503)
+        assert served.ask(CHAT, {"messages": user("a")})[1]["error"]["code"] == "shutting_down"
+        assert b'"finish_reason":"length"' in (whole := short.read()) and whole.endswith(b"[DONE]\n\n")
+        assert b"shutting_down" in endless.read() and child.wait(PATIENCE_S) == 0
+    assert list((tmp_path / "prefixes").rglob("*.prefix"))
 
 
 def test_what_stops_it_from_starting(capsys, monkeypatch, tmp_path):
@@ -73,10 +69,9 @@ def test_what_stops_it_from_starting(capsys, monkeypatch, tmp_path):
 
 
 def resident_mb(child):
-    return int(re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())[1]) / 1024
+    return sum(private_memory(each.pid) for each in (child, *psutil.Process(child.pid).children())) / 2**20
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_1000_mixed_requests_from_32_clients(tmp_path, open_engine):
     """Each answer is a cold run's."""
     systems = [[], [{"role": "system", "content": "import os, sys"}]]

@@ -6,10 +6,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from hipfire_cli.engine.job import Sender
 from hipfire_cli.errors import DeviceError, ModelError
-from hipfire_cli.server.queue import RequestQueue
-from tests.support.engines import CLOSE, GREEDY, answer
+from tests.support.engines import CLOSE, answer
 from tests.support.servers import CHAT, PATIENCE_S, openai, serving, user, wait_until
 
 SHORT = {"messages": user(CLOSE), "max_tokens": 8, "temperature": 0, "think": False}
@@ -18,7 +16,7 @@ LONG_PROMPT = SHORT | {"messages": user(CLOSE * 80)}
 
 
 def in_hand(served):
-    return list(served.worker._running[1]._listeners)
+    return list(served.worker._listeners)
 
 
 @pytest.fixture
@@ -90,7 +88,7 @@ def test_the_queue_is_bounded_and_a_client_that_leaves_frees_its_place(gated):
         assert served.ask("/health")[0] == 200
 
         connections.pop().close()
-        wait_until(lambda: served.worker._admitted == 2)
+        wait_until(lambda: served.router.admissions == 2)
         connections.append(served.send(CHAT, SHORT))
         served.gate.set()
         assert [connection.getresponse().status for connection in connections] == [200] * 3
@@ -127,24 +125,19 @@ def test_stopping_answers_those_who_wait(gated):
     with gated() as served:
         connections = [served.send(CHAT, SHORT) for _ in range(2)]
         wait_until(lambda: served.passes and len(in_hand(served)) == 2)
-        served.worker.stop()
+        threading.Thread(target=served.router.close).start()
         for response in (connection.getresponse() for connection in connections):
             assert (response.status, json.load(response)["error"]["code"]) == (503, "shutting_down")
 
 
-def test_a_device_failure_is_reported_and_ends_the_worker(open_engine, monkeypatch):
-    def fail(*_, **__):
-        raise DeviceError("the card is gone")
-
-    loaded, worker, events = open_engine().loaded, RequestQueue(1, print), []
-    worker.start(open_engine())
-    monkeypatch.setattr(loaded.runner, "_run", fail)
-    with (
-        worker.queued(open_engine().request("a", GREEDY), events.append, sender=Sender(), streamed=False),
-        pytest.raises(DeviceError),
-    ):
-        worker.run()
-    assert [(event.status, event.code) for event in events] == [(500, "device_error")]
+def test_a_device_failure_is_reported_and_ends_a_lone_models_server(gated):
+    with gated() as served:
+        served.failure = DeviceError("the card is gone")
+        served.gate.set()
+        status, answer = served.ask(CHAT, SHORT)
+        assert (status, answer["error"]["code"]) == (500, "device_error")
+        with pytest.raises(DeviceError, match="the card is gone"):
+            served.router.run()
 
 
 def test_requests_run_together_up_to_parallel_and_the_queue_is_beyond_those(open_engine):
@@ -155,7 +148,7 @@ def test_requests_run_together_up_to_parallel_and_the_queue_is_beyond_those(open
         wait_until(lambda: len(engine.scheduler.running) == 2)
         assert served.ask(CHAT, SHORT)[0] == 429
         endless[0].close(), responses[0].close()
-        wait_until(lambda: served.worker._admitted == 1)
+        wait_until(lambda: served.router.admissions == 1)
         text = served.ask(CHAT, SHORT)[1]["choices"][0]["message"]["content"]
         assert not any("| length | prompt" in line and "900" in line for line in served.log)
         endless[1].close()

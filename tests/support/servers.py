@@ -2,21 +2,33 @@
 
 import http.client
 import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
 import threading
 import time
 from collections import deque
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import pytest
 
 from hipfire_cli.engine import Options
+from hipfire_cli.reporter import Reporter
+from hipfire_cli.settings import Settings
+from hipfire_cli.system.child import ChildEnded
 
 openai = pytest.importorskip("openai")
 pytest.importorskip("fastapi")
 pytest.importorskip("uvicorn")
 
-from hipfire_cli.server.app import Config, listening  # noqa: E402
+from hipfire_cli.server.app import listening  # noqa: E402
+from hipfire_cli.server.config import Answering, Config  # noqa: E402
+from hipfire_cli.server.router import Router  # noqa: E402
+from hipfire_cli.server.served_model import ServedModel  # noqa: E402
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 PATIENCE_S = 60
@@ -25,8 +37,9 @@ PATIENCE_S = 60
 @dataclass
 class Served:
     url: str
-    worker: object = None
+    router: object = None
     log: list = field(default_factory=list)
+    worker: object = None
     requests: deque = field(default_factory=lambda: deque(maxlen=32))  # the last few that reached the engine
 
     def client(self, key="none"):
@@ -52,28 +65,88 @@ class Served:
             connection.close()
 
 
+class Pipe:
+    """One end of a channel between two threads."""
+
+    def __init__(self, inbox, outbox):
+        self.send, self._inbox = outbox.put, inbox
+
+    def receive(self):
+        if isinstance(message := self._inbox.get(), ChildEnded):
+            raise message
+        return message
+
+
+class ModelOnAThread(ServedModel):
+    """In place of a model's process, so that a test can reach into its engine."""
+
+    def __init__(self, engine, served, *arguments):
+        up, down = queue.SimpleQueue(), queue.SimpleQueue()
+        self.engine, self.served, self.child = engine, served, Pipe(up, down)
+        vars(self.child).update(pid=os.getpid(), kill=lambda: None, close=lambda: None)
+        super().__init__(Pipe(down, up), *arguments)
+        threading.Thread(target=lambda: self.run() or up.put(ChildEnded(0)), daemon=True).start()
+
+    def _open(self):
+        return nullcontext(self.engine)
+
+    def _begin(self, running):
+        self.served.worker = worker = running.worker
+        if not self.engine.embedder:
+            add = worker.add
+            worker.add = lambda request, *rest, **more: (
+                self.served.requests.append(request) or add(request, *rest, **more)
+            )
+        super()._begin(running)
+
+    def _interrupt(self):
+        self.served.worker.stop()
+
+
 @contextmanager
-def serving(engine, **changes):
+def serving(engine, defaults=None, keep_alive_s=5.0, **changes):
     """With no engine, it is for ever loading."""
     log = []
-    usual = {"api_key": None, "origins": (), "queue": 16, "body_bytes": 1 << 20}
-    usual |= {"defaults": Options(reuse_prefix=True), "log": log.append, "note": log.append}
-    with listening(Config(host="127.0.0.1", port=0, **usual | changes)) as (url, worker):
-        if engine is None:
-            yield Served(url, worker, log)
-            return
-        worker.start(engine)
-        thread = threading.Thread(target=worker.run)
-        thread.start()
-        served, queued = Served(url, worker, log), worker.queued
-        worker.queued = lambda request, *rest, **more: (
-            served.requests.append(request) or queued(request, *rest, **more)
+    answering = Answering(defaults=defaults or Options(reuse_prefix=True), keep_alive_s=keep_alive_s)
+    usual = {"api_key": None, "origins": (), "queue": 16, "body_bytes": 1 << 20, "answering": answering}
+    config = Config(
+        host="127.0.0.1", port=0, log=log.append, reporter=Reporter(log.append), **usual | changes
+    )
+    with tempfile.TemporaryDirectory() as home:
+        router = Router({"the model": Settings(home=home)}, config)
+        router._spawn = lambda slot: (
+            ModelOnAThread(engine, served, slot.path, slot.settings, None, answering).child
         )
-        try:
+        with listening(router, config) as url:
+            served = Served(url, router, log)
+            if engine:
+                router.start()
             yield served
+
+
+def heed_ctrl_c():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A suite that is run in the background ignores it.
+
+
+def environment_of(home, **variables):
+    others = {name: value for name, value in os.environ.items() if not name.startswith("HIPFIRE_")}
+    return others | {"HIPFIRE_HOME": str(home), **variables}
+
+
+@contextmanager
+def server_process(home, *flags, **variables):
+    """`hipfire serve` itself, which logs to a file in `home`."""
+    command = [sys.executable, "-m", "hipfire_cli", "serve", "--port", "0", "--json", *map(str, flags)]
+    command += ["--device", "cpu", "--threads", "1"]
+    how = {"env": environment_of(home, **variables), "stdout": subprocess.PIPE, "preexec_fn": heed_ctrl_c}
+    with (home / "log").open("w") as log, subprocess.Popen(command, stderr=log, **how) as child:
+        try:
+            line = child.stdout.readline()
+            assert line, (home / "log").read_text()
+            yield child, Served(json.loads(line)["url"].removesuffix("/v1"))
         finally:
-            worker.stop()
-            thread.join()
+            child.kill()
+    assert "Traceback" not in (home / "log").read_text()
 
 
 def wait_until(condition):

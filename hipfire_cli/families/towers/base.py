@@ -15,19 +15,9 @@ from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.families.loader import Loader
 from hipfire_cli.families.sizes import MAX_HEADS, MAX_LAYERS, MAX_WIDTH, Keys
 from hipfire_cli.families.towers.layers import Product, TowerLoader
+from hipfire_cli.ops.encoder import Biased, Norm, activate, layer_norm
 from hipfire_cli.ops.plan import Plan
-from hipfire_cli.ops.vision import (
-    KEY_HALVES,
-    MAX_HEAD,
-    QUERY_HALVES,
-    Biased,
-    Heads,
-    Norm,
-    PatchGrid,
-    activate,
-    layer_norm,
-    patches,
-)
+from hipfire_cli.ops.vision import KEY_HALVES, MAX_HEAD, QUERY_HALVES, Heads, PatchGrid, patches
 from hipfire_cli.weights.file_watch import identity
 
 if TYPE_CHECKING:

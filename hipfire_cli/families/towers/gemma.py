@@ -6,16 +6,9 @@ from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.families.sizes import Keys
 from hipfire_cli.families.towers.base import Encode, Size, Spelling, Tower
 from hipfire_cli.families.towers.layers import Block, TowerLoader, record_blocks
+from hipfire_cli.ops.encoder import Biased, Norm, activate, layer_norm
 from hipfire_cli.ops.plan import Plan
-from hipfire_cli.ops.vision import (
-    Biased,
-    Norm,
-    PatchGrid,
-    activate,
-    add_places,
-    layer_norm,
-    sum_rows,
-)
+from hipfire_cli.ops.vision import PatchGrid, add_places, sum_rows
 
 _USUAL_TOKENS, _MOST_TOKENS = 280, 1120
 _CAUSAL_WIDTHS = (1536, 2560)  # E2B's and E4B's. No key says which models see ahead.

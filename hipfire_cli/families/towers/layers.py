@@ -10,21 +10,11 @@ import numpy as np
 from hipfire_cli.backends.abi import HEADROOM
 from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix
 from hipfire_cli.families.loader import Loader
+from hipfire_cli.ops.encoder import NO_LIMITS, TANH_GELU, Biased, Limits, Norm, activate, layer_norm
 from hipfire_cli.ops.linear import linear
 from hipfire_cli.ops.movement import copy
 from hipfire_cli.ops.plan import Plan
-from hipfire_cli.ops.vision import (
-    NO_LIMITS,
-    TANH_GELU,
-    Biased,
-    Heads,
-    Limits,
-    Norm,
-    PatchGrid,
-    activate,
-    attend_patches,
-    layer_norm,
-)
+from hipfire_cli.ops.vision import Heads, PatchGrid, attend_patches
 from hipfire_cli.weights.tensor import F32, Tensor
 
 

@@ -7,8 +7,9 @@ from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.families.sizes import Keys
 from hipfire_cli.families.towers.base import MAX_PATCHES, Encode, Size, Spelling, Tower
 from hipfire_cli.families.towers.layers import Block, TowerLoader, record_blocks
+from hipfire_cli.ops.encoder import EXACT_GELU, activate, layer_norm
 from hipfire_cli.ops.plan import Plan
-from hipfire_cli.ops.vision import EXACT_GELU, PatchGrid, activate, add_places, layer_norm
+from hipfire_cli.ops.vision import PatchGrid, add_places
 
 _LEAST_TOKENS, _MOST_TOKENS = 64, 4096
 _MOST_RATIO = 200

@@ -8,8 +8,9 @@ from hipfire_cli.backends.memory import Buffer
 from hipfire_cli.families.sizes import Keys
 from hipfire_cli.families.towers.base import Encode, Size, Spelling, Tower
 from hipfire_cli.families.towers.layers import Block, TowerLoader, record_blocks
+from hipfire_cli.ops.encoder import activate, layer_norm
 from hipfire_cli.ops.plan import Plan
-from hipfire_cli.ops.vision import PatchGrid, activate, add_places, layer_norm
+from hipfire_cli.ops.vision import PatchGrid, add_places
 
 if TYPE_CHECKING:
     from PIL.Image import Image

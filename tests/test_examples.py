@@ -39,7 +39,7 @@ PARSERS = {
     "json": json.loads,
     "toml": tomllib.loads,
     "yaml": yaml.safe_load,
-    "ini": lambda text: configparser.RawConfigParser().read_string(text),
+    "ini": lambda text: (parser := configparser.RawConfigParser()).read_string(text) or parser.sections(),
 }
 PATIENCE_S = 600
 

@@ -17,7 +17,7 @@ class Neighbours(NamedTuple):
     """
 
     stop_one: Callable[[LoadConfig, str | None], str | None]
-    promised: Callable[[], int] = lambda: 0
+    promised: Callable[[], int] = int
 
     def make_room(self, config: LoadConfig, device: str | None, note: Callable[[str], None]) -> bool:
         if stopped := self.stop_one(config, device):
@@ -28,4 +28,8 @@ class Neighbours(NamedTuple):
         return self.promised() if backend.kind == "cpu" else 0
 
 
-ALONE = Neighbours(lambda *_: None)
+def _stop_none(config: LoadConfig, device: str | None) -> None:
+    """Not a lambda, since a benchmark sends its neighbours to another process."""
+
+
+ALONE = Neighbours(_stop_none)

@@ -6,7 +6,7 @@ from subprocess import PIPE
 
 import pytest
 
-from tests.server.test_process import heed_ctrl_c
+from tests.support.servers import heed_ctrl_c
 
 GOOD = {"id": "good", "prompt": "Write close: Close the file."}
 FLAGS = ["--no-think", "-t", "0", "-n", "6", "-c", "128"]

@@ -92,12 +92,12 @@ def test_a_card_names_one_from_its_own_folder(model, found, tmp_path):
 
 
 def test_a_resident_model_notices_another_tower(model, open_engine):
-    loaded = open_engine(model, context=64).loaded
-    stamps = [_file_stamp(loaded)]
+    engine = open_engine(model, context=64)
+    stamps = [_file_stamp(engine)]
     for value in 1, 2:
         os.utime(write_tower(model.with_name("mmproj-F16.gguf"), value=value), (value, value))
-        stamps.append(_file_stamp(loaded))
-    assert stamps[0] != stamps[1] != stamps[2] == _file_stamp(loaded)
+        stamps.append(_file_stamp(engine))
+    assert stamps[0] != stamps[1] != stamps[2] == _file_stamp(engine)
 
 
 @pytest.fixture

@@ -43,9 +43,10 @@ def test_save_leaves_no_stub_to_block_the_retry(folder):
     assert list(folder.iterdir()) == [path] and path.read_text().startswith("## User\n\nhi")
 
 
-def test_a_chart_keeps_the_old_one(folder):
+def test_a_chart_keeps_the_old_one(folder, monkeypatch):
     pytest.importorskip("matplotlib.figure")
     (path := folder / "chart.svg").write_text("old")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # Python would keep bytecode that is cut short.
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.raises(OSError, match="File too large"):
         resource.setrlimit(resource.RLIMIT_FSIZE, (ROOM, before[1]))

@@ -221,9 +221,8 @@ def test_only_the_owner_can_read_what_a_job_keeps(hipfire, short_job, tmp_path):
 
 
 @pytest.mark.parametrize(("room", "file"), [(2_000_000, "checkpoint.pt"), (4000, ".states")])
-def test_a_file_that_does_not_fit_is_named(hipfire, short_job, room, file):
-    import hipfire_cli.training.job  # noqa: F401 - Its bytecode must not meet the limit.
-
+def test_a_file_that_does_not_fit_is_named(hipfire, short_job, room, file, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # Python would keep bytecode that is cut short.
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
     try:

@@ -19,7 +19,7 @@ APP_DIR ?= $(HOME)/.local/lib/hipfire
 ON_PATH = $(filter $(subst :, ,$(PATH)),$(HOME)/.local/bin $(HOME)/bin $(shell test -w /usr/local/bin && echo /usr/local/bin))
 BINDIR ?= $(firstword $(ON_PATH) $(HOME)/.local/bin)
 
-.PHONY: run test test-emulated lint format kernels install uninstall wheel clean
+.PHONY: run test test-emulated test-windows lint format kernels install uninstall wheel clean
 
 run: kernels
 	@$(BIN)/hipfire run -m flash-next:tiny --no-think -t 0 --fixed-depth --no-stdin "Write close: Close the file."
@@ -37,12 +37,19 @@ test-emulated: $(VENV)/dev.stamp
 	@$(BUILD) usual
 	$(BIN)/pytest -m "$(EMULATED)" --numprocesses auto --dist worksteal
 
+# Wine has no GPU, so this wheel needs only the CPU's kernels.
+test-windows: $(VENV)/run.stamp
+	@$(BUILD) $(TARGETS) windows
+	HIPFIRE_BUILD_TARGETS=windows $(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir build/windows .
+	scripts/test_windows.sh build/windows $(PYTEST_FLAGS)
+
 KERNEL_SOURCES = $(wildcard kernels/*.h kernels/*/*)
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/windows hipfire_cli
 	$(BIN)/lint-imports
 	@$(BIN)/clang-format --dry-run --Werror $(KERNEL_SOURCES)
 
@@ -73,11 +80,12 @@ uninstall:
 	else rm -r "$(APP_DIR)" && echo "Removed $(APP_DIR)."; fi
 
 wheel: $(VENV)/dev.stamp
-	@$(BUILD) all
+	@$(BUILD) all windows
 	HIPFIRE_BUILD_TARGETS=all $(BIN)/hatchling build -t wheel
+	HIPFIRE_BUILD_TARGETS="all windows" $(BIN)/hatchling build -t wheel
 
 clean:
-	rm -rf $(VENV) dist hipfire_cli/_kernels
+	rm -rf $(VENV) build dist hipfire_cli/_kernels
 
 $(VENV)/run.stamp: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("hipfire needs Python 3.11 or later: make PYTHON=python3.12")'

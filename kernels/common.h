@@ -9,7 +9,11 @@
 #else
 #define INLINE __attribute__((always_inline)) inline
 #define TABLE inline constexpr
+#ifdef _WIN32
+#define EXPORT extern "C" __attribute__((dllexport))
+#else
 #define EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 #endif
 #define UNROLL _Pragma("unroll")
 #define LAMBDA __attribute__((always_inline))

@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import sys
 import sysconfig
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 TARGETS = os.environ.get("HIPFIRE_BUILD_TARGETS", "").replace(",", " ").split() or ["usual"]
-SHIPPED_SUFFIXES = {".hsaco", ".ptx", ".so", ".h"}
+FOR_WINDOWS = sys.platform == "win32" or "windows" in TARGETS
+SHIPPED_SUFFIXES = {".hsaco", ".ptx", ".h", ".dll" if FOR_WINDOWS else ".so"}
 
 
 class KernelBuildHook(BuildHookInterface):  # type: ignore[type-arg]
@@ -30,4 +32,5 @@ class KernelBuildHook(BuildHookInterface):  # type: ignore[type-arg]
         build_data["force_include"][str(root / "models")] = "hipfire_cli/_models"
         # The CPU library is loaded through ctypes, so it depends on the platform but not on Python's version.
         build_data["pure_python"] = False
-        build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_").replace(".", "_")
+        platform = "win_amd64" if FOR_WINDOWS else sysconfig.get_platform()
+        build_data["tag"] = "py3-none-" + platform.replace("-", "_").replace(".", "_")

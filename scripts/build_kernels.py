@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -34,13 +35,18 @@ AMD_TARGETS = ["gfx1151", "gfx1201", "gfx1100"]
 # Built for a release, on request, or when this machine has the chip.
 OTHER_AMD_TARGETS = ["gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1152", "gfx1153", "gfx1200"]
 ALL_TARGETS = ["cpu", "ptx", *AMD_TARGETS, *OTHER_AMD_TARGETS]
+WINDOWS = "windows"  # the CPU's libraries for Windows on x86-64, which any system can build
 GROUPS = {
     "local": "only what this machine runs",
     "usual": f"cpu, ptx, {', '.join(AMD_TARGETS)} and this machine's AMD chips",
     "all": "every target",
     "none": "nothing",
 }
-NVIDIA_DEVICES = [Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so")]
+NVIDIA_DEVICES = [
+    Path("/dev/nvidiactl"),
+    Path("/usr/lib/wsl/lib/libcuda.so"),
+    *map(Path, filter(None, [shutil.which("nvidia-smi")])),
+]
 AMD_DEVICES = Path("/sys/class/kfd/kfd/topology/nodes")
 CPU_MODELS = {
     "x86_64": {
@@ -50,6 +56,7 @@ CPU_MODELS = {
     },
     "aarch64": {"portable": "generic", "neon": "generic+dotprod"},
 }
+OWN_SYSTEM = {"win32": WINDOWS, "darwin": "macos"}.get(sys.platform, "linux")
 ZIG = [sys.executable, "-m", "ziglang"]
 # Contraction would let the compiler round one row count differently from another.
 COMMON_FLAGS = ["-std=c++20", "-O3", "-ffp-contract=off", "-fno-exceptions", "-Wall", "-Werror", "-Wno-psabi"]
@@ -89,7 +96,7 @@ class Job:
         self.folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.folder) as work:
             for command in self.commands:
-                done = subprocess.run([*ZIG, *command], cwd=work, capture_output=True, text=True)
+                done = subprocess.run([*ZIG, *command], cwd=work, capture_output=True, errors="replace")
                 if done.returncode:
                     raise BuildError(f"{self.folder.name}/{self.name} did not compile:\n{done.stderr}")
             for product in self.products:
@@ -103,7 +110,9 @@ def with_headers(sources: Iterable[Path]) -> set[Path]:
     while pending:
         if (path := pending.pop().resolve()) not in found:
             found.add(path)
-            pending += [path.parent / name for name in re.findall(r'#include "(.+)"', path.read_text())]
+            pending += [
+                path.parent / name for name in re.findall(r'#include "(.+)"', path.read_text("utf-8"))
+            ]
     return found
 
 
@@ -144,19 +153,20 @@ def ptx_job(source: Path, output: Path, variant: Sequence[str]) -> Job:
     return Job(output / "ptx", name, [source], [command], [product])
 
 
-def library_job(folder: str, name: str, level: str, output: Path) -> Job:
+def library_job(folder: str, name: str, level: str, output: Path, system: str = OWN_SYSTEM) -> Job:
     """The sources in `folder`, as a shared library for processors of this `level`."""
-    sources, product, machine = sorted((SOURCES / folder).glob("*.cpp")), f"{name}.so", host_machine()
-    system = "macos" if sys.platform == "darwin" else "linux-gnu.2.17"
-    target = ["-target", f"{machine}-{system}", f"-mcpu={CPU_MODELS[machine][level]}"]
+    sources, machine = sorted((SOURCES / folder).glob("*.cpp")), _machine(system)
+    place, product = (WINDOWS, f"{name}.dll") if system == WINDOWS else ("cpu", f"{name}.so")
+    abi = {WINDOWS: "-gnu", "linux": "-gnu.2.17"}.get(system, "")
+    target = ["-target", f"{machine}-{system}{abi}", f"-mcpu={CPU_MODELS[machine][level]}"]
     library = ["-shared", "-fPIC", "-s", "-fno-rtti", "-fno-math-errno", "-fvisibility=hidden"]
     command = ["cc", *target, *library, *COMMON_FLAGS, *map(str, sources), "-o", product]
-    return Job(output / "cpu", name, sources, [command], [product])
+    return Job(output / place, name, sources, [command], [product])
 
 
-def host_job(output: Path) -> Job:
+def host_job(output: Path, system: str = OWN_SYSTEM) -> Job:
     """The small library that every back end needs."""
-    return library_job("host", "host", "portable", output)
+    return library_job("host", "host", "portable", output, system)
 
 
 def best_cpu_job(output: Path) -> Job:
@@ -168,7 +178,9 @@ def best_cpu_job(output: Path) -> Job:
     return library_job("cpu", level, level, output)
 
 
-def host_machine() -> str:
+def _machine(system: str) -> str:
+    if system == WINDOWS:
+        return "x86_64"
     machine = platform.machine().lower().replace("arm64", "aarch64").replace("amd64", "x86_64")
     if machine not in CPU_MODELS:
         raise BuildError(f"there are no CPU kernels for {machine}, only for {' and '.join(CPU_MODELS)}")
@@ -184,7 +196,17 @@ def amd_chips(devices: Path = AMD_DEVICES) -> list[str]:
                 r"gfx_target_version (\d+)(\d\d)(\d\d)", properties.read_text()
             ):
                 present.add(f"gfx{major}{int(minor):x}{int(step):x}")
-    return [target for target in ALL_TARGETS if target in present]
+    return [target for target in ALL_TARGETS if target in (present or _chips_behind_windows())]
+
+
+@cache
+def _chips_behind_windows() -> list[str]:
+    """Windows's driver, also under WSL2, names a chip only to a HIP runtime. Else they are the usual."""
+    script = "from hipfire_cli.backends.hip_runtime import chips_behind_windows as chips; print(*chips())"
+    named = subprocess.run(
+        [sys.executable, "-c", script], cwd=ROOT, capture_output=True, errors="replace"
+    ).stdout.split()
+    return AMD_TARGETS if "unknown" in named else named
 
 
 def local_gpus(devices: Path = AMD_DEVICES) -> list[str]:
@@ -201,11 +223,15 @@ def jobs_for(target: str, output: Path) -> list[Job]:
         members = {"local": local_gpus(), "usual": usual_targets(), "all": ALL_TARGETS, "none": []}[target]
         own = [host_job(output), best_cpu_job(output)] if target == "local" else []
         return own + [job for member in members for job in jobs_for(member, output)]
-    if target not in ALL_TARGETS:
-        raise BuildError(f"unknown target {target}: use any of {', '.join([*GROUPS, *ALL_TARGETS])}")
-    if target == "cpu":
-        levels = CPU_MODELS[host_machine()]
-        return [host_job(output), *(library_job("cpu", level, level, output) for level in levels)]
+    if target not in (known := [*GROUPS, *ALL_TARGETS, WINDOWS]):
+        raise BuildError(f"unknown target {target}: use any of {', '.join(known)}")
+    if target in ("cpu", WINDOWS):
+        system = OWN_SYSTEM if target == "cpu" else WINDOWS
+        levels = CPU_MODELS[_machine(system)]
+        return [
+            host_job(output, system),
+            *(library_job("cpu", each, each, output, system) for each in levels),
+        ]
     sources = sorted((SOURCES / "gpu").glob("*.hip"))
     modules = [(source, variant) for source in sources for variant in variants_of(source)]
     if target == "ptx":
@@ -236,11 +262,11 @@ def build(
 
 def remove_outdated(output: Path) -> None:
     """Kernels from older sources, or from a source that is gone, must not stay behind to be loaded."""
-    for folder in filter(Path.exists, (output / target for target in ALL_TARGETS)):
+    for folder in filter(Path.exists, (output / target for target in (*ALL_TARGETS, WINDOWS))):
         jobs = jobs_for(folder.name, output)
         current = {job.name for job in jobs if job.is_current()}
         # A GPU needs all of its modules, and the CPU only one of its builds.
-        if folder.name != "cpu" and len(current) < len(jobs):
+        if folder.name not in ("cpu", WINDOWS) and len(current) < len(jobs):
             shutil.rmtree(folder)
         for path in folder.glob("*.*"):
             if path.stem not in current:
@@ -253,7 +279,9 @@ def main() -> None:
 
     groups = "; ".join(f"{name} is {meaning}" for name, meaning in GROUPS.items())
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("targets", nargs="*", default=["usual"], help=f"{', '.join(ALL_TARGETS)}; {groups}")
+    parser.add_argument(
+        "targets", nargs="*", default=["usual"], help=f"{', '.join(ALL_TARGETS)}, {WINDOWS}; {groups}"
+    )
     targets = parser.parse_args().targets
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     bar = Progress("Compiling kernels", *columns, console=Console(stderr=True))

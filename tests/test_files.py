@@ -2,7 +2,6 @@
 
 import errno
 import os
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from hipfire_cli.system.files import replacing, unfinished
+from tests.support.systems import KILLED, WINDOWS, unless_windows
 
 WRITER = """
 import os, sys
@@ -37,6 +37,7 @@ def test_a_failure_keeps_the_old_file_and_leaves_no_stub(tmp_path, failure):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old": "old"}
 
 
+@unless_windows("makes no links for an ordinary user")
 def test_a_link_stays_and_its_target_keeps_its_permissions(tmp_path):
     target, link = tmp_path / "target", tmp_path / "link"
     link.symlink_to("target")
@@ -48,6 +49,7 @@ def test_a_link_stays_and_its_target_keeps_its_permissions(tmp_path):
     assert link.is_symlink() and target.read_text() == "second" and target.stat().st_mode & 0o777 == 0o600
 
 
+@unless_windows("has no such files")
 def test_a_fifo_is_written_in_place(tmp_path):
     os.mkfifo(fifo := tmp_path / "fifo")
     with ThreadPoolExecutor() as pool:
@@ -56,6 +58,7 @@ def test_a_fifo_is_written_in_place(tmp_path):
     assert received.result() == "through" and fifo.is_fifo()
 
 
+@unless_windows("has no such files")
 def test_standard_output_reaches_the_file_that_the_shell_opened(tmp_path):
     with (tmp_path / "out").open("w+") as out:
         subprocess.run([sys.executable, "-c", WRITER, "/dev/stdout"], stdout=out, check=True)
@@ -63,9 +66,9 @@ def test_standard_output_reaches_the_file_that_the_shell_opened(tmp_path):
 
 
 def test_the_next_write_clears_what_a_killed_one_left_but_not_a_live_one(tmp_path):
-    path = tmp_path / ("[é]" * 63)
+    path = tmp_path / ("[é]" * (9 if WINDOWS else 63))  # Windows limits the whole path.
     path.write_text("old")
-    assert subprocess.run([sys.executable, "-c", WRITER, path, "die"]).returncode == -signal.SIGKILL
+    assert subprocess.run([sys.executable, "-c", WRITER, path, "die"]).returncode == KILLED
     assert path.read_text() == "old" and len(unfinished(path)) == 1
     with replacing(path) as partial:
         partial.write_text("slow")
@@ -75,5 +78,5 @@ def test_the_next_write_clears_what_a_killed_one_left_but_not_a_live_one(tmp_pat
 
 
 def test_an_error_names_the_path_that_was_asked_for(tmp_path):
-    with pytest.raises(FileNotFoundError, match=r"missing/file'$"):
+    with pytest.raises(FileNotFoundError, match=r"missing.+file'$"):
         write(tmp_path / "missing" / "file", "text")

@@ -4,7 +4,6 @@ import json
 import os
 import random
 import shutil
-import signal
 import stat
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from hipfire_cli.engine import Engine, Options
 from hipfire_cli.errors import UsageError
 from hipfire_cli.runtime import prefix_files
 from hipfire_cli.settings import Settings
+from tests.support import systems
 from tests.support.accuracy import TINY, TINY_SIDECAR
 from tests.support.engines import GREEDY, answer, code
 from tests.support.random_models import write_llama
@@ -153,7 +153,7 @@ from hipfire_cli.settings import Settings
 def save_half(file, **arrays):
     real(file, **arrays)
     file.truncate(file.tell() // 2)
-    os.kill(os.getpid(), signal.SIGKILL)
+    os.kill(os.getpid(), 9)
 
 home, folder, model, turns = sys.argv[1:]
 settings = Settings(home=Path(home))
@@ -176,7 +176,7 @@ def test_a_kill_during_a_write_loses_only_that_write(start, model, tmp_path):
     turns = json.dumps([*map(opening, range(9)), longer])
     assert (
         subprocess.run([sys.executable, "-c", KILLED, tmp_path, folder, model, turns]).returncode
-        == -signal.SIGKILL
+        == systems.KILLED
     )
     assert len(list(folder.glob(".*.partial"))) == 1
     with start(model, cache_dir=folder) as engine:
@@ -275,11 +275,13 @@ def test_a_later_format_or_another_user_s_file_is_ignored_with_a_note(start, tmp
         patch.setattr(prefix_files, "FORMAT", prefix_files.FORMAT + 1)
         with start(cache_dir=folder) as engine:
             second = converse(engine, 0)
-    os.mkfifo(folder / f"{0:016x}.prefix")
+    getattr(os, "mkfifo", os.mkdir)(folder / f"{0:016x}.prefix")
     with start(cache_dir=folder) as engine:
         assert answer(engine, REUSING, second).cached_tokens == 0
     assert sorted("in a format" in note for note in engine.notes) == [False, True]
-    monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    monkeypatch.setattr(
+        "hipfire_cli.system.windows.api.owner_of" if systems.WINDOWS else "os.geteuid", lambda *_: 12345
+    )
     with start(cache_dir=folder) as engine:
         assert answer(engine, REUSING, second).cached_tokens == 0 and "another user" in engine.notes[0]
 

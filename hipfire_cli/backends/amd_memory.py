@@ -4,9 +4,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from hipfire_cli.system import graphics
 from hipfire_cli.system.machine import available_memory
 
 SYSFS = Path("/sys")
+_PAGE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -15,11 +17,14 @@ class AmdMemory:
 
     address: str
     integrated: bool
+    luid: bytes = b""
 
     @property
     def ram_backed(self) -> bool:
-        """Whether amdgpu allocates from RAM (GTT), as it does if the BIOS's carve-out is the smaller."""
+        """Whether the driver allocates from RAM (GTT), as it does if the BIOS's carve-out is the smaller."""
         carve_out, gtt = self._bytes("vram_total"), self._bytes("gtt_total")
+        if self.luid and (adapter := graphics.adapter(self.luid)):
+            carve_out, gtt = adapter.dedicated, adapter.shared
         return self.integrated and (carve_out is None or gtt is None or carve_out < gtt)
 
     def free_bytes(self, reported_free: int, reported_total: int) -> int:
@@ -35,6 +40,14 @@ class AmdMemory:
         return None
 
 
-def pages_limit_parameter() -> str:
-    """The boot parameter that limits GTT. AMD's DKMS driver has its own ttm, under another name."""
-    return "amdttm.pages_limit" if (SYSFS / "module/amdttm").exists() else "ttm.pages_limit"
+def how_to_enlarge(nbytes: int | None = None) -> str:
+    """What gives an integrated GPU more memory, such as `nbytes`."""
+    if graphics.system() == "windows":
+        return "raise Variable Graphics Memory in AMD's Adrenalin software"
+    if graphics.system() == "wsl":
+        return "raise `memory` in .wslconfig, which is half of the RAM by default, and run `wsl --shutdown`"
+    # AMD's DKMS driver has its own ttm, under another name.
+    parameter = "amdttm.pages_limit" if (SYSFS / "module/amdttm").exists() else "ttm.pages_limit"
+    if nbytes:
+        return f"boot Linux with {parameter}={nbytes // _PAGE_BYTES}, for {nbytes / 2**30:.0f} GiB"
+    return f"shrink the BIOS's graphics memory and boot with a larger {parameter}, as `hipfire doctor` says"

@@ -87,6 +87,12 @@ class Backend(ABC):
     ram_backed = True  # what it allocates comes out of the host's RAM
     waited_s = 0.0  # for kernels, in all
     compiled = 0  # plans, in all
+    most_cache: int | None = None  # bytes of its expert cache, which is one allocation
+    most_pairs: int | None = None  # of a row and a position in one pass, if a watchdog ends long kernels
+
+    def most_pinned(self) -> int | None:
+        """The host's memory that it may pin, if the system limits that."""
+        return None
 
     @property
     def is_card(self) -> bool:

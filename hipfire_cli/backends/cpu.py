@@ -13,12 +13,12 @@ from numpy.typing import DTypeLike, NDArray
 from hipfire_cli.backends.base import Backend, Program, Step
 from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape
 from hipfire_cli.errors import DeviceError
-from hipfire_cli.kernel_files import FOLDER, host_library, kernel_file
+from hipfire_cli.kernel_files import has_library, host_library, load_library
 from hipfire_cli.system import machine
 
 
 def _load(build: str) -> ctypes.CDLL:
-    library = ctypes.CDLL(str(kernel_file("cpu", f"{build}.so")))
+    library = load_library(build)
     library.pool_open.restype = ctypes.c_void_p
     library.pool_run.restype = ctypes.c_bool
     return library
@@ -33,7 +33,7 @@ def runnable_builds() -> list[str]:
 def _best_build() -> str:
     """An installation may have been compiled for one processor alone."""
     builds = runnable_builds()
-    return next((build for build in builds if (FOLDER / "cpu" / f"{build}.so").exists()), builds[0])
+    return next(filter(has_library, builds), builds[0])
 
 
 def _buffer_over(array: NDArray[Any]) -> Buffer:

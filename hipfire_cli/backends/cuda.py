@@ -2,12 +2,12 @@
 
 import ctypes
 import re
-from pathlib import Path
 from typing import Any
 
 from hipfire_cli.backends.driver import BoundLaunch, Handle, NoRuntimeError
 from hipfire_cli.errors import DeviceError
 from hipfire_cli.kernel_files import built_targets, how_to_build
+from hipfire_cli.system import graphics
 
 OLDEST_CAPABILITY = 8  # the matrix instruction that the kernels use
 OVERLAP_CAPABILITY = 9  # programmatic dependent launch
@@ -174,6 +174,16 @@ class CudaDriver:
         self._aside_is_busy |= aside
         return self._aside if aside else self._stream
 
+    def processors(self) -> int:
+        return self._attribute("MULTIPROCESSOR_COUNT") // 2
+
+    def luid(self) -> bytes:
+        return bytes(self._call("cuDeviceGetLuid", self._device)[0][:8])
+
+    def flush(self) -> None:
+        for stream in self._stream, self._aside:
+            self._cuda.cuStreamQuery(stream)
+
     def synchronize(self) -> None:
         self._call("cuStreamSynchronize", self._stream)
         if self._aside_is_busy:
@@ -189,11 +199,13 @@ class CudaDriver:
 
 
 def _start_runtime() -> Any:
+    def unusable(message: str) -> DeviceError:
+        return (DeviceError if graphics.has_card(graphics.NVIDIA) else NoRuntimeError)(message)
+
     try:
-        ctypes.CDLL("libcuda.so.1")
+        ctypes.CDLL(library := "nvcuda.dll" if graphics.system() == "windows" else "libcuda.so.1")
     except OSError as error:
-        raise NoRuntimeError("no CUDA device: the NVIDIA driver (libcuda.so.1) is not installed") from error
-    unusable = DeviceError if Path("/dev/nvidiactl").exists() else NoRuntimeError
+        raise unusable(f"no CUDA device: the NVIDIA driver ({library}) is not installed") from error
     try:
         from cuda.bindings import driver
     except ImportError as error:

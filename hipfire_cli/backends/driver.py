@@ -65,6 +65,15 @@ class Driver(Protocol):
     def queue_wait(self, event: Handle, *, aside: bool) -> None: ...
     def wait_for(self, event: Handle) -> None: ...
 
+    def processors(self) -> int:
+        """A measure of its speed: AMD's workgroup processors, or as many as would match it."""
+
+    def luid(self) -> bytes:
+        """The number by which Windows knows it."""
+
+    def flush(self) -> None:
+        """Starts what is queued, where the system holds launches back. A fault shows at the next wait."""
+
     def synchronize(self) -> None:
         """Waits for both streams."""
 

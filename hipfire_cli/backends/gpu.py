@@ -19,8 +19,10 @@ from hipfire_cli.backends.abi import GROUP, PLAIN_THREADS, TILE, WAVE, Arguments
 from hipfire_cli.backends.base import Backend, GridAxis, Interlude, Launch, Marker, Program, Step
 from hipfire_cli.backends.driver import BoundLaunch, Driver, Handle
 from hipfire_cli.backends.memory import Buffer, HostMatrix, Matrix, Shape
+from hipfire_cli.backends.wddm import Wddm
 from hipfire_cli.errors import DeviceError, ModelError, PinningError
 from hipfire_cli.kernel_files import kernel_file
+from hipfire_cli.system import graphics
 from hipfire_cli.system.files import drop_from_cache, read_at
 
 STAGE_BYTES = 32 << 20
@@ -120,6 +122,9 @@ class GpuBackend(Backend):
         self.graphs, self.discrete = graphs, not driver.integrated
         self.id, self.ram_backed = f"{driver.kind}:{driver.index}", driver.ram_backed
         self._driver = driver
+        self._wddm = None if graphics.system() == "linux" else Wddm(driver)
+        if self._wddm:
+            self.most_pairs, self.most_cache = self._wddm.most_pairs, self._wddm.most_cache
         self._note = note
         self._replay_checked = False
         self._closed = False
@@ -151,7 +156,16 @@ class GpuBackend(Backend):
 
     def free_bytes(self) -> int:
         self._release_expired()
-        return self._driver.free_bytes()
+        free = self._driver.free_bytes()
+        return self._wddm.within_budget(free) if self._wddm else free
+
+    def most_pinned(self) -> int | None:
+        return self._wddm.most_pinned() if self._wddm else None
+
+    def _flush(self) -> None:
+        """Windows holds launches back until a wait, and the card would stand idle while the host works."""
+        if self._wddm:
+            self._driver.flush()
 
     def allocate(self, shape: Shape, dtype: DTypeLike, *, zeroed: bool = False) -> Buffer:
         self._release_expired()
@@ -289,6 +303,7 @@ class GpuBackend(Backend):
                     self._driver.launch_graph(capture(index, tokens)[0])
                 else:
                     queue(index, tokens)
+                self._flush()
 
         return run
 
@@ -299,6 +314,7 @@ class GpuBackend(Backend):
 
     def copy_aside(self, source: int, target: int, nbytes: int) -> None:
         self._driver.copy_to_device(target, source, nbytes, aside=True)
+        self._flush()
 
     def wait(self) -> None:
         started = time.perf_counter()

@@ -1,91 +1,11 @@
-"""The driver for AMD cards, through hip-python: finds the HIP runtime, picks a card, and runs its streams."""
+"""The driver for AMD cards: picks a card, and runs its streams."""
 
 import ctypes
-import os
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
-from typing import Any
 
 from hipfire_cli.backends.amd_memory import AmdMemory
-from hipfire_cli.backends.driver import BoundLaunch, Handle, NoRuntimeError
+from hipfire_cli.backends.driver import BoundLaunch, Handle
+from hipfire_cli.backends.hip_runtime import AmdGpu, HipRuntime
 from hipfire_cli.errors import DeviceError
-from hipfire_cli.kernel_files import built_targets, how_to_build
-
-KERNEL_DRIVER = Path("/dev/kfd")
-# Newest first. Runtimes before 6 lack the device properties that hip-python asks for.
-VERSIONED_NAMES = ("libamdhip64.so.7", "libamdhip64.so.6")
-RDNA3_OR_4 = re.compile(r"gfx(110[0-3]|115[0-3]|120[01])")
-REMEDIES = {
-    "hipErrorOutOfMemory": "use a smaller model or context, or close other programs that use the GPU",
-    "hipErrorNoBinaryForGpu": "unset HSA_OVERRIDE_GFX_VERSION, or update ROCm",
-    "hipErrorInsufficientDriver": "update the amdgpu driver",
-}
-
-
-@dataclass(frozen=True)
-class AmdGpu:
-    index: int
-    name: str
-    target: str
-    memory_bytes: int
-    processors: int
-    integrated: bool
-    address: str = ""  # on the PCI bus
-
-    @property
-    def problem(self) -> str | None:
-        """Why hipfire cannot use this card."""
-        card = f"{self.name} ({self.target})"
-        if not RDNA3_OR_4.fullmatch(self.target):
-            return f"{card} is not supported: the kernels need RDNA3 or RDNA4. Use --device cpu"
-        if self.target not in built_targets():
-            return f"this installation has no kernels for {card}: {how_to_build(self.target)}"
-        return None
-
-
-class HipRuntime:
-    """hip-python, with every status checked."""
-
-    def __init__(self) -> None:
-        try:
-            from rocm.bindings import hip
-        except ImportError as error:
-            raise _unusable("hip-python is not installed") from error
-        self.api: Any = hip
-        self.library = _bind_library()
-        try:
-            self._count: int = self.call("hipGetDeviceCount")
-        except DeviceError as error:
-            raise _unusable(f"{error}{_driver_hint()}") from error
-        if not self._count:
-            raise _unusable(f"the HIP runtime sees no card{_driver_hint()}")
-
-    def call(self, name: str, *arguments: object) -> Any:
-        try:
-            status, *results = getattr(self.api, name)(*arguments)
-        except RuntimeError as error:
-            raise DeviceError(f"{self.library} has no {name}: install ROCm 6 or newer") from error
-        if status:
-            remedy = f": {REMEDIES[status.name]}" if status.name in REMEDIES else ""
-            raise DeviceError(f"the HIP runtime reported {status.name} in {name}{remedy}")
-        return results[0] if len(results) == 1 else results
-
-    def version(self) -> str:
-        number = self.call("hipRuntimeGetVersion")
-        return f"{number // 10_000_000}.{number // 100_000 % 100}.{number % 100_000}"
-
-    def cards(self) -> list[AmdGpu]:
-        return [self._card(index) for index in range(self._count)]
-
-    def _card(self, index: int) -> AmdGpu:
-        found = self.call("hipGetDeviceProperties", index)
-        target = found.gcnArchName.partition(":")[0]  # features such as xnack follow a colon
-        sizes = found.totalGlobalMem, found.multiProcessorCount
-        address = f"{found.pciDomainID:04x}:{found.pciBusID:02x}:{found.pciDeviceID:02x}.0"
-        return AmdGpu(index, found.name, target, *sizes, bool(found.integrated), address)
 
 
 class HipDriver:
@@ -98,7 +18,8 @@ class HipDriver:
         card = choose_card(runtime.cards(), index)
         self.index = card.index
         self.name, self.target, self.integrated = card.name, card.target, card.integrated
-        self._memory = AmdMemory(card.address, card.integrated)
+        self._memory = AmdMemory(card.address, card.integrated, card.luid)
+        self._card = card
         self.ram_backed = self._memory.ram_backed
         self.activate()
         # Other users of the default stream in this process must not join a capture.
@@ -190,6 +111,16 @@ class HipDriver:
         self._aside_is_busy |= aside
         return self._aside if aside else self._stream
 
+    def processors(self) -> int:
+        return self._card.processors
+
+    def luid(self) -> bytes:
+        return self._card.luid
+
+    def flush(self) -> None:
+        for stream in self._stream, self._aside:
+            self._hip.hipStreamQuery(stream)
+
     def synchronize(self) -> None:
         self._call("hipStreamSynchronize", self._stream)
         if self._aside_is_busy:
@@ -215,54 +146,3 @@ def choose_card(cards: list[AmdGpu], index: int | None) -> AmdGpu:
     if card.problem:
         raise DeviceError(card.problem)
     return card
-
-
-def _unusable(cause: str) -> DeviceError:
-    return (DeviceError if KERNEL_DRIVER.exists() else NoRuntimeError)(f"no HIP device: {cause}")
-
-
-def _driver_hint() -> str:
-    if not KERNEL_DRIVER.exists():
-        return f". {KERNEL_DRIVER} is missing: load the amdgpu driver, or pass the device to the container"
-    if not os.access(KERNEL_DRIVER, os.R_OK | os.W_OK):
-        return f". You may not open {KERNEL_DRIVER}: join the render and video groups, then log in again"
-    return ". Check HIP_VISIBLE_DEVICES, and that this ROCm release supports the card"
-
-
-def _candidates(default: str) -> Iterator[str]:
-    """hip-python's own find, then versioned names under ROCm's folder, then whatever the loader finds."""
-    if Path(default).is_absolute():
-        yield default
-        return
-    root = Path(os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME") or "/opt/rocm")
-    paths = (root / folder / name for name in VERSIONED_NAMES for folder in ("lib", "lib64"))
-    yield from (str(path) for path in paths if path.exists())
-    yield from (default, *VERSIONED_NAMES)
-
-
-def _load_library(default: str) -> str:
-    for candidate in _candidates(default):
-        try:
-            ctypes.CDLL(candidate)
-        except OSError as error:
-            if not str(error).startswith(f"{candidate}: cannot open shared object file"):
-                raise _unusable(f"{candidate} does not load ({error})") from error
-        else:
-            return candidate
-    raise _unusable("the ROCm runtime (libamdhip64.so) was not found. Install it, or set ROCM_PATH")
-
-
-@cache
-def _bind_library() -> str:
-    """Gives hip-python the library's path, as it knows only the name that development packages add."""
-    from rocm.bindings import hip
-    from rocm.bindings.util import paths
-
-    find = paths.get_library_path
-    library = _load_library(os.fsdecode(find("amdhip64")))
-    paths.get_library_path = lambda _: os.fsencode(library)
-    try:
-        hip.has_symbol("hipInit")
-    finally:
-        paths.get_library_path = find
-    return library

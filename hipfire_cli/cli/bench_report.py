@@ -1,7 +1,6 @@
 """What `hipfire bench` prints: tables and charts of its speeds, or of each op's time with `--profile`."""
 
 import itertools
-import shlex
 import statistics
 import sys
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ from hipfire_cli.cli.terminal import console
 from hipfire_cli.measure.benchmark import Comparison, Side, Spread, best_choices, by_workload
 from hipfire_cli.measure.confidence import interval
 from hipfire_cli.measure.profile import PassProfile, Profile
-from hipfire_cli.system.console import neutralise
+from hipfire_cli.system.console import as_command, neutralise
 
 _STYLES = {"AR": "blue"}
 _NOTICEABLE = 0.05  # of a speed
@@ -69,7 +68,7 @@ def _has_choices(results: Sequence[Comparison]) -> bool:
 def _choice(result: Comparison) -> str:
     """The flags that choose this drafter and depth."""
     flags = ["--draft", result.draft] * bool(result.draft) + ["--mtp-k", result.mtp_k] * bool(result.mtp_k)
-    return neutralise(shlex.join(map(str, flags))) or "no --draft"
+    return neutralise(as_command(list(map(str, flags)))) or "no --draft"
 
 
 def _print_choices(screen: Console, results: Sequence[Comparison]) -> None:

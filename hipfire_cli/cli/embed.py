@@ -16,7 +16,7 @@ from hipfire_cli.cli.terminal import Terminal
 from hipfire_cli.errors import ContextError, LongTextError, OptionError, UsageError
 from hipfire_cli.request.options import OUTPUT
 from hipfire_cli.settings import MODEL
-from hipfire_cli.system.console import is_redirected
+from hipfire_cli.system.console import is_redirected, matching
 
 DEFAULT_MODEL = "all-minilm"
 
@@ -56,6 +56,7 @@ def embed(
 
     from hipfire_cli.system.files import replacing
 
+    files = tuple(each for file in files for each in matching(file))
     if not (files or is_redirected()):
         raise UsageError("There is nothing to embed. Name files, or pipe in a text on each line.")
     if output and output.exists() and any(file.exists() and file.samefile(output) for file in files):

@@ -16,6 +16,7 @@ from hipfire_cli.fields import SWITCH, Declaration, declarations
 from hipfire_cli.reporter import Reporter
 from hipfire_cli.request.options import DECLARED, FLAGS, OUTPUT, Options, override
 from hipfire_cli.settings import Settings
+from hipfire_cli.system.console import QUOTING_ADVICE
 
 if TYPE_CHECKING:
     from hipfire_cli.engine import Engine
@@ -108,6 +109,8 @@ def options(given: Mapping[str, Any]) -> Options:
 
 def _text_or_file(flag: str, given: str, like_text: str) -> str:
     if re.match(like_text, given) and not os.path.lexists(given):
+        if QUOTING_ADVICE and re.match(r"\s*\{\s*[^\s\"}]", given):
+            raise UsageError(f"{flag} is not JSON. {QUOTING_ADVICE}")
         return given
     if not os.path.lexists(path := os.path.expanduser(given)) and given != str(STDIN):  # noqa: PTH111
         raise UsageError(f"{flag} {given!r:.60} is neither a file nor the text of one.")

@@ -7,7 +7,7 @@ from hipfire_cli.cli.terminal import Terminal
 from hipfire_cli.errors import HipfireError, ModelError
 from hipfire_cli.reporter import format_size
 from hipfire_cli.settings import LoadConfig
-from hipfire_cli.system.console import neutralise
+from hipfire_cli.system.console import is_typed, neutralise
 
 if TYPE_CHECKING:
     from hipfire_cli.hub.resolve import Resolved
@@ -64,7 +64,7 @@ def warn_if_too_large(
         f"{target.name} does not fit this machine: {refusal}. {_FREE_NOW} "
         "`hipfire pull --dry-run` with no quant compares the repository's files."
     )
-    if ask and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
+    if ask and is_typed() and sys.stderr.isatty():
         print("Download it anyway? [y/N] ", end="", file=sys.stderr, flush=True)
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise ModelError(f"{target.name} was not downloaded. --force fetches it without asking")

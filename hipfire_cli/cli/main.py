@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import io
 import itertools
 import os
 import sys
@@ -35,6 +34,7 @@ from hipfire_cli.cli.terminal import print_json, report_error
 from hipfire_cli.errors import HipfireError, UsageError
 from hipfire_cli.kernel_files import built_targets
 from hipfire_cli.settings import Settings
+from hipfire_cli.system.console import prepare_streams
 
 INTERRUPTED = 130
 _VALUE_WORDS = {"integer": "N", "float": "X", "Path": "FILE"}  # by an option's type
@@ -126,7 +126,7 @@ for name, function in _COMMANDS.items():
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    _prepare_streams()
+    prepare_streams()
     try:
         return _run(arguments)
     except KeyboardInterrupt:
@@ -182,16 +182,6 @@ def _debugging() -> bool:
         return Settings.from_environment({"HIPFIRE_DEBUG": os.environ.get("HIPFIRE_DEBUG", "")}).debug
     except UsageError:
         return False
-
-
-def _prepare_streams() -> None:
-    """Makes output UTF-8 whatever the locale, and a stream that the caller closed swallow what it gets."""
-    for name in ("stdout", "stderr"):
-        stream = getattr(sys, name)
-        if stream is None:
-            setattr(sys, name, io.StringIO())
-        elif isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors="replace")
 
 
 def _discard_unwritable_output() -> None:

@@ -1,6 +1,5 @@
 """`hipfire run`: answer one prompt as a stream, or a batch of prompts as JSON Lines."""
 
-import shlex
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
@@ -17,7 +16,7 @@ from hipfire_cli.cli.terminal import Terminal, print_json
 from hipfire_cli.errors import HipfireError, UsageError
 from hipfire_cli.request.options import PROMPT, SPECULATION
 from hipfire_cli.settings import MODEL
-from hipfire_cli.system.console import is_pipe, is_redirected
+from hipfire_cli.system.console import as_command, is_pipe, is_redirected
 
 if TYPE_CHECKING:
     from hipfire_cli.engine import Engine, Options, Result
@@ -112,7 +111,7 @@ def run(
         if not (text := "\n\n".join(filter(None, parts))).strip():
             if pictures:
                 raise UsageError('There is a picture but no prompt. Add one, such as "What is this?"')
-            model = f" -m {shlex.quote(given['model'])}" if given["model"] else ""
+            model = f" -m {as_command([given['model']])}" if given["model"] else ""
             raise UsageError(
                 f'There is no prompt. Give one as in `hipfire run{model} "Hello"`, with -f FILE, or by a '
                 f"pipe. `hipfire chat{model}` holds a conversation."

@@ -2,7 +2,6 @@
 
 import importlib.util
 import math
-import shlex
 import time
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -18,7 +17,7 @@ from hipfire_cli.errors import UsageError
 from hipfire_cli.reporter import Reporter
 from hipfire_cli.request.options import PROMPT, SAMPLING
 from hipfire_cli.settings import MAX_DEPTH, MODEL
-from hipfire_cli.system.console import neutralise
+from hipfire_cli.system.console import as_command, neutralise
 from hipfire_cli.training.recipe import CONTEXT, EPOCHS, REPLY_TOKENS, Kind, Recipe, StatesMode
 
 if TYPE_CHECKING:
@@ -112,5 +111,5 @@ def _advice(report: "Report") -> str:
     if report.held_out.speedup <= 1:
         return f"The drafter does not help yet. {_HOW_TO_IMPROVE}"
     if interval(report.held_out.speedups).low > 1:
-        return f"Use it with: {shlex.join(['hipfire', 'run', '-m', report.model, '--draft', report.path])}"
+        return f"Use it with: {as_command(['hipfire', 'run', '-m', report.model, '--draft', report.path])}"
     return f"The drafter does not clearly help yet: the times vary by more than its gain. {_HOW_TO_IMPROVE}"

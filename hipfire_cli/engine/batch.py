@@ -273,7 +273,8 @@ class _Lookahead:
     def __next__(self) -> Entry:
         if not self._depth:
             return next(self._items)
-        self._ready.acquire()
+        while not self._ready.acquire(timeout=0.25):  # On Windows, Ctrl-C does not end a wait.
+            pass
         if self._end and not self.ready():
             self._ready.release()
             raise self._end

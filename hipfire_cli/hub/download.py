@@ -21,7 +21,7 @@ from hipfire_cli.errors import ModelError
 from hipfire_cli.hub.cards import MAIN
 from hipfire_cli.hub.hf_cache import HubCache, digest_of
 from hipfire_cli.reporter import SILENT, Reporter, format_size
-from hipfire_cli.system.files import require_space
+from hipfire_cli.system.files import remove, require_space, show_start
 from hipfire_cli.weights.gguf_header import MAX_HEADER_BYTES, HeaderPendingError, read_file
 
 _DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
@@ -54,7 +54,8 @@ class HubBusyError(HubUnavailableError):
 
 # Raises ModelError unless the files in a folder are worth fetching. Some are only begun, and the mapping
 # gives their whole sizes.
-Vet = Callable[[Path, Mapping[Path, int]], None]
+Vet = Callable[[Path, Mapping[Path, int], set[Path]], None]
+"""Is given a folder with the files' starts, their whole sizes, and those that are still to be fetched."""
 
 
 @dataclass(frozen=True)
@@ -285,7 +286,7 @@ def fetch(
         stream.flush()
         os.fsync(stream.fileno())
     if checksum.hexdigest() != file.digest:
-        path.unlink()
+        remove(path)
         raise ModelError(f"{file.name} arrived with the wrong checksum, and was discarded. Try again")
 
 
@@ -315,12 +316,16 @@ def _show_headers(
         for file in files:
             (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
             source = partials.get(file) or stored_path(cache, file) or cache.blob(file.digest)
-            os.symlink(source.absolute(), folder / file.name)  # noqa: PTH211
+            show_start(source, folder / file.name, MAX_HEADER_BYTES)
         try:
-            vet(folder, {folder / file.name: file.size for file in partials})
+            vet(
+                folder,
+                {folder / file.name: file.size for file in files},
+                {folder / file.name for file in partials},
+            )
         except ModelError as error:
             cache.delete(path for path in partials.values() if path.stat().st_size <= MAX_HEADER_BYTES)
-            raise ModelError(str(error).replace(f"{folder}/", "")) from None
+            raise ModelError(str(error).replace(f"{folder}{os.sep}", "")) from None
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from typing import Any
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.hub.cards import MAIN
-from hipfire_cli.system.files import exclusive, replacing
+from hipfire_cli.system.files import exclusive, move, remove, replacing
 
 _SHORTEST_COMMIT = 7
 _CHECKED = "checked-v1.json"
@@ -232,7 +232,7 @@ class HubCache:
         record = self._load(_RECORD) | {self._key(target): source.lstat().st_mtime_ns}
         self._write(self._own / _RECORD, json.dumps(record, indent=1))
         target.parent.mkdir(parents=True, exist_ok=True)
-        source.replace(target)
+        move(source, target)
 
     def _write(self, path: Path, text: str) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -256,7 +256,7 @@ def _root() -> Path:
 
 def _unlink(path: Path) -> int:
     size = 0 if path.is_symlink() else path.stat().st_size
-    path.unlink()
+    remove(path)
     return size
 
 

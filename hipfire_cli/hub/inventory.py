@@ -25,6 +25,7 @@ from hipfire_cli.hub.file_names import (
 from hipfire_cli.hub.hf_cache import HubCache, cached_repositories
 from hipfire_cli.hub.lent_sidecars import lender_to
 from hipfire_cli.hub.repository import Repository, conversion_of, pinned_name
+from hipfire_cli.system import files
 from hipfire_cli.system.files import disk_size, exclusive
 from hipfire_cli.weights import hf_checkpoint
 from hipfire_cli.weights.checksum import record_path
@@ -286,7 +287,7 @@ def remove_orphaned_overlays(repository: str, home: Path) -> int:
 def _delete(paths: list[Path]) -> int:
     size = disk_size(paths)
     for path in paths:
-        path.unlink(missing_ok=True)
+        files.remove(path)
         record_path(path).unlink(missing_ok=True)
     return size
 

@@ -1,7 +1,6 @@
 """The headers of files on the hub, read by ranges into a scratch folder, where they open as models."""
 
 import json
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,6 +10,7 @@ from hipfire_cli.errors import ModelError
 from hipfire_cli.hub.download import RemoteFile, fetch, read_bytes, stored_path
 from hipfire_cli.hub.hf_cache import HubCache
 from hipfire_cli.reporter import Reporter
+from hipfire_cli.system.files import show_start
 from hipfire_cli.weights.convert import tower_path, write_headers
 from hipfire_cli.weights.gguf_file import GgufModel, open_gguf
 from hipfire_cli.weights.gguf_header import MAX_HEADER_BYTES, HeaderPendingError, read_file, vocabulary_bytes
@@ -51,7 +51,7 @@ class RemoteHeaders:
         path.parent.mkdir(parents=True, exist_ok=True)
         self.sizes[path] = file.size
         if stored := stored_path(HubCache(file.repository), file):
-            os.symlink(stored.absolute(), path)  # noqa: PTH211
+            show_start(stored, path, MAX_HEADER_BYTES)
             return
         path.write_bytes(self._start_of(file))
         while _is_pending(path, file.size):

@@ -1,7 +1,7 @@
 """A Hugging Face repository as a source of one model or drafter: cached, downloaded, or converted."""
 
 import tempfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from pathlib import Path
 from urllib.parse import quote
 
@@ -210,14 +210,14 @@ class Repository:
                 f"{kept}`hipfire pull --force` fetches it anyway"
             )
 
-        def vet(folder: Path, whole_sizes: Mapping[Path, int]) -> None:
+        def vet(folder: Path, whole_sizes: Mapping[Path, int], new: Container[Path]) -> None:
             try:
                 opened = self._open(folder, model, names[0], whole_sizes)
             except ModelError as error:
                 if self._force:
                     return
                 raise refusal(error) from error
-            if self._before and any(folder / name in whole_sizes for name in shard_names(model)):
+            if self._before and any(folder / name in new for name in shard_names(model)):
                 self._before(*opened)
 
         files, revision = [listing.checked(name) for name in names], self._revision

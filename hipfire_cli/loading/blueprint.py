@@ -351,6 +351,8 @@ def _planners(
         free = (backend.free_bytes() - (0 if backend.is_card else in_ram)) * own_share(twins, backend)
         available = int((free - reserved * (backend is backends[-1])) * (1 - HEADROOM_SHARE))
         host_free = machine.available_memory() - HOST_HEADROOM_BYTES - in_ram if backend.is_card else 0
+        most = backend.most_pinned()
+        pinned = most if ram is None and most is not None and most < host_free - HOST_RESERVE_BYTES else ram
         yield Planner(
             partial(own_needs, index),
             backend.name,
@@ -360,7 +362,8 @@ def _planners(
             unified=backend.is_card and not backend.discrete,
             ram_backed=backend.ram_backed and not backend.discrete,
             reads_disk=backend.is_gpu,
-            ram=None if ram is None else int(ram * own_share(experts, backend)),
+            most_cache=backend.most_cache,
+            ram=None if pinned is None else int(pinned * own_share(experts, backend)),
         )
 
 

@@ -10,20 +10,19 @@ from dataclasses import dataclass, field
 from importlib import metadata
 
 from hipfire_cli import __version__
-from hipfire_cli.backends import hip
-from hipfire_cli.backends.amd_memory import pages_limit_parameter
+from hipfire_cli.backends.amd_memory import how_to_enlarge
 from hipfire_cli.backends.cuda import CudaDriver
 from hipfire_cli.backends.driver import NoRuntimeError
+from hipfire_cli.backends.hip_runtime import HipRuntime
 from hipfire_cli.errors import DeviceError
 from hipfire_cli.kernel_files import built_targets
 from hipfire_cli.settings import DEVICES
-from hipfire_cli.system import machine
+from hipfire_cli.system import graphics, machine
 
 PACKAGES = ("numpy", "hip-python", "cuda-bindings")
 VARIABLES = re.compile(r"(HIPFIRE|HIP|HSA|ROCM|ROCR|GPU)_\w+|CUDA_VISIBLE_DEVICES")
 SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD")
 GIB = 1 << 30
-PAGE_BYTES = 4096
 STRIX_HALO, RDNA4 = "gfx1151", "gfx12"
 STRIX_HALO_LINUX, STRIX_HALO_HIP = (6, 18, 4), (7, 2)
 # HIP's last number is a build: ROCm 7.2.0 has 7.2.26015, and 7.2.1 has this one.
@@ -103,7 +102,7 @@ def _installed() -> Iterator[tuple[str, str]]:
 
 
 def _add_hip(system: System) -> None:
-    runtime = hip.HipRuntime()
+    runtime = HipRuntime()
     version = runtime.version()
     system.runtimes["hip"] = f"HIP {version}, {runtime.library}"
     for card in runtime.cards():
@@ -130,10 +129,21 @@ def _add_cuda(system: System) -> None:
         with closing(driver):
             system.devices.append(Device(f"cuda:{index}", driver.name, driver.target, driver.free_bytes()))
         system.runtimes["cuda"] = "NVIDIA's driver is running"
+        if graphics.system() == "wsl" and not index:
+            system.advice.append(
+                "Under WSL2, NVIDIA's driver pins only about 1 GiB of RAM, so experts that the card has no "
+                "room for are read from disk. --expert-ram asks for more. On Windows itself, half of the RAM "
+                "can be pinned."
+            )
 
 
 def card_advice(card: Device, hip_version: str, linux_version: str, host_bytes: int) -> Iterator[str]:
-    if card.target == STRIX_HALO:
+    if graphics.system() != "linux" and card.integrated:
+        yield f"{card.id} may use {card.memory_bytes / GIB:.0f} GiB. For more, {how_to_enlarge()}."
+    if graphics.system() == "windows":  # Its runtime comes with the driver, and has other numbers.
+        return
+    is_native = graphics.system() == "linux"
+    if card.target == STRIX_HALO and is_native:
         behind = _numbers(linux_version) < STRIX_HALO_LINUX or _numbers(hip_version) < STRIX_HALO_HIP
         yield (
             f"AMD lists {STRIX_HALO} as stable on ROCm 7.2, or 7.11 and later, with Linux 6.18.4 or later. "
@@ -147,11 +157,11 @@ def card_advice(card: Device, hip_version: str, linux_version: str, host_bytes: 
             "pinned memory. Use ROCm 7.2.1 or later."
         )
     usable = host_bytes - max(host_bytes // 16, 8 * GIB)  # the rest is left to the system
-    if card.integrated and card.memory_bytes < 0.8 * usable:
+    if card.integrated and is_native and card.memory_bytes < 0.8 * usable:
         yield (
             f"{card.id} may use {card.memory_bytes / GIB:.0f} of the machine's {host_bytes / GIB:.0f} GiB. "
-            "Experts beyond that are read in place from RAM. If a model still does not fit, boot Linux with "
-            f"{pages_limit_parameter()}={usable // PAGE_BYTES}, for {usable / GIB:.0f} GiB."
+            "Experts beyond that are read in place from RAM. If a model still does not fit, "
+            f"{how_to_enlarge(usable)}."
         )
 
 

@@ -210,4 +210,5 @@ def _start(path: Path, settings: Settings) -> None:
             connected[0].close()
             return
         with path.with_suffix(".log").open("wb") as log, suppress(ChildEnded):
-            Child("hipfire_cli.resident.process:main", path, settings, log=log).receive()
+            (child := Child("hipfire_cli.resident.process:main", path, settings, log=log)).receive()
+            child.leave()

@@ -208,7 +208,7 @@ class TableReader:
         self._table = table
         self._arguments = pack(
             "TableRead", rows=self._rows.ctypes.data, target=target, start=table.offset,
-            file=table.descriptor, row_bytes=table.row_bytes,
+            file=table.handle, row_bytes=table.row_bytes,
         )  # fmt: skip
         self._call, self._pointer = host_library().read_rows, ctypes.byref(self._arguments)
 

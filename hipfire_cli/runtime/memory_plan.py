@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from hipfire_cli.backends.abi import DECODE_ROWS, divide_up
+from hipfire_cli.backends.amd_memory import how_to_enlarge
 from hipfire_cli.ops.disk_tier import LEAST_SPARE
 from hipfire_cli.reporter import format_size
 
@@ -19,10 +20,6 @@ HOST_RESERVE_BYTES = 4 << 30
 MOST_CHUNK_ROWS, MOST_RESIDENT_CHUNK_ROWS = 32768, 8192
 CHUNK_SHARE = 1 / 4  # of the spare memory, which further sequences need too
 _DISK_CONTEXTS = USEFUL_CONTEXT, 8192, 2048, CONTEXT_STEP
-_GPU_MEMORY_REMEDY = (
-    "Set the BIOS's graphics memory to its least and boot with a larger ttm.pages_limit, as `hipfire doctor` "
-    "explains, or use a smaller file"
-)
 
 
 @dataclass(frozen=True)
@@ -138,6 +135,7 @@ class Planner:
     unified: bool = False
     ram_backed: bool = False
     reads_disk: bool = False
+    most_cache: int | None = None  # for experts on disk
     ram: int | None = None
 
     def plan(self, context: int, *, reducible: bool, device_layers: int | None) -> MemoryPlan:
@@ -180,7 +178,7 @@ class Planner:
             cache = plan.available - plan.total if self.cache is None else self.cache
             if self.ram_backed and self.cache is None:
                 cache = min(cache, host - HOST_RESERVE_BYTES - max(moved))
-            host -= (cache := max(min(cache, sum(moved)), 0)) * self.ram_backed
+            host -= (cache := max(min(cache, sum(moved), self.most_cache or cache), 0)) * self.ram_backed
             ram = host - HOST_RESERVE_BYTES if self.ram is None else min(self.ram, host)
             plan = replace(
                 plan, expert_cache=cache, disk_experts=sum(moved), host_available=max(host, 0),
@@ -296,5 +294,6 @@ class Planner:
                 f"the host has {format_size(plan.host_available)} available"
             )
         if self.unified and not remedy:
-            remedy = _GPU_MEMORY_REMEDY if plan.total > plan.available or not self.ram_backed else None
+            is_capped = plan.total > plan.available or not self.ram_backed
+            remedy = f"Use a smaller file, or {how_to_enlarge()}" if is_capped else None
         return f"{problem}. {remedy or 'Use a file that is smaller by that much, or another device'}"

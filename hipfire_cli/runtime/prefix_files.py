@@ -28,7 +28,7 @@ from numpy.typing import NDArray
 import hipfire_cli
 from hipfire_cli.backends.base import Backend
 from hipfire_cli.errors import UsageError
-from hipfire_cli.kernel_files import FOLDER
+from hipfire_cli.kernel_files import CPU_FOLDER, FOLDER
 from hipfire_cli.ops.state import StateLayout
 from hipfire_cli.reporter import format_size
 from hipfire_cli.runtime.snapshot import Checkpoint, Outline, Snapshot
@@ -55,7 +55,7 @@ def prepare_folder(folder: Path) -> None:
 
 def build_digest(backends: Iterable[Backend]) -> str:
     """A digest of the code that decides a state's bits: these devices' kernels, and hipfire's own source."""
-    folders = {FOLDER / ("cpu" if backend.kind == "cpu" else backend.target) for backend in backends}
+    folders = {FOLDER / (CPU_FOLDER if backend.kind == "cpu" else backend.target) for backend in backends}
     kernels = [path for folder in folders for path in folder.glob("*") if path.is_file()]
     digest = hashlib.sha256()
     for path in sorted([*kernels, *Path(hipfire_cli.__file__).parent.rglob("*.py")]):

@@ -130,6 +130,7 @@ class Runner:
         sequence, end = span.sequence, span.sequence.position + len(span.ids) + following
         self.lanes.expect(sequence, end - sequence.position)
         span, two_way = self._up_to_a_picture(span)
+        span = span if two_way else self._within_watchdog(span)
         yield from self._encode_pictures(span)
         if lane := self.lanes.free(len(span.ids), len(span.ids) * two_way):
             span = span._replace(ids=span.ids[: lane.rows * self.overlapped_chunks])
@@ -140,6 +141,15 @@ class Runner:
                 del rows[frame]
         self.lanes.expect(sequence, end - sequence.position)
         self._give_back()
+
+    def _within_watchdog(self, span: Span) -> Span:
+        """As many rows as attend to their positions before any device's watchdog ends a kernel."""
+        if not (limits := [backend.most_pairs for backend in self.backends if backend.most_pairs]):
+            return span
+        position = span.sequence.position
+        return span._replace(
+            ids=span.ids[: max((math.isqrt(position**2 + 4 * min(limits)) - position) // 2, 1)]
+        )
 
     def _up_to_a_picture(self, span: Span) -> tuple[Span, bool]:
         """A picture whose rows see each other is a chunk of its own. Returns whether the span now is one."""

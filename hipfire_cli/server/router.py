@@ -232,7 +232,8 @@ class Router:
                 failure = DeviceError(f"The process of {slot.name} {ended}.")
         process.close()
         with self._changed:
-            slot.path.unlink(missing_ok=True)
+            with suppress(OSError):
+                slot.path.unlink()
             if failure and slot.state == "loading":
                 slot.failure = failure
             slot.process, slot.state, self._fatal = None, "absent", failure if is_fatal else self._fatal

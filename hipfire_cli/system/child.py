@@ -11,20 +11,23 @@ from contextlib import suppress
 from importlib import import_module
 from typing import IO, TYPE_CHECKING, Any, NoReturn
 
+if sys.platform == "win32":
+    from hipfire_cli.system.windows import processes as native
+else:
+    from hipfire_cli.system.posix import processes as native
+
 if TYPE_CHECKING:
     from subprocess import Popen
+
+outlive_parent, terminate_self = native.outlive_parent, native.terminate_self
 
 
 class ChildEnded(Exception):
     """The process ended before it had sent the message that was awaited."""
 
     def __init__(self, status: int) -> None:
-        super().__init__(
-            f"ended by a signal ({signal.strsignal(-status)})"
-            if status < 0
-            else f"ended with status {status}"
-        )
-        self.status, self.out_of_time = status, status == -signal.SIGPROF
+        super().__init__(native.ending(status))
+        self.status, self.out_of_time = status, status == native.OUT_OF_TIME
 
 
 class Channel:
@@ -34,9 +37,13 @@ class Channel:
         self._reader, self._writer, self._sending = reader, writer, threading.Lock()
 
     def send(self, message: object) -> None:
-        with self._sending:
-            self._writer.write(pickle.dumps(message))
-            self._writer.flush()
+        data = pickle.dumps(message)
+        try:
+            with self._sending:
+                self._writer.write(data)
+                self._writer.flush()
+        except OSError as error:  # Windows has another name for it.
+            raise BrokenPipeError from error
 
     def receive(self) -> Any:
         return pickle.load(self._reader)
@@ -54,13 +61,12 @@ class Child(Channel):
     ) -> None:
         import subprocess
 
-        self._process = process = subprocess.Popen(
-            [sys.executable, *["-S"] * bare, "-P", "-c", f"import {__name__} as child; child.main()", target],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        self._process = process = native.start_python(
+            [*["-S"] * bare, "-P", "-c", f"import {__name__} as child; child.main()", target],
+            os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
-            start_new_session=True,
         )
         assert process.stdin and process.stdout
         super().__init__(process.stdout, process.stdin)
@@ -69,6 +75,11 @@ class Child(Channel):
         self.send(arguments)
 
     def close(self) -> None:
+        self._stop()
+
+    def leave(self) -> None:
+        """Lets one that has called `outlive_parent` go on alone."""
+        native.let_go(self._process)
         self._stop()
 
     @property
@@ -88,7 +99,7 @@ class Child(Channel):
 
 
 def _stop(process: "Popen[bytes]") -> None:
-    with suppress(BrokenPipeError), process:
+    with suppress(OSError), process:
         process.kill()
 
 
@@ -99,7 +110,7 @@ class Sandbox:
     """
 
     def __init__(self, target: str, most_bytes: int, seconds: float, *arguments: object) -> None:
-        self._target, self._arguments = target, (most_bytes, seconds, *arguments)
+        self._target, self._seconds, self._arguments = target, seconds, (most_bytes, seconds, *arguments)
         self._idle: list[Child] = []
         self._places = threading.Semaphore(4)
 
@@ -113,8 +124,10 @@ class Sandbox:
                 child = self._idle.pop()
             if not (child and child.is_running):
                 child = Child(self._target, *self._arguments, log=subprocess.DEVNULL, bare=True)
-            child.send(request)
-            answer = child.receive()
+                child.receive()  # Its start does not count against a request.
+            with native.watching(child.pid, self._seconds):
+                child.send(request)
+                answer = child.receive()
             self._idle.append(child)  # only now, so that Ctrl-C leaves no stale answer behind
         if answer is MemoryError:
             raise MemoryError
@@ -123,10 +136,11 @@ class Sandbox:
 
 def answer_within(channel: Channel, answer: Callable[[Any], object], most_bytes: int, seconds: float) -> None:
     """The side of a `Sandbox`'s process."""
-    limit_memory(most_bytes)
+    native.limit_memory(most_bytes)
+    channel.send("ready")
     while True:
         request = channel.receive()
-        limit_time(seconds)
+        native.limit_time(seconds)
         try:
             channel.send(answer(request))
         except MemoryError:
@@ -143,26 +157,6 @@ def main() -> None:
         getattr(import_module(module), function)(channel, *channel.receive())
 
 
-def outlive_parent() -> None:
-    """Goes on in a process that its parent neither kills nor has to wait for."""
-    if os.fork():
-        os._exit(0)
-
-
-def limit_memory(nbytes: int) -> None:
-    import resource
-
-    with suppress(ValueError):  # the limit is lower already, or the system has none
-        resource.setrlimit(resource.RLIMIT_AS, (nbytes, nbytes))
-
-
-def limit_time(seconds: float) -> None:
-    """Ends this process after so much more processor time, even inside a native call."""
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # The parent may have had it set aside.
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-    signal.setitimer(signal.ITIMER_PROF, seconds)
-
-
 class Terminated(BaseException):
     """The system asked this process to end. Like KeyboardInterrupt, it passes every handler."""
 
@@ -173,10 +167,5 @@ def raise_on_termination() -> Callable[[], object]:
     def terminate(*_: object) -> NoReturn:
         raise Terminated
 
-    before = signal.signal(signal.SIGTERM, terminate)
-    return lambda: signal.signal(signal.SIGTERM, before)
-
-
-def terminate_self() -> None:
-    """Sends SIGTERM to the main thread, from any other, which interrupts its waits."""
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    before = {number: signal.signal(number, terminate) for number in native.TERMINATIONS}
+    return lambda: [signal.signal(number, handler) for number, handler in before.items()]

@@ -1,14 +1,20 @@
 """Standard input and the terminal: what is piped in, keys typed ahead, and text that is safe to show."""
 
+import io
 import os
-import select
 import stat
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+
+if sys.platform == "win32":
+    from hipfire_cli.system.windows import console as native
+else:
+    from hipfire_cli.system.posix import console as native
+
+QUOTING_ADVICE = native.QUOTING_ADVICE
+as_command, matching, type_ahead_kept = native.as_command, native.matching, native.type_ahead_kept
 
 _CHUNK_BYTES = 1 << 16
-_INPUT_MODES, _LOCAL_MODES = 0, 3
 _CONTROL_PICTURES = 0x2400
 _REPLACEMENTS: dict[int, str] = {
     **{code: chr(_CONTROL_PICTURES + code) for code in range(0x20) if chr(code) not in "\t\n"},
@@ -23,8 +29,23 @@ def neutralise(text: str) -> str:
     return text.translate(_REPLACEMENTS)
 
 
+def prepare_streams() -> None:
+    """Makes output UTF-8 whatever the locale, and a stream that the caller closed swallow what it gets."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:
+            setattr(sys, name, io.StringIO())
+        elif isinstance(stream, io.TextIOWrapper):
+            setattr(sys, name, stream := native.prepared(stream))
+            stream.reconfigure(encoding="utf-8", errors="replace")
+
+
+def is_typed() -> bool:
+    return sys.stdin is not None and native.input_is_terminal()
+
+
 def is_redirected() -> bool:
-    return sys.stdin is not None and not sys.stdin.isatty()
+    return sys.stdin is not None and not native.input_is_terminal()
 
 
 def is_pipe() -> bool:
@@ -34,38 +55,18 @@ def is_pipe() -> bool:
 def has_input() -> bool:
     """Whether standard input is a file or a pipe that has something, or may yet. Nothing is taken from it."""
     if is_pipe():
-        poller = select.poll()
-        poller.register(sys.stdin.fileno(), select.POLLIN)
-        return all(events & select.POLLIN for _, events in poller.poll(0))
+        return not native.pipe_is_spent()
     status = os.fstat(sys.stdin.fileno())
     return stat.S_ISREG(status.st_mode) and status.st_size > 0
 
 
 def read_input(limit: int, patience_s: float | None, on_silence: Callable[[], None]) -> bytes:
     """Reads standard input to its end, or to just past `limit`. `on_silence` is called once at most."""
-    data, descriptor = bytearray(), sys.stdin.fileno()
-    while len(data) <= limit:
-        if not select.select([descriptor], [], [], patience_s)[0]:
-            on_silence()
-            patience_s = None
-        elif chunk := os.read(descriptor, _CHUNK_BYTES):
+    data = bytearray()
+    while len(data) <= limit and (chunk := native.read_some(_CHUNK_BYTES, patience_s)) != b"":
+        if chunk:
             data += chunk
         else:
-            break
+            on_silence()
+            patience_s = None
     return bytes(data)
-
-
-@contextmanager
-def type_ahead_kept() -> Iterator[None]:
-    """Keeps the keys that are pressed meanwhile for a later reader, unchanged and without an echo."""
-    import termios
-
-    before, held = termios.tcgetattr(sys.stdin), termios.tcgetattr(sys.stdin)
-    held[_INPUT_MODES] &= ~termios.ICRNL
-    held[_LOCAL_MODES] &= ~(termios.ECHO | termios.ICANON)
-    held[_LOCAL_MODES] |= termios.NOFLSH  # Ctrl-C would drop them, and rows that are on their way out.
-    termios.tcsetattr(sys.stdin, termios.TCSANOW, held)
-    try:
-        yield
-    finally:
-        termios.tcsetattr(sys.stdin, termios.TCSANOW, before)

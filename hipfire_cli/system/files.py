@@ -1,19 +1,26 @@
 """Files: the one way to replace one without loss, locks, reads at an offset, and room on the disk."""
 
 import errno
-import fcntl
 import glob
 import os
 import secrets
 import shutil
-import stat
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.reporter import format_size
+
+if sys.platform == "win32":
+    from hipfire_cli.system.windows import files as native
+else:
+    from hipfire_cli.system.posix import files as native
+
+open_shared, open_for_random_reads = native.open_shared, native.open_for_random_reads
+read_at, map_start, handle_of = native.read_at, native.map_start, native.handle_of
+drop_from_cache, remove, is_own = native.drop_from_cache, native.remove, native.is_own
 
 PRIVATE = 0o600  # the mode of a file that holds a user's text, or what follows from it
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -30,34 +37,34 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
     A pipe, device or open descriptor cannot be replaced, so it is yielded itself.
     The file's name ends in `.partial`: open it for a writer that adds a suffix, such as `np.save`.
     """
-    old = None
-    with suppress(FileNotFoundError):
-        old = path.stat()
-    if old and (not stat.S_ISREG(old.st_mode) or _is_descriptor(path)):
+    exists = path.exists()
+    if exists and native.is_stream(path):
         yield path
         return
-    if old and not os.access(path, os.W_OK):  # a rename would not mind, but its owner meant it to stay
+    if exists and not os.access(path, os.W_OK):  # a rename would not mind, but its owner meant it to stay
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
     target = path.resolve()
     remove_leftovers(target)
     try:
-        partial, descriptor = _claim(target, mode)
+        partial, descriptor = _claim(target, mode, target if exists else None)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     try:
-        if old:
-            with suppress(OSError):  # only root may give a file away
-                os.fchown(descriptor, old.st_uid, old.st_gid)
-            with suppress(OSError):  # some disks have no permissions
-                os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
         with writing(path):
             yield partial
             os.fsync(descriptor)
-        partial.replace(target)
+        move(partial, target)
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):  # Then it is a leftover.
+            partial.unlink()
         os.close(descriptor)
-    _sync_folder(target.parent)
+    with suppress(OSError):  # so that the rename outlasts a power cut, on the disks that can
+        native.sync_folder(target.parent)
+
+
+def move(source: Path, target: Path) -> None:
+    """Renames a file over any other, even one that is in use."""
+    native.replace(source, target, _new_partial(target))
 
 
 @contextmanager
@@ -75,7 +82,7 @@ def make_private_folder(path: Path) -> None:
     """Makes a folder that only its owner can open, or closes the one that is there."""
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     with suppress(OSError):  # some disks have no permissions
-        path.chmod(0o700)
+        native.close_folder(path)
 
 
 def unfinished(path: Path) -> list[Path]:
@@ -90,44 +97,34 @@ def remove_leftovers(path: Path) -> None:
 
 
 def remove_if_abandoned(partial: Path) -> None:
-    with suppress(OSError), partial.open("r+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        partial.unlink()
+    with suppress(OSError):
+        native.remove_unless_locked(partial)
 
 
-def _claim(target: Path, mode: int) -> tuple[Path, int]:
+def _claim(target: Path, mode: int, like: Path | None) -> tuple[Path, int]:
     """A new, locked file beside `target`."""
     while True:
-        partial = target.with_name(f"{_stem(target)}.{secrets.token_hex(_TAG_DIGITS // 2)}.partial")
-        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-        with suppress(OSError):  # on a disk without locks, nothing is taken for a leftover either
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        descriptor = native.create_locked(partial := _new_partial(target), mode, like)
         if partial.exists():  # or another process tidied it away before it was locked
             return partial, descriptor
         os.close(descriptor)
+
+
+def _new_partial(target: Path) -> Path:
+    return target.with_name(f"{_stem(target)}.{secrets.token_hex(_TAG_DIGITS // 2)}.partial")
 
 
 def _stem(path: Path) -> str:
     return "." + os.fsencode(path.name)[:_LONGEST_STEM].decode(errors="ignore")
 
 
-def _is_descriptor(path: Path) -> bool:
-    """Whether it leads through /dev/fd, as /dev/stdout does. The opener would keep the old file."""
-    while path.parent.resolve() != Path("/dev/fd").resolve():
-        if not path.is_symlink():
-            return False
-        path = path.parent / path.readlink()
-    return True
-
-
-def _sync_folder(folder: Path) -> None:
-    """Make a rename outlast a power cut, on the disks that can."""
+def show_start(source: Path, target: Path, nbytes: int) -> None:
+    """Makes at least the first `nbytes` of a file appear at `target`: by a link, or if need be by a copy."""
     with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        target.symlink_to(source.absolute())
+    if not target.exists():
+        with source.open("rb") as file:
+            target.write_bytes(file.read(nbytes))
 
 
 @contextmanager
@@ -143,27 +140,6 @@ def exclusive(path: Path, when_busy: Callable[[], None]) -> Iterator[None]:
         held = lock.acquire()
     with held:
         yield
-
-
-def open_for_random_reads(path: Path) -> IO[bytes]:
-    """Opens a file of which the system should read only what is asked."""
-    file = path.open("rb", buffering=0)
-    with suppress(OSError):
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-    return file
-
-
-def read_at(file: IO[bytes], target: bytearray | memoryview, offset: int) -> int:
-    """Fills `target` from that offset, and returns how many bytes there were. Threads may share the file."""
-    return os.preadv(file.fileno(), [target], offset)
-
-
-def drop_from_cache(file: IO[bytes], offset: int, length: int) -> None:
-    os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_DONTNEED)
-
-
-def is_own(path: Path) -> bool:
-    return path.stat().st_uid == os.geteuid()
 
 
 def disk_size(paths: Iterable[Path]) -> int:

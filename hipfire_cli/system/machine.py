@@ -4,8 +4,11 @@ import mmap
 import os
 import platform
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+
+_PROCESSOR_KEY = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
 
 
 def _read(path: str) -> str:
@@ -15,12 +18,23 @@ def _read(path: str) -> str:
 
 
 def processor_name() -> str:
+    if sys.platform == "win32":
+        import winreg
+
+        with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, _PROCESSOR_KEY) as key:
+            return str(winreg.QueryValueEx(key, "ProcessorNameString")[0]).strip()
     match = re.search(r"^model name\s*: (.+)", _read("/proc/cpuinfo"), re.MULTILINE)
     return match[1].strip() if match else platform.machine()
 
 
 def usable_cores() -> int:
     """Physical cores that this process may use: a second thread on a core adds no memory bandwidth."""
+    if sys.platform == "win32":
+        import psutil
+
+        return min(
+            psutil.cpu_count(logical=False) or os.cpu_count() or 1, len(psutil.Process().cpu_affinity())
+        )
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     cores = len(
         {_read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings") or cpu for cpu in allowed}
@@ -67,4 +81,6 @@ def private_memory(pid: int) -> int:
 
 def zeroed_pages(nbytes: int) -> mmap.mmap:
     """Memory that takes no room until it is written, and goes back to the system when it is dropped."""
+    if sys.platform == "win32":
+        return mmap.mmap(-1, nbytes)
     return mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)

@@ -8,10 +8,11 @@ import weakref
 from collections.abc import Collection, Generator
 from contextlib import closing
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, TypeVar
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.kernel_files import host_library
+from hipfire_cli.system.files import open_shared
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.tensor import Tensor
 
@@ -75,11 +76,11 @@ class _WatchedFile:
 
     def __init__(self, last: Tensor) -> None:
         self._last, self._end = last, last.offset + last.nbytes
-        self._descriptor = os.open(last.path, os.O_RDONLY)
-        self._opened, start = os.fstat(self._descriptor), _mapping_start(last)
+        self._file = open_shared(last.path)
+        self._opened, start = os.fstat(self._file.fileno()), _mapping_start(last)
         with _GUARDING:
             self._slot = host_library().guard_mapping(*map(ctypes.c_uint64, (start, start + self._end)))
-        weakref.finalize(self, _release, self._descriptor, self._slot, last)
+        weakref.finalize(self, _release, self._file, self._slot, last)
 
     def check(self) -> None:
         if fault := self._fault():
@@ -90,7 +91,7 @@ class _WatchedFile:
 
     def _fault(self) -> str | None:
         try:
-            now = os.fstat(self._descriptor)
+            now = os.fstat(self._file.fileno())
         except OSError:  # a network disk's server may drop the file
             return "became unreadable"
         if now.st_size < self._end:
@@ -100,10 +101,10 @@ class _WatchedFile:
         return "became unreadable" if host_library().mapping_faulted(self._slot) else None
 
 
-def _release(descriptor: int, slot: int, mapped: Tensor) -> None:
+def _release(file: IO[bytes], slot: int, mapped: Tensor) -> None:
     """`mapped` keeps the addresses from being reused while they are guarded."""
     host_library().release_mapping(slot)
-    os.close(descriptor)
+    file.close()
 
 
 def _mapping_start(tensor: Tensor) -> int:

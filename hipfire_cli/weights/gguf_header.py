@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hipfire_cli.errors import ModelError
+from hipfire_cli.system.files import map_start, open_shared
 from hipfire_cli.weights.tensor import TYPES, Tensor, TensorType, placeholder
 
 T = TypeVar("T")
@@ -157,7 +158,7 @@ def read_file(path: Path, whole_size: int | None = None) -> tuple[Metadata, dict
 
     With `whole_size` it is only the start of a file of that size, and the tensors' values are placeholders.
     """
-    header = _Header(path, _map(path), whole_size)
+    header = _Header(path, _map(path, begun=whole_size is not None), whole_size)
     tensor_count, key_count = header.counts()
     metadata = Metadata(path, header.values(key_count))
     entries = [header.tensor_entry() for _ in range(tensor_count)]
@@ -178,15 +179,17 @@ def vocabulary_bytes(path: Path) -> bytes:
     return file[run[0] : run[-1]] if run else b""
 
 
-def _map(path: Path) -> mmap.mmap:
+def _map(path: Path, *, begun: bool = False) -> mmap.mmap:
     try:
         # Opening a pipe would block, and a folder or device cannot be mapped.
         if not stat.S_ISREG(path.stat().st_mode):
             raise ModelError(f"{path} is not a GGUF file: it is not a regular file")
-        with path.open("rb") as file:
+        with open_shared(path) as file:
             start = file.read(64)
             if not start.startswith(MAGIC):
                 raise ModelError(f"{path} is not a GGUF file: {_describe_other_file(start)}")
+            if begun:
+                return map_start(file, MAX_HEADER_BYTES)
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except FileNotFoundError:
         cause = "it links to a file that is gone" if path.is_symlink() else "no such file"

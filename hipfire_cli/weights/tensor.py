@@ -1,6 +1,5 @@
 """A GGUF file's tensors: their quantisation types, a view of one's bytes, and tables read row by row."""
 
-import os
 import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hipfire_cli.errors import ModelError
+from hipfire_cli.system.files import handle_of, open_for_random_reads
 
 
 @dataclass(frozen=True)
@@ -139,5 +139,5 @@ class Table:
         self.rows, self.width = tensor.shape
         self.row_bytes = tensor.type.row_bytes(self.width)
         self.path, self.offset = tensor.path, tensor.offset
-        self.descriptor = os.open(tensor.path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
+        self.handle = handle_of(file := open_for_random_reads(tensor.path))
+        weakref.finalize(self, file.close)

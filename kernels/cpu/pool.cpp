@@ -3,6 +3,9 @@
 
 #include <sched.h>
 #include <stdlib.h>
+#ifdef _WIN32
+#include <malloc.h>
+#endif
 
 inline void* operator new(size_t, void* place) { return place; }
 
@@ -10,6 +13,17 @@ namespace {
 
 // Spinning bridges the gaps between ops and yielding those between plans. Then a worker sleeps.
 constexpr int SPINS = 400, YIELDS = 4000;
+
+#ifdef _WIN32
+void* allocate(size_t bytes, size_t alignment) { return _aligned_malloc(bytes, alignment); }
+void release(void* start) { _aligned_free(start); }
+#else
+void* allocate(size_t bytes, size_t alignment) {
+  void* start;
+  return posix_memalign(&start, alignment, bytes) ? nullptr : start;
+}
+void release(void* start) { free(start); }
+#endif
 
 template <class T>
 T load(const T& shared) {
@@ -44,11 +58,11 @@ Pool::~Pool() {
   pthread_cond_broadcast(&wake_);
   pthread_mutex_unlock(&mutex_);
   for (int i = 0; i < worker_count_; i++) pthread_join(workers_[i], nullptr);
-  for (auto& area : areas_) free(area.start);
+  for (auto& area : areas_) release(area.start);
 }
 
 bool Pool::run(const Step* steps, int count) {
-  if (_setjmp(out_of_memory_)) return false;
+  if (setjmp(out_of_memory_)) return false;
   for (int i = 0; i < count; i++) {
     areas_used_ = 0;
     steps[i].op(*this, steps[i].arguments);
@@ -105,22 +119,22 @@ void Pool::work() {
 void* Pool::next_scratch(size_t bytes) {
   auto& area = areas_[areas_used_++];
   if (area.bytes < bytes) {
-    free(area.start);
-    area = {};
-    if (posix_memalign(&area.start, CACHE_LINE, bytes)) _longjmp(out_of_memory_, 1);
+    release(area.start);
+    area = {allocate(bytes, CACHE_LINE)};
+    if (!area.start) longjmp(out_of_memory_, 1);
     area.bytes = bytes;
   }
   return area.start;
 }
 
 EXPORT Pool* pool_open(int threads) {
-  void* place;
-  return posix_memalign(&place, alignof(Pool), sizeof(Pool)) ? nullptr : new (place) Pool(threads);
+  void* place = allocate(sizeof(Pool), alignof(Pool));
+  return place ? new (place) Pool(threads) : nullptr;
 }
 
 EXPORT void pool_close(Pool* pool) {
   pool->~Pool();
-  free(pool);
+  release(pool);
 }
 
 EXPORT bool pool_run(Pool* pool, const Pool::Step* steps, int count) { return pool->run(steps, count); }

@@ -1,10 +1,16 @@
 // Reading a mapped file past its end kills the process with SIGBUS. In a guarded range it gives zeros
 // instead, so that the pass ends and the caller can say what happened.
+#include "../common.h"
+
+#ifdef _WIN32
+// Windows lets nobody cut a mapped file short.
+EXPORT int guard_mapping(u64, u64) { return -1; }
+EXPORT int mapping_faulted(int) { return false; }
+EXPORT void release_mapping(int) {}
+#else
 #include <signal.h>
 #include <sys/mman.h>
 #include <unistd.h>
-
-#include "../common.h"
 
 namespace {
 
@@ -58,3 +64,4 @@ EXPORT int mapping_faulted(int slot) { return slot >= 0 && ranges[slot].faulted;
 EXPORT void release_mapping(int slot) {
   if (slot >= 0) ranges[slot].end = 0;
 }
+#endif

@@ -4,6 +4,11 @@
 #include <pthread.h>
 #include <time.h>
 #include <unistd.h>
+#ifdef _WIN32
+#define NOMINMAX
+#include <windows.h>
+#undef INFINITE
+#endif
 
 #include "../common.h"
 
@@ -17,6 +22,27 @@ i64 nanoseconds() {
   clock_gettime(CLOCK_MONOTONIC, &now);
   return now.tv_sec * 1000000000ll + now.tv_nsec;
 }
+
+#ifdef _WIN32
+// The file is overlapped, so that threads need not take turns.
+bool read_whole(int file, u8* target, int bytes, u64 offset) {
+  OVERLAPPED place = {};
+  place.Offset = offset, place.OffsetHigh = offset >> 32;
+  if (!(place.hEvent = CreateEventW(nullptr, true, false, nullptr))) return false;
+  DWORD got = 0;
+  if (ReadFile(LongToHandle(file), target, bytes, nullptr, &place) || GetLastError() == ERROR_IO_PENDING)
+    GetOverlappedResult(LongToHandle(file), &place, &got, true);
+  CloseHandle(place.hEvent);
+  return got == (DWORD)bytes;
+}
+#else
+bool read_whole(int file, u8* target, int bytes, u64 offset) {
+  i64 got;
+  do got = pread(file, target, bytes, offset);
+  while (got < 0 && errno == EINTR);
+  return got == bytes;
+}
+#endif
 
 struct Share {
   const TableRead* a;
@@ -38,10 +64,7 @@ struct Share {
     bool announced = false;
     i64 before = nanoseconds();
     for (int i = begin; i < end; i++) {
-      i64 got;
-      do got = pread(a->file, a->target + (i64)i * a->row_bytes, a->row_bytes, offset(i));
-      while (got < 0 && errno == EINTR);
-      if (got != a->row_bytes) return;
+      if (!read_whole(a->file, a->target + (i64)i * a->row_bytes, a->row_bytes, offset(i))) return;
       if (announced) continue;
       i64 now = nanoseconds();
       if ((announced = now - before > DISK_READ_NANOSECONDS)) announce(i + 1);

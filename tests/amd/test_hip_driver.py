@@ -12,10 +12,12 @@ import pytest
 
 from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.backends.gpu import STAGE_BYTES
-from hipfire_cli.backends.hip import KERNEL_DRIVER, AmdGpu, choose_card
+from hipfire_cli.backends.hip import choose_card
+from hipfire_cli.backends.hip_runtime import AmdGpu
 from hipfire_cli.errors import DeviceError
 from hipfire_cli.ops.movement import copy
 from hipfire_cli.ops.plan import Plan, Workspace
+from hipfire_cli.system import graphics
 from tests.emulator import stand_in
 from tests.emulator.stand_in import Machine
 
@@ -48,7 +50,7 @@ def machine(*rows, **options):
     ],
 )
 def test_the_best_supported_card_is_chosen(monkeypatch, rows, chosen):
-    monkeypatch.setattr("hipfire_cli.backends.hip.built_targets", lambda: ["gfx1151", "gfx1201"])
+    monkeypatch.setattr("hipfire_cli.backends.hip_runtime.built_targets", lambda: ["gfx1151", "gfx1201"])
     assert choose_card(cards(*rows), None).index == chosen
 
 
@@ -66,7 +68,7 @@ def test_the_best_supported_card_is_chosen(monkeypatch, rows, chosen):
     ],
 )
 def test_a_card_that_cannot_be_used_is_named(monkeypatch, rows, index, message):
-    monkeypatch.setattr("hipfire_cli.backends.hip.built_targets", lambda: ["gfx1201"])
+    monkeypatch.setattr("hipfire_cli.backends.hip_runtime.built_targets", lambda: ["gfx1201"])
     with pytest.raises(DeviceError, match=message):
         choose_card(cards(*rows), index)
 
@@ -159,7 +161,7 @@ def real_runtime():
     """Runs Python against a real ROCm. A conda build needs its own C++ library ahead of the system's."""
     if not (rocm := os.environ.get(REAL_ROCM)):
         pytest.skip(f"{REAL_ROCM} does not name a ROCm runtime, such as conda-forge's hip-runtime-amd")
-    if KERNEL_DRIVER.exists():
+    if graphics.has_card(graphics.AMD):
         pytest.skip("this machine has an AMD GPU")
     environment = os.environ | {
         "ROCM_PATH": rocm,

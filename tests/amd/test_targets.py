@@ -4,7 +4,7 @@ import pytest
 
 from hipfire_cli import kernel_files
 from hipfire_cli.backends.cpu import CpuBackend, runnable_builds
-from hipfire_cli.backends.hip import RDNA3_OR_4
+from hipfire_cli.backends.hip_runtime import RDNA3_OR_4
 from hipfire_cli.errors import DeviceError
 from scripts import build_kernels
 from scripts.build_kernels import AMD_TARGETS, OTHER_AMD_TARGETS, BuildError, build, jobs_for, usual_targets

@@ -6,7 +6,7 @@ from subprocess import PIPE
 
 import pytest
 
-from tests.support.servers import heed_ctrl_c
+from tests.support.systems import HEEDS_SIGNALS, send
 
 GOOD = {"id": "good", "prompt": "Write close: Close the file."}
 FLAGS = ["--no-think", "-t", "0", "-n", "6", "-c", "128"]
@@ -173,11 +173,11 @@ def test_parallel_needs_a_batch(hipfire):
 def test_ctrl_c_ends_a_parallel_batch_that_waits_for_input():
     command = [sys.executable, "-m", "hipfire_cli", "run", "--batch", "-", "-q", "--parallel", "4", *FLAGS]
     with subprocess.Popen(
-        command, stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True, preexec_fn=heed_ctrl_c
+        command, stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True, **HEEDS_SIGNALS
     ) as process:
         print(json.dumps(GOOD), file=process.stdin, flush=True)
         assert process.stdout.readline()
-        process.send_signal(signal.SIGINT)
+        send(process, signal.SIGINT)
         assert (process.wait(120), process.stderr.read()) == (130, "")
 
 

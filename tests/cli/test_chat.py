@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import re
 import select
 import signal
@@ -15,6 +14,7 @@ from hipfire_cli.cli.chat.editor import InputHistory
 from hipfire_cli.cli.chat.transcript import as_markdown, from_markdown
 from hipfire_cli.engine.conversation import Turn
 from tests.support.scripted_model import write_scripted_model
+from tests.support.systems import unless_windows
 
 ASK = "Write close: Close the file."
 FLAGS = ["--no-think", "-t", "0", "-n", "12"]
@@ -136,9 +136,10 @@ def test_history_is_private_and_survives_damage(tmp_path):
 
 
 @pytest.mark.parametrize("no_color", ["", "1"])
+@unless_windows("has no pseudo-terminals of this kind")
 def test_in_a_terminal(tmp_path, no_color):
     model = write_scripted_model(tmp_path / "model.gguf", "*é\x1b[2J ")
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     variables = {"TERM": "xterm", "NO_COLOR": no_color, "PROMPT_TOOLKIT_NO_CPR": "1"}
     command = [sys.executable, "-m", "hipfire_cli", "chat", "-m", model, "-t", "0", "-c", "100000"]
     screen = b""
@@ -185,9 +186,10 @@ main()
 """
 
 
+@unless_windows("has no pseudo-terminals of this kind")
 def test_a_reply_is_read_again_while_the_user_types(tmp_path):
     model = write_scripted_model(tmp_path / "model.gguf", "0123456789")
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     command = [sys.executable, "-c", TELLS_OF_IDLE_WORK, "chat", "-m", model, "-t", "0", "-n", "50"]
     variables = os.environ | {"TERM": "xterm", "NO_COLOR": "1", "PROMPT_TOOLKIT_NO_CPR": "1"}
     screen = b""

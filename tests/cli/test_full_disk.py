@@ -1,6 +1,5 @@
 """A write that fails part of the way leaves the old file, and no stub."""
 
-import resource
 import subprocess
 import sys
 
@@ -8,6 +7,7 @@ import pytest
 
 from hipfire_cli.cli.charts import save_plot
 
+resource = pytest.importorskip("resource", reason="Windows has no limit on a file's size")
 ROOM = 256  # bytes
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import pty
 import re
 import signal
 import subprocess
@@ -13,6 +12,7 @@ from subprocess import DEVNULL, PIPE
 import pytest
 
 from tests.support.scripted_model import write_scripted_model
+from tests.support.systems import HEEDS_SIGNALS, send, unless_windows
 
 HIPFIRE = [sys.executable, "-m", "hipfire_cli"]
 ENDLESS = [*HIPFIRE, "run", "def", "--raw", "--ignore-eos", "-n", "100000", "-q"]
@@ -36,8 +36,9 @@ def test_split_characters_stream_whole_in_the_c_locale(scripted):
 
 
 @pytest.mark.parametrize("no_color", ["", "1"])
+@unless_windows("has no pseudo-terminals of this kind")
 def test_a_terminal_gets_colour_but_no_control_codes_from_the_model(scripted, no_color):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     environment = os.environ | {"TERM": "xterm-256color", "NO_COLOR": no_color}
     screen = b""
     with subprocess.Popen(scripted, stdin=theirs, stdout=theirs, stderr=theirs, env=environment):
@@ -74,6 +75,7 @@ def test_a_pipe_that_adds_nothing_to_the_prompt_gets_a_note(flags, piped, notes)
     assert re.findall(rb"note: ([^,]*)", done.stderr) == notes
 
 
+@unless_windows("has no sh")
 def test_no_stdin_leaves_a_read_loop_its_lines():
     loop = 'while read -r line; do "$@" run "$line" --no-stdin --raw -n 1 --json; done'
     done = subprocess.run(
@@ -90,14 +92,9 @@ def test_a_closed_pipe_ends_quietly():
 
 
 def test_ctrl_c_exits_130_without_a_traceback():
-    def heed_interrupts():  # A shell's background job starts with them ignored.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    with subprocess.Popen(
-        ENDLESS, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, preexec_fn=heed_interrupts
-    ) as process:
+    with subprocess.Popen(ENDLESS, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, **HEEDS_SIGNALS) as process:
         process.stdout.read(1)
-        process.send_signal(signal.SIGINT)
+        send(process, signal.SIGINT)
         _, err = process.communicate(timeout=TIMEOUT)
     assert (process.returncode, err) == (130, b"")
 

@@ -11,17 +11,19 @@ import tempfile
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
+import psutil
 import pytest
 
 from hipfire_cli.engine import Engine
 from hipfire_cli.errors import DeviceError
 from hipfire_cli.resident import client
 from hipfire_cli.settings import Settings
-from hipfire_cli.system import machine
+from hipfire_cli.system import files, machine
 from tests.support.accuracy import TINY, TINY_SIDECAR
 from tests.support.engines import CLOSE
 from tests.support.random_models import write_llama
-from tests.support.servers import PATIENCE_S, heed_ctrl_c, wait_until
+from tests.support.servers import PATIENCE_S, wait_until
+from tests.support.systems import HEEDS_SIGNALS, WINDOWS, is_alive, send, unless_windows
 
 HIPFIRE = [sys.executable, "-m", "hipfire_cli"]
 STAY = "--keep-alive", "5m"
@@ -32,8 +34,8 @@ ENDLESS = "run", "def", "--raw", "--ignore-eos", "-n", "100000", "-q", *STAY
 @pytest.fixture(autouse=True)
 def sockets(hipfire, monkeypatch):
     with tempfile.TemporaryDirectory() as runtime:
-        monkeypatch.setenv("XDG_RUNTIME_DIR", runtime)
-        yield Path(runtime, f"hipfire-{os.geteuid()}")
+        monkeypatch.setenv("LOCALAPPDATA" if WINDOWS else "XDG_RUNTIME_DIR", runtime)
+        yield Path(runtime, "hipfire-sockets" if WINDOWS else f"hipfire-{os.geteuid()}")
         hipfire("stop")
 
 
@@ -43,7 +45,7 @@ def residents(hipfire):
 
 
 def spawn(*arguments, **keywords):
-    keywords = {"stdin": DEVNULL, "stdout": PIPE, "stderr": PIPE, "preexec_fn": heed_ctrl_c} | keywords
+    keywords = {"stdin": DEVNULL, "stdout": PIPE, "stderr": PIPE} | HEEDS_SIGNALS | keywords
     return subprocess.Popen([*HIPFIRE, *arguments], **keywords)
 
 
@@ -167,7 +169,7 @@ def read(path):
 def test_ctrl_c_and_a_closed_pipe_end_the_call_and_its_request_but_not_the_model(hipfire, residents):
     interrupted, cut = spawn(*ENDLESS), spawn(*ENDLESS)
     assert interrupted.stdout.read(1) and cut.stdout.read(1) and residents()[0]["callers"] == 2
-    interrupted.send_signal(signal.SIGINT)
+    send(interrupted, signal.SIGINT)
     cut.stdout.close()
     assert (interrupted.communicate()[1], interrupted.returncode, cut.wait(PATIENCE_S)) == (b"", 130, 0)
     wait_until(lambda: residents()[0]["state"] == "idle")
@@ -178,7 +180,7 @@ def test_ctrl_c_and_a_closed_pipe_end_the_call_and_its_request_but_not_the_model
 def test_a_caller_that_is_suspended_holds_up_nobody(hipfire):
     with spawn(*ENDLESS) as stuck:
         assert stuck.stdout.read(1)
-        stuck.send_signal(signal.SIGSTOP)
+        psutil.Process(stuck.pid).suspend()
         assert hipfire("run", "def", "--raw", "--ignore-eos", "-n", 600).status == 0
         stuck.kill()
 
@@ -192,7 +194,7 @@ def test_stop_ends_it_and_tells_its_callers(hipfire, residents, sockets):
         "stopped": [{"model": "flash-next:tiny", "pid": pid}]
     }
     assert b"stopped before it had answered" in call.communicate()[1] and call.returncode == 1
-    assert not read(Path(f"/proc/{pid}/cmdline")) and not list(sockets.glob("*.sock"))
+    assert not is_alive(pid) and not list(sockets.glob("*.sock"))
     assert hipfire("stop").out == "No model is resident.\n"
 
 
@@ -213,12 +215,12 @@ def test_a_dead_or_outdated_one_is_replaced(hipfire, residents, tmp_path, monkey
         return outcome
 
     first = run()
-    os.kill(pids[0], signal.SIGKILL)
+    psutil.Process(pids[0]).kill()
     assert run()["token_ids"] == first["token_ids"] and first["speculation"]["mode"] == "ngram"
     shutil.copy(TINY_SIDECAR, tmp_path)
     assert run()["speculation"]["mode"] == "mtp"
-    (tmp_path / TINY_SIDECAR.name).unlink()
-    write_llama(tmp_path / "new").replace(model)
+    (tmp_path / TINY_SIDECAR.name).rename(tmp_path / "gone")
+    files.move(write_llama(tmp_path / "new"), model)
     assert run()["token_ids"] != first["token_ids"]
     stamps, real = iter(["an older hipfire"]), client.code_stamp
     monkeypatch.setattr(client, "code_stamp", lambda: next(stamps, None) or real())
@@ -229,7 +231,7 @@ def test_a_dead_or_outdated_one_is_replaced(hipfire, residents, tmp_path, monkey
 
 def test_one_that_is_stuck_is_shown_waited_for_and_killed_by_stop(hipfire, residents, monkeypatch):
     expected = hipfire("run", CLOSE, *SHORT, *STAY).out
-    os.kill(pid := residents()[0]["pid"], signal.SIGSTOP)
+    psutil.Process(pid := residents()[0]["pid"]).suspend()
     code = "from hipfire_cli.resident import registry; registry.PATIENCE_S = 0.1"
     code += "; import hipfire_cli.__main__"
     command = [sys.executable, "-c", code, "run", CLOSE, *SHORT]
@@ -252,9 +254,9 @@ def test_ctrl_c_during_the_load_ends_the_load(residents, tmp_path, monkeypatch):
     with spawn("run", "a", *STAY) as call:
         wait_until(lambda: [(one["state"], one["callers"]) for one in residents()] == [("loading", 1)])
         pid = residents()[0]["pid"]
-        call.send_signal(signal.SIGINT)
+        send(call, signal.SIGINT)
         assert (call.communicate()[1], call.returncode) == (b"", 130)
-    wait_until(lambda: not read(Path(f"/proc/{pid}/cmdline")))
+    wait_until(lambda: not is_alive(pid))
 
 
 def test_a_model_that_cannot_load_gives_its_error_and_leaves_nothing(hipfire, residents, tmp_path):
@@ -294,13 +296,15 @@ def test_a_long_runtime_folder_works(hipfire, residents, sockets, monkeypatch, n
     assert hipfire("stop").status == 0 and residents() == []
 
 
+@unless_windows("has one place for them, and no modes")
 def test_a_runtime_folder_that_is_gone_is_passed_over(hipfire, residents, sockets, monkeypatch):
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(sockets.parent / "gone"))
-    monkeypatch.setattr("hipfire_cli.system.sockets._SHARED_FOLDER", sockets.parent)
+    monkeypatch.setattr("hipfire_cli.system.posix.sockets._SHARED_FOLDER", sockets.parent)
     assert hipfire("run", CLOSE, *SHORT, *STAY).status == 0
     assert list(sockets.glob("*.sock")) and len(residents()) == 1
 
 
+@unless_windows("has one place for them, and no modes")
 def test_a_folder_that_others_can_open_is_not_used(hipfire, sockets):
     sockets.mkdir()
     sockets.chmod(0o755)

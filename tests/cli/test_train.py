@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import resource
 import shutil
 import subprocess
 import sys
@@ -223,6 +222,7 @@ def test_only_the_owner_can_read_what_a_job_keeps(hipfire, short_job, tmp_path):
 @pytest.mark.parametrize(("room", "file"), [(2_000_000, "checkpoint.pt"), (4000, ".states")])
 def test_a_file_that_does_not_fit_is_named(hipfire, short_job, room, file, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)  # Python would keep bytecode that is cut short.
+    resource = pytest.importorskip("resource", reason="Windows has no limit on a file's size")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
     try:

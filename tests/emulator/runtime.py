@@ -201,6 +201,10 @@ class Runtime:
     def hipStreamSynchronize(self, stream):
         self.find(stream, Stream).drain()
 
+    def hipStreamQuery(self, stream):
+        require(self.find(stream, Stream).captured is None, "hipErrorStreamCaptureUnsupported")
+        return hipError_t.hipErrorNotReady.value
+
     def hipStreamDestroy(self, stream):
         self.hipStreamSynchronize(stream)
         self.destroy(stream, Stream)
@@ -308,5 +312,12 @@ def runtime():
     return Runtime(Machine.from_environment())
 
 
+@cache
+def _spelt(error):
+    return ctypes.create_string_buffer(hipError_t(error).name.encode())
+
+
 def call(name, *arguments):
+    if name == "error_name":  # which answers even when all else fails
+        return put(arguments[0], ctypes.c_void_p, ctypes.addressof(_spelt(arguments[1]))) or 0
     return runtime().call(name, arguments)

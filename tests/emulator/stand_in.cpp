@@ -44,6 +44,7 @@ int hipInit(unsigned flags) FORWARD(flags)
 int hipRuntimeGetVersion(int* version) FORWARD(version)
 int hipDriverGetVersion(int* version) FORWARD(version)
 int hipGetLastError() FORWARD()
+const char* hipGetErrorName(int error) { const char* name; forward("error_name", &name, error); return name; }
 int hipGetDeviceCount(int* count) FORWARD(count)
 int hipGetDevicePropertiesR0600(void* properties, int device) FORWARD(properties, device)
 int hipSetDevice(int device) FORWARD(device)
@@ -61,6 +62,7 @@ int hipMemsetAsync(void* target, int value, size_t size, Handle stream) FORWARD(
 
 int hipStreamCreateWithFlags(Handle* stream, unsigned flags) FORWARD(stream, flags)
 int hipStreamSynchronize(Handle stream) FORWARD(stream)
+int hipStreamQuery(Handle stream) FORWARD(stream)
 int hipStreamDestroy(Handle stream) FORWARD(stream)
 int hipEventCreate(Handle* event) FORWARD(event)
 int hipEventRecord(Handle event, Handle stream) FORWARD(event, stream)

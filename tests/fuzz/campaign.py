@@ -9,7 +9,6 @@ import faulthandler
 import gc
 import json
 import random
-import resource
 import signal
 import subprocess
 import sys
@@ -139,6 +138,8 @@ def _try(rng, model):
 def _work(first, end, folder):
     faulthandler.enable()
     warnings.simplefilter("error", RuntimeWarning)
+    import resource
+
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
     gc.freeze()

@@ -39,11 +39,12 @@ def usual_file(tmp_path_factory):
 
 @pytest.fixture
 def placed(usual_file, tmp_path, monkeypatch):
-    def place(card_gib, ram_gib, *, integrated=False, **flags):
+    def place(card_gib, ram_gib, *, integrated=False, most_pinned=None, **flags):
         """The desktop takes 1 GiB of the card, and the system 3 GiB of the RAM."""
         real = {"kind": "hip", "name": "card", "target": "gfx1201", "id": "hip:0", "chunk_rows": 2048}
         card = DryRun(SimpleNamespace(**real, discrete=not integrated, is_gpu=True))
         card.ram_backed, card.free_bytes = integrated, lambda: (card_gib - 1) * GIB
+        card.most_pinned = lambda: most_pinned
         monkeypatch.setattr(placing, "open_backend", lambda *_, **__: card)
         monkeypatch.setattr(placing, "open_others", lambda *_, **__: [])
         monkeypatch.setattr(machine, "available_memory", lambda: (ram_gib - 3) * GIB)
@@ -58,7 +59,6 @@ def placed(usual_file, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("card", "ram", "integrated"), [(16, 64, False), (12, 32, False), (32, 64, True)])
 def test_the_usual_file_fits_ordinary_machines(placed, card, ram, integrated):
     plan, notes = placed(card, ram, integrated=integrated)
-    print(plan, notes)
     assert not plan.refusal and plan.disk_experts > 75e9 and "read from disk" in notes
     assert plan.context == USEFUL_CONTEXT and plan.chunk >= 8192 and plan.total <= (card - 1) * GIB
     assert (
@@ -73,6 +73,13 @@ def test_the_disk_is_used_only_if_nothing_else_fits_or_the_ram_is_limited(placed
     assert limited.disk_experts and limited.host_experts == 20_000 << 20 and limited.spare == 0
     assert placed(16, 32, expert_ram=1_000_000)[0].host_experts <= 27 * GIB
     assert "too much" in placed(6, 64)[0].refusal
+
+
+@pytest.mark.parametrize("most", [43 * GIB, GIB], ids=["Windows", "NVIDIA under WSL2"])
+def test_what_the_system_will_not_pin_stays_on_disk_unless_the_owner_asks(placed, most):
+    plan = placed(32, 96, most_pinned=most)[0]
+    assert not plan.refusal and plan.disk_experts and plan.host_experts == most
+    assert not placed(32, 96, most_pinned=most, expert_ram=80_000)[0].disk_experts
 
 
 def test_a_slot_goes_to_what_is_worth_more_unless_its_owner_is_in_use():

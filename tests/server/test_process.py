@@ -12,6 +12,7 @@ from hipfire_cli.cli.main import main
 from hipfire_cli.system.machine import private_memory
 from tests.support.engines import answer
 from tests.support.servers import CHAT, PATIENCE_S, server_process, user, wait_until
+from tests.support.systems import send
 
 VERBS = ["close", "read", "write", "copy", "parse", "remove"]
 REQUESTS, CLIENTS = 1000, 32
@@ -31,7 +32,7 @@ def test_ctrl_c_in_mid_reply_ends_the_stream_and_the_process(tmp_path):
         assert served.ask(CHAT, body)[0] == 401
         response = served.send(CHAT, body, {"Authorization": "Bearer k"}).getresponse()
         assert b'"content"' in [response.readline() for _ in range(3)][-1], "the flags are the defaults"
-        child.send_signal(signal.SIGINT)
+        send(child, signal.SIGINT)
         assert b"shutting_down" in response.read() and child.wait(PATIENCE_S) == 130
         stalled.close()
 
@@ -45,7 +46,7 @@ def test_sigterm_finishes_replies_within_a_bound_and_saves_the_cache(tmp_path):
             ).getresponse()
             for most in (200, 60000)
         )
-        child.terminate()
+        send(child, signal.SIGTERM)
         wait_until(lambda: served.ask("/health")[0] == 503)
         assert served.ask(CHAT, {"messages": user("a")})[1]["error"]["code"] == "shutting_down"
         assert b'"finish_reason":"length"' in (whole := short.read()) and whole.endswith(b"[DONE]\n\n")

@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import psutil
 import pytest
@@ -17,6 +16,7 @@ from tests.support.engines import CLOSE, answer
 from tests.support.random_models import write_llama
 from tests.support.scripted_model import write_scripted_model
 from tests.support.servers import CHAT, environment_of, server_process, user, wait_until
+from tests.support.systems import is_alive
 
 TINY = "flash-next:tiny"
 ASKED = {"messages": user(CLOSE), "think": False, "temperature": 0, "max_tokens": 8}
@@ -131,13 +131,7 @@ def test_with_room_for_one_they_take_turns_and_no_reply_is_cut(tmp_path, expecte
         assert long.read().endswith(b"[DONE]\n\n") and list(others) == [expected] * 3
         assert len(pids(tmp_path)) == 1
         processes = psutil.Process(child.pid).children(recursive=True)
-    wait_until(lambda: not any(map(is_alive, processes)))
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
+    wait_until(lambda: not any(is_alive(each.pid) for each in processes))
 
 
 def test_keep_alive_unloads_an_idle_model(tmp_path, expected):

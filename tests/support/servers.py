@@ -4,7 +4,6 @@ import http.client
 import json
 import os
 import queue
-import signal
 import subprocess
 import sys
 import tempfile
@@ -20,6 +19,7 @@ from hipfire_cli.engine import Options
 from hipfire_cli.reporter import Reporter
 from hipfire_cli.settings import Settings
 from hipfire_cli.system.child import ChildEnded
+from tests.support.systems import HEEDS_SIGNALS
 
 openai = pytest.importorskip("openai")
 pytest.importorskip("fastapi")
@@ -124,10 +124,6 @@ def serving(engine, defaults=None, keep_alive_s=5.0, **changes):
             yield served
 
 
-def heed_ctrl_c():
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A suite that is run in the background ignores it.
-
-
 def environment_of(home, **variables):
     others = {name: value for name, value in os.environ.items() if not name.startswith("HIPFIRE_")}
     return others | {"HIPFIRE_HOME": str(home), **variables}
@@ -138,7 +134,7 @@ def server_process(home, *flags, **variables):
     """`hipfire serve` itself, which logs to a file in `home`."""
     command = [sys.executable, "-m", "hipfire_cli", "serve", "--port", "0", "--json", *map(str, flags)]
     command += ["--device", "cpu", "--threads", "1"]
-    how = {"env": environment_of(home, **variables), "stdout": subprocess.PIPE, "preexec_fn": heed_ctrl_c}
+    how = {"env": environment_of(home, **variables), "stdout": subprocess.PIPE} | HEEDS_SIGNALS
     with (home / "log").open("w") as log, subprocess.Popen(command, stderr=log, **how) as child:
         try:
             line = child.stdout.readline()

@@ -18,6 +18,7 @@ from hipfire_cli.weights.tensor import BF16, F16, F32, Q4_0, Q8_0, TYPES
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY
 from tests.support.gguf_edit import Packed, pack
+from tests.support.systems import unless_windows
 
 VALUES = np.random.default_rng(0).normal(size=(3, 64)).astype(np.float32)
 KEYS = {
@@ -107,6 +108,7 @@ def test_other_files_are_named_for_what_they_are(tmp_path, content, cause):
         open_gguf(tmp_path / "x.gguf")
 
 
+@unless_windows("has no such files")
 def test_missing_files_and_pipes(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "link").symlink_to("gone")

@@ -9,7 +9,7 @@ from rich.table import Column, Table
 
 from hipfire_cli.cli.chat.live_markdown import LiveMarkdown
 from hipfire_cli.cli.terminal import Terminal, console
-from hipfire_cli.system.console import neutralise
+from hipfire_cli.system.console import is_typed, neutralise
 
 
 class Stopped(Exception):
@@ -26,7 +26,7 @@ class Screen(Terminal):
         self._live: LiveMarkdown | None = None
         self._stop_asked = False
         visible = sys.stdout.isatty() or sys.stderr.isatty()
-        self.interactive = visible and sys.stdin is not None and sys.stdin.isatty()
+        self.interactive = visible and is_typed()
         self.coloured = bool(self._out.color_system or self._console.color_system)
 
     def reasoning(self, text: str) -> None:

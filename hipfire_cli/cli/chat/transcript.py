@@ -35,7 +35,7 @@ def save(path: Path, system: str | None, turns: list[Turn]) -> None:
             picture: quote(os.fsencode(file.relative_to(path.parent))) for picture, file in files.items()
         }
         with replacing(path, PRIVATE) as partial:
-            partial.write_text(as_markdown(system, turns, links), "utf-8")
+            partial.write_text(as_markdown(system, turns, links), "utf-8", newline="\n")
         on_failure.pop_all()
 
 

@@ -1,0 +1,1 @@
+"""The calls of Linux and macOS. Each file has the same names as its twin in `windows/`."""

@@ -1,0 +1,98 @@
+"""Starting, limiting and ending processes."""
+
+import _thread
+import _winapi
+import ctypes
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from hipfire_cli.system.windows import api
+
+if TYPE_CHECKING:
+    from subprocess import Popen
+
+assert sys.platform == "win32"
+
+OUT_OF_TIME = 258  # WAIT_TIMEOUT
+TERMINATIONS = (signal.SIGTERM, signal.SIGBREAK)  # Ctrl-Break is the only one that another process can send.
+_EXTENDED_LIMITS, _PROCESS_MEMORY, _NO_CRASH_DIALOG = 9, 0x100, 0x400
+_TICK_S = 0.02
+
+
+class _JobLimits(ctypes.Structure):
+    _fields_ = (
+        ("times", ctypes.c_uint64 * 2),
+        ("flags", ctypes.c_uint32),
+        ("others", ctypes.c_uint64 * 11),
+        ("process_memory", ctypes.c_size_t),
+        ("job_memory", ctypes.c_size_t * 3),
+    )
+
+
+def start_python(arguments: list[str], environment: dict[str, str], **streams: Any) -> "Popen[bytes]":
+    """It has a hidden console of its own. A virtual environment's python.exe is only a launcher, and is
+    passed over, so that the id and the handle are the real process's.
+    """
+    import subprocess
+
+    return subprocess.Popen(
+        [vars(sys)["_base_executable"], *arguments],
+        env=environment | {"__PYVENV_LAUNCHER__": sys.executable},
+        creationflags=subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP,
+        **streams,
+    )
+
+
+def ending(status: int) -> str:
+    return f"crashed ({status:#x})" if status >> 31 else f"ended with status {status}"
+
+
+def outlive_parent() -> None:
+    """Every process does."""
+
+
+def let_go(process: "Popen[bytes]") -> None:
+    process.returncode = 0  # or Python would warn that it still runs
+
+
+def limit_memory(nbytes: int) -> None:
+    limits = _JobLimits(flags=_PROCESS_MEMORY | _NO_CRASH_DIALOG, process_memory=nbytes)
+    job = api.call("CreateJobObjectW", None, None)
+    api.call("SetInformationJobObject", job, _EXTENDED_LIMITS, ctypes.byref(limits), ctypes.sizeof(limits))
+    api.call("AssignProcessToJobObject", job, _winapi.GetCurrentProcess())
+
+
+def limit_time(seconds: float) -> None:
+    """A job's limit on time is checked only every few seconds, so the parent is `watching` instead."""
+
+
+@contextmanager
+def watching(pid: int, seconds: float) -> Iterator[None]:
+    """Ends the process if it takes so much processor time within the block."""
+    import psutil
+
+    done = threading.Event()
+
+    def watch() -> None:
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            deadline = sum(process.cpu_times()[:2]) + seconds
+            while not done.wait(_TICK_S):
+                if sum(process.cpu_times()[:2]) > deadline:
+                    with api.closing(handle := _winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, pid)):
+                        _winapi.TerminateProcess(handle, OUT_OF_TIME)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def terminate_self() -> None:
+    """The main thread notices when its present wait ends, so no wait of its may be long."""
+    _thread.interrupt_main(signal.SIGTERM)

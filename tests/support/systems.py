@@ -1,0 +1,62 @@
+"""What a test must do differently on Windows."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+
+WINDOWS = sys.platform == "win32"
+KILLED = 9 if WINDOWS else -9  # the status after `os.kill(pid, 9)`
+# Keywords for a process that is to get signals. A suite that is run in the background ignores Ctrl-C.
+HEEDS_SIGNALS = (
+    {"creationflags": subprocess.CREATE_NO_WINDOW}
+    if WINDOWS
+    else {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+)
+_PRESS = """
+import ctypes, sys
+console = ctypes.windll.kernel32
+console.FreeConsole()
+assert console.AttachConsole(int(sys.argv[1]))
+ignore = ctypes.WINFUNCTYPE(ctypes.c_int, ctypes.c_uint)(lambda _: 1)
+assert console.SetConsoleCtrlHandler(ignore, True) and console.GenerateConsoleCtrlEvent(int(sys.argv[2]), 0)
+"""
+
+
+def unless_windows(reason):
+    return pytest.mark.skipif(WINDOWS, reason=f"Windows {reason}")
+
+
+def send(process, number):
+    """SIGINT or SIGTERM, which on Windows are Ctrl-C and Ctrl-Break in the process's own console."""
+    if WINDOWS:
+        subprocess.run([sys.executable, "-c", _PRESS, str(process.pid), str(int(number != signal.SIGINT))])
+    else:
+        process.send_signal(number)
+
+
+def is_private(path):
+    """Whether only its owner may open it."""
+    if not WINDOWS:
+        return not os.stat(path).st_mode & 0o077  # noqa: PTH116
+    import ctypes
+    import re
+
+    from hipfire_cli.system.windows import api
+
+    spell, text = (
+        ctypes.windll.advapi32.ConvertSecurityDescriptorToStringSecurityDescriptorW,
+        ctypes.c_wchar_p(),
+    )
+    assert spell(api.descriptor_of(path, api.PERMISSIONS), 1, api.PERMISSIONS, ctypes.byref(text), None)
+    return {*re.findall(r"\(A;[^)]*;([^;)]+)\)", text.value)} <= {api.own_user(), "SY"}
+
+
+def is_alive(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False

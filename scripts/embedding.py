@@ -1,5 +1,6 @@
 """The suite of side_by_side.py that embeds a file's lines, from the texts to their vectors."""
 
+import itertools
 import json
 import sys
 import time
@@ -9,7 +10,6 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-import numpy as np
 from figures import RUNS, record
 from peer import server_of
 
@@ -17,20 +17,29 @@ from hipfire_cli.engine import Engine
 from hipfire_cli.system.machine import usable_cores
 
 CASE = "Embedding, texts a second"
-LLAMA_SETTINGS = [
-    (slots, rows, on) for slots, rows in ((32, 512), (64, 2048), (256, 8192)) for on in ("on", "off")
-]
-BATCH_SIZES = 16, 32, 64, 128
+LLAMA_SETTINGS = list(
+    itertools.product([(8, 256), (8, 512), (32, 512), (64, 2048), (256, 8192)], ("on", "off"))
+)
+BATCH_SIZES = 8, 16, 32, 64, 128
+TRIAL_S = 2  # that a peer's setting is tried for, about
+
+Embed = Callable[[list[str]], object]
 
 
-def speeds(label: str, embed: Callable[[list[str]], object], texts: list[str]) -> list[float]:
-    embed(texts[:256])
-    found = []
-    for _ in range(RUNS):
-        began = time.perf_counter()
-        embed(texts)
-        found.append(len(texts) / (time.perf_counter() - began))
-    print(f"{label} gave {np.median(found):.4g}", file=sys.stderr)
+def speed(embed: Embed, texts: list[str]) -> float:
+    began = time.perf_counter()
+    embed(texts)
+    return len(texts) / (time.perf_counter() - began)
+
+
+def speeds(embed: Embed, texts: list[str]) -> list[float]:
+    embed(texts[:64])
+    return [speed(embed, texts) for _ in range(RUNS)]
+
+
+def trial(label: str, embed: Embed, sample: list[str]) -> float:
+    embed(sample[:16])
+    print(f"{label} gave {(found := speed(embed, sample)):.4g}", file=sys.stderr)
     return found
 
 
@@ -43,21 +52,30 @@ def served(url: str, texts: list[str]) -> bytes:
 
 def both_embedding(folder: Path, model: Path, device: str, lines: Path, checkpoint: str | None) -> None:
     """Both servers get all the texts in one request. sentence-transformers runs the `checkpoint`."""
-    texts, tries = lines.read_text("utf-8").splitlines(), []
+    texts, tries = lines.read_text("utf-8").splitlines(), {}
     with server_of(sys.executable, "-m", "hipfire_cli", "serve", "-m", model, "--device", device) as url:
-        record(CASE, "hipfire", *speeds("hipfire", partial(served, url), texts))
-    for slots, rows, flash in LLAMA_SETTINGS:
+        record(CASE, "hipfire", *(ours := speeds(partial(served, url), texts)))
+    sample = texts[:: max(int(len(texts) / (TRIAL_S * ours[0])), 1)]
+    llama = partial(server_of, folder / "llama-server", "-m", model, "--embeddings", "--cache-ram", 0)
+    for (slots, rows), flash in LLAMA_SETTINGS:
         flags = "-np", slots, "-b", rows, "-ub", rows, "-c", 512 * slots, "-fa", flash, "-t", usable_cores()
-        with server_of(folder / "llama-server", "-m", model, "--embeddings", "--cache-ram", 0, *flags) as url:
-            tries.append(speeds(f"llama.cpp with {flags}", partial(served, url), texts))
-    record(CASE, "llama.cpp", *max(tries, key=np.median))
+        with llama(*flags) as url:
+            tries[flags] = trial(f"llama.cpp with {flags}", partial(served, url), sample)
+    with llama(*max(tries, key=lambda flags: tries[flags])) as url:
+        record(CASE, "llama.cpp", *speeds(partial(served, url), texts))
     if checkpoint:
         peer = import_module("sentence_transformers").SentenceTransformer(checkpoint)
-        tries = [
-            speeds(f"Batches of {size}", partial(peer.encode, batch_size=size), texts) for size in BATCH_SIZES
-        ]
-        record(f"{CASE}, by the library", "sentence-transformers", *max(tries, key=np.median))
+        # It sorts its texts by length, which saves more padding among many, so it is tried on all.
+        size = max(
+            BATCH_SIZES,
+            key=lambda size: trial(f"Batches of {size}", partial(peer.encode, batch_size=size), texts),
+        )
+        record(
+            f"{CASE}, by the library",
+            "sentence-transformers",
+            *speeds(partial(peer.encode, batch_size=size), texts),
+        )
         with Engine(model, device=device) as engine:
-            record(f"{CASE}, by the library", "hipfire", *speeds("Engine", engine.embed, texts))
+            record(f"{CASE}, by the library", "hipfire", *speeds(engine.embed, texts))
             cosines = (engine.embed(texts) * peer.encode(texts, normalize_embeddings=True)).sum(1)
         record("Least cosine with sentence-transformers", "hipfire", cosines.min())

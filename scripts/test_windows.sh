@@ -14,6 +14,7 @@ fi
 # NumPy needs functions that only Microsoft's own C runtime has.
 export WINEPREFIX=$folder/wine WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml,winedbg.exe=" LC_ALL=C.UTF-8
 unset PYTHONDONTWRITEBYTECODE PYTHONPATH CI
+unset HF_HUB_ETAG_TIMEOUT  # Linux takes longer timeouts than Windows does.
 python=$folder/python
 export WINEPATH="Z:$python;Z:$python/Library/bin;Z:$python/Scripts"
 trap 'wineserver --kill' EXIT
@@ -46,11 +47,11 @@ cp -r "$root"/{tests,scripts,docs,kernels,models,pyproject.toml,README.md,LICENS
 cd "$copy"
 greedy_ids() {
   HIPFIRE_HOME=$1 "${@:2}" -t 0 -n 64 --ignore-eos --device cpu --no-stdin -q --json "Write close: Close the file." |
-    grep -o '"token_ids": [^]]*'
+    grep -o '"token_ids": [^]]*\|^error.*'
 }
 for model in flash-next:tiny smollm2:135m; do
   linux=$(greedy_ids "$folder/home" "$root/.venv/bin/hipfire" run -m "$model")
-  [ "$(greedy_ids "C:/my höme" windows hipfire.exe run -m "$model")" = "$linux" ] || { echo "$model differs." >&2 && exit 1; }
+  diff <(echo "$linux") <(greedy_ids "C:/my höme" windows hipfire.exe run -m "$model")
   echo "$model gives Linux's greedy ids."
 done
 windows "$python/python.exe" -m pytest --basetemp "témp" --numprocesses auto --maxprocesses 4 --dist worksteal "$@"

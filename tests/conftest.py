@@ -14,8 +14,10 @@ import pytest
 
 from hipfire_cli.backends.devices import open_backend
 from hipfire_cli.errors import DeviceError
+from hipfire_cli.system import graphics
 from tests.emulator.stand_in import VARIABLE
 from tests.support.engines import shared_engines
+from tests.support.systems import WINE
 
 # The reasons for which CI may skip a test. It installs every package, program and kernel, but no hardware.
 BEYOND_CI = re.compile(r"no (CUDA|HIP) device|\b(card|GPU)\b|the CPU reads|needs huggingface\.co")
@@ -30,6 +32,8 @@ def pytest_configure(config):
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     # A full collection has to walk all of PyTorch and transformers.
     gc.set_threshold(50_000)
+    if WINE:  # The first process to ask starts wine's desktop, which would keep a test's pipe open.
+        graphics.adapters()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -24,6 +24,9 @@ from markdown_it import MarkdownIt
 
 from hipfire_cli.cli.main import app
 from hipfire_cli.hub.cards import cards
+from tests.support.systems import unless_windows
+
+pytestmark = unless_windows("has no bash")
 
 ROOT = Path(__file__).parents[1]
 DOWNLOADS = "|".join(re.escape(name) for name, card in cards().items() if card.source.repository)
@@ -61,6 +64,8 @@ def commands_in(script):
 def reason_not_to_run(language, text):
     if language == "python" and not re.match(r"(from|import) ", text):
         return "it is an excerpt of hipfire's source"
+    if language == "powershell":
+        return "it installs hipfire"
     if language != "sh":
         return None
     bare = re.sub(r"(^| )# .*", "", text, flags=re.MULTILINE)

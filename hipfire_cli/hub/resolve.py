@@ -155,7 +155,9 @@ def _resolve(
         return _described(reference, open_model(_only_model_in(path) if path.is_dir() else path), home)
     if named and not path.parent.is_dir():
         return _described(reference, _open_named(named, home, reporter, download, check, with_tower), home)
-    if "://" not in reference and ("/" in reference or reference.lower().endswith(".gguf")):
+    if "://" not in reference and (
+        "/" in reference or os.sep in reference or reference.lower().endswith(".gguf")
+    ):
         raise ModelError(f"{reference}: no such file or folder")
     raise unknown_name(reference, home, takes_paths=True)
 

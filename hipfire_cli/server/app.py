@@ -2,7 +2,6 @@
 
 import errno
 import ipaddress
-import os
 import socket
 import threading
 import time
@@ -72,7 +71,8 @@ def _bind(host: str, port: int) -> socket.socket:
         listener = socket.create_server(address, family=family)
     except OSError as error:
         remedy = "Check --host." if error.errno == errno.EADDRNOTAVAIL else "Choose another with --port."
-        reason = os.strerror(error.errno or 0).lower()
+        said = (error.strerror or "").partition(" (while")[0].lower().rstrip(".")
+        reason = "address already in use" if error.errno == errno.EADDRINUSE else said
         raise HipfireError(f"Cannot listen on {host}, port {port}: {reason}. {remedy}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
     return listener

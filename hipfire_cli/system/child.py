@@ -110,7 +110,7 @@ class Sandbox:
     """
 
     def __init__(self, target: str, most_bytes: int, seconds: float, *arguments: object) -> None:
-        self._target, self._seconds, self._arguments = target, seconds, (most_bytes, seconds, *arguments)
+        self._target, self._limits, self._arguments = target, (most_bytes, seconds), arguments
         self._idle: list[Child] = []
         self._places = threading.Semaphore(4)
 
@@ -123,11 +123,16 @@ class Sandbox:
             with suppress(IndexError):
                 child = self._idle.pop()
             if not (child and child.is_running):
-                child = Child(self._target, *self._arguments, log=subprocess.DEVNULL, bare=True)
+                child = Child(
+                    self._target, *self._limits, *self._arguments, log=subprocess.DEVNULL, bare=True
+                )
                 child.receive()  # Its start does not count against a request.
-            with native.watching(child.pid, self._seconds):
-                child.send(request)
-                answer = child.receive()
+            try:
+                with native.watching(child.pid, *self._limits):
+                    child.send(request)
+                    answer = child.receive()
+            except ChildEnded as end:
+                raise MemoryError if end.status == native.OUT_OF_MEMORY else end from None
             self._idle.append(child)  # only now, so that Ctrl-C leaves no stale answer behind
         if answer is MemoryError:
             raise MemoryError

@@ -53,7 +53,7 @@ class InfillFormat:
         if not ids.keys() >= {*_ROLES}:
             raise UsageError(
                 "This model cannot fill in the middle: its vocabulary has no tokens for a prefix, a suffix "
-                "and a middle. Use one that was trained for that, such as Qwen's coders or Granite."
+                "and a middle. Use one that was trained for that, such as one of Qwen's coders."
             )
         check_unicode(infill.text)
 

@@ -67,7 +67,7 @@ def test_the_properties_lie_where_hip_puts_them(header, theirs):
     for name in (name for name, _ in Properties._fields_ if not name.startswith("_")):
         ours, right = getattr(Properties, name), getattr(whole, name)
         assert (ours.offset, ours.size) == (right.offset, right.size), name
-    assert ctypes.sizeof(Properties) == theirs.hipDeviceProp_t.c_sizeof()
+    assert ctypes.sizeof(Properties) == theirs.hipDeviceProp_t().c_sizeof()
 
 
 def test_constants(theirs):

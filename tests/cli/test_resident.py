@@ -4,10 +4,10 @@ import json
 import os
 import shutil
 import signal
-import stat
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
@@ -23,7 +23,7 @@ from tests.support.accuracy import TINY, TINY_SIDECAR
 from tests.support.engines import CLOSE
 from tests.support.random_models import write_llama
 from tests.support.servers import PATIENCE_S, wait_until
-from tests.support.systems import HEEDS_SIGNALS, WINDOWS, is_alive, send, unless_windows
+from tests.support.systems import HEEDS_SIGNALS, WINDOWS, is_alive, is_private, send, unless_windows
 
 HIPFIRE = [sys.executable, "-m", "hipfire_cli"]
 STAY = "--keep-alive", "5m"
@@ -33,7 +33,7 @@ ENDLESS = "run", "def", "--raw", "--ignore-eos", "-n", "100000", "-q", *STAY
 
 @pytest.fixture(autouse=True)
 def sockets(hipfire, monkeypatch):
-    with tempfile.TemporaryDirectory() as runtime:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as runtime:
         monkeypatch.setenv("LOCALAPPDATA" if WINDOWS else "XDG_RUNTIME_DIR", runtime)
         yield Path(runtime, "hipfire-sockets" if WINDOWS else f"hipfire-{os.geteuid()}")
         hipfire("stop")
@@ -128,10 +128,7 @@ def test_a_batch_reuses_what_its_lines_share(hipfire):
 def test_a_later_call_needs_no_option_and_never_imports_the_engine(hipfire, residents, sockets):
     traced = hipfire("run", CLOSE, *SHORT, *STAY, "--trace")
     assert "kept" in traced.err
-    assert {stat.S_IMODE(path.stat().st_mode) for path in (sockets, *sockets.glob("*.sock"))} == {
-        0o700,
-        0o600,
-    }
+    assert all(map(is_private, (sockets, *sockets.glob("*.sock")))) and any(sockets.glob("*.sock"))
     code = "import sys; from hipfire_cli.cli.main import main; main(); "
     code += "sys.exit(bool({'numpy', 'pydantic', 'rich'} & {*sys.modules}))"
     for flags, loads in ((), False), (("--keep-alive", "0"), True), (("-c", "500"), True):
@@ -141,29 +138,22 @@ def test_a_later_call_needs_no_option_and_never_imports_the_engine(hipfire, resi
     assert len(residents()) == 1
 
 
+def has_this_home(process):
+    with suppress(psutil.Error):
+        return process.environ().get("HIPFIRE_HOME") == os.environ["HIPFIRE_HOME"]
+    return False
+
+
 def test_calls_that_start_together_share_one_load(hipfire, residents):
     calls = [spawn("run", CLOSE, "--no-think", "-n", "30", "--seed", str(seed), *STAY) for seed in range(8)]
     outputs = [call.communicate(timeout=PATIENCE_S)[0].decode() for call in calls]
     assert [call.returncode for call in calls] == [0] * 8 and len(residents()) == 1
-    home = f"HIPFIRE_HOME={os.environ['HIPFIRE_HOME']}".encode()
-    assert (
-        sum(
-            home in read(path / "environ") and b"resident.process" in read(path / "cmdline")
-            for path in Path("/proc").glob("[0-9]*")
-        )
-        == 1
-    )
+    started = [each for each in psutil.process_iter(["cmdline"]) if "resident.process" in str(each.info)]
+    assert sum(map(has_this_home, started)) == 1
     for seed in 0, 7:
         assert (
             outputs[seed] == hipfire("run", CLOSE, "--no-think", "-n", 30, "--seed", seed, KEEP_ALIVE="0").out
         )
-
-
-def read(path):
-    try:
-        return path.read_bytes()
-    except OSError:
-        return b""
 
 
 def test_ctrl_c_and_a_closed_pipe_end_the_call_and_its_request_but_not_the_model(hipfire, residents):
@@ -287,6 +277,7 @@ def test_an_idle_one_gives_way_to_a_model_that_needs_its_memory_and_a_busy_one_d
     assert outcome.status == 0 and "stopped to make room" in outcome.err and residents() == []
 
 
+@unless_windows("has pipes, whose names are not paths")
 @pytest.mark.parametrize("name", ["r" * 120, "é" * 30], ids=["long", "long in bytes"])
 def test_a_long_runtime_folder_works(hipfire, residents, sockets, monkeypatch, name):
     (runtime := sockets.parent / name).mkdir()

@@ -11,10 +11,13 @@ from hipfire_cli.engine import Engine, Options
 from hipfire_cli.errors import ModelError
 from hipfire_cli.measure.scoring import score
 from hipfire_cli.settings import Settings
+from hipfire_cli.system.files import move
 from tests.server.test_process import process
 from tests.support.accuracy import TINY, TINY_SIDECAR
 from tests.support.servers import CHAT, user
+from tests.support.systems import unless_windows
 
+CUTS = unless_windows("lets nobody cut a mapped file short")
 BODY = {"messages": user("a"), "max_tokens": 2}
 
 
@@ -32,8 +35,8 @@ def copies(tmp_path):
     ("file", "damage", "cause"),
     [
         (TINY, overwrite, "was overwritten"),
-        (TINY, lambda path: os.truncate(path, 0), "was cut short"),
-        (TINY_SIDECAR, lambda path: os.truncate(path, 4096), "was cut short"),
+        pytest.param(TINY, lambda path: os.truncate(path, 0), "was cut short", marks=CUTS),
+        pytest.param(TINY_SIDECAR, lambda path: os.truncate(path, 4096), "was cut short", marks=CUTS),
     ],
     ids=["overwritten", "truncated", "sidecar"],
 )
@@ -54,10 +57,11 @@ def test_a_reply_in_progress_later_ones_and_health_name_the_cause(tmp_path, copi
 def test_a_file_that_is_replaced_by_a_rename_goes_on_being_served(tmp_path, copies):
     with process(tmp_path, "-m", str(copies[TINY])) as (_, served):
         (tmp_path / "new").touch()
-        (tmp_path / "new").replace(copies[TINY])
+        move(tmp_path / "new", copies[TINY])
         assert served.ask(CHAT, BODY)[0] == served.ask("/health")[0] == 200
 
 
+@CUTS
 def test_a_pass_that_fails_for_lack_of_its_rows_names_the_cause(tmp_path, copies):
     with Engine(copies[TINY], context=64, spec="off", settings=Settings(home=tmp_path)) as engine:
         engine.submit("a", Options(raw=True, ignore_eos=True))

@@ -7,12 +7,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
 from hipfire_cli.cli.main import main
 from hipfire_cli.system.machine import private_memory
 from tests.support.engines import answer
 from tests.support.servers import CHAT, PATIENCE_S, server_process, user, wait_until
-from tests.support.systems import send
+from tests.support.systems import WINE, send
 
 VERBS = ["close", "read", "write", "copy", "parse", "remove"]
 REQUESTS, CLIENTS = 1000, 32
@@ -37,6 +38,7 @@ def test_ctrl_c_in_mid_reply_ends_the_stream_and_the_process(tmp_path):
         stalled.close()
 
 
+@pytest.mark.skipif(WINE, reason="wine cannot press Ctrl-Break")
 def test_sigterm_finishes_replies_within_a_bound_and_saves_the_cache(tmp_path):
     flags = "--no-think", "--ignore-eos", "-c", "65536", "--cache-dir", tmp_path / "prefixes"
     with process(tmp_path, *flags) as (child, served):

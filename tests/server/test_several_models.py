@@ -25,7 +25,7 @@ ENDLESS = ASKED | {"ignore_eos": True, "max_tokens": 60000, "stream": True}
 
 def write_card(home, name, text):
     (home / "cards").mkdir(exist_ok=True)
-    (home / f"cards/{name}.toml").write_text(text)
+    (home / f"cards/{name}.toml").write_text(text, "utf-8")
 
 
 def pids(home):

@@ -138,11 +138,11 @@ def server_process(home, *flags, **variables):
     with (home / "log").open("w") as log, subprocess.Popen(command, stderr=log, **how) as child:
         try:
             line = child.stdout.readline()
-            assert line, (home / "log").read_text()
+            assert line, (home / "log").read_text("utf-8")
             yield child, Served(json.loads(line)["url"].removesuffix("/v1"))
         finally:
             child.kill()
-    assert "Traceback" not in (home / "log").read_text()
+    assert "Traceback" not in (home / "log").read_text("utf-8")
 
 
 def wait_until(condition):

@@ -1,6 +1,8 @@
 """What a test must do differently on Windows."""
 
+import ctypes
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +12,7 @@ import psutil
 import pytest
 
 WINDOWS = sys.platform == "win32"
+WINE = WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 KILLED = 9 if WINDOWS else -9  # the status after `os.kill(pid, 9)`
 # Keywords for a process that is to get signals. A suite that is run in the background ignores Ctrl-C.
 HEEDS_SIGNALS = (
@@ -43,9 +46,6 @@ def is_private(path):
     """Whether only its owner may open it."""
     if not WINDOWS:
         return not os.stat(path).st_mode & 0o077  # noqa: PTH116
-    import ctypes
-    import re
-
     from hipfire_cli.system.windows import api
 
     spell, text = (

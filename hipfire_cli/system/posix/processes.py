@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 assert sys.platform != "win32"
 
-OUT_OF_TIME = -signal.SIGPROF  # as a process's status
+OUT_OF_MEMORY, OUT_OF_TIME = None, -signal.SIGPROF  # as a process's status
 TERMINATIONS = (signal.SIGTERM,)
 
 
@@ -51,8 +51,8 @@ def limit_time(seconds: float) -> None:
     signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
-def watching(pid: int, seconds: float) -> AbstractContextManager[None]:
-    """The parent's side of `limit_time`, which only Windows needs."""
+def watching(pid: int, most_bytes: int, seconds: float) -> AbstractContextManager[None]:
+    """The parent's side of the two limits, which only Windows needs."""
     return nullcontext()
 
 

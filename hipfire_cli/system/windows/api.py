@@ -19,18 +19,15 @@ _QUERY_PROCESS, _QUERY_TOKEN, _TOKEN_USER, _SDDL_REVISION = 0x1000, 8, 1, 1
 _P = c_void_p
 # Each gives null, false or an invalid handle on failure.
 _KERNEL = {
-    "AssignProcessToJobObject": (BOOL, HANDLE, HANDLE),
     "CloseHandle": (BOOL, HANDLE),
     "CreateEventW": (HANDLE, _P, BOOL, BOOL, LPCWSTR),
     "CreateFileW": (HANDLE, LPCWSTR, DWORD, DWORD, _P, DWORD, DWORD, HANDLE),
-    "CreateJobObjectW": (HANDLE, _P, LPCWSTR),
     "GetConsoleMode": (BOOL, HANDLE, POINTER(DWORD)),
     "GetNamedPipeServerProcessId": (BOOL, HANDLE, POINTER(DWORD)),
     "GetOverlappedResult": (BOOL, HANDLE, _P, POINTER(DWORD), BOOL),
     "OpenProcess": (HANDLE, DWORD, BOOL, DWORD),
     "ReadFile": (BOOL, HANDLE, _P, DWORD, _P, _P),
     "SetConsoleMode": (BOOL, HANDLE, DWORD),
-    "SetInformationJobObject": (BOOL, HANDLE, ctypes.c_int, _P, DWORD),
 }
 _SECURITY = {
     "ConvertSidToStringSidW": (BOOL, _P, POINTER(LPWSTR)),

@@ -2,7 +2,7 @@
 
 import _thread
 import _winapi
-import ctypes
+import msvcrt
 import signal
 import sys
 import threading
@@ -17,20 +17,9 @@ if TYPE_CHECKING:
 
 assert sys.platform == "win32"
 
-OUT_OF_TIME = 258  # WAIT_TIMEOUT
+OUT_OF_MEMORY, OUT_OF_TIME = 14, 258  # as a process's status: ERROR_OUTOFMEMORY and WAIT_TIMEOUT
 TERMINATIONS = (signal.SIGTERM, signal.SIGBREAK)  # Ctrl-Break is the only one that another process can send.
-_EXTENDED_LIMITS, _PROCESS_MEMORY, _NO_CRASH_DIALOG = 9, 0x100, 0x400
 _TICK_S = 0.02
-
-
-class _JobLimits(ctypes.Structure):
-    _fields_ = (
-        ("times", ctypes.c_uint64 * 2),
-        ("flags", ctypes.c_uint32),
-        ("others", ctypes.c_uint64 * 11),
-        ("process_memory", ctypes.c_size_t),
-        ("job_memory", ctypes.c_size_t * 3),
-    )
 
 
 def start_python(arguments: list[str], environment: dict[str, str], **streams: Any) -> "Popen[bytes]":
@@ -60,10 +49,8 @@ def let_go(process: "Popen[bytes]") -> None:
 
 
 def limit_memory(nbytes: int) -> None:
-    limits = _JobLimits(flags=_PROCESS_MEMORY | _NO_CRASH_DIALOG, process_memory=nbytes)
-    job = api.call("CreateJobObjectW", None, None)
-    api.call("SetInformationJobObject", job, _EXTENDED_LIMITS, ctypes.byref(limits), ctypes.sizeof(limits))
-    api.call("AssignProcessToJobObject", job, _winapi.GetCurrentProcess())
+    """The parent is `watching` for that. A crash must not wait for a click on a dialog."""
+    msvcrt.SetErrorMode(msvcrt.SEM_NOGPFAULTERRORBOX)
 
 
 def limit_time(seconds: float) -> None:
@@ -71,8 +58,8 @@ def limit_time(seconds: float) -> None:
 
 
 @contextmanager
-def watching(pid: int, seconds: float) -> Iterator[None]:
-    """Ends the process if it takes so much processor time within the block."""
+def watching(pid: int, most_bytes: int, seconds: float) -> Iterator[None]:
+    """Ends the process if it takes so much memory, or so much processor time within the block."""
     import psutil
 
     done = threading.Event()
@@ -82,9 +69,10 @@ def watching(pid: int, seconds: float) -> Iterator[None]:
             process = psutil.Process(pid)
             deadline = sum(process.cpu_times()[:2]) + seconds
             while not done.wait(_TICK_S):
-                if sum(process.cpu_times()[:2]) > deadline:
+                is_late = sum(process.cpu_times()[:2]) > deadline
+                if (is_large := process.memory_info().vms > most_bytes) or is_late:
                     with api.closing(handle := _winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, pid)):
-                        _winapi.TerminateProcess(handle, OUT_OF_TIME)
+                        _winapi.TerminateProcess(handle, OUT_OF_MEMORY if is_large else OUT_OF_TIME)
 
     threading.Thread(target=watch, daemon=True).start()
     try:

@@ -18,6 +18,7 @@ assert sys.platform == "win32"
 
 _PREFIX = "\\\\.\\pipe\\hipfire-"
 _REJECT_REMOTE_CLIENTS, _BUFFER_BYTES = 8, 1 << 16
+_BACKLOG = 32  # callers that can connect while the listener is busy
 
 
 def private_folder(*, create: bool = False) -> Path:
@@ -35,13 +36,15 @@ def private_folder(*, create: bool = False) -> Path:
 class Listener:
     def __init__(self, path: Path) -> None:
         self._path, self._name = path, secrets.token_hex(16)
-        self._next = self._instance(_winapi.FILE_FLAG_FIRST_PIPE_INSTANCE)
+        self._waiting: dict[int, tuple[int, _winapi.Overlapped]] = {}  # by the event that a caller sets
+        for index in range(_BACKLOG):
+            self._add(0 if index else _winapi.FILE_FLAG_FIRST_PIPE_INSTANCE)
         (written := path.with_suffix(f".{self._name}")).write_text(self._name)
         files.replace(written, path, written.with_suffix(".old"))
 
-    def _instance(self, flags: int = 0) -> int:
+    def _add(self, flags: int = 0) -> None:
         attributes = api.SecurityAttributes(api.for_owner_alone())
-        return _winapi.CreateNamedPipe(
+        pipe = _winapi.CreateNamedPipe(
             _PREFIX + self._name,
             _winapi.PIPE_ACCESS_DUPLEX | _winapi.FILE_FLAG_OVERLAPPED | flags,
             _winapi.PIPE_TYPE_MESSAGE | _winapi.PIPE_READMODE_MESSAGE | _REJECT_REMOTE_CLIENTS,
@@ -51,12 +54,19 @@ class Listener:
             _winapi.NMPWAIT_WAIT_FOREVER,
             ctypes.addressof(attributes),
         )
+        try:
+            connecting = _winapi.ConnectNamedPipe(pipe, overlapped=True)
+        except OSError:  # A caller has come and gone already.
+            self._add()
+            _winapi.CloseHandle(pipe)
+        else:
+            self._waiting[connecting.event] = pipe, connecting
 
     def accept(self) -> Connection:
-        with suppress(OSError):  # The caller has left already, as the first read will tell.
-            _winapi.ConnectNamedPipe(self._next, overlapped=True).GetOverlappedResult(True)
-        connected, self._next = self._next, self._instance()
-        return cast(Connection, multiprocessing.connection.PipeConnection(connected))
+        events = list(self._waiting)
+        pipe, _ = self._waiting.pop(events[_winapi.WaitForMultipleObjects(events, False, _winapi.INFINITE)])
+        self._add()
+        return cast(Connection, multiprocessing.connection.PipeConnection(pipe))
 
     def withdraw(self) -> None:
         with suppress(OSError):

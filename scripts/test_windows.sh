@@ -32,6 +32,10 @@ if [ ! -e "$folder/ready" ]; then
     "$root/.venv/bin/python" -m ziglang cc -target x86_64-windows-gnu -shared -s "$folder/random.c" -ladvapi32 \
       -o "$WINEPREFIX/drive_c/windows/system32/bcryptprimitives.dll"
   fi
+  # Wine 8 claims to make links, and makes none. Windows refuses, unless it is in Developer Mode.
+  echo 'import os
+def refuse(*_, **__): raise OSError(0, "A required privilege is not held by the client", None, 1314)
+os.symlink = refuse' >"$python/Lib/sitecustomize.py"
   windows "$python/python.exe" -m ensurepip
 fi
 wheel=$(echo "$folder"/*win_amd64.whl)

@@ -21,6 +21,7 @@ from tests.support.systems import WINE
 
 # The reasons for which CI may skip a test. It installs every package, program and kernel, but no hardware.
 BEYOND_CI = re.compile(r"no (CUDA|HIP) device|\b(card|GPU)\b|the CPU reads|needs huggingface\.co")
+NO_PRIVILEGE = 1314  # a Windows error
 CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
@@ -76,6 +77,23 @@ def pytest_make_collect_report():
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport():
     return _failing_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        if error.name in ("torch", "transformers"):
+            pytest.skip(f"needs {error.name}, which only the `dev` extra has")
+        raise
+    except OSError as error:
+        if getattr(error, "winerror", None) == NO_PRIVILEGE:
+            pytest.skip("Windows makes links only in Developer Mode")
+        raise
+
+
+pytest_runtest_setup = pytest_runtest_call
 
 
 @cache

@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 
 from hipfire_cli.settings import Settings
+from tests.support.systems import unless_windows
 
 
 @pytest.mark.parametrize("data_home", ["", "data"])
+@unless_windows("has no make")
 def test_clearing_hipfire_s_home_leaves_the_program(tmp_path, monkeypatch, data_home):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("XDG_DATA_HOME", data_home and str(tmp_path / data_home))
@@ -20,6 +22,7 @@ def test_clearing_hipfire_s_home_leaves_the_program(tmp_path, monkeypatch, data_
     assert program.is_relative_to(tmp_path) and not program.is_relative_to(Settings().data_directory)
 
 
+@unless_windows("has no make")
 def test_uninstall_removes_the_program_and_its_link_and_nothing_else(tmp_path):
     app, link, kept = (
         tmp_path / "my apps/hipfire",

@@ -4,7 +4,6 @@ import json
 import os
 import random
 import shutil
-import stat
 import subprocess
 import sys
 from dataclasses import replace
@@ -19,6 +18,7 @@ from tests.support import systems
 from tests.support.accuracy import TINY, TINY_SIDECAR
 from tests.support.engines import GREEDY, answer, code
 from tests.support.random_models import write_llama
+from tests.support.systems import is_private
 
 REUSING = replace(GREEDY, reuse_prefix=True, max_tokens=12, ignore_eos=True)
 
@@ -135,7 +135,7 @@ def test_conversations_outlive_a_restart_in_files_that_only_the_user_can_read(st
     with start(model, device=device, parallel=4, cache_dir=folder) as engine:
         turns = [converse(engine, number) for number in range(9)]
     assert len(entries(folder)) == 9
-    assert {stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())} == {0o700, 0o600}
+    assert all(map(is_private, (folder, *folder.iterdir())))
     with start(model, device=device, cache_dir=folder) as engine:
         results = [answer(engine, REUSING, turn, fixed_depth=True) for turn in turns]
     assert all(reused(result) > 0.9 for result in results) and not engine.notes
@@ -287,7 +287,7 @@ def test_a_later_format_or_another_user_s_file_is_ignored_with_a_note(start, tmp
 
 
 def test_a_file_from_other_kernels_is_read_again_and_replaced_without_a_note(start, tmp_path, monkeypatch):
-    folder, kernels = tmp_path / "cache", tmp_path / "kernels" / "cpu"
+    folder, kernels = tmp_path / "cache", tmp_path / "kernels" / prefix_files.CPU_FOLDER
     kernels.mkdir(parents=True)
     monkeypatch.setattr(prefix_files, "FOLDER", kernels.parent)
     (kernels / "portable.so").write_bytes(b"one sum")

@@ -7,7 +7,6 @@ import errno
 import hashlib
 import os
 import re
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,7 +20,7 @@ from hipfire_cli.errors import ModelError
 from hipfire_cli.hub.cards import MAIN
 from hipfire_cli.hub.hf_cache import HubCache, digest_of
 from hipfire_cli.reporter import SILENT, Reporter, format_size
-from hipfire_cli.system.files import remove, require_space, show_start
+from hipfire_cli.system.files import remove, require_space, scratch_folder, show_start
 from hipfire_cli.weights.gguf_header import MAX_HEADER_BYTES, HeaderPendingError, read_file
 
 _DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
@@ -311,7 +310,7 @@ def _show_headers(
     vet: Vet, cache: HubCache, files: Sequence[RemoteFile], partials: dict[RemoteFile, Path]
 ) -> None:
     """Lay the files out under their own names for `vet`. If it refuses, nothing new stays."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         folder = Path(scratch)
         for file in files:
             (folder / file.name).parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,5 @@
 """A Hugging Face repository as a source of one model or drafter: cached, downloaded, or converted."""
 
-import tempfile
 from collections.abc import Callable, Collection, Container, Mapping
 from pathlib import Path
 from urllib.parse import quote
@@ -24,6 +23,7 @@ from hipfire_cli.hub.hf_cache import HubCache, files_in
 from hipfire_cli.hub.remote_headers import RemoteHeaders, planned_conversion
 from hipfire_cli.hub.towers import tower_to_fetch
 from hipfire_cli.reporter import Reporter
+from hipfire_cli.system.files import scratch_folder
 from hipfire_cli.weights import hf_checkpoint
 from hipfire_cli.weights.convert import convert, converted_path, has_own_tower, is_converted, may_lack_tower
 from hipfire_cli.weights.draft_checkpoint import check_files, holds_drafter, read_settings
@@ -111,7 +111,7 @@ class Repository:
             return self._converted
         wanted = [listing.checked(name) for name in sources]
         if self._before and not drafts:
-            with tempfile.TemporaryDirectory() as folder:
+            with scratch_folder() as folder:
                 self._before(planned_conversion(wanted, Path(folder), reporter)[0], None)
         snapshot = download(wanted, reporter, implicit=implicit, revision=self._revision)
         self._adopt(snapshot, [], reporter)
@@ -137,7 +137,7 @@ class Repository:
         """An unusable checkpoint is refused by its config, before the big files come."""
         if CONFIG_FILE not in listing.files:
             return [], False
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             fetch(listing.checked(CONFIG_FILE), config := Path(folder, CONFIG_FILE), reporter)
             if holds_drafter(config.parent):
                 check_files(listing.files, self.name)
@@ -244,7 +244,7 @@ class Repository:
     ) -> None:
         """Downloads, repairs or updates it. The model runs on text without, so a failure is only noted."""
         try:
-            with tempfile.TemporaryDirectory() as folder:
+            with scratch_folder() as folder:
                 file = tower_to_fetch(listing, trunk, RemoteHeaders(Path(folder), reporter))
             if file:
                 snapshot = download([file], reporter, implicit=implicit, revision=self._revision)

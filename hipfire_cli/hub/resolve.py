@@ -1,7 +1,6 @@
 """Model resolution: from what `-m` and `--draft` accept (a path, a card or a repository) to an open file."""
 
 import os
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from hipfire_cli.hub.lent_sidecars import fetch_lent_sidecar
 from hipfire_cli.hub.offers import lent_header
 from hipfire_cli.hub.repository import Check, Repository
 from hipfire_cli.reporter import SILENT, Reporter
+from hipfire_cli.system.files import scratch_folder
 from hipfire_cli.weights.checksum import matches_checksum
 from hipfire_cli.weights.convert import FORMAT_VERSION_KEY
 from hipfire_cli.weights.draft_checkpoint import holds_drafter, is_drafter, open_model
@@ -117,7 +117,7 @@ def pull_model(
 
     def with_lent_sidecar(trunk: GgufModel, own: GgufModel | None) -> None:
         assert before and named.source.repository
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             sidecar = own or lent_header(trunk, named.source.repository, home, Path(folder))
             before(Resolved(named.name, trunk, named.card), sidecar)
 

@@ -2,7 +2,6 @@
 
 import math
 import re
-import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +18,7 @@ from hipfire_cli.loading.files import Files, check_runnable, load_text, with_car
 from hipfire_cli.loading.placing import Placer
 from hipfire_cli.reporter import SILENT, Reporter
 from hipfire_cli.settings import LoadConfig
+from hipfire_cli.system.files import scratch_folder
 from hipfire_cli.weights.draft_checkpoint import is_drafter
 from hipfire_cli.weights.gguf_file import GgufModel
 from hipfire_cli.weights.sidecar import holds_head, is_sidecar
@@ -68,7 +68,7 @@ def forecast(name: str, config: LoadConfig, reporter: Reporter) -> Forecast:
             "--dry-run asks the hub, but HF_HUB_OFFLINE is set. `hipfire show` plans a stored model"
         )
     fits, merits, text_faults = [], {}, dict[str, str | None]()
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         offers = read_offers(named, home, Path(scratch), reporter, with_tower=config.mmproj is None)
         offers.sort(key=lambda offer: offer.bytes)
         for done, offer in enumerate(offers, 1):

@@ -72,8 +72,9 @@ def score(
     shape = total_rows, runner.vocabulary
     surprise, done = 0.0, 0
     with ExitStack() as stack:
-        comparison = _Comparison(against, stack.enter_context(against.open("rb")), shape) if against else None
         partial = stack.enter_context(replacing(logits, PRIVATE)) if logits else None
+        # Opened second and so closed first, since it may be the file that is replaced.
+        comparison = _Comparison(against, stack.enter_context(against.open("rb")), shape) if against else None
         file = stack.enter_context(partial.open("wb")) if partial else None
         if file:
             header = {"descr": _LOGIT.str, "fortran_order": False, "shape": shape}

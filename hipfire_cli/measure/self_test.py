@@ -23,6 +23,7 @@ from hipfire_cli.runtime.feed import Span
 from hipfire_cli.runtime.runner import Runner
 from hipfire_cli.settings import Settings
 from hipfire_cli.system.child import Channel, Child, ChildEnded
+from hipfire_cli.system.files import scratch_folder
 
 MODEL = "flash-next:tiny"
 REFERENCE = MODELS_FOLDER / "flash-next-tiny.golden.npz"
@@ -66,7 +67,7 @@ def checks(device: str, tokens: int) -> Iterator[Check]:
             ("decode", "trunk", NARROW_ROWS),
             ("MTP head", "mtp", None),
         ):
-            with tempfile.TemporaryDirectory() as folder:
+            with scratch_folder() as folder:
                 score(engine, ids, rows=rows, head=part == "mtp", logits=Path(folder, "logits.npy"))
                 logits = np.load(Path(folder, "logits.npy"))
             yield accuracy(

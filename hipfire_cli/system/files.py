@@ -7,7 +7,7 @@ import secrets
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from hipfire_cli.errors import ModelError
@@ -76,6 +76,13 @@ def writing(path: Path) -> Iterator[None]:
         if error.errno in _NO_ROOM and not error.filename:
             error.filename = str(path)
         raise
+
+
+def scratch_folder() -> AbstractContextManager[str]:
+    """A temporary folder. On Windows a file that is still open can keep it from going, which is no error."""
+    import tempfile
+
+    return tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
 
 
 def make_private_folder(path: Path) -> None:

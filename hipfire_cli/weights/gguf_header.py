@@ -170,7 +170,7 @@ def read_file(path: Path, whole_size: int | None = None) -> tuple[Metadata, dict
 
 def vocabulary_bytes(path: Path) -> bytes:
     """The part of a header from its list of tokens to the end of the tokenizer's lists that follow."""
-    header = _Header(path, file := _map(path))
+    header = _Header(path, file := _map(path, begun=True))
     values, run = header.values(header.counts()[1]), list[int]()
     for key in dropwhile(TOKENS_KEY.__ne__, values):
         if not (key.startswith("tokenizer.") and isinstance(values[key], LazyStrings | np.ndarray)):

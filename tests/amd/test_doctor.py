@@ -8,6 +8,7 @@ from hipfire_cli.cli.main import main
 from hipfire_cli.measure import self_test
 from hipfire_cli.measure.system import GIB, Device, card_advice, describe
 from tests.emulator.stand_in import Card, Machine
+from tests.support.systems import WINDOWS, unless_windows
 
 DOCTOR = ("-m", "hipfire_cli", "doctor")
 CHECKS = ["load", "prefill", "decode", "MTP head", "rows", "speculation"]
@@ -72,7 +73,8 @@ def test_a_hang_or_an_abort_is_a_failed_check(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("import os; os.write(2, b'Memory access fault'); os.abort()")
     monkeypatch.syspath_prepend(tmp_path)
     (check,) = self_test.check_device("cpu", 16, timeout_s=60)
-    assert (check.passed, check.detail) == (False, "ended by a signal (Aborted); Memory access fault")
+    ending = "crashed (0xc0000409)" if WINDOWS else "ended by a signal (Aborted)"
+    assert (check.passed, check.detail) == (False, f"{ending}; Memory access fault")
 
 
 @pytest.mark.parametrize(("noise", "passes"), [(0.0, True), (0.1, False), (np.nan, False)])
@@ -109,12 +111,14 @@ def test_rows_that_depend_on_their_company_are_named():
         ("7.2.53211", "6.8.0-45", True),
     ],
 )
+@unless_windows("has no amdgpu or ROCm")
 def test_strix_halo_is_told_which_versions_are_stable(hip, linux, behind):
     (advice,) = card_advice(Device("hip:0", "Halo", "gfx1151", 120 * GIB, True), hip, linux, 128 * GIB)
     assert "6.18.4" in advice and ("update it" in advice) == behind
 
 
 @pytest.mark.parametrize("integrated", [False, True])
+@unless_windows("has no amdgpu or ROCm")
 def test_only_shared_memory_gets_advice_on_its_limit(integrated):
     advice = list(
         card_advice(Device("hip:0", "Card", "gfx1103", 64 * GIB, integrated), "7.11.0", "7.0.0", 128 * GIB)
@@ -125,6 +129,7 @@ def test_only_shared_memory_gets_advice_on_its_limit(integrated):
 @pytest.mark.parametrize(
     ("hip", "warned"), [("7.1.52802", False), ("7.2.26015", True), ("7.2.53211", False), ("7.11.0", False)]
 )
+@unless_windows("has no amdgpu or ROCm")
 def test_any_card_is_warned_of_the_release_whose_dispatch_hangs(hip, warned):
     advice = card_advice(Device("hip:0", "RX 7900", "gfx1100", 24 * GIB), hip, "7.0.0", 128 * GIB)
     assert ["7.2.1 or later" in line for line in advice] == [True] * warned
@@ -135,12 +140,14 @@ def test_any_card_is_warned_of_the_release_whose_dispatch_hangs(hip, warned):
     ("hip", "warned"),
     [("6.4.43482", True), ("7.1.52802", True), ("7.2.26015", True), ("7.2.53211", False), ("7.11.0", False)],
 )
+@unless_windows("has no amdgpu or ROCm")
 def test_rdna4_is_told_once_to_leave_any_runtime_before_7_2_1(target, hip, warned):
     advice = card_advice(Device("hip:0", "Radeon", target, 32 * GIB), hip, "7.0.0", 128 * GIB)
     assert ["7.2.1 or later" in line for line in advice] == [True] * warned
 
 
 @pytest.mark.parametrize(("modules", "name"), [(["ttm"], "ttm"), (["ttm", "amdttm"], "amdttm")])
+@unless_windows("has no amdgpu or ROCm")
 def test_the_limit_is_named_as_the_loaded_driver_names_it(tmp_path, monkeypatch, modules, name):
     monkeypatch.setattr("hipfire_cli.backends.amd_memory.SYSFS", tmp_path)
     for module in modules:

@@ -20,6 +20,7 @@ from hipfire_cli.ops.plan import Plan, Workspace
 from hipfire_cli.system import graphics
 from tests.emulator import stand_in
 from tests.emulator.stand_in import Machine
+from tests.support.systems import WINDOWS
 
 EXERCISE = Path(__file__).with_name("exercise.py")
 REAL_ROCM = "TEST_ROCM_PATH"
@@ -62,7 +63,8 @@ def test_the_best_supported_card_is_chosen(monkeypatch, rows, chosen):
         (
             (("RX 7600", "gfx1102", GIB, 1, False),),
             None,
-            "no kernels for RX 7600 .*`make kernels TARGETS=gfx1102`",
+            "no kernels for RX 7600 .*"
+            + ('"local gfx1102"' if WINDOWS else "`make kernels TARGETS=gfx1102`"),
         ),
         ((R9700,), 1, r"no device hip:1, only hip:0 \(Radeon AI PRO R9700\)"),
     ],

@@ -8,6 +8,7 @@ from hipfire_cli.backends.hip_runtime import RDNA3_OR_4
 from hipfire_cli.errors import DeviceError
 from scripts import build_kernels
 from scripts.build_kernels import AMD_TARGETS, OTHER_AMD_TARGETS, BuildError, build, jobs_for, usual_targets
+from tests.support.systems import unless_windows
 
 
 def test_the_usual_build_adds_only_this_machine_s_chips(tmp_path):
@@ -18,6 +19,7 @@ def test_the_usual_build_adds_only_this_machine_s_chips(tmp_path):
     assert usual_targets(tmp_path) == ["cpu", "ptx", *AMD_TARGETS, "gfx1103"]
 
 
+@unless_windows("is tested without the compiler")
 def test_a_local_build_is_the_best_cpu_build_and_this_machine_s_cards(tmp_path, monkeypatch):
     def built():
         jobs = jobs_for("local", build_kernels.OUTPUT)
@@ -31,6 +33,7 @@ def test_a_local_build_is_the_best_cpu_build_and_this_machine_s_cards(tmp_path, 
     assert built() == {"host", runnable_builds()[0], "ptx", "gfx1103"}
 
 
+@unless_windows("has no make")
 def test_a_missing_target_s_error_gives_the_command_that_builds_it(tmp_path, monkeypatch):
     monkeypatch.setattr(kernel_files, "FOLDER", tmp_path)
     with pytest.raises(DeviceError, match="run `make kernels TARGETS=cpu` in /"):
@@ -50,6 +53,7 @@ def test_an_unknown_target_is_refused(tmp_path):
         build(["gfx1030"], tmp_path)
 
 
+@unless_windows("is tested without the compiler")
 def test_a_requested_target_is_kept_until_it_is_stale(tmp_path, monkeypatch):
     monkeypatch.setattr(build_kernels, "SOURCES", tmp_path)
     (tmp_path / "gpu").mkdir()

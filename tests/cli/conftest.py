@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sys
@@ -6,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 from hipfire_cli.cli.main import main
+from tests.support.systems import WINDOWS
 
 
 @dataclass
@@ -47,6 +49,8 @@ def hipfire(capsys, monkeypatch, tmp_path):
             for name, value in variables.items():
                 patch.setenv(f"HIPFIRE_{name}", value)
             status = main([str(argument) for argument in arguments])
+        if WINDOWS:  # A process's end would let go of its files.
+            gc.collect()
         return Outcome(status, *capsys.readouterr())
 
     return run

@@ -14,7 +14,7 @@ from hipfire_cli.cli.chat.editor import InputHistory
 from hipfire_cli.cli.chat.transcript import as_markdown, from_markdown
 from hipfire_cli.engine.conversation import Turn
 from tests.support.scripted_model import write_scripted_model
-from tests.support.systems import unless_windows
+from tests.support.systems import is_private, unless_windows
 
 ASK = "Write close: Close the file."
 FLAGS = ["--no-think", "-t", "0", "-n", "12"]
@@ -126,7 +126,7 @@ def test_history_is_private_and_survives_damage(tmp_path):
     file.write_bytes(file.read_bytes() + b'\n\xff\n{"version": 2, "text": "later"}\n{"version": 1, "te')
     history.store_string("two")
     assert list(history.load_history_strings()) == ["two", "one\né"]
-    assert file.stat().st_mode & 0o777 == 0o600
+    assert is_private(file)
 
     warnings = []
     unwritable = InputHistory(file, warnings.append)

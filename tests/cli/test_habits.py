@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.accuracy import TINY, TINY_SIDECAR
 
+MODEL, HEAD = shlex.quote(str(TINY)), shlex.quote(str(TINY_SIDECAR))
+
 
 @pytest.mark.parametrize(
     ("theirs", "ours"),
@@ -13,11 +15,11 @@ from tests.support.accuracy import TINY, TINY_SIDECAR
         ("hi -ngl 99 -fa on -ctk f16 --jinja", "hi"),
         ("hi -ctk q8_0 -ctv q8_0", "hi --cache-type-k q8_0 --cache-type-v q8_0"),
         ("--n-gpu-layers=all -fa hi -c 0", "hi"),
-        (f"-hf {TINY} -md {TINY_SIDECAR} hi", f"-m {TINY} --draft {TINY_SIDECAR} hi"),
+        (f"-hf {MODEL} -md {HEAD} hi", f"-m {MODEL} --draft {HEAD} hi"),
         ("-sys -ngl hi", "--system=-ngl hi"),
         ("--system-prompt=Brief. -p hi -s 3 -r x", "--system Brief. hi --seed 3 --stop x"),
-        (f"{TINY} hi --think=false", f"-m {TINY} hi --no-think"),
-        (f"{TINY} -qp -fa -no-cnv", f"-m {TINY} --raw -- -fa"),
+        (f"{MODEL} hi --think=false", f"-m {MODEL} hi --no-think"),
+        (f"{MODEL} -qp -fa -no-cnv", f"-m {MODEL} --raw -- -fa"),
     ],
 )
 def test_a_form_that_has_an_equivalent_works(hipfire, theirs, ours):

@@ -7,6 +7,7 @@ import pytest
 from tests.support import gguf_edit
 from tests.support.accuracy import TINY
 from tests.support.random_models import sidecar_path, write_flash_next
+from tests.support.systems import is_private
 
 ASK = ("run", "a", "-n", 1, "--json")
 
@@ -146,4 +147,4 @@ def test_a_head_that_does_not_load_is_left_out_unless_it_was_asked_for(hipfire, 
 def test_files_of_a_user_s_text_are_private(hipfire, tmp_path):
     hipfire("chat", "-n", 1, stdin=f"hi\n/save {tmp_path}/chat.md\n".encode())
     hipfire("score", "--logits", tmp_path / "logits.npy", stdin=b"def close(self):")
-    assert [(tmp_path / name).stat().st_mode & 0o077 for name in ("chat.md", "logits.npy")] == [0, 0]
+    assert is_private(tmp_path / "chat.md") and is_private(tmp_path / "logits.npy")

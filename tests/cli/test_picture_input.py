@@ -15,6 +15,7 @@ from hipfire_cli.request.chat_request import parse_request, without_surrogates
 from hipfire_cli.text.prompt_file import MAX_BYTES
 from tests.support.accuracy import TINY
 from tests.support.picture_files import PICTURE, PICTURE_URL, pictures_asked_for
+from tests.support.systems import WINDOWS
 
 GIF = b"GIF89a\1\0\1\0\0\0\0,\0\0\0\0\1\0\1\0\0\2\2D\1\0;"
 
@@ -65,7 +66,8 @@ def test_a_bad_picture_is_refused_before_the_model_is_looked_for(hipfire, tmp_pa
     with (huge := tmp_path / "huge.png").open("wb") as file:
         file.write(PICTURE)
         file.truncate(MAX_BYTES + 1)
-    causes = {"none.png": "No such file", tmp_path: "Is a directory", text: "not a PNG", huge: "32 MiB"}
+    folder = "Permission denied" if WINDOWS else "Is a directory"
+    causes = {"none.png": "No such file", tmp_path: folder, text: "not a PNG", huge: "32 MiB"}
     for path, cause in causes.items():
         for command in "run", "chat":
             outcome = hipfire(command, "-m", "absent.gguf", "--image", path, stdin=b"What?")

@@ -2,6 +2,7 @@ import codecs
 
 import pytest
 
+from hipfire_cli.kernel_files import CPU_FOLDER
 from hipfire_cli.request.prompt_builder import PromptBuilder
 from hipfire_cli.runtime import runner
 from tests.support import gguf_edit
@@ -254,7 +255,7 @@ def test_a_traceback_needs_debug(hipfire):
 
 def test_version_names_the_kernel_targets(hipfire):
     outcome = hipfire("--version")
-    assert outcome.status == 0 and outcome.out.startswith("hipfire ") and "cpu" in outcome.out
+    assert outcome.status == 0 and outcome.out.startswith("hipfire ") and CPU_FOLDER in outcome.out
 
 
 def test_an_unsupported_architecture_is_named_before_its_tokenizer(hipfire, tmp_path):

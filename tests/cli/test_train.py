@@ -15,6 +15,9 @@ from tests.support.accuracy import TINY, golden_ids
 from tests.support.engines import shared_engines
 from tests.support.prompts import write_prompts
 from tests.support.random_drafters import write_drafter
+from tests.support.systems import is_private
+
+pytest.importorskip("torch")
 
 FLAGS = (
     "-m",
@@ -216,7 +219,7 @@ def test_only_the_owner_can_read_what_a_job_keeps(hipfire, short_job, tmp_path):
     work.chmod(0o755)
     assert hipfire(*short_job).status == 0
     for path in work, *(work / name for name in ("replies-0.jsonl", "job.json", "checkpoint.pt")):
-        assert path.stat().st_mode & 0o077 == 0
+        assert is_private(path)
 
 
 @pytest.mark.parametrize(("room", "file"), [(2_000_000, "checkpoint.pt"), (4000, ".states")])

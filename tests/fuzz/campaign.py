@@ -81,7 +81,7 @@ def run(first, end):
     """A (seed, changes, outcome, detail) for each case. A process that dies is replaced."""
     results = []
     while (seed := first + len(results)) < end:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             command = [sys.executable, "-m", "tests.fuzz.campaign", str(seed), str(end), folder]
             child = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
         lines = list(map(json.loads, child.stdout.splitlines()))
@@ -148,7 +148,7 @@ def _work(first, end, folder):
         rng = random.Random(seed)
         signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
         signal.alarm(20 * MAX_SECONDS)
-        with tempfile.TemporaryDirectory(dir=folder) as own:
+        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as own:
             model, changes = _write_case(rng, Path(own))
             print(json.dumps([seed, changes]), flush=True)
             print(json.dumps(_try(rng, model)), flush=True)

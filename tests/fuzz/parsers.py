@@ -176,7 +176,7 @@ def try_header(rng, server):
 @contextmanager
 def servers():
     with ExitStack() as stack:
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
 
         @cache
         def server(form):

@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+pytest.importorskip("resource", reason="the memory cap and the guards need Linux")
 from tests.fuzz import campaign
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the memory cap and the guards need Linux")

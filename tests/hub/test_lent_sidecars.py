@@ -34,7 +34,7 @@ def trunk(hub, tmp_path):
 
 def write_card(tmp_path, name, text):
     (tmp_path / "home" / "cards").mkdir(parents=True, exist_ok=True)
-    (tmp_path / "home" / "cards" / f"{name}.toml").write_text(text)
+    (tmp_path / "home" / "cards" / f"{name}.toml").write_text(text, "utf-8")
 
 
 @pytest.mark.parametrize(("embedding", "output"), [("IQ4_XS", "Q6_K"), ("Q3_K", "IQ3_S"), ("Q2_0", "Q4_K")])
@@ -122,7 +122,7 @@ def test_a_model_with_a_head_of_its_own_asks_for_none(hipfire, hub, trunk):
 
 def test_a_user_s_card_borrows_one_for_a_file(hipfire, hub, trunk, tmp_path):
     sidecar_path(trunk).unlink()
-    write_card(tmp_path, "mine", f'[source]\nfile = "{trunk}"\nsidecar = "{BASE}"')
+    write_card(tmp_path, "mine", f'[source]\nfile = "{trunk.as_posix()}"\nsidecar = "{BASE}"')
     assert hipfire("pull", "mine", "--json").json["sidecar"].endswith(SHARED)
     hipfire("pull", "flash-next:ista")
     hipfire("rm", "flash-next:ista")
@@ -130,7 +130,7 @@ def test_a_user_s_card_borrows_one_for_a_file(hipfire, hub, trunk, tmp_path):
     assert listed(hipfire)[f"{BASE}:mtp"]["state"] == "ready"
     assert removed(hipfire, f"{BASE}:mtp") == (len(hub.repositories[BASE][SHARED]), 0)
 
-    write_card(tmp_path, "mine", f'[source]\nfile = "{trunk}"\nsidecar = "head.gguf"')
+    write_card(tmp_path, "mine", f'[source]\nfile = "{trunk.as_posix()}"\nsidecar = "head.gguf"')
     assert "its sidecar must be owner/repo" in listed(hipfire)["mine"]["problem"]
 
 

@@ -18,6 +18,7 @@ from hipfire_cli.hub.cards import cards
 from hipfire_cli.hub.resolve import pull_model, resolve_model
 from hipfire_cli.reporter import Reporter
 from tests.support.random_models import sidecar_path, write_flash_next
+from tests.support.systems import WINDOWS
 
 REPO, SIDECAR = "owner/repo", "MTP/mtp-m-Q8_0.gguf"
 FIRST, LAST = (f"Q8_0/m-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2))
@@ -64,7 +65,7 @@ def test_a_killed_download_is_not_a_model_and_resumes(hipfire, hub, total, tmp_p
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     hub.on_download = kill
     child = subprocess.Popen([sys.executable, "-c", code, "pull", "-q", REPO], env=inherited | environment)
-    assert child.wait() == -9
+    assert child.wait() == (1 if WINDOWS else -9)
     assert states(hipfire) == {f"{REPO}:Q8_0": "incomplete"}
     with pytest.raises(ModelError, match="is not downloaded"):
         resolve_model(REPO, tmp_path, download=False)

@@ -5,6 +5,7 @@ import io
 import json
 import os
 
+import httpx2
 import pytest
 from huggingface_hub import errors
 from PIL import Image, ImageDraw, ImageFont
@@ -54,7 +55,7 @@ def one_tile(home):
 def test_it_reads_a_word_and_names_a_shape_in_each_api(one_tile):
     anthropic = pytest.importorskip("anthropic")
     with serving(one_tile) as served:
-        plain = anthropic.DefaultHttpxClient(trust_env=False)
+        plain = httpx2.Client(trust_env=False)
         openai, claude = (
             served.client(),
             anthropic.Anthropic(base_url=served.url, api_key="none", http_client=plain),

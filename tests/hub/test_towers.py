@@ -87,7 +87,9 @@ def test_a_card_names_one_from_its_own_folder(model, found, tmp_path):
     (cards := tmp_path / "home" / "cards").mkdir(parents=True)
     write_tower(model.with_name("mmproj-F16.gguf"))
     for value, expected in {"eyes.gguf": write_tower(cards / "eyes.gguf"), "off": None}.items():
-        (cards / f"{value[:3]}.toml").write_text(f'mmproj = "{value}"\n[source]\nfile = "{model}"\n')
+        (cards / f"{value[:3]}.toml").write_text(
+            f'mmproj = "{value}"\n[source]\nfile = "{model.as_posix()}"\n', "utf-8"
+        )
         assert found(value[:3]) == expected
 
 

@@ -14,6 +14,7 @@ from tests.hub.test_list_and_rm import cached_repositories, listed
 from tests.hub.test_pull import FIRST, LAST, RANGE, REPO, SIDECAR, total  # noqa: F401 - a fixture
 from tests.support import gguf_edit
 from tests.support.random_models import write_llama
+from tests.support.systems import unless_windows
 
 pytestmark = pytest.mark.usefixtures("total")
 
@@ -158,6 +159,7 @@ def test_a_first_pull_that_fails_leaves_a_valid_cache(hipfire, hub):
     assert hipfire("pull", REPO).status == 1 and cached_repositories() and stored_bytes() == 0
 
 
+@unless_windows("allows no control characters in a name")
 def test_names_reach_the_terminal_as_symbols(hipfire, hub, upload, tmp_path):
     name = "m\x1b[2J\x9b.gguf"
     (tmp_path / name).write_bytes(upload[Q4])

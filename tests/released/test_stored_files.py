@@ -27,6 +27,7 @@ from hipfire_cli.weights.convert import FORMAT_VERSION_KEY
 from hipfire_cli.weights.gguf_file import open_gguf
 from tests.hub.test_list_and_rm import listed, removed
 from tests.support.engines import answer, bits
+from tests.support.systems import unless_windows
 
 HERE = Path(__file__).parent
 PREFIX = "the quick brown fox jumps over the lazy dog"
@@ -61,6 +62,7 @@ def test_a_checksum_tells_its_file_from_a_damaged_one(hipfire, tmp_path):
         assert listed(hipfire)["owner/dense:Q8_0"]["state"] == state
 
 
+@unless_windows("has no release yet, and this cache has links")
 def test_a_download_record_lets_its_model_be_listed_and_removed(hipfire):
     folder, name = Path(constants.HF_HUB_CACHE, "models--owner--dense-GGUF"), "owner/dense-GGUF:Q8_0"
     shutil.copytree(HERE / "download_record_1", folder, symlinks=True)

@@ -20,6 +20,7 @@ from hipfire_cli.runtime.memory_plan import HOST_RESERVE_BYTES, USEFUL_CONTEXT
 from hipfire_cli.settings import Settings
 from hipfire_cli.system import machine
 from scripts import benchmark_model
+from tests.support.systems import WINDOWS
 
 GIB = 1 << 30
 
@@ -27,6 +28,8 @@ GIB = 1 << 30
 @pytest.fixture(scope="module")
 def usual_file(tmp_path_factory):
     """Flash-Next's real sizes and types, with a hole for the weights."""
+    if WINDOWS:
+        pytest.skip("Windows fills a file's holes, which here are 74 GB")
     path, specs = (
         tmp_path_factory.mktemp("hollow") / "flash.gguf",
         list(benchmark_model.tensor_specs(48, 512, "q4")),

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hipfire_cli.runtime.memory_plan import USEFUL_CONTEXT, ArenaSize, Needs, Planner
+from tests.support.systems import WINDOWS
 
 GB = 10**9
 LAYER, LAYERS, DENSE, SCRATCH, PER_TOKEN, TRAINED = 1_500_000_000, 48, 6 * GB, GB, 30_000, 262144
@@ -78,7 +79,7 @@ def test_unified_memory_overflows_to_the_host_with_no_cache_or_landing():
     stock = halo(61 * GIB, 118 * GIB)
     assert stock.fits and stock.host_experts and (stock.expert_cache, stock.scratch) == (0, SCRATCH)
     assert "smaller" in halo(30 * GIB, 58 * GIB).refusal, "both halves are the same RAM"
-    assert "ttm.pages_limit" in halo(4 * GIB, 118 * GIB).refusal
+    assert ("Variable Graphics Memory" if WINDOWS else "ttm.pages_limit") in halo(4 * GIB, 118 * GIB).refusal
     assert "BIOS" in plan(60 * GIB, 10 * GIB, cache=None, unified=True).refusal
 
 

@@ -1,5 +1,6 @@
 """The model's file is changed under a running server. It is a process, since the fault would be SIGBUS."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -47,7 +48,7 @@ def test_a_reply_in_progress_later_ones_and_health_name_the_cause(tmp_path, copi
         assert b'"content"' in [response.readline() for _ in range(3)][-1]
         damage(copies[file])
         message = f"{copies[file]} {cause} while it was in use"
-        assert message.encode() in response.read()
+        assert json.dumps(message)[1:-1].encode() in response.read()
         for status, answer in (served.ask("/health"), served.ask(CHAT, BODY)):
             assert (status, answer["error"]["code"]) == (503, "model_changed")
             assert message in answer["error"]["message"]
@@ -79,6 +80,7 @@ def test_scoring_stops_too(tmp_path, copies):
 
 
 @pytest.mark.parametrize(("watched", "status"), [("model", 0), ("open_gguf(sys.argv[2])", -7)])
+@CUTS
 def test_only_a_watched_mapping_survives_a_read_past_the_end(copies, watched, status):
     code = f"""
 import os, resource, sys

@@ -3,6 +3,7 @@
 import json
 from typing import Literal
 
+import httpx2
 import pytest
 
 from tests.support.scripted_model import write_phrase_model
@@ -59,7 +60,7 @@ def openai_client(served):
 
 
 def anthropic_client(served, key="key"):
-    http = anthropic.DefaultHttpxClient(trust_env=False)
+    http = httpx2.Client(trust_env=False)  # The SDK's own sets options of sockets that wine lacks.
     return strictly(
         anthropic.Anthropic(
             base_url=served.url, api_key=key, max_retries=0, timeout=PATIENCE_S, http_client=http

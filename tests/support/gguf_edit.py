@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hipfire_cli.system.files import move
 from hipfire_cli.weights.gguf_header import read_file
 from hipfire_cli.weights.tensor import BF16, F16, F32, Q8_0, Q8_0_BLOCK, TensorType
 
@@ -71,8 +72,8 @@ def write(path, metadata: dict, tensors: dict) -> Path:
         offset += len(body[-1])
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.unlink(missing_ok=True)  # whoever has the old file mapped keeps it
-    path.write_bytes(b"".join([_padded(b"".join(header)), *body]))
+    (new := path.with_name(".new")).write_bytes(b"".join([_padded(b"".join(header)), *body]))
+    move(new, path)  # whoever has the old file mapped keeps it
     return path
 
 

@@ -143,7 +143,7 @@ def test_comparing_vocabularies(tokenizer, metadata):
 def test_faulty_vocabularies(tmp_path, key, value, message):
     keys = gguf_edit.read(TINY)[0] | {f"tokenizer.ggml.{key}": value}
     path = gguf_edit.write(tmp_path / "x.gguf", {k: v for k, v in keys.items() if v is not None}, {})
-    with pytest.raises(ModelError, match=rf"^\S*x\.gguf: [^/]*{message}"):
+    with pytest.raises(ModelError, match=rf"^[^\n]*x\.gguf: [^/\\]*{message}"):
         Tokenizer.from_metadata(open_gguf(path).metadata)
 
 

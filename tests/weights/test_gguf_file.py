@@ -120,9 +120,9 @@ def test_missing_files_and_pipes(tmp_path):
 def test_truncation_anywhere(toy):
     last = open_gguf(toy).tensors["d"]
     for length in range(last.offset + last.nbytes - 1, 3, -7):
-        os.truncate(toy, length)
-        with pytest.raises(ModelError, match=r"toy\.gguf is truncated"):
-            open_gguf(toy)
+        (cut := toy.with_name(f"{length}.gguf")).write_bytes(toy.read_bytes()[:length])
+        with pytest.raises(ModelError, match=rf"{length}\.gguf is truncated"):
+            open_gguf(cut)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ assert sys.platform == "win32"
 
 _READ, _WRITE, _DELETE = 0x80000000, 0x40000000, 0x10000
 _SHARE_ALL, _CREATE_NEW, _OPEN_EXISTING = 7, 1, 3
-_OVERLAPPED, _RANDOM_ACCESS, _DELETE_ON_CLOSE = 0x40000000, 0x10000000, 0x04000000
+_OVERLAPPED, _RANDOM_ACCESS, _DELETE_ON_CLOSE, _LINK_ITSELF = 0x40000000, 0x10000000, 0x04000000, 0x200000
 _END_OF_FILE, _PENDING, _LONGEST_READ = 38, 997, 0x7FFFF000
 _ADMINISTRATORS = "S-1-5-32-544"  # who own what an elevated process makes
 _PATIENCE_S = 2.0  # for a virus scanner, or for a resident model that is on its way out
@@ -50,7 +50,8 @@ def create_locked(path: Path, mode: int, like: Path | None) -> int:
 
 
 def remove_unless_locked(path: Path) -> None:
-    api.call("CloseHandle", _open(path, _READ | _DELETE, _OPEN_EXISTING, _DELETE_ON_CLOSE, share=0))
+    flags = _DELETE_ON_CLOSE | _LINK_ITSELF
+    api.call("CloseHandle", _open(path, _READ | _DELETE, _OPEN_EXISTING, flags, share=0))
 
 
 def _insisting(change: Callable[[], object], path: Path) -> None:
@@ -89,7 +90,9 @@ def replace(source: Path, target: Path, aside: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    _insisting(lambda: path.unlink(missing_ok=True), path)
+    """`unlink` may report success for an open file, which then stays until it is closed."""
+    with suppress(FileNotFoundError):
+        _insisting(lambda: remove_unless_locked(path), path)
 
 
 def sync_folder(folder: Path) -> None:

@@ -6,6 +6,7 @@ import msvcrt
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ assert sys.platform == "win32"
 OUT_OF_MEMORY, OUT_OF_TIME = 14, 258  # as a process's status: ERROR_OUTOFMEMORY and WAIT_TIMEOUT
 TERMINATIONS = (signal.SIGTERM, signal.SIGBREAK)  # Ctrl-Break is the only one that another process can send.
 _TICK_S = 0.02
+_LONGEST_REST_S = 5.0  # A crash can leave a process standing, as an overflowed stack does under wine.
 
 
 def start_python(arguments: list[str], environment: dict[str, str], **streams: Any) -> "Popen[bytes]":
@@ -67,9 +69,12 @@ def watching(pid: int, most_bytes: int, seconds: float) -> Iterator[None]:
     def watch() -> None:
         with suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
-            deadline = sum(process.cpu_times()[:2]) + seconds
+            used = first = sum(process.cpu_times()[:2])
+            worked_at = time.monotonic()
             while not done.wait(_TICK_S):
-                is_late = sum(process.cpu_times()[:2]) > deadline
+                if (now := sum(process.cpu_times()[:2])) > used:
+                    used, worked_at = now, time.monotonic()
+                is_late = used - first > seconds or time.monotonic() - worked_at > _LONGEST_REST_S
                 if (is_large := process.memory_info().vms > most_bytes) or is_late:
                     with api.closing(handle := _winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, pid)):
                         _winapi.TerminateProcess(handle, OUT_OF_MEMORY if is_large else OUT_OF_TIME)

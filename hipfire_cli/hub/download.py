@@ -20,7 +20,7 @@ from hipfire_cli.errors import ModelError
 from hipfire_cli.hub.cards import MAIN
 from hipfire_cli.hub.hf_cache import HubCache, digest_of
 from hipfire_cli.reporter import SILENT, Reporter, format_size
-from hipfire_cli.system.files import remove, require_space, scratch_folder, show_start
+from hipfire_cli.system.files import is_plain_name, remove, require_space, scratch_folder, show_start
 from hipfire_cli.weights.gguf_header import MAX_HEADER_BYTES, HeaderPendingError, read_file
 
 _DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
@@ -82,6 +82,8 @@ class Listing:
             raise ModelError(f"{self.repository} is incomplete: it lacks {name}")
         if not _DIGEST.fullmatch(self.revision) or {"", ".", ".."} & set(name.split("/")):
             raise HubError(f"the hub's listing of {self.repository} is not valid, at {name!r}")
+        if not all(map(is_plain_name, name.split("/"))):
+            raise ModelError(f"{self.repository} has a file that this system cannot name: {name!r}")
         if not _DIGEST.fullmatch(self.files[name].digest):
             raise HubError(f"the hub withholds the checksums of {self.repository}: {_NEEDS_TOKEN}")
         return self.files[name]

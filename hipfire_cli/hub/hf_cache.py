@@ -42,12 +42,20 @@ def _repository_of(folder: Path) -> str:
 
 
 def files_in(folder: Path) -> list[str]:
-    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    # `rglob` would fail on a folder that a finished download removes meanwhile.
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 
 def digest_of(path: Path) -> str | None:
     """The name of the blob that a snapshot's file links to. That may link on, to a file named by Xet."""
-    return path.readlink().name if path.is_symlink() and path.readlink().parent.name == "blobs" else None
+    if path.is_symlink():
+        return path.readlink().name if path.readlink().parent.name == "blobs" else None
+    if path.is_file() and path.stat().st_nlink > 1:
+        roots = [folder.parent for folder in path.parents if folder.name == "snapshots"]
+        blobs = (blob for root in roots for blob in root.glob("blobs/*") if blob.is_file())
+        return next((blob.name for blob in blobs if blob.samefile(path)), None)
+    return None
 
 
 class HubCache:
@@ -176,7 +184,10 @@ class HubCache:
         if not constants.HF_HUB_DISABLE_SYMLINKS:
             with suppress(OSError):
                 link.symlink_to(os.path.relpath(blob, path.parent))
-        if not link.is_symlink():  # Without links, as on exFAT, a snapshot holds the files themselves.
+            with suppress(OSError):  # Outside Developer Mode, Windows allows only this kind.
+                if not link.is_symlink():
+                    link.hardlink_to(blob)
+        if not os.path.lexists(link):  # Without links, as on exFAT, a snapshot holds the files themselves.
             is_spare = self.owns(blob) and blob.name not in self._linked_blobs()
             link = blob if is_spare else Path(shutil.copyfile(blob, link))
         self._move(link, path)
@@ -208,7 +219,10 @@ class HubCache:
         return freed
 
     def _linked_blobs(self) -> set[str]:
-        return {path.readlink().name for path in self.folder.glob("snapshots/**/*") if path.is_symlink()}
+        return {
+            path.readlink().name if path.is_symlink() else digest_of(path) or ""
+            for path in self.folder.glob("snapshots/**/*")
+        }
 
     def _held(self, folder: Path, revision: str) -> list[str]:
         pins = self._pins()
@@ -255,7 +269,7 @@ def _root() -> Path:
 
 
 def _unlink(path: Path) -> int:
-    size = 0 if path.is_symlink() else path.stat().st_size
+    size = 0 if path.is_symlink() or path.stat().st_nlink > 1 else path.stat().st_size
     remove(path)
     return size
 

@@ -21,6 +21,7 @@ else:
 open_shared, open_for_random_reads = native.open_shared, native.open_for_random_reads
 read_at, map_start, handle_of = native.read_at, native.map_start, native.handle_of
 drop_from_cache, remove, is_own = native.drop_from_cache, native.remove, native.is_own
+is_plain_name = native.is_plain_name
 
 PRIVATE = 0o600  # the mode of a file that holds a user's text, or what follows from it
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -83,6 +84,12 @@ def scratch_folder() -> AbstractContextManager[str]:
     import tempfile
 
     return tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+
+
+def make_private_file(path: Path) -> None:
+    """Makes an empty file that only its owner can open, unless there is one."""
+    with suppress(FileExistsError):
+        os.close(native.create_locked(path, PRIVATE, None))
 
 
 def make_private_folder(path: Path) -> None:
@@ -150,7 +157,13 @@ def exclusive(path: Path, when_busy: Callable[[], None]) -> Iterator[None]:
 
 
 def disk_size(paths: Iterable[Path]) -> int:
-    return sum(path.stat().st_size for path in set(map(Path.resolve, paths)) if path.exists())
+    """A file counts once, however many links of either kind lead to it."""
+    found = {path: path.stat() for path in map(Path.resolve, paths) if path.exists()}
+    sizes = {
+        (each.st_dev, each.st_ino) if each.st_nlink > 1 else path: each.st_size
+        for path, each in found.items()
+    }
+    return sum(sizes.values())
 
 
 def require_space(folder: Path, size: int) -> None:

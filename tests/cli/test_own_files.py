@@ -140,7 +140,7 @@ def test_a_head_that_does_not_load_is_left_out_unless_it_was_asked_for(hipfire, 
     assert holder.name in outcome.err and norm in hipfire(*ask, "--spec", "mtp").json["error"]["message"]
     shown = hipfire("show", model, "-c", 64, "--json").json
     assert (shown["head"], shown["problem"]) == (None, None)
-    card(f'[source]\nfile = "{model}"')
+    card(f'[source]\nfile = "{model.as_posix()}"')
     assert not any(row["problem"] for row in hipfire("list", "--json").json["models"])
 
 

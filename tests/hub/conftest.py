@@ -24,6 +24,17 @@ def hub(tmp_path, monkeypatch):
         yield server
 
 
+@pytest.fixture(params=["symbolic", "hard"])
+def links(request, monkeypatch):
+    """The kind of links that the system allows. Windows usually has only the second."""
+
+    def refuse(*_, **__):
+        raise PermissionError
+
+    if request.param == "hard":
+        monkeypatch.setattr("os.symlink", refuse)
+
+
 @pytest.fixture
 def upload(tmp_path):
     """A folder per quantisation and one for sidecars, as the large repositories have."""

@@ -6,7 +6,12 @@ import re
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import constants
+
+from hipfire_cli.hub.hf_cache import digest_of
 
 
 class MockHub(ThreadingHTTPServer):
@@ -104,3 +109,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *message):
         pass
+
+
+def delete_with_blob(path):
+    (blob,) = Path(constants.HF_HUB_CACHE).glob(f"*/blobs/{digest_of(path)}")
+    blob.unlink()
+    path.unlink()

@@ -47,7 +47,7 @@ def test_each_form_runs_is_found_again_offline_and_is_removed(hipfire, hub, name
     assert hipfire("run", "-m", name, "-n", 1, "-c", 64, "--raw", "abc").status == 0
     hub.requests.clear()
     path = path_of(hipfire, name)
-    assert str(path).endswith(f"/{commit * 40}/{file}") and hub.requests == []
+    assert Path(path).match(f"{commit * 40}/{file}") and hub.requests == []
     (row,) = (row for row in listed(hipfire).values() if row["repository"])
     assert path_of(hipfire, row["name"]) == path
     assert removed(hipfire, name) == (row["bytes"], 0) and cached_repositories() == []

@@ -15,6 +15,7 @@ from hipfire_cli.weights import checksum
 from tests.hub.test_convert import files  # noqa: F401 - a fixture
 from tests.hub.test_list_and_rm import listed
 from tests.hub.test_pull import LAST, REPO, SIDECAR, total  # noqa: F401 - a fixture
+from tests.support.systems import unless_windows
 
 pytestmark = pytest.mark.usefixtures("hub")
 
@@ -38,7 +39,9 @@ def overlay(hipfire, tmp_path):
     return path, ids
 
 
-@pytest.mark.parametrize("keep_time", [False, True])
+@pytest.mark.parametrize(
+    "keep_time", [False, pytest.param(True, marks=unless_windows("tells no time of a change"))]
+)
 def test_damaged_narrowed_weights_are_made_again(hipfire, overlay, keep_time):
     path, ids = overlay
     sound = path.read_bytes()
@@ -84,6 +87,7 @@ def test_a_damaged_conversion_is_made_again(files, hub, tmp_path):  # noqa: F811
 
 
 @pytest.mark.parametrize("name", [LAST, SIDECAR])
+@pytest.mark.usefixtures("links")
 def test_a_download_that_was_written_to_is_checked(hipfire, total, name, monkeypatch):  # noqa: F811
     path = Path(hipfire("pull", REPO, "--json").json["path"]).parents[1] / name
     run = "run", "-m", REPO, "-n", 1, "-c", 64, "--raw", "abc"

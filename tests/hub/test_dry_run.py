@@ -24,6 +24,7 @@ from tests.support import gguf_edit
 from tests.support.accuracy import TINY, TINY_SIDECAR
 from tests.support.random_drafters import write_drafter
 from tests.support.random_models import write_llama
+from tests.support.systems import WINDOWS
 
 REPO, QUANTS = "owner/repo", ("Q2_0", "Q4_0", "Q5_1", "Q8_0", "BF16")
 
@@ -131,7 +132,10 @@ def test_a_faulty_quant_fails_alone_and_its_name_stays_text(hipfire, uploaded, t
     rows, recommended = dry_run(hipfire)
     assert recommended == "Q5_1" and "it lacks Q8_0/" in rows["Q8_0"]["problem"]
     assert rows["BF16"]["problem"].startswith(f"{REPO}/BF16/m-BF16-00003-of-00003.gguf is not a GGUF file")
-    assert "tokenizer" in rows["Q6_K"]["problem"] and "not supported" in rows["\x1b[2J\n"]["problem"]
+    assert (
+        "tokenizer" in rows["Q6_K"]["problem"]
+        and ("cannot name" if WINDOWS else "not supported") in rows["\x1b[2J\n"]["problem"]
+    )
     assert "␛[2J␊" in hipfire("pull", REPO, "--dry-run").out
 
 
@@ -219,6 +223,7 @@ def test_a_user_at_a_terminal_is_asked(monkeypatch, typed, flags, status):
 
     set_free_memory(monkeypatch, 1000)
     monkeypatch.setattr(sys, "stdin", Typed(typed))
+    monkeypatch.setattr("hipfire_cli.system.console.native.input_is_terminal", lambda: True)
     monkeypatch.setattr(sys, "stderr", said := Typed())
     assert main(["pull", "-q", f"{REPO}:Q2_0", *flags]) == status
     assert "does not fit" in said.getvalue() and ("anyway?" in said.getvalue()) == (not flags)

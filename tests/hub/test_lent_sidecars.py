@@ -57,7 +57,7 @@ def test_a_shared_sidecar_drafts_with_any_embedding_and_output(hipfire, device, 
 
 def test_pull_fetches_it_and_every_name_of_the_model_finds_it_offline(hipfire, hub, trunk, monkeypatch):
     pulled = hipfire("pull", "flash-next:ista", "--json").json
-    assert pulled["sidecar"].endswith(SHARED) and "m-UD-IQ4_XS.gguf" not in hub.downloads
+    assert Path(pulled["sidecar"]).match(SHARED) and "m-UD-IQ4_XS.gguf" not in hub.downloads
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     hub.requests.clear()
     for name in "flash-next:ista", f"{OTHER}:IQ3_S", pulled["path"]:
@@ -95,8 +95,8 @@ def test_a_model_runs_without_it_and_says_how_to_fetch_it(hipfire, hub, trunk):
     assert ran.status == 0 and f"hipfire pull {BASE}:mtp" in ran.err
     hub.repositories[BASE] = base
     assert hipfire("pull", f"{BASE}:mtp").status == 0
-    assert hipfire("show", "flash-next:ista", "--json").json["head"].endswith(SHARED)
-    assert hipfire("show", trunk, "--draft", f"{BASE}:mtp", "--json").json["head"].endswith(SHARED)
+    assert Path(hipfire("show", "flash-next:ista", "--json").json["head"]).match(SHARED)
+    assert Path(hipfire("show", trunk, "--draft", f"{BASE}:mtp", "--json").json["head"]).match(SHARED)
 
 
 def test_a_damaged_one_is_listed_and_repaired(hipfire, hub, trunk):
@@ -116,14 +116,14 @@ def test_another_model_s_is_not_kept(hipfire, hub, trunk):
 
 def test_a_model_with_a_head_of_its_own_asks_for_none(hipfire, hub, trunk):
     hub.repositories[OTHER]["mtp-own.gguf"] = sidecar_path(trunk).read_bytes()
-    assert hipfire("pull", "flash-next:ista", "--json").json["sidecar"].endswith("mtp-own.gguf")
+    assert Path(hipfire("pull", "flash-next:ista", "--json").json["sidecar"]).match("mtp-own.gguf")
     assert not any(BASE in request for request in hub.requests)
 
 
 def test_a_user_s_card_borrows_one_for_a_file(hipfire, hub, trunk, tmp_path):
     sidecar_path(trunk).unlink()
     write_card(tmp_path, "mine", f'[source]\nfile = "{trunk.as_posix()}"\nsidecar = "{BASE}"')
-    assert hipfire("pull", "mine", "--json").json["sidecar"].endswith(SHARED)
+    assert Path(hipfire("pull", "mine", "--json").json["sidecar"]).match(SHARED)
     hipfire("pull", "flash-next:ista")
     hipfire("rm", "flash-next:ista")
     assert hipfire(*RUN, "-m", "mine").json["speculation"]["mode"] == "mtp"

@@ -9,9 +9,11 @@ import safetensors.numpy
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from hipfire_cli.weights.convert import FORMAT_VERSION, FORMAT_VERSION_KEY, converted_path
+from tests.hub.mock_hub import delete_with_blob
 from tests.hub.test_convert import WEIGHTS, files  # noqa: F401 - a fixture
 from tests.support import gguf_edit
 from tests.support.random_models import write_llama
+from tests.support.systems import unless_windows
 
 REPO, Q4, SIDECAR = "unsloth/Qwen3.8-Flash-Next-GGUF", "m-Q4_K_M.gguf", "MTP/mtp-m-Q8_0.gguf"
 
@@ -53,6 +55,7 @@ def test_list_needs_no_network_and_its_names_resolve(hipfire, hub, upload):
     assert all(hipfire("pull", name, "--json").json["path"] == row["path"] for name, row in rows.items())
 
 
+@pytest.mark.usefixtures("links")
 def test_the_sidecar_goes_with_the_last_model(hipfire, upload):
     hipfire("pull", "flash-next:Q4_K_M")
     size = hipfire("pull", "flash-next:Q8_0", "--json").json["bytes"]
@@ -81,6 +84,7 @@ def test_another_tool_s_download_stays_even_after_a_pull(hipfire, upload):
 
 
 @pytest.mark.parametrize("hipfire_first", [True, False])
+@unless_windows("has the hub's own client keep no blobs")
 def test_a_blob_shared_with_another_revision_stays(hipfire, hub, upload, hipfire_first):
     for commit, is_hipfire in zip("12", (hipfire_first, not hipfire_first), strict=True):
         hub.commit = commit * 40
@@ -95,8 +99,7 @@ def test_a_blob_shared_with_another_revision_stays(hipfire, hub, upload, hipfire
 
 def test_a_file_that_another_tool_fetched_anew_is_no_longer_hipfire_s(hipfire):
     path = Path(hipfire("pull", "flash-next:Q4_K_M", "--json").json["path"])
-    path.resolve().unlink()
-    path.unlink()
+    delete_with_blob(path)
     hf_hub_download(REPO, Q4)
     assert hipfire("rm", "flash-next:Q4_K_M").status == 1 and path.exists()
 

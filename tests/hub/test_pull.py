@@ -45,7 +45,7 @@ def test_shards_and_sidecar_land_where_other_tools_find_them(hipfire, hub, uploa
     assert f"hipfire pull {REPO}" in hipfire("run", "-m", REPO, "hi").err
     pulled = hipfire("pull", REPO, "--json").json
     assert (pulled["bytes"], hub.bytes_sent, hub.downloads) == (total, total, [SIDECAR, FIRST, LAST])
-    assert pulled["path"].endswith(FIRST) and pulled["sidecar"].endswith(SIDECAR)
+    assert Path(pulled["path"]).match(FIRST) and Path(pulled["sidecar"]).match(SIDECAR)
     assert Path(hf_hub_download(REPO, LAST, local_files_only=True)).read_bytes() == upload[LAST]
     assert scan_cache_dir(constants.HF_HUB_CACHE).warnings == []
     assert hipfire("pull", REPO).out.startswith(f"{REPO} is ready (1 MB with its MTP sidecar)")
@@ -140,6 +140,14 @@ def test_refusals(hipfire, hub, name, message):
     assert (refused.status, refused.out, hub.downloads) == (1, "", []) and message in refused.err
 
 
+@pytest.mark.parametrize(
+    "name", ["..\\..\\m.gguf", "C:m.gguf", "NUL.gguf", "a./m.gguf"] if WINDOWS else ["m\0.gguf"]
+)
+def test_a_name_that_leads_elsewhere_is_refused(hipfire, hub, name):
+    hub.repositories["owner/odd"] = {name: b"a"}
+    assert "cannot name" in hipfire("pull", "owner/odd").err and hub.downloads == []
+
+
 def test_offline_mode_takes_what_is_there(hipfire, hub, total, monkeypatch):
     hipfire("pull", REPO)
     hub.requests.clear()
@@ -181,6 +189,7 @@ def test_two_at_once_download_once_and_rm_keeps_out(hipfire, hub, total, tmp_pat
     assert first.result() == second.result() and hub.bytes_sent == total
 
 
+@pytest.mark.usefixtures("links")
 def test_a_new_revision_costs_only_what_changed(hipfire, hub, upload, total):
     noted = Path(hipfire("pull", REPO, "--json").json["path"])
     hub.commit = "2" * 40
@@ -222,7 +231,7 @@ def test_the_shared_sidecar_is_fetched_unless_the_whole_one_is_here(hipfire, hub
     )
     shared = "MTP/mtp-m-shared-Q8_0.gguf"
     hub.repositories[REPO] |= {shared: sidecar_path(path).read_bytes(), "MTP/mtp-m-shared-BF16.gguf": 1}
-    assert hipfire("pull", REPO, "--json").json["sidecar"].endswith(SIDECAR if has_whole else shared)
+    assert Path(hipfire("pull", REPO, "--json").json["sidecar"]).match(SIDECAR if has_whole else shared)
     assert hub.downloads == ([] if has_whole else [shared, FIRST, LAST])
     result = hipfire("run", "-m", REPO, "-n", 4, "-c", 64, "--raw", "--json", "abc").json
     assert result["speculation"]["mode"] == "mtp"

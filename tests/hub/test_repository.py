@@ -7,6 +7,7 @@ from hipfire_cli.errors import ModelError
 from hipfire_cli.hub.file_names import model_names, quant_label
 from hipfire_cli.hub.resolve import resolve_model
 from hipfire_cli.weights.sidecar import find_sidecar
+from tests.hub.mock_hub import delete_with_blob
 
 FLASH_NEXT = "unsloth/Qwen3.8-Flash-Next-GGUF"
 
@@ -38,8 +39,7 @@ def test_shards_and_sidecar_are_downloaded_once(hub, upload, tmp_path, reporter,
 def test_a_lost_shard_is_fetched_again_alone(hub, upload, tmp_path):
     hub.repositories["owner/repo"] = upload
     shard = resolve_model("owner/repo", tmp_path).model.tensors["output.weight"].path
-    shard.resolve().unlink()
-    shard.unlink()
+    delete_with_blob(shard)
     hub.downloads.clear()
     resolve_model("owner/repo", tmp_path)
     assert hub.downloads == [f"Q8_0/{shard.name}"]

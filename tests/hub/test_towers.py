@@ -204,6 +204,7 @@ def test_a_conversion_has_its_own_and_no_other_s(hipfire, checkpoint, found, tmp
     assert found("owner/text") is None
     listed = [row["name"] for row in hipfire("list", "--json").json["models"] if row["repository"]]
     assert listed == ["owner/text:Q8_0", "owner/vlm:Q8_0"]
+    del text  # which has its file mapped
     assert hipfire("rm", "owner/vlm", "owner/text").status == 0
     assert not (tower.exists() or record_path(tower).exists() or any(Path(constants.HF_HUB_CACHE).glob("m*")))
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
+from hipfire_cli.hub.hf_cache import digest_of
 from hipfire_cli.weights.tensor import TYPES
 from tests.hub.test_convert import CONFIG, files  # noqa: F401 - a fixture
 from tests.hub.test_list_and_rm import cached_repositories, listed
@@ -104,7 +105,7 @@ def test_a_checkpoint_that_converts_but_cannot_run_is_not_called_ready(hipfire, 
 def test_a_zeroed_part_is_repaired(hipfire, hub, upload, monkeypatch, name, start, links):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", not links)
     path = Path(hipfire("pull", REPO, "--json").json["path"]).parents[1] / name
-    assert path.is_symlink() == links
+    assert bool(digest_of(path)) == links
     zero_part(path, start)
     with monkeypatch.context() as patch:
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -114,6 +115,7 @@ def test_a_zeroed_part_is_repaired(hipfire, hub, upload, monkeypatch, name, star
     assert hub.downloads == [name] and path.read_bytes() == upload[name]
 
 
+@unless_windows("has the hub's own client keep no checksums")
 def test_a_zeroed_checkpoint_is_repaired_before_it_is_converted(hipfire, files):  # noqa: F811
     *_, weights = (Path(hf_hub_download("owner/dense", name)) for name in files)
     zero_part(weights, 20_000)

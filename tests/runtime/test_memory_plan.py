@@ -80,7 +80,7 @@ def test_unified_memory_overflows_to_the_host_with_no_cache_or_landing():
     assert stock.fits and stock.host_experts and (stock.expert_cache, stock.scratch) == (0, SCRATCH)
     assert "smaller" in halo(30 * GIB, 58 * GIB).refusal, "both halves are the same RAM"
     assert ("Variable Graphics Memory" if WINDOWS else "ttm.pages_limit") in halo(4 * GIB, 118 * GIB).refusal
-    assert "BIOS" in plan(60 * GIB, 10 * GIB, cache=None, unified=True).refusal
+    assert ("Adrenalin" if WINDOWS else "BIOS") in plan(60 * GIB, 10 * GIB, cache=None, unified=True).refusal
 
 
 @pytest.mark.parametrize(

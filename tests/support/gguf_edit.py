@@ -9,6 +9,7 @@ import numpy as np
 from hipfire_cli.system.files import move
 from hipfire_cli.weights.gguf_header import read_file
 from hipfire_cli.weights.tensor import BF16, F16, F32, Q8_0, Q8_0_BLOCK, TensorType
+from tests.support.systems import WINDOWS
 
 _ALIGNMENT = 32
 _STRING, _ARRAY = 8, 9
@@ -53,7 +54,8 @@ def pack(values: np.ndarray, type_: TensorType = F32) -> Packed:
 
 def read(path) -> tuple[dict, dict]:
     """One file's metadata and tensors, as `write` takes them."""
-    metadata, tensors = read_file(Path(path))
+    whole_size = Path(path).stat().st_size if WINDOWS else None  # for a copy, which keeps no file in use
+    metadata, tensors = read_file(Path(path), whole_size)
     return {key: metadata.value(key) for key in metadata.keys()}, tensors  # noqa: SIM118
 
 

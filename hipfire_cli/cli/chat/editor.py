@@ -1,7 +1,6 @@
 """The chat's line editor: key bindings, tab completion, pasted text, and recall of earlier input."""
 
 import json
-import os
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -22,6 +21,7 @@ from prompt_toolkit.shortcuts import CompleteStyle
 from hipfire_cli.cli.chat.screen import Screen
 from hipfire_cli.errors import DeviceError
 from hipfire_cli.system.console import type_ahead_kept
+from hipfire_cli.system.files import make_private_file
 
 _HISTORY_VERSION = 1
 _RECALLED = 1000
@@ -50,7 +50,8 @@ class InputHistory(History):
     def store_string(self, string: str) -> None:
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with open(self._path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            make_private_file(self._path.resolve())
+            with self._path.open("ab") as file:
                 # The break comes first, so that an entry cut short by a full disk spoils no other.
                 file.write(b"\n" + json.dumps({"version": _HISTORY_VERSION, "text": string}).encode())
         except OSError as error:

@@ -48,6 +48,11 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
+def is_plain_name(name: str) -> bool:
+    """Whether `name`, which has no slash, is taken for one file's name and nothing else."""
+    return "\0" not in name
+
+
 def is_stream(path: Path) -> bool:
     """Whether it is no file, or leads through /dev/fd, as /dev/stdout does."""
     if not path.is_file():

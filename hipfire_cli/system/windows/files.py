@@ -6,6 +6,7 @@ import gc
 import mmap
 import msvcrt
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -23,6 +24,9 @@ _SHARE_ALL, _CREATE_NEW, _OPEN_EXISTING = 7, 1, 3
 _OVERLAPPED, _RANDOM_ACCESS, _DELETE_ON_CLOSE, _LINK_ITSELF = 0x40000000, 0x10000000, 0x04000000, 0x200000
 _END_OF_FILE, _PENDING, _LONGEST_READ = 38, 997, 0x7FFFF000
 _ADMINISTRATORS = "S-1-5-32-544"  # who own what an elevated process makes
+_SPECIAL_NAME = re.compile(
+    r'(?i)[\0-\x1f<>:"\\|?*]|[. ]$|^(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[1-9¹²³]) *(\.|$)'
+)
 _PATIENCE_S = 2.0  # for a virus scanner, or for a resident model that is on its way out
 
 
@@ -97,6 +101,11 @@ def remove(path: Path) -> None:
 
 def sync_folder(folder: Path) -> None:
     """NTFS journals its renames."""
+
+
+def is_plain_name(name: str) -> bool:
+    """Others lead to another folder, drive or device, or are refused or changed."""
+    return not _SPECIAL_NAME.search(name)
 
 
 def is_stream(path: Path) -> bool:

@@ -21,7 +21,7 @@ assert sys.platform == "win32"
 OUT_OF_MEMORY, OUT_OF_TIME = 14, 258  # as a process's status: ERROR_OUTOFMEMORY and WAIT_TIMEOUT
 TERMINATIONS = (signal.SIGTERM, signal.SIGBREAK)  # Ctrl-Break is the only one that another process can send.
 _TICK_S = 0.02
-_LONGEST_REST_S = 5.0  # A crash can leave a process standing, as an overflowed stack does under wine.
+_GRACE_S = 10.0  # by the clock: a crash can leave a process standing, as an overflowed stack does under wine
 
 
 def start_python(arguments: list[str], environment: dict[str, str], **streams: Any) -> "Popen[bytes]":
@@ -69,12 +69,9 @@ def watching(pid: int, most_bytes: int, seconds: float) -> Iterator[None]:
     def watch() -> None:
         with suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
-            used = first = sum(process.cpu_times()[:2])
-            worked_at = time.monotonic()
+            deadline, latest = sum(process.cpu_times()[:2]) + seconds, time.monotonic() + seconds + _GRACE_S
             while not done.wait(_TICK_S):
-                if (now := sum(process.cpu_times()[:2])) > used:
-                    used, worked_at = now, time.monotonic()
-                is_late = used - first > seconds or time.monotonic() - worked_at > _LONGEST_REST_S
+                is_late = sum(process.cpu_times()[:2]) > deadline or time.monotonic() > latest
                 if (is_large := process.memory_info().vms > most_bytes) or is_late:
                     with api.closing(handle := _winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, pid)):
                         _winapi.TerminateProcess(handle, OUT_OF_MEMORY if is_large else OUT_OF_TIME)

@@ -39,7 +39,9 @@ class Listener:
         self._waiting: dict[int, tuple[int, _winapi.Overlapped]] = {}  # by the event that a caller sets
         for index in range(_BACKLOG):
             self._add(0 if index else _winapi.FILE_FLAG_FIRST_PIPE_INSTANCE)
-        (written := path.with_suffix(f".{self._name}")).write_text(self._name)
+        written = path.with_suffix(f".{self._name}")
+        with os.fdopen(files.create_locked(written, 0o600, None), "wb") as file:
+            file.write(self._name.encode())
         files.replace(written, path, written.with_suffix(".old"))
 
     def _add(self, flags: int = 0) -> None:

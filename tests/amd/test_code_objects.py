@@ -15,6 +15,9 @@ from tests.emulator.code_object import CodeObject
 from tests.emulator.listing import linked, table_names
 from tests.emulator.program import Program, decode
 from tests.emulator.stand_in import KERNELS, ROOT, require_kernels
+from tests.support.systems import unless_windows
+
+pytestmark = unless_windows("is tested without the compiler")
 
 TARGETS = sorted({"gfx1151", "gfx1201", "gfx1100"} | {path.name for path in KERNELS.glob("gfx*")})
 SOURCES = ROOT / "kernels"

@@ -14,6 +14,9 @@ from tests.emulator.memory import GlobalMemory
 from tests.emulator.program import Program
 from tests.emulator.scheduler import launch
 from tests.emulator.stand_in import ROOT
+from tests.support.systems import unless_windows
+
+pytestmark = unless_windows("cannot run the emulator")
 
 COUNT = 256
 INTEGERS = [

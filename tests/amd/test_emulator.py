@@ -13,6 +13,9 @@ from tests.emulator.program import Program
 from tests.emulator.scheduler import launch
 from tests.emulator.streams import Event, Stream
 from tests.emulator.waves import POISON
+from tests.support.systems import unless_windows
+
+pytestmark = unless_windows("cannot run the emulator")
 
 LANE = np.arange(32)
 LDS_BYTES = 256

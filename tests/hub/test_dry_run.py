@@ -131,7 +131,9 @@ def test_a_faulty_quant_fails_alone_and_its_name_stays_text(hipfire, uploaded, t
     uploaded["m-Q6_K.gguf"] = strange.read_bytes()
     rows, recommended = dry_run(hipfire)
     assert recommended == "Q5_1" and "it lacks Q8_0/" in rows["Q8_0"]["problem"]
-    assert rows["BF16"]["problem"].startswith(f"{REPO}/BF16/m-BF16-00003-of-00003.gguf is not a GGUF file")
+    assert rows["BF16"]["problem"].startswith(
+        f"{Path(REPO, 'BF16/m-BF16-00003-of-00003.gguf')} is not a GGUF file"
+    )
     assert (
         "tokenizer" in rows["Q6_K"]["problem"]
         and ("cannot name" if WINDOWS else "not supported") in rows["\x1b[2J\n"]["problem"]

@@ -145,7 +145,10 @@ def test_refusals(hipfire, hub, name, message):
 )
 def test_a_name_that_leads_elsewhere_is_refused(hipfire, hub, name):
     hub.repositories["owner/odd"] = {name: b"a"}
-    assert "cannot name" in hipfire("pull", "owner/odd").err and hub.downloads == []
+    refused = hipfire("pull", "owner/odd")
+    assert (refused.status, hub.downloads) == (1, []) and (
+        "lacks" if "\\" in name else "cannot name"
+    ) in refused.err
 
 
 def test_offline_mode_takes_what_is_there(hipfire, hub, total, monkeypatch):

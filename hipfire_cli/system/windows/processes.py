@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 assert sys.platform == "win32"
 
-OUT_OF_MEMORY, OUT_OF_TIME = 14, 258  # as a process's status: ERROR_OUTOFMEMORY and WAIT_TIMEOUT
+# As a process's status: ERROR_OUTOFMEMORY, WAIT_TIMEOUT and ERROR_PROCESS_ABORTED.
+OUT_OF_MEMORY, OUT_OF_TIME, _HUNG = 14, 258, 1067
 TERMINATIONS = (signal.SIGTERM, signal.SIGBREAK)  # Ctrl-Break is the only one that another process can send.
 _TICK_S = 0.02
 _GRACE_S = 10.0  # by the clock: a crash can leave a process standing, as an overflowed stack does under wine
@@ -39,11 +40,14 @@ def start_python(arguments: list[str], environment: dict[str, str], **streams: A
 
 
 def ending(status: int) -> str:
+    if status == _HUNG:
+        return "hung"
     return f"crashed ({status:#x})" if status >> 31 else f"ended with status {status}"
 
 
 def outlive_parent() -> None:
-    """Every process does."""
+    """Every process does. No Ctrl-C reaches it, which leaves SIGINT for `terminate_self` to wake it with."""
+    signal.signal(signal.SIGINT, lambda *_: None)
 
 
 def let_go(process: "Popen[bytes]") -> None:
@@ -71,10 +75,12 @@ def watching(pid: int, most_bytes: int, seconds: float) -> Iterator[None]:
             process = psutil.Process(pid)
             deadline, latest = sum(process.cpu_times()[:2]) + seconds, time.monotonic() + seconds + _GRACE_S
             while not done.wait(_TICK_S):
-                is_late = sum(process.cpu_times()[:2]) > deadline or time.monotonic() > latest
-                if (is_large := process.memory_info().vms > most_bytes) or is_late:
-                    with api.closing(handle := _winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, pid)):
-                        _winapi.TerminateProcess(handle, OUT_OF_MEMORY if is_large else OUT_OF_TIME)
+                if process.memory_info().vms > most_bytes:
+                    _end(pid, OUT_OF_MEMORY)
+                elif sum(process.cpu_times()[:2]) > deadline:
+                    _end(pid, OUT_OF_TIME)
+                elif time.monotonic() > latest:
+                    _end(pid, _HUNG)
 
     threading.Thread(target=watch, daemon=True).start()
     try:
@@ -83,6 +89,12 @@ def watching(pid: int, most_bytes: int, seconds: float) -> Iterator[None]:
         done.set()
 
 
+def _end(pid: int, status: int) -> None:
+    with api.closing(handle := _winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, pid)):
+        _winapi.TerminateProcess(handle, status)
+
+
 def terminate_self() -> None:
-    """The main thread notices when its present wait ends, so no wait of its may be long."""
+    """Only SIGINT ends a sleep. Nothing ends a wait for a lock, so the main thread's must be short."""
     _thread.interrupt_main(signal.SIGTERM)
+    signal.raise_signal(signal.SIGINT)

@@ -95,6 +95,11 @@ def impatient_connection(patience_s: float) -> type[H11Protocol]:
             if self._timer:
                 self._timer.cancel()
 
+        def connection_lost(self, exc: Exception | None) -> None:
+            super().connection_lost(exc)
+            # On Windows the two would hold each other, and a 64 KiB buffer, until a full garbage collection.
+            self.transport.set_protocol(asyncio.Protocol())
+
         def _watch(self, before: float) -> None:
             if (unsent := self.transport.get_write_buffer_size()) >= before:
                 self.transport.abort()

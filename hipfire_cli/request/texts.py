@@ -37,17 +37,15 @@ class TextBuilder(ABC):
         self.context, self._most = context, max(context * 5 // 4, _ALWAYS_COUNTED)
 
     @abstractmethod
-    def _alone(self, text: str) -> _Parts: ...
+    def _alone(self, texts: Sequence[str]) -> Iterator[_Parts]: ...
 
     @abstractmethod
     def _pairing(self, query: str, documents: Sequence[str]) -> Iterator[_Parts]: ...
 
     def texts(self, given: Sequence[AnyText], cut: int | None) -> list[Text]:
         """Token ids are taken as they are, with nothing put around them."""
-        parts = (
-            self._alone(_checked(x, at)) if isinstance(x, str) else self._of_ids(x, at)
-            for at, x in enumerate(given)
-        )
+        encoded = self._alone([_checked(x, at) for at, x in enumerate(given) if isinstance(x, str)])
+        parts = (next(encoded) if isinstance(x, str) else self._of_ids(x, at) for at, x in enumerate(given))
         return [self._fitted(each, index, cut) for index, each in enumerate(parts)]
 
     def pairs(self, query: str, documents: Sequence[str], cut: int | None) -> list[Text]:
@@ -90,17 +88,16 @@ class EncoderTexts(TextBuilder):
         self._tokenizer = WordPiece(metadata)
         self.size = self._tokenizer.size
 
-    def _alone(self, text: str) -> _Parts:
+    def _alone(self, texts: Sequence[str]) -> Iterator[_Parts]:
         tokenizer = self._tokenizer
-        return _Parts([tokenizer.first, *tokenizer.encode(text, self._most)], [tokenizer.separator], 1)
+        for ids in tokenizer.encode_each(texts, self._most):
+            yield _Parts([tokenizer.first, *ids], [tokenizer.separator], 1)
 
     def _pairing(self, query: str, documents: Sequence[str]) -> Iterator[_Parts]:
-        body, closing, *_ = self._alone(query)
+        body, closing, *_ = next(self._alone([query]))
         first = body + closing
-        for document in documents:
-            yield _Parts(
-                first + self._tokenizer.encode(document, self._most), closing, len(first), len(first)
-            )
+        for ids in self._tokenizer.encode_each(documents, self._most):
+            yield _Parts(first + ids, closing, len(first), len(first))
 
 
 class DecoderTexts(TextBuilder):
@@ -125,8 +122,8 @@ class DecoderTexts(TextBuilder):
             text[: (self._most + 2) * self._tokenizer.longest_token], most=self._most
         )
 
-    def _alone(self, text: str) -> _Parts:
-        return _Parts(self._encode(text), self._closing)
+    def _alone(self, texts: Sequence[str]) -> Iterator[_Parts]:
+        return (_Parts(self._encode(text), self._closing) for text in texts)
 
     def _pairing(self, query: str, documents: Sequence[str]) -> Iterator[_Parts]:
         assert self._template

@@ -1,6 +1,7 @@
 """BERT's tokenizer, which `tokenizers` builds from a GGUF file's vocabulary."""
 
 import re
+from collections.abc import Iterator, Sequence
 
 from hipfire_cli.errors import ModelError
 from hipfire_cli.text.vocabulary import MetadataSource, TokenKind
@@ -9,6 +10,7 @@ WORDPIECE = "bert"  # as `tokenizer.ggml.model`
 _WORD_START = "\u2581"  # A GGUF marks the tokens that begin a word, and not those that continue one.
 # A long text is tokenised in slices, which end at white space if they can, so that one may be given up early.
 _SLICE = re.compile(r".{1,16384}(?:\s|\Z)|.{16384}", re.DOTALL)
+_BATCH, _SHORT = 256, 4096  # texts that are tokenised at once, and the characters that each may have
 
 
 class WordPiece:
@@ -54,3 +56,10 @@ class WordPiece:
             if len(ids) > most:
                 break
         return ids
+
+    def encode_each(self, texts: Sequence[str], most: int) -> Iterator[list[int]]:
+        """On all cores, since a GPU embeds short texts faster than one core tokenises them."""
+        for start in range(0, len(texts), _BATCH):
+            batch = texts[start : start + _BATCH]
+            short = iter(self._tokenizer.encode_batch_fast([text for text in batch if len(text) <= _SHORT]))
+            yield from (next(short).ids if len(text) <= _SHORT else self.encode(text, most) for text in batch)

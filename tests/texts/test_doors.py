@@ -62,6 +62,12 @@ def test_requests_that_share_passes_get_their_own_vectors(served, vectors):
         )
 
 
+def test_short_texts_long_ones_and_ids_keep_their_places(engine, vectors, checkpoint):
+    ids = checkpoint("bert mean").tokenizer.encode(TEXTS[2]).ids
+    mixed = [TEXTS[0], " " * 5000 + TEXTS[1], ids, TEXTS[3]]
+    assert engine.embed(mixed * 99).tobytes() == vectors.tobytes() * 99
+
+
 def test_a_long_text_is_cut_only_on_request(served, engine):
     status, reply = served.ask(EMBEDDINGS, {"input": ["a", LONG]})
     assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")

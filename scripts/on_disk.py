@@ -34,6 +34,8 @@ from hipfire_cli.weights.gguf_file import open_gguf
 PROMPT, SHORT_PROMPT, REPLY, CONTEXT = 8192, 8, 64, 8448
 PROMPT_CASE, AR_CASE = f"Prefill {PROMPT}", "AR decode"
 PROCESS_BYTES = 512 << 20  # for an engine's own code and driver
+REPLIES = 1 + 2 * RUNS  # of each kind
+PEER_S = 40  # after which a setting of the peer gets no more requests
 MIB = 1 << 20
 
 
@@ -87,7 +89,7 @@ def hipfire_on_disk(settings: Settings, rates: list[float]) -> dict[str, list[fl
             plain = Options(raw=True, temperature=0, max_tokens=REPLY, ignore_eos=True, spec="off")
             cases = {AR_CASE: plain, "Default MTP, synthetic": replace(plain, spec="auto")}
             turns = [(run, PROMPT_CASE, replace(plain, max_tokens=1)) for run in range(1 + RUNS)]
-            turns += [(run, *case) for run in range(1 + 2 * RUNS) for case in cases.items()]
+            turns += [(run, *case) for run in range(REPLIES) for case in cases.items()]
             for run, case, options in turns:
                 length = 1 + PROMPT if case == PROMPT_CASE else SHORT_PROMPT
                 request = engine.request("def", options).with_ids(list(itertools.islice(tokens, length)))
@@ -109,39 +111,23 @@ def hipfire_on_disk(settings: Settings, rates: list[float]) -> dict[str, list[fl
     return {case: by_engine["hipfire"] for case, by_engine in figures.items()}
 
 
-def llama_on_disk(folder: Path, model: Path, *flags: object) -> dict[str, list[float]]:
-    """It maps the file, since it could not load it. Its replies are sampled hot, to vary their tokens."""
-    forget(model)
-    stream, vocabulary = random.Random(0), open_gguf(model).tensors["token_embd.weight"].shape[0]
-    flags += (
-        "-c",
-        CONTEXT,
-        "-b",
-        PROMPT,
-        "-ub",
-        PROMPT,
-        "-t",
-        usable_cores(),
-        "-ngl",
-        99,
-        "-fa",
-        1,
-        "--no-warmup",
-    )
-    with llama_server(folder, model, *flags) as server:
-
-        def speeds(prompt: int, reply: int, runs: int, name: str) -> list[float]:
-            found = []
-            for run in range(runs):
-                asked = {"prompt": stream.sample(range(vocabulary), prompt), "n_predict": reply, "seed": run}
-                found.append(served_timings(f"{server}/completion", temperature=2, top_k=2000, **asked)[name])
-                print("llama.cpp", *flags[:6], f"gave {found[-1]:.4g} {name}", file=sys.stderr)
-            return found[1:]
-
-        return {
-            PROMPT_CASE: speeds(PROMPT, 1, 2, "prompt_per_second"),
-            AR_CASE: speeds(SHORT_PROMPT, REPLY, RUNS, "predicted_per_second"),
-        }
+def llama_on_disk(folder: Path, model: Path, case: str, *flags: object) -> list[float]:
+    """Its last requests' speeds. It maps the file, which it could not load, and samples hot to vary."""
+    stream = random.Random(str(flags))
+    vocabulary = open_gguf(model).tensors["token_embd.weight"].shape[0]
+    prompt, reply, runs, name = SHORT_PROMPT, REPLY, 2 * REPLIES, "predicted_per_second"
+    if case == PROMPT_CASE:
+        prompt, reply, runs, name = PROMPT, 1, 2, "prompt_per_second"
+    sizes = "-c", CONTEXT, "-b", PROMPT, "-ub", PROMPT, "-t", usable_cores()
+    with llama_server(folder, model, *flags, *sizes, "-ngl", 99, "-fa", 1, "--no-warmup") as server:
+        speeds, deadline = [], time.monotonic() + PEER_S
+        for run in range(runs):
+            asked = {"prompt": stream.sample(range(vocabulary), prompt), "n_predict": reply, "seed": run}
+            speeds.append(served_timings(f"{server}/completion", temperature=2, top_k=2000, **asked)[name])
+            print("llama.cpp", *flags, f"gave {speeds[-1]:.4g} {name}", file=sys.stderr)
+            if run and time.monotonic() > deadline:
+                break
+    return speeds[1:][-RUNS:]
 
 
 def both_on_disk(folder: Path, model: Path, device: str, rates: str) -> None:
@@ -163,6 +149,11 @@ def both_on_disk(folder: Path, model: Path, device: str, rates: str) -> None:
             figures[case]["hipfire"] += values
         cached = "--n-cpu-moe", layers, "--moe-cache-mib", on_card, "--moe-cache-cpu-share"
         whole_layers = "--n-cpu-moe", layers - layers_in(file, on_card + 1)
-        tries = [llama_on_disk(folder, model, *flags) for flags in ((*cached, 0), whole_layers, (*cached, 1))]
-    for case in PROMPT_CASE, AR_CASE:
-        record(case, "llama.cpp", *max((each[case] for each in tries), key=statistics.median))
+        tries = {
+            PROMPT_CASE: [whole_layers, (*cached, 0)],  # The CPU's share is only of short passes.
+            # Unless lazy, a start reads the whole file, and so loses what replies left in the page cache.
+            AR_CASE: [(*flags, "--lazy-mode", "on") for flags in (whole_layers, (*cached, 1), (*cached, 0))],
+        }
+        for case, each in tries.items():
+            speeds = [llama_on_disk(folder, model, case, *flags) for flags in each]
+            record(case, "llama.cpp", *max(speeds, key=statistics.median))

@@ -21,6 +21,7 @@ from hipfire_cli.ops.movement import copy, tap
 from hipfire_cli.ops.plan import Plan
 from hipfire_cli.ops.select import MAX_PENALTY_WINDOW, select_best
 from hipfire_cli.ops.state import StateLayout
+from hipfire_cli.runtime.chunking import drop_read_pictures, encode_pictures, up_to_a_picture, within_watchdog
 from hipfire_cli.runtime.feed import Span, Tapped
 from hipfire_cli.runtime.lanes import ChunkRows, Lane, Lanes, chained, run_paced
 from hipfire_cli.runtime.picture_encoder import PictureEncoder
@@ -129,47 +130,17 @@ class Runner:
         """
         sequence, end = span.sequence, span.sequence.position + len(span.ids) + following
         self.lanes.expect(sequence, end - sequence.position)
-        span, two_way = self._up_to_a_picture(span)
-        span = span if two_way else self._within_watchdog(span)
-        yield from self._encode_pictures(span)
+        span, two_way = up_to_a_picture(span) if self.network.two_way_rows else (span, False)
+        span = span if two_way else within_watchdog(span, self.backends)
+        reach = min(len(span.ids), self.chunk_rows * self.overlapped_chunks)
+        yield from encode_pictures(sequence, reach, self.encoder)
         if lane := self.lanes.free(len(span.ids), len(span.ids) * two_way):
             span = span._replace(ids=span.ids[: lane.rows * self.overlapped_chunks])
             recorded = self._prepared(span, lane, Output.STATE, two_way=two_way)
             yield from self._read(recorded, lane, span, after_chunk)
-        if rows := sequence.pictures.rows:
-            for frame in [frame for frame in rows if frame.end <= sequence.position]:
-                del rows[frame]
+        drop_read_pictures(sequence)
         self.lanes.expect(sequence, end - sequence.position)
         self._give_back()
-
-    def _within_watchdog(self, span: Span) -> Span:
-        """As many rows as attend to their positions before any device's watchdog ends a kernel."""
-        if not (limits := [backend.most_pairs for backend in self.backends if backend.most_pairs]):
-            return span
-        position = span.sequence.position
-        return span._replace(
-            ids=span.ids[: max((math.isqrt(position**2 + 4 * min(limits)) - position) // 2, 1)]
-        )
-
-    def _up_to_a_picture(self, span: Span) -> tuple[Span, bool]:
-        """A picture whose rows see each other is a chunk of its own. Returns whether the span now is one."""
-        sequence, start = span.sequence, span.sequence.position
-        frames = sequence.pictures.between(start, start + len(span.ids))
-        if not (frames and self.network.two_way_rows):
-            return span, False
-        inside = frames[0].start <= start
-        return span._replace(
-            ids=sequence.tokens[start : frames[0].end if inside else frames[0].start]
-        ), inside
-
-    def _encode_pictures(self, span: Span) -> abc.Iterator[int]:
-        """Those that one `read` can reach, with the token after it, which a head takes."""
-        pictures, start = span.sequence.pictures, span.sequence.position
-        reach = min(len(span.ids), self.chunk_rows * self.overlapped_chunks) + 1
-        for frame in pictures.between(start, start + reach):
-            if frame not in pictures.rows:
-                assert self.encoder
-                pictures.rows[frame] = yield from self.encoder.encode(frame)
 
     def expect(self, sequence: Sequence, tokens: int) -> None:
         """Says how many more of its tokens are to be `read`. The next pass returns room that none needs."""

@@ -17,7 +17,7 @@ unset PYTHONDONTWRITEBYTECODE PYTHONPATH CI
 unset HF_HUB_ETAG_TIMEOUT  # Linux takes longer timeouts than Windows does.
 python=$folder/python
 export WINEPATH="Z:$python;Z:$python/Library/bin;Z:$python/Scripts"
-trap 'wineserver --kill' EXIT
+trap 'wineserver --kill || true' EXIT  # It fails if the server has already gone.
 
 # Python under wine needs standard streams that are pipes.
 windows() { true | wine "$@" 2>&1 | cat; }

@@ -96,7 +96,7 @@ def train(prompts: Path, minutes: float | None, quiet: bool, as_json: bool, **gi
 def _print_report(report: "Report") -> None:
     held = report.held_out
     lines = [
-        f"On {held.prompts} held-out prompts, greedy, on {report.device}:",
+        f"On {held.prompts} held-out prompt{'s' * (held.prompts > 1)}, greedy, on {report.device}:",
         f"  {held.tokens_per_window:.2f} tokens a window at depth {held.depth}, "
         f"with {held.first_draft_acceptance:.0%} of first drafts kept",
         f"  {held.speedup:.2f} times the speed of plain decoding, which is {held.ar_tok_s:.1f} tok/s",

@@ -25,8 +25,8 @@ import ctypes, sys
 console = ctypes.windll.kernel32
 console.FreeConsole()
 assert console.AttachConsole(int(sys.argv[1]))
-ignore = ctypes.WINFUNCTYPE(ctypes.c_int, ctypes.c_uint)(lambda _: 1)
-assert console.SetConsoleCtrlHandler(ignore, True) and console.GenerateConsoleCtrlEvent(int(sys.argv[2]), 0)
+console.SetConsoleCtrlHandler(None, True)  # Ignores it here. A callback could be called once it is freed.
+assert console.GenerateConsoleCtrlEvent(int(sys.argv[2]), 0)
 """
 
 

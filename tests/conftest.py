@@ -10,6 +10,7 @@ import sys
 from contextlib import contextmanager
 from functools import cache
 
+import psutil
 import pytest
 
 from hipfire_cli.backends.devices import open_backend
@@ -17,7 +18,7 @@ from hipfire_cli.errors import DeviceError
 from hipfire_cli.system import graphics
 from tests.emulator.stand_in import VARIABLE
 from tests.support.engines import shared_engines
-from tests.support.systems import WINE
+from tests.support.systems import WINE, cpu_times_of_threads
 
 # The reasons for which CI may skip a test. It installs every package, program and kernel, but no hardware.
 BEYOND_CI = re.compile(r"no (CUDA|HIP) device|\b(card|GPU)\b|the CPU reads|needs huggingface\.co")
@@ -33,7 +34,9 @@ def pytest_configure(config):
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     # A full collection has to walk all of PyTorch and transformers.
     gc.set_threshold(50_000)
-    if WINE:  # The first process to ask starts wine's desktop, which would keep a test's pipe open.
+    if WINE:
+        psutil.Process.cpu_times = cpu_times_of_threads
+        # The first process to ask starts wine's desktop, which would keep a test's pipe open.
         graphics.adapters()
 
 

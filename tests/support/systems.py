@@ -56,6 +56,12 @@ def is_private(path):
     return {*re.findall(r"\(A;[^)]*;([^;)]+)\)", text.value)} <= {api.own_user(), "SY"}
 
 
+def cpu_times_of_threads(process):
+    """A process's user and system time. Wine reports the caller's instead, but is right about threads."""
+    threads = process.threads()
+    return sum(each.user_time for each in threads), sum(each.system_time for each in threads)
+
+
 def is_alive(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

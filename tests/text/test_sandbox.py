@@ -11,6 +11,7 @@ from hipfire_cli.system.child import Sandbox
 from hipfire_cli.text import chat_template
 from hipfire_cli.text.chat_template import ChatTemplate
 
+MEMORY = 256 << 20  # Wine counts only the pages that were touched, and a GiB of them takes seconds.
 DOUBLED = "{% set s = namespace(a=[], b=[]) %}{% for _ in range(60) %}{% set s.a = [s.a, s.a] %}"
 DOUBLED += "{% set s.b = [s.b, s.b] %}{% endfor %}"
 
@@ -18,7 +19,7 @@ DOUBLED += "{% set s.b = [s.b, s.b] %}{% endfor %}"
 @pytest.fixture(autouse=True)
 def _small_limits(request, monkeypatch):
     seconds = 0.1 if "stopped" in request.node.name or "ran for" in request.node.name else 5
-    sandbox = Sandbox("hipfire_cli.text.sandbox:serve", chat_template.MAX_MEMORY, seconds, 1000)
+    sandbox = Sandbox("hipfire_cli.text.sandbox:serve", MEMORY, seconds, 1000)
     monkeypatch.setattr(chat_template, "_SANDBOX", sandbox)
 
 
@@ -68,6 +69,15 @@ def test_the_next_request_works_after_one_that_was_stopped(monkeypatch):
         patch.setattr(pickle, "load", interrupt)
         say(template, 3)
     assert say(template, 1) == "9"
+
+
+def test_only_the_sandbox_s_own_processor_time_counts():
+    sandbox = Sandbox("tests.support.sleeper:serve", MEMORY, 0.1)
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(sandbox.ask, 0.6)
+        while not answer.done():
+            pass  # The parent is busy meanwhile, as a server is.
+    assert answer.result() == "awake"
 
 
 def test_each_thread_gets_its_own_text_unchanged():

@@ -68,10 +68,12 @@ def test_a_device_that_cannot_be_tested_is_an_error(emulate, cards, device, stat
 
 
 def test_a_hang_or_an_abort_is_a_failed_check(tmp_path, monkeypatch):
-    (check,) = self_test.check_device("cpu", 16, timeout_s=0.01)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "sitecustomize.py").write_text("import time; time.sleep(600)")
+    # Not sooner: under wine, a process that is killed as it gets its console leaves its pipes open.
+    (check,) = self_test.check_device("cpu", 16, timeout_s=2)
     assert not check.passed and "no result after" in check.detail
     (tmp_path / "sitecustomize.py").write_text("import os; os.write(2, b'Memory access fault'); os.abort()")
-    monkeypatch.syspath_prepend(tmp_path)
     (check,) = self_test.check_device("cpu", 16, timeout_s=60)
     ending = "crashed (0xc0000409)" if WINDOWS else "ended by a signal (Aborted)"
     assert (check.passed, check.detail) == (False, f"{ending}; Memory access fault")

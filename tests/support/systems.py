@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from functools import wraps
 
 import psutil
 import pytest
@@ -56,6 +57,7 @@ def is_private(path):
     return {*re.findall(r"\(A;[^)]*;([^;)]+)\)", text.value)} <= {api.own_user(), "SY"}
 
 
+@wraps(psutil.Process.cpu_times)  # psutil keeps the hooks of its cache on the function.
 def cpu_times_of_threads(process):
     """A process's user and system time. Wine reports the caller's instead, but is right about threads."""
     threads = process.threads()
